@@ -1,0 +1,1 @@
+"""What runs a model's token-wise pieces: eager, exported or executorch."""

@@ -1,0 +1,1 @@
+"""The kvrelay command, one module for each subcommand."""

@@ -1,0 +1,43 @@
+"""Names for full KV blocks. Two blocks with one key hold the same keys and values."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+from kvrelay.core.config import BLOCK_SIZE, ModelConfig
+from kvrelay.core.job import PlacedImage, Prompt
+
+
+def prompt_keys(prompt: Prompt, config: ModelConfig) -> list[bytes]:
+    """The key of each full block. Each covers everything before it."""
+    keys: list[bytes] = []
+    extend_keys(keys, prompt.token_ids, prompt, config)
+    return keys
+
+
+def extend_keys(
+    keys: list[bytes], token_ids: Sequence[int], prompt: Prompt, config: ModelConfig
+) -> None:
+    """Append the keys that `keys` lacks. `token_ids` begin with `prompt` and may go past it."""
+    for start in range(len(keys) * BLOCK_SIZE, len(token_ids) - BLOCK_SIZE + 1, BLOCK_SIZE):
+        stop = start + BLOCK_SIZE
+        digest = hashlib.sha256(keys[-1] if keys else _root(prompt, config))
+        digest.update(array("I", token_ids[start:stop]).tobytes())
+        for image in prompt.images:
+            if any(span.start < stop and start < span.stop for span in image.spans):
+                digest.update(_placement(image))
+        keys.append(digest.digest())
+
+
+def _root(prompt: Prompt, config: ModelConfig) -> bytes:
+    digest = hashlib.sha256(hashlib.sha256(prompt.cache_salt.encode()).digest())
+    if config.text.cross_layers:
+        # Under cross-attention even the text before an image depends on it.
+        for image in prompt.images:
+            digest.update(_placement(image))
+    return digest.digest()
+
+
+def _placement(image: PlacedImage) -> bytes:
+    bounds = [len(image.spans), *(bound for span in image.spans for bound in span)]
+    return image.digest + array("I", bounds).tobytes()

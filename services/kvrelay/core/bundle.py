@@ -1,0 +1,116 @@
+"""A bundle: one folder with a manifest and all that serving a model needs."""
+
+import hashlib
+import json
+import shlex
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from kvrelay.core.config import ModelConfig
+from kvrelay.core.errors import BundleError
+from kvrelay.core.fingerprint import Fingerprint
+
+FORMAT_VERSION = 1
+MANIFEST = "kvrelay-bundle.json"
+PROMPT_FOLDER = "prompt"
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+class BackendName(StrEnum):
+    EXECUTORCH = "executorch"
+    EXPORTED = "exported"
+    EAGER = "eager"
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "FileRecord":
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """`pieces` maps each piece's name to the entry that its backend needs to load it."""
+
+    path: Path
+    model: str
+    config: ModelConfig
+    fingerprint: Fingerprint
+    pieces: dict[str, dict[str, Any]]
+    files: dict[str, FileRecord]
+
+    @property
+    def backend(self) -> BackendName:
+        return BackendName(self.fingerprint.backend)
+
+    @property
+    def prompt_folder(self) -> Path:
+        return self.path / PROMPT_FOLDER
+
+    @classmethod
+    def open(cls, path: Path) -> "Bundle":
+        """Read the manifest and check that every file is there at its full size."""
+        try:
+            manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8-sig"))
+            _require_known_version(path, manifest["format_version"])
+            bundle = cls(
+                path,
+                manifest["model"],
+                ModelConfig.from_json(manifest["config"]),
+                Fingerprint(**manifest["fingerprint"]),
+                manifest["pieces"],
+                {name: FileRecord(**record) for name, record in manifest["files"].items()},
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BundleError(
+                f"the bundle {path} has no readable {MANIFEST} ({error}); "
+                f"write it again with: kvrelay export MODEL --out {shlex.quote(str(path))}"
+            ) from error
+        bundle._check_sizes()
+        return bundle
+
+    def write_manifest(self) -> None:
+        manifest = {"format_version": FORMAT_VERSION, **asdict(self)}
+        del manifest["path"]
+        (self.path / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+    def verify(self) -> None:
+        """Check every file's digest. Native code trusts these files, so the engine does first."""
+        for name, record in self.files.items():
+            if FileRecord.of(self.path / name) != record:
+                raise self._damaged(f"{name} does not match its checksum")
+
+    def _check_sizes(self) -> None:
+        for name, record in self.files.items():
+            file = self.path / name
+            if not file.is_file():
+                raise self._damaged(f"{name} is missing")
+            if file.stat().st_size != record.size:
+                raise self._damaged(f"{name} has {file.stat().st_size} bytes, not {record.size}")
+
+    def _damaged(self, cause: str) -> BundleError:
+        command = ["kvrelay", "export", self.model, "--out", str(self.path)]
+        command += ["--backend", self.fingerprint.backend]
+        return BundleError(
+            f"the bundle {self.path} is damaged: {cause}; write it again with: {shlex.join(command)}"
+        )
+
+
+def is_bundle(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def _require_known_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise BundleError(
+            f"the bundle {path} has format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade kvrelay, or write it again with: "
+            f"kvrelay export MODEL --out {shlex.quote(str(path))}"
+        )

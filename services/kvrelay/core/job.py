@@ -1,0 +1,88 @@
+"""What the engine is asked to do and what it gives back: tokenized, with defaults resolved."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from kvrelay.core.request import Image
+from kvrelay.core.sampling import Constraint, Sampling
+
+
+class Span(NamedTuple):
+    start: int
+    length: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True)
+class PlacedImage:
+    """An image and its positions: a span for each tile, or one position under cross-attention.
+
+    The positions are explicit because a model can generate its own image token.
+    """
+
+    image: Image
+    spans: tuple[Span, ...]
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for images that give equal embeddings."""
+        digest = hashlib.sha256(self.image.detail.encode() + b"\0")
+        digest.update(self.image.data)
+        return digest.digest()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    images: tuple[PlacedImage, ...] = ()
+    cache_salt: str = ""
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def followed_by(self, token_ids: tuple[int, ...]) -> "Prompt":
+        return replace(self, token_ids=self.token_ids + token_ids)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One answer to generate. A job of only a prompt can be prefilled.
+
+    `generated` holds what an earlier attempt produced, and counts towards `max_tokens`.
+    """
+
+    prompt: Prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int = 1
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    constraint: Constraint | None = None
+    generated: tuple[int, ...] = ()
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The chosen token's log probability, and the likeliest (token, log probability) pairs."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
+class Token:
+    """A generated token. The last of an answer has a finish reason."""
+
+    id: int
+    finish_reason: FinishReason | None = None
+    logprobs: Logprobs | None = None

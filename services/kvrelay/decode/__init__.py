@@ -1,0 +1,1 @@
+"""The worker that receives KV and generates tokens."""

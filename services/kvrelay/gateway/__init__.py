@@ -1,0 +1,1 @@
+"""The public service: validation, routing and failover. It loads no weights."""

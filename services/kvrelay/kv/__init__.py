@@ -1,0 +1,1 @@
+"""The paged KV cache: storage, allocation, prefix index and attention."""

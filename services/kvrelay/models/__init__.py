@@ -1,0 +1,1 @@
+"""The model families, cut into token-wise pieces, and their checkpoint readers."""

@@ -1,0 +1,1 @@
+"""The worker that computes prompts and streams their KV."""
