@@ -1,0 +1,149 @@
+"""What the gateway sends back, as plain frozen values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Literal, Self
+
+from kvrelay.v1 import inference_pb2 as pb
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token and its natural log probability. `piece` can be part of a UTF-8 character."""
+
+    token_id: int
+    logprob: float
+    piece: bytes
+
+    @classmethod
+    def from_proto(cls, token: pb.TokenLogprob) -> Self:
+        return cls(token.token_id, token.logprob, token.piece)
+
+
+@dataclass(frozen=True)
+class PositionLogprobs:
+    """The token generated at one position, and the likeliest ones there, best first."""
+
+    chosen: TokenLogprob
+    top: tuple[TokenLogprob, ...]
+
+    @classmethod
+    def from_proto(cls, position: pb.PositionLogprobs) -> Self:
+        top = tuple(map(TokenLogprob.from_proto, position.top))
+        return cls(TokenLogprob.from_proto(position.chosen), top)
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The next stretch of an answer. `text` is empty while a possible stop string is held back."""
+
+    text: str
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[PositionLogprobs, ...] = ()
+
+    @classmethod
+    def from_proto(cls, delta: pb.Delta) -> Self:
+        logprobs = tuple(map(PositionLogprobs.from_proto, delta.logprobs))
+        return cls(delta.text, tuple(delta.token_ids), logprobs)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Token counts, workers and times, as `Usage` and `GenerateStats` in the proto define them."""
+
+    prompt_tokens: int
+    generated_tokens: int
+    cached_tokens: int = 0
+    start_pos: int = 0
+    kv_bytes: int = 0
+    prefill_worker: str = ""
+    decode_worker: str = ""
+    migrations: int = 0
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    handoff_ms: float = 0.0
+    first_token_ms: float = 0.0
+    decode_ms: float = 0.0
+    total_ms: float = 0.0
+
+    @classmethod
+    def from_proto(cls, summary: pb.Summary) -> Self:
+        usage, stats = summary.usage, summary.stats
+        names = (field.name for field in fields(cls))
+        return cls(**{n: getattr(usage if hasattr(usage, n) else stats, n) for n in names})
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A finished answer. Sending `seed` with the same request repeats it."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    finish_reason: FinishReason
+    seed: int
+    stats: Stats
+    logprobs: tuple[PositionLogprobs, ...] = ()
+    request_id: str = ""
+
+    @classmethod
+    def from_events(cls, deltas: list[Delta], summary: pb.Summary) -> Self:
+        return cls(
+            text="".join(delta.text for delta in deltas),
+            token_ids=tuple(token for delta in deltas for token in delta.token_ids),
+            finish_reason="length" if summary.finish_reason == pb.FINISH_REASON_LENGTH else "stop",
+            seed=summary.seed,
+            stats=Stats.from_proto(summary),
+            logprobs=tuple(position for delta in deltas for position in delta.logprobs),
+            request_id=summary.request_id,
+        )
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The served model, and the size limits on a request by name."""
+
+    model: str
+    family: str
+    backend: str
+    quantization: str
+    context_length: int
+    vocab_size: int
+    accepts_images: bool
+    eos_token_ids: tuple[int, ...]
+    fingerprint: str
+    version: str
+    limits: Mapping[str, int]
+
+    @classmethod
+    def from_proto(cls, info: pb.GetModelInfoResponse) -> Self:
+        values = {field.name: getattr(info, field.name) for field in fields(cls)}
+        values["eos_token_ids"] = tuple(info.eos_token_ids)
+        values["limits"] = dict(sorted(info.limits.items()))
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One worker, as the gateway last saw it. `reason` says why it is down, if it is."""
+
+    role: Literal["prefill", "decode"]
+    name: str
+    address: str
+    pid: int
+    state: Literal["ready", "draining", "down"]
+    reason: str
+    active_requests: int
+    waiting_requests: int
+    kv_blocks_in_use: int
+    kv_blocks_total: int
+    numerics: str
+
+    @classmethod
+    def from_proto(cls, worker: pb.WorkerInfo) -> Self:
+        values = {field.name: getattr(worker, field.name) for field in fields(cls)}
+        values["role"] = "prefill" if worker.role == pb.WORKER_ROLE_PREFILL else "decode"
+        states = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_DRAINING: "draining"}
+        values["state"] = states.get(worker.state, "down")
+        return cls(**values)

@@ -1,0 +1,58 @@
+"""The `kvrelay` command: registers the subcommands, and turns expected failures into one line."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from kvrelay.core.errors import KvrelayError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    # Typer's tracebacks would print local variables, and with them prompts and keys.
+    pretty_exceptions_enable=False,
+    # Plain help needs no import of rich, and keeps the layout of the examples.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"kvrelay {version('kvrelay')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the release and exit."
+        ),
+    ] = False,
+) -> None:
+    """Serve language and vision-language models, with separate prefill and decode workers.
+
+    \b
+    Examples:
+      kvrelay serve
+      kvrelay generate "What is in this picture?" --image cat.jpg
+      kvrelay chat
+    """
+
+
+def main() -> None:
+    """Run the command line. An expected failure is one line on standard error and exit status 1."""
+    try:
+        app(prog_name="kvrelay")
+    except Exception as error:
+        # Imported late, so that --help does not wait for gRPC.
+        from kvrelay.client import ClientError
+
+        if not isinstance(error, KvrelayError | ClientError | OSError):
+            raise
+        sys.exit(f"kvrelay: {' '.join(str(error).splitlines())}")

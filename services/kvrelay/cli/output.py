@@ -1,0 +1,91 @@
+"""Prints an answer: as it streams, or as one JSON object at its end."""
+
+import json
+import math
+import re
+import sys
+from dataclasses import asdict
+from typing import Any, Self
+
+from kvrelay.client import Answer, Stats, TokenLogprob
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class AnswerPrinter:
+    """Use as a `with` block, so that an answer that is cut short still ends its line."""
+
+    def __init__(self, *, as_json: bool = False, stats: bool = False) -> None:
+        self._as_json = as_json
+        self._stats = stats
+        self._line_open = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._line_open:
+            print(flush=True)
+
+    def text(self, piece: str) -> None:
+        """Show the next stretch of the answer at once, unless JSON was asked for."""
+        if self._as_json or not piece:
+            return
+        self._line_open = True
+        print(_printable(piece), end="", flush=True)
+
+    def finish(self, answer: Answer) -> None:
+        print(json.dumps(answer_to_json(answer)) if self._as_json else "", flush=True)
+        self._line_open = False
+        if self._stats:
+            print(describe(answer.stats), file=sys.stderr)
+
+
+def answer_to_json(answer: Answer) -> dict[str, Any]:
+    """The object that `--json` prints."""
+    stats = asdict(answer.stats)
+    result = {
+        "text": answer.text,
+        "token_ids": list(answer.token_ids),
+        "finish_reason": answer.finish_reason,
+        "seed": answer.seed,
+        "stats": {name: round(v, 3) if name.endswith("_ms") else v for name, v in stats.items()},
+    }
+    if answer.logprobs:
+        result["logprobs"] = [
+            {**_token_to_json(position.chosen), "top": list(map(_token_to_json, position.top))}
+            for position in answer.logprobs
+        ]
+    return result
+
+
+def describe(stats: Stats) -> str:
+    """Three lines that say who did what, and how long it took."""
+    rate = ""
+    if stats.generated_tokens > 1 and stats.decode_ms > 0:
+        rate = f" ({(stats.generated_tokens - 1) / stats.decode_ms * 1000:.1f} tokens/s)"
+    moves = f", after {stats.migrations} migration(s)" if stats.migrations else ""
+    relayed = f"{stats.kv_bytes:,} bytes of KV, the last {stats.handoff_ms:.1f} ms after prefill"
+    return (
+        f"prefill  {stats.prefill_worker}: {stats.prompt_tokens} prompt tokens "
+        f"({stats.cached_tokens} cached), first token after {stats.first_token_ms:.0f} ms\n"
+        f"handoff  {relayed if stats.kv_bytes else 'none'}\n"
+        f"decode   {stats.decode_worker}: {stats.generated_tokens} tokens from position "
+        f"{stats.start_pos} in {stats.decode_ms:.0f} ms{rate}{moves}"
+    )
+
+
+def _token_to_json(token: TokenLogprob) -> dict[str, Any]:
+    return {
+        "token_id": token.token_id,
+        "token": token.piece.decode(errors="replace"),
+        "logprob": token.logprob if math.isfinite(token.logprob) else None,
+    }
+
+
+def _printable(text: str) -> str:
+    """Keep a model's escape codes from driving the terminal. A pipe gets the text unchanged."""
+    if sys.stdout.isatty():
+        text = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, errors="replace").decode(encoding)
