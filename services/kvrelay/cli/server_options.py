@@ -1,0 +1,157 @@
+"""The flags that the server commands share. Each also reads a KVRELAY_* variable."""
+
+import functools
+import inspect
+import math
+import re
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay.core.bundle import BackendName
+from kvrelay.core.errors import shorten
+from kvrelay.rpc.settings import ServerSettings, StartupError, Tls
+
+
+def flag(name: str, help: str, **details: Any) -> Any:
+    """The option `--name`, which also reads KVRELAY_NAME."""
+    variable = "KVRELAY_" + name.split("/")[0].upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=help, **details)
+
+
+def port_flag(name: str, help: str) -> Any:
+    return flag(name, f"{help} 0 takes a free port.", min=0, max=65535, metavar="PORT")
+
+
+def seconds_flag(name: str, help: str) -> Any:
+    return flag(name, help, parser=_parse_seconds, metavar="SECONDS")
+
+
+def parse_size(text: str) -> int:
+    """Bytes from a size such as 512MB or 2Gi. Every unit is a power of 1024."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([KMGT])I?)?B?", text.strip().upper())
+    if not match:
+        raise typer.BadParameter(f"{shorten(text)} is not a size such as 512MB or 2GB")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def _parse_seconds(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise typer.BadParameter(f"{shorten(text)} is not a number of seconds")
+    return float(text)
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+Model = Annotated[
+    str,
+    typer.Argument(envvar="KVRELAY_MODEL", help="A Hugging Face id, a local folder or a bundle."),
+]
+Backend = Annotated[
+    BackendName | None,
+    flag("backend", "What runs the model.", show_default="the bundle's, or executorch"),
+]
+Port = Annotated[int, port_flag("port", "The gRPC port.")]
+
+
+@dataclass(frozen=True)
+class ListenOptions:
+    host: Annotated[str, flag("host", "The address to listen on.")] = ServerSettings.host
+    health_port: Annotated[
+        int | None, port_flag("health-port", "Also answer health checks here, without TLS.")
+    ] = None
+    metrics_port: Annotated[
+        int | None, port_flag("metrics-port", "Serve Prometheus metrics here, at /metrics.")
+    ] = None
+    drain_seconds: Annotated[
+        float, seconds_flag("drain-seconds", "How long open streams may run on after SIGTERM.")
+    ] = ServerSettings.drain_seconds
+    unread_seconds: Annotated[
+        float, seconds_flag("unread-seconds", "End a stream whose reader is stuck for this long.")
+    ] = ServerSettings.unread_seconds
+    ready_file: Annotated[
+        Path | None, flag("ready-file", "Once ready, write the pid and ports here as JSON.")
+    ] = None
+    supervised: Annotated[
+        bool,
+        flag("supervised", "Once ready, print the pid and ports; stop when standard input closes."),
+    ] = False
+    log_level: Annotated[LogLevel, flag("log-level", "How much to log.", case_sensitive=False)] = (
+        LogLevel.INFO
+    )
+
+    def settings(self, port: int, tls: Tls | None) -> ServerSettings:
+        return ServerSettings(
+            host=self.host.strip("[]"),
+            port=port,
+            health_port=self.health_port,
+            metrics_port=self.metrics_port,
+            tls=tls,
+            drain_seconds=self.drain_seconds,
+            unread_seconds=self.unread_seconds,
+            ready_file=self.ready_file,
+            supervised=self.supervised,
+        )
+
+
+@dataclass(frozen=True)
+class MutualTlsOptions:
+    mtls_cert: Annotated[
+        Path | None, flag("mtls-cert", "This service's certificate, for calls between services.")
+    ] = None
+    mtls_key: Annotated[Path | None, flag("mtls-key", "The key of --mtls-cert.")] = None
+    mtls_ca: Annotated[
+        Path | None, flag("mtls-ca", "The authority that signs every service's certificate.")
+    ] = None
+    mtls_name: Annotated[
+        str, flag("mtls-name", "The name that a worker's certificate must have.")
+    ] = Tls.server_name
+
+    def tls(self) -> Tls | None:
+        if self.mtls_cert and self.mtls_key and self.mtls_ca:
+            return Tls(self.mtls_cert, self.mtls_key, self.mtls_ca, self.mtls_name)
+        if self.mtls_cert or self.mtls_key or self.mtls_ca:
+            raise StartupError("mutual TLS needs all of --mtls-cert, --mtls-key and --mtls-ca")
+        return None
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of options as one parameter, which typer cannot."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flat += inspect.signature(groups[name]).parameters.values()
+        else:
+            flat.append(parameter)
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        grouped = {
+            name: group(**{field.name: values.pop(field.name) for field in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **grouped)
+
+    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    run.__signature__ = signature  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in flat}
+    return run
+
+
+def exit_on_signals() -> None:
+    """While a service loads it has nothing to drain, so being told to stop is a clean exit."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))

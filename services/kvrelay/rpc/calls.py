@@ -1,0 +1,119 @@
+"""The frame around every call that a server handles: its id, its status and its limits."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from prometheus_client import CollectorRegistry, Counter
+
+from kvrelay.core.errors import PreemptedError, UnavailableError
+from kvrelay.rpc.errors import status_of
+from kvrelay.rpc.logs import REQUEST_ID_KEY, request_scope
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Send = Callable[[Message], Awaitable[None]]
+
+
+class Calls:
+    """Knows which requests are open, so that a drain can wait for them and then end them."""
+
+    def __init__(self, role: str, unread_seconds: float, registry: CollectorRegistry) -> None:
+        self.draining = False
+        self._role = role
+        self._unread_seconds = unread_seconds
+        self._open: set[asyncio.Timeout] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._ended = Counter(
+            "kvrelay_streams", "Streaming calls, by final status.", ["code"], registry=registry
+        )
+
+    @asynccontextmanager
+    async def unary(self, context: Context) -> AsyncIterator[None]:
+        """Name the request in the logs, and turn whatever it raises into a status."""
+        with request_scope(dict(context.invocation_metadata() or ()).get(REQUEST_ID_KEY)):
+            try:
+                yield
+            except grpc.aio.AbortError:
+                raise
+            except Exception as error:
+                await _abort(context, error)
+
+    @asynccontextmanager
+    async def stream(self, context: Context) -> AsyncIterator[Send]:
+        """`unary` and `admit` together. Yields a send function that gives up on a stuck reader."""
+
+        async def send(message: Message) -> None:
+            try:
+                async with asyncio.timeout(self._unread_seconds):
+                    await context.write(message)
+            except TimeoutError:
+                raise PreemptedError(
+                    f"the stream went unread for {self._unread_seconds:g} seconds"
+                ) from None
+            except grpc.aio.InternalError:
+                # The caller has gone, and gRPC's own cancellation has not reached us yet.
+                raise asyncio.CancelledError from None
+
+        async with self.unary(context):
+            code = grpc.StatusCode.CANCELLED
+            try:
+                async with self.admit():
+                    yield send
+                code = grpc.StatusCode.OK
+            except Exception as error:
+                code = status_of(error).code
+                raise
+            finally:
+                self._ended.labels(code.name).inc()
+
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[None]:
+        """Hold a drain open. Raises UnavailableError in a drain, at once or when its time is up."""
+        if self.draining:
+            raise UnavailableError(f"the {self._role} is shutting down")
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._open.add(limit)
+                self._idle.clear()
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise UnavailableError(f"the {self._role} is shutting down") from None
+        finally:
+            self._open.discard(limit)
+            if not self._open:
+                self._idle.set()
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests, give the open ones `seconds` to finish, and end the rest."""
+        self.draining = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), seconds)
+        self.end_all()
+
+    def end_all(self) -> None:
+        """End every open request with UNAVAILABLE, so that it moves elsewhere."""
+        for limit in self._open:
+            if not limit.expired():
+                limit.reschedule(0)
+
+
+async def _abort(context: Context, error: Exception) -> None:
+    status = status_of(error)
+    if status.code is grpc.StatusCode.UNKNOWN:
+        log.error("unexpected fault", exc_info=error)
+    elif status.code is grpc.StatusCode.INVALID_ARGUMENT:
+        # The message may quote the prompt.
+        log.info("refused as invalid")
+    else:
+        log.info("ended with %s: %s", status.code.name, status.message)
+    await context.abort(*status)

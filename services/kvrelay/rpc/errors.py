@@ -1,0 +1,106 @@
+"""kvrelay's errors as gRPC statuses, and back."""
+
+from typing import NamedTuple
+
+import grpc
+from grpc import StatusCode
+
+from kvrelay.core.errors import (
+    ComputeError,
+    DamagedKVError,
+    InvalidRequestError,
+    KvrelayError,
+    MismatchError,
+    OverloadedError,
+    PreemptedError,
+    UnavailableError,
+)
+
+# Marks a status that kvrelay wrote. gRPC's own messages name addresses, so they are never relayed.
+ORIGIN_KEY = "kvrelay-origin"
+# Statuses travel in headers, and a peer that finds those too long loses the true code.
+MAX_MESSAGE_BYTES = 700
+
+
+class DeadlineError(KvrelayError):
+    """The caller's deadline passed."""
+
+
+class UnauthenticatedError(KvrelayError):
+    """The caller gave no valid key."""
+
+
+class InternalError(KvrelayError):
+    """A fault in kvrelay itself. The log of the service that met it has the traceback."""
+
+
+class PrefillFailedError(KvrelayError):
+    """A decode worker is sound, but did not get good KV from its prefill worker."""
+
+    def __init__(self, cause: KvrelayError) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+_CODES: dict[type[KvrelayError], StatusCode] = {
+    InvalidRequestError: StatusCode.INVALID_ARGUMENT,
+    MismatchError: StatusCode.FAILED_PRECONDITION,
+    DamagedKVError: StatusCode.DATA_LOSS,
+    OverloadedError: StatusCode.RESOURCE_EXHAUSTED,
+    PreemptedError: StatusCode.ABORTED,
+    UnavailableError: StatusCode.UNAVAILABLE,
+    ComputeError: StatusCode.INTERNAL,
+    DeadlineError: StatusCode.DEADLINE_EXCEEDED,
+    UnauthenticatedError: StatusCode.UNAUTHENTICATED,
+    InternalError: StatusCode.UNKNOWN,
+}
+_ERRORS = {code: kind for kind, code in _CODES.items()}
+
+
+class Status(NamedTuple):
+    """The arguments of `context.abort`."""
+
+    code: StatusCode
+    message: str
+    metadata: tuple[tuple[str, str], ...]
+
+
+def status_of(error: Exception) -> Status:
+    """How to report `error`. An unexpected one may hold anything, so its text is left out."""
+    if isinstance(error, PrefillFailedError):
+        return status_of(error.cause)._replace(metadata=((ORIGIN_KEY, "prefill"),))
+    metadata = ((ORIGIN_KEY, "server"),)
+    for kind, code in _CODES.items():
+        if isinstance(error, kind):
+            return Status(code, _clip(str(error)), metadata)
+    return Status(StatusCode.UNKNOWN, "internal error; the server's log has the cause", metadata)
+
+
+def error_from_rpc(error: grpc.aio.AioRpcError, peer: str) -> KvrelayError:
+    """The error that a failed call stands for. Its message names `peer` and never an address."""
+    code, details = error.code(), error.details() or ""
+    if _origin(error):
+        return _ERRORS.get(code, InternalError)(details)
+    if code is StatusCode.DEADLINE_EXCEEDED:
+        return DeadlineError(f"the deadline passed while waiting for {peer}")
+    if code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return InvalidRequestError(f"the request is too large for {peer}")
+    if code is StatusCode.UNIMPLEMENTED:
+        return MismatchError(f"{peer} does not offer this service: it has another role")
+    return UnavailableError(f"{peer} is unreachable or stopped answering")
+
+
+def prefill_at_fault(error: grpc.aio.AioRpcError) -> bool:
+    """Whether a Decode call failed through its prefill worker and not through the callee."""
+    return _origin(error) == "prefill"
+
+
+def _origin(error: grpc.aio.AioRpcError) -> str | bytes | None:
+    metadata = error.trailing_metadata()
+    return metadata.get(ORIGIN_KEY) if metadata else None
+
+
+def _clip(message: str) -> str:
+    encoded = " ".join(message.splitlines()).encode(errors="backslashreplace")
+    ellipsis = "..." if len(encoded) > MAX_MESSAGE_BYTES else ""
+    return encoded[:MAX_MESSAGE_BYTES].decode(errors="ignore") + ellipsis

@@ -1,0 +1,51 @@
+"""Logging, with one id that follows a request through every service."""
+
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+REQUEST_ID_KEY = "x-request-id"
+
+_request_id: ContextVar[str] = ContextVar("request_id", default="-")
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+
+
+@contextmanager
+def request_scope(given: str | bytes | None = None) -> Iterator[str]:
+    """Name the current request. A `given` id is kept if it is safe in a log line and a header."""
+    name = given if isinstance(given, str) and _PLAIN_ID.fullmatch(given) else secrets.token_hex(8)
+    outer = _request_id.get()
+    _request_id.set(name)
+    try:
+        yield name
+    finally:
+        # Not `reset`, which fails if an async generator is closed from another task.
+        _request_id.set(outer)
+
+
+def request_id() -> str:
+    """The current request's id, or "-" outside one."""
+    return _request_id.get()
+
+
+def request_metadata() -> tuple[tuple[str, str], ...]:
+    """The metadata that carries the current request's id to the next service."""
+    return ((REQUEST_ID_KEY, request_id()),)
+
+
+def configure_logging(service: str, level: str = "info") -> None:
+    """Log to standard error, each line with the service's name and the request's id."""
+
+    def label(record: logging.LogRecord) -> bool:
+        record.service, record.request_id = service, request_id()
+        return True
+
+    handler = logging.StreamHandler()
+    handler.addFilter(label)
+    layout = "%(asctime)s %(levelname)s %(service)s [%(request_id)s] %(message)s"
+    # Libraries stay at WARNING: their debug output can hold prompts and keys.
+    logging.basicConfig(format=layout, handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("kvrelay").setLevel(level.upper())

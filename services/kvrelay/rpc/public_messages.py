@@ -1,0 +1,151 @@
+"""The public API's messages as core types, and back. Bad ones raise InvalidRequestError."""
+
+from collections.abc import Callable
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.job import FinishReason, Logprobs
+from kvrelay.core.request import Chat, Detail, Image, Message, Request, Role
+from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.rpc.strict import known, refuse_unknown_fields
+from kvrelay.v1 import inference_pb2 as pb
+
+_DETAIL_NUMBERS = {
+    Detail.AUTO: pb.IMAGE_DETAIL_AUTO,
+    Detail.LOW: pb.IMAGE_DETAIL_LOW,
+    Detail.HIGH: pb.IMAGE_DETAIL_HIGH,
+}
+_DETAILS = {pb.IMAGE_DETAIL_UNSPECIFIED: Detail.AUTO} | {
+    number: detail for detail, number in _DETAIL_NUMBERS.items()
+}
+_ROLES: dict[pb.Role.ValueType, Role] = {
+    pb.ROLE_SYSTEM: "system",
+    pb.ROLE_USER: "user",
+    pb.ROLE_ASSISTANT: "assistant",
+}
+_FINISH_NUMBERS = {
+    None: pb.FINISH_REASON_UNSPECIFIED,
+    FinishReason.STOP: pb.FINISH_REASON_STOP,
+    FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
+}
+_FINISH_REASONS = {number: reason for reason, number in _FINISH_NUMBERS.items()}
+
+
+def request_from_proto(request: pb.GenerateRequest) -> Request:
+    return Request(
+        input=input_from_proto(request),
+        sampling=sampling_from_proto(request.sampling),
+        max_tokens=request.max_tokens if request.HasField("max_tokens") else None,
+        stop=tuple(request.stop),
+        ignore_eos=request.ignore_eos,
+        logprobs=request.logprobs if request.HasField("logprobs") else None,
+        constraint=constraint_from_proto(request.constraint)
+        if request.HasField("constraint")
+        else None,
+        cache_salt=request.cache_salt,
+    )
+
+
+def input_from_proto(
+    request: pb.GenerateRequest | pb.TokenizeRequest,
+) -> Chat | str | tuple[int, ...]:
+    """The prompt. Also refuses unknown fields anywhere in the request."""
+    _require_walkable(request.chat)
+    refuse_unknown_fields(request)
+    if request.HasField("text"):
+        return request.text
+    if request.HasField("chat"):
+        return Chat(tuple(_message_from_proto(message) for message in request.chat.messages))
+    if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
+        _require_at_most(len(request.token_ids.ids), limits.MAX_PROMPT_CHARACTERS, "token ids")
+        return tuple(request.token_ids.ids)
+    raise InvalidRequestError("the request has no prompt")
+
+
+def image_from_proto(image: pb.Image) -> Image:
+    return Image(image.data, known(_DETAILS, image.detail, "an image's detail"))
+
+
+def image_to_proto(image: Image) -> pb.Image:
+    return pb.Image(data=image.data, detail=_DETAIL_NUMBERS[image.detail])
+
+
+def sampling_from_proto(params: pb.SamplingParams) -> Sampling:
+    _require_at_most(len(params.logit_bias), limits.MAX_LOGIT_BIASES, "logit_bias entries")
+    # Both types use the same names, and a field that is not set keeps Sampling's default.
+    given = {field.name: value for field, value in params.ListFields()}
+    return Sampling(**given | {"logit_bias": dict(params.logit_bias)})
+
+
+def sampling_to_proto(sampling: Sampling) -> pb.SamplingParams:
+    # Any top_k past the vocabulary keeps every token, and HTTP allows larger ones than uint32.
+    return pb.SamplingParams(**vars(sampling) | {"top_k": min(sampling.top_k, 2**32 - 1)})
+
+
+def constraint_from_proto(constraint: pb.Constraint) -> Constraint:
+    match constraint.WhichOneof("kind"):
+        case "json_schema":
+            return Constraint("json_schema", (constraint.json_schema,))
+        case "regex":
+            return Constraint("regex", (constraint.regex,))
+        case "choices":
+            return Constraint("choices", tuple(constraint.choices.options))
+    raise InvalidRequestError("the constraint has no json_schema, regex or choices")
+
+
+def constraint_to_proto(constraint: Constraint) -> pb.Constraint:
+    if constraint.kind == "choices":
+        return pb.Constraint(choices=pb.Choices(options=constraint.values))
+    if constraint.kind == "regex":
+        return pb.Constraint(regex=constraint.values[0])
+    return pb.Constraint(json_schema=constraint.values[0])
+
+
+def finish_reason_to_proto(reason: FinishReason | None) -> pb.FinishReason.ValueType:
+    return _FINISH_NUMBERS[reason]
+
+
+def finish_reason_from_proto(number: pb.FinishReason.ValueType) -> FinishReason | None:
+    return known(_FINISH_REASONS, number, "the finish reason")
+
+
+def logprobs_to_proto(
+    token_id: int, logprobs: Logprobs, piece: Callable[[int], bytes] = lambda _: b""
+) -> pb.PositionLogprobs:
+    """`piece` gives a token's bytes. Workers leave them out."""
+
+    def entry(token: int, logprob: float) -> pb.TokenLogprob:
+        return pb.TokenLogprob(token_id=token, logprob=logprob, piece=piece(token))
+
+    top = [entry(token, logprob) for token, logprob in logprobs.top]
+    return pb.PositionLogprobs(chosen=entry(token_id, logprobs.chosen), top=top)
+
+
+def logprobs_from_proto(logprobs: pb.PositionLogprobs) -> Logprobs:
+    top = tuple((entry.token_id, entry.logprob) for entry in logprobs.top)
+    return Logprobs(logprobs.chosen.logprob, top)
+
+
+def _message_from_proto(message: pb.Message) -> Message:
+    role = known(_ROLES, message.role, "a message's role")
+    return Message(role, tuple(_part_from_proto(part) for part in message.parts))
+
+
+def _part_from_proto(part: pb.Part) -> str | Image:
+    if part.HasField("text"):
+        return part.text
+    if part.HasField("image"):
+        return image_from_proto(part.image)
+    raise InvalidRequestError("a message has a part with neither text nor an image")
+
+
+def _require_walkable(chat: pb.Chat) -> None:
+    """A few megabytes can hold millions of empty messages, which would take Python seconds."""
+    _require_at_most(len(chat.messages), limits.MAX_MESSAGES, "messages")
+    parts = sum(len(message.parts) for message in chat.messages)
+    _require_at_most(parts, limits.MAX_PARTS, "message parts")
+
+
+def _require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"the request has {count} {what}; the limit is {limit}")

@@ -1,0 +1,131 @@
+"""A gRPC server with what every kvrelay service has: health, reflection, metrics and a drain."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from typing import Any, Self
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+
+from kvrelay.rpc.calls import Calls
+from kvrelay.rpc.ports import cannot_listen, is_loopback, join_address, require_free
+from kvrelay.rpc.settings import ServerSettings, Tls
+from kvrelay.rpc.transport import server_credentials, server_options
+
+log = logging.getLogger(__name__)
+
+# Time for the last statuses to reach their callers. Health watchers never leave by themselves.
+_STOP_GRACE_SECONDS = 2.0
+
+
+class Server:
+    """Create it in the event loop, `add` the services, and serve with `async with`.
+
+    `role` names it in messages, such as "decode worker". A `public` server faces clients and
+    not other services.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        settings: ServerSettings,
+        *,
+        public: bool = False,
+        interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    ) -> None:
+        self.role = role
+        self.settings = settings
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.calls = Calls(role, settings.unread_seconds, self.registry)
+        self.port = settings.port
+        self.health_port = settings.health_port
+        self.metrics_port = settings.metrics_port
+        self._public = public
+        self._grpc = grpc.aio.server(
+            interceptors=interceptors, options=server_options(public=public)
+        )
+        self._health = health.aio.HealthServicer()
+        self._services: list[str] = []
+        self._exit = AsyncExitStack()
+
+    @property
+    def address(self) -> str:
+        return join_address(self.settings.host, self.port)
+
+    def add(self, register: Callable[[Any, Any], None], servicer: object, name: str) -> None:
+        """Offer a service, given its generated `add_..._to_server` and its full name."""
+        register(servicer, self._grpc)
+        self._services.append(name)
+
+    async def set_serving(self, serving: bool) -> None:
+        """Set what health says. Once a drain has begun it stays NOT_SERVING."""
+        answers = health_pb2.HealthCheckResponse
+        for name in ("", *self._services):
+            await self._health.set(name, answers.SERVING if serving else answers.NOT_SERVING)
+
+    async def drain(self) -> None:
+        """Report not ready at once, let open requests finish for a while, and end the rest."""
+        self.calls.draining = True
+        await self._health.enter_graceful_shutdown()
+        await self.calls.drain(self.settings.drain_seconds)
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            self._exit = stack
+            await self.set_serving(True)
+            self.port = await self._listen(self._grpc, self.port, self.settings.tls, self._services)
+            if self.health_port is not None:
+                # Kubernetes' probes carry no certificate.
+                probes = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+                self.health_port = await self._listen(probes, self.health_port, None, [])
+            if self.metrics_port is not None:
+                self.metrics_port = self._serve_metrics(self.metrics_port)
+            self._exit = stack.pop_all()
+        self._warn_if_exposed()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._exit.aclose()
+
+    async def _listen(
+        self, server: grpc.aio.Server, port: int, tls: Tls | None, services: list[str]
+    ) -> int:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        host = self.settings.host
+        require_free(host, port)
+        try:
+            if tls:
+                port = server.add_secure_port(join_address(host, port), server_credentials(tls))
+            else:
+                port = server.add_insecure_port(join_address(host, port))
+        except RuntimeError as error:
+            raise cannot_listen(host, port, "gRPC could not bind it") from error
+        await server.start()
+        self._exit.push_async_callback(server.stop, _STOP_GRACE_SECONDS)
+        return port
+
+    def _serve_metrics(self, port: int) -> int:
+        try:
+            http, _ = start_http_server(port, self.settings.host, self.registry)
+        except OSError as error:
+            raise cannot_listen(self.settings.host, port, error.strerror) from error
+        self._exit.callback(http.server_close)
+        self._exit.push_async_callback(asyncio.to_thread, http.shutdown)
+        return http.server_port
+
+    def _warn_if_exposed(self) -> None:
+        tls = self.settings.tls
+        if self._public or (tls and tls.ca) or is_loopback(self.settings.host):
+            return
+        log.warning(
+            "listening on %s without mutual TLS: whoever can reach it can use this worker, and "
+            "prompts travel in the clear; set --mtls-cert, --mtls-key and --mtls-ca",
+            self.address,
+        )

@@ -1,0 +1,77 @@
+"""How connections are made: message sizes, keepalives, reconnection and credentials."""
+
+import grpc
+
+from kvrelay.core.limits import MAX_REQUEST_BYTES, MIB
+from kvrelay.rpc.settings import Tls
+
+# Between services a request also carries its token ids and the answer so far.
+MAX_INTERNAL_BYTES = MAX_REQUEST_BYTES + 8 * MIB
+
+# gRPC's own threads answer pings without the GIL, so a busy peer passes and a frozen one fails.
+PING_EVERY_MS = 1_000
+PING_TIMEOUT_MS = 6_000
+# A client may be far away, or behind its own upload.
+PUBLIC_PING_EVERY_MS = 20_000
+PUBLIC_PING_TIMEOUT_MS = 40_000
+
+Options = list[tuple[str, int | str]]
+
+
+def server_options(*, public: bool) -> Options:
+    pings = (
+        _keepalive(PUBLIC_PING_EVERY_MS, PUBLIC_PING_TIMEOUT_MS)
+        if public
+        else _keepalive(PING_EVERY_MS, PING_TIMEOUT_MS)
+    )
+    return [
+        *pings,
+        # By default a second server on a port silently takes half of the connections.
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES if public else MAX_INTERNAL_BYTES),
+        # By default a server hangs up on a caller that pings through a quiet stream.
+        ("grpc.http2.min_ping_interval_without_data_ms", PING_EVERY_MS // 2),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def open_channel(address: str, tls: Tls | None = None) -> grpc.aio.Channel:
+    """A channel to another kvrelay service. The caller closes it."""
+    options: Options = [
+        *_keepalive(PING_EVERY_MS, PING_TIMEOUT_MS),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.max_receive_message_length", MAX_INTERNAL_BYTES),
+        # The default back-off grows to two minutes, which hides a worker that has come back.
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1_000),
+        # Despite its name, this is how long one attempt to connect may take.
+        ("grpc.min_reconnect_backoff_ms", PING_TIMEOUT_MS),
+        # Without this a new channel inherits the back-off of an old one to the same address.
+        ("grpc.use_local_subchannel_pool", 1),
+        # Retries are the gateway's decision, and gRPC's would keep a copy of every request.
+        ("grpc.enable_retries", 0),
+    ]
+    if tls is None:
+        return grpc.aio.insecure_channel(address, options)
+    roots = tls.ca.read_bytes() if tls.ca else None
+    credentials = grpc.ssl_channel_credentials(roots, tls.key.read_bytes(), tls.cert.read_bytes())
+    options.append(("grpc.ssl_target_name_override", tls.server_name))
+    return grpc.aio.secure_channel(address, credentials, options)
+
+
+def server_credentials(tls: Tls) -> grpc.ServerCredentials:
+    return grpc.ssl_server_credentials(
+        [(tls.key.read_bytes(), tls.cert.read_bytes())],
+        root_certificates=tls.ca.read_bytes() if tls.ca else None,
+        require_client_auth=tls.ca is not None,
+    )
+
+
+def _keepalive(every_ms: int, timeout_ms: int) -> Options:
+    return [
+        ("grpc.keepalive_time_ms", every_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]

@@ -1,0 +1,91 @@
+"""The messages between services as core types, and back."""
+
+from dataclasses import asdict
+
+from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.job import Job, PlacedImage, Prompt, Span, Token
+from kvrelay.rpc import public_messages as public
+from kvrelay.rpc.strict import refuse_unknown_fields
+from kvrelay.v1 import kv_pb2, worker_pb2
+
+
+def fingerprint_to_proto(fingerprint: Fingerprint) -> kv_pb2.Fingerprint:
+    return kv_pb2.Fingerprint(**asdict(fingerprint))
+
+
+def fingerprint_from_proto(message: kv_pb2.Fingerprint) -> Fingerprint:
+    return Fingerprint(
+        message.weights, message.quantization, message.backend, message.tokenizer, message.kv_layout
+    )
+
+
+def prompt_to_proto(prompt: Prompt) -> worker_pb2.Prompt:
+    images = [
+        worker_pb2.PlacedImage(
+            image=public.image_to_proto(placed.image),
+            spans=[worker_pb2.Span(start=span.start, length=span.length) for span in placed.spans],
+        )
+        for placed in prompt.images
+    ]
+    return worker_pb2.Prompt(
+        token_ids=prompt.token_ids, images=images, cache_salt=prompt.cache_salt
+    )
+
+
+def prompt_from_proto(prompt: worker_pb2.Prompt) -> Prompt:
+    images = tuple(
+        PlacedImage(
+            public.image_from_proto(placed.image),
+            tuple(Span(span.start, span.length) for span in placed.spans),
+        )
+        for placed in prompt.images
+    )
+    return Prompt(tuple(prompt.token_ids), images, prompt.cache_salt)
+
+
+def decode_request(
+    job: Job, fingerprint: Fingerprint, *, prefill_address: str = "", age_seconds: float = 0.0
+) -> worker_pb2.DecodeRequest:
+    return worker_pb2.DecodeRequest(
+        fingerprint=fingerprint_to_proto(fingerprint),
+        prompt=prompt_to_proto(job.prompt),
+        generated=job.generated,
+        sampling=public.sampling_to_proto(job.sampling),
+        max_tokens=job.max_tokens,
+        stop_token_ids=sorted(job.stop_token_ids),
+        logprobs=job.logprobs,
+        constraint=public.constraint_to_proto(job.constraint) if job.constraint else None,
+        prefill_address=prefill_address,
+        age_seconds=age_seconds,
+    )
+
+
+def job_from_proto(request: worker_pb2.DecodeRequest) -> Job:
+    refuse_unknown_fields(request)
+    return Job(
+        prompt=prompt_from_proto(request.prompt),
+        sampling=public.sampling_from_proto(request.sampling),
+        max_tokens=request.max_tokens,
+        stop_token_ids=frozenset(request.stop_token_ids),
+        logprobs=request.logprobs if request.HasField("logprobs") else None,
+        constraint=public.constraint_from_proto(request.constraint)
+        if request.HasField("constraint")
+        else None,
+        generated=tuple(request.generated),
+    )
+
+
+def token_to_proto(token: Token) -> worker_pb2.Token:
+    return worker_pb2.Token(
+        id=token.id,
+        finish_reason=public.finish_reason_to_proto(token.finish_reason),
+        logprobs=public.logprobs_to_proto(token.id, token.logprobs) if token.logprobs else None,
+    )
+
+
+def token_from_proto(token: worker_pb2.Token) -> Token:
+    return Token(
+        token.id,
+        public.finish_reason_from_proto(token.finish_reason),
+        public.logprobs_from_proto(token.logprobs) if token.HasField("logprobs") else None,
+    )
