@@ -1,6 +1,54 @@
-"""The Python client."""
+"""The Python client for a kvrelay gateway. It needs only grpcio and protobuf.
 
-from kvrelay.client.answers import Answer, Delta, PositionLogprobs, Stats, TokenLogprob
-from kvrelay.client.errors import ClientError
+with Client("127.0.0.1:50051") as client:
+    print(client.generate("What is in this picture?", images=["cat.jpg"]).text)
+"""
 
-__all__ = ["Answer", "ClientError", "Delta", "PositionLogprobs", "Stats", "TokenLogprob"]
+from kvrelay.client.aio import AsyncClient, AsyncStream
+from kvrelay.client.answers import (
+    Answer,
+    Delta,
+    ModelInfo,
+    PositionLogprobs,
+    Stats,
+    TokenLogprob,
+    Worker,
+)
+from kvrelay.client.errors import (
+    AuthenticationError,
+    CancelledError,
+    ClientError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    OverloadedError,
+    ServerError,
+    UnavailableError,
+)
+from kvrelay.client.prompts import Image, Message
+from kvrelay.client.requests import GenerateOptions
+from kvrelay.client.sync import Client, Stream
+
+__all__ = [
+    "Answer",
+    "AsyncClient",
+    "AsyncStream",
+    "AuthenticationError",
+    "CancelledError",
+    "Client",
+    "ClientError",
+    "DeadlineExceededError",
+    "Delta",
+    "GenerateOptions",
+    "Image",
+    "InvalidRequestError",
+    "Message",
+    "ModelInfo",
+    "OverloadedError",
+    "PositionLogprobs",
+    "ServerError",
+    "Stats",
+    "Stream",
+    "TokenLogprob",
+    "UnavailableError",
+    "Worker",
+]

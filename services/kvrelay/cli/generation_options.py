@@ -34,7 +34,8 @@ class ConversationOptions:
     presence_penalty: Annotated[float, Option(help="Paid once by a token in the answer.")] = 0.0
     frequency_penalty: Annotated[float, Option(help="Paid for each use of a token.")] = 0.0
     stop: Annotated[
-        list[str] | None, Option(help="End the answer before this text. Repeatable.")
+        list[str] | None,
+        Option(metavar="TEXT", help="End the answer before this text. Repeatable."),
     ] = None
 
     def sampling(self, logit_bias: dict[int, float] | None = None) -> Sampling:
@@ -74,7 +75,8 @@ class GenerationOptions(ConversationOptions):
     ] = None
     regex: Annotated[str | None, Option(help="Hold the answer to this pattern.")] = None
     choice: Annotated[
-        list[str] | None, Option(help="Hold the answer to one of these. Repeatable.")
+        list[str] | None,
+        Option(metavar="TEXT", help="Hold the answer to one of these. Repeatable."),
     ] = None
     logprobs: Annotated[
         int | None,

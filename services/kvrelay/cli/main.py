@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kvrelay.cli import chat, generate, status
 from kvrelay.core.errors import KvrelayError
 
 app = typer.Typer(
@@ -16,6 +17,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command("generate")(generate.command)
+app.command("chat")(chat.command)
+app.command("status")(status.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,137 @@
+"""The asyncio client. It mirrors `Client`, whose docstrings apply."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvrelay.client.answers import Answer, Delta, ModelInfo, Worker
+from kvrelay.client.connection import DEFAULT_TARGET, Connection
+from kvrelay.client.errors import CancelledError, from_rpc_error
+from kvrelay.client.prompts import Message
+from kvrelay.client.requests import (
+    GenerateOptions,
+    Prompt,
+    PromptOptions,
+    generate_request,
+    tokenize_request,
+)
+from kvrelay.client.transcript import Transcript
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+class AsyncStream(Transcript):
+    """An answer as it is generated. Leaving the block, or cancelling the reader, stops it."""
+
+    def __init__(self, call: Any, target: str) -> None:
+        super().__init__()
+        self._call = call
+        self._target = target
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        try:
+            while (response := await _wait(self._call.read(), self._target)) is not grpc.aio.EOF:
+                if (delta := self._record(response)) is not None:
+                    return delta
+        except CancelledError:
+            if not self._cancelled:
+                raise
+        self._check_complete()
+        raise StopAsyncIteration
+
+    def cancel(self) -> None:
+        """Stop the generation, from any task. Iteration then ends without an error."""
+        self._cancelled = True
+        self._call.cancel()
+
+
+class AsyncClient:
+    """A connection to one gateway. Make it inside the event loop that uses it."""
+
+    def __init__(
+        self,
+        target: str = DEFAULT_TARGET,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_cert: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._connection = Connection(target, api_key, tls, ca_cert, timeout)
+        credentials, options = self._connection.credentials(), self._connection.channel_options()
+        if credentials is None:
+            self._channel = grpc.aio.insecure_channel(target, options)
+        else:
+            self._channel = grpc.aio.secure_channel(target, credentials, options)
+        self._stub = InferenceServiceStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Answer:
+        async with self.stream(prompt, timeout=timeout, **options) as stream:
+            async for _ in stream:
+                pass
+            return stream.answer
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> AsyncStream:
+        request = generate_request(prompt, options)
+        call = self._stub.Generate(request, **self._connection.call_options(timeout))
+        return AsyncStream(call, self._connection.target)
+
+    async def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> tuple[int, ...]:
+        request = tokenize_request(prompt, options)
+        return tuple((await self._ask(self._stub.Tokenize, request, timeout)).token_ids)
+
+    async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        info = await self._ask(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout)
+        return ModelInfo.from_proto(info)
+
+    async def status(self, *, timeout: float | None = None) -> list[Worker]:
+        status = await self._ask(self._stub.GetClusterStatus, pb.GetClusterStatusRequest(), timeout)
+        return [Worker.from_proto(worker) for worker in status.workers]
+
+    async def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
+        call = method(request, **self._connection.call_options(timeout))
+        return await _wait(call, self._connection.target)
+
+
+async def _wait(pending: Any, target: str) -> Any:
+    try:
+        return await pending
+    except grpc.RpcError as error:
+        raise from_rpc_error(error, target) from None
+    except asyncio.CancelledError:
+        # grpc.aio reports a cancelled call as if the task that reads it had been cancelled.
+        task = asyncio.current_task()
+        if task is None or task.cancelling():
+            raise
+        raise CancelledError("the call was cancelled, or its client closed") from None

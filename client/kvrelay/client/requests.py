@@ -1,0 +1,131 @@
+"""Turns a prompt and keyword options into the messages that the gateway takes."""
+
+import json
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypedDict, TypeVar, cast
+
+from google.protobuf.message import Message as ProtoMessage
+
+from kvrelay.client.errors import InvalidRequestError
+from kvrelay.client.prompts import ImageSource, Message, as_image, checked_text
+from kvrelay.v1 import inference_pb2 as pb
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+_UINT32_MAX = 2**32 - 1
+_Proto = TypeVar("_Proto", bound=ProtoMessage)
+
+
+class PromptOptions(TypedDict, total=False):
+    """How a prompt that is a string becomes a conversation. `raw` skips the chat template."""
+
+    system: str | None
+    images: ImageSource | Sequence[ImageSource] | None
+    raw: bool
+
+
+class GenerateOptions(PromptOptions, total=False):
+    """The fields of `GenerateRequest` and its parts, by their names. None means the default."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    logprobs: int | None
+    cache_salt: str | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    choice_index: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choices: Sequence[str] | None
+
+
+def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateRequest:
+    given = _given(options, GenerateOptions)
+    request = _with_input(pb.GenerateRequest, prompt, options)
+    if len(given.keys() & {"json_schema", "regex", "choices"}) > 1:
+        raise InvalidRequestError("give only one of json_schema, regex and choices")
+    for name, value in given.items():
+        if name not in PromptOptions.__annotations__:
+            with _naming(name):
+                request.MergeFrom(_one_option(name, value))
+    return request
+
+
+def tokenize_request(prompt: str | Sequence[Message], options: PromptOptions) -> pb.TokenizeRequest:
+    _given(options, PromptOptions)
+    return _with_input(pb.TokenizeRequest, prompt, options)
+
+
+def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    if unknown := sorted(options.keys() - known.__annotations__.keys()):
+        raise TypeError(f"unknown option {unknown[0]!r}; known: {', '.join(known.__annotations__)}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _one_option(name: str, value: Any) -> pb.GenerateRequest:
+    if name in ("max_tokens", "top_k"):
+        # Both are upper bounds, so a value too large for the wire means the same as the largest.
+        value = min(value, _UINT32_MAX)
+    if name in ("stop", "choices") and isinstance(value, str):
+        value = [value]
+    if name == "json_schema" and not isinstance(value, str):
+        value = json.dumps(value)
+    if name == "choices":
+        value = pb.Choices(options=value)
+    field = {name: value}
+    if name in pb.Constraint.DESCRIPTOR.fields_by_name:
+        return pb.GenerateRequest(constraint=pb.Constraint(**field))
+    if name in pb.SamplingParams.DESCRIPTOR.fields_by_name:
+        return pb.GenerateRequest(sampling=pb.SamplingParams(**field))
+    return pb.GenerateRequest(**field)
+
+
+def _with_input(build: Callable[..., _Proto], prompt: Prompt, options: PromptOptions) -> _Proto:
+    system, images = options.get("system"), _images(options)
+    opening = [] if system is None else [Message("system", system)]
+    if isinstance(prompt, str) and not options.get("raw"):
+        return build(chat=_chat([*opening, Message("user", [*map(as_image, images), prompt])]))
+    if images:
+        raise InvalidRequestError("images go with a templated string prompt, or inside a Message")
+    if not isinstance(prompt, str) and all(isinstance(item, Message) for item in prompt):
+        if options.get("raw"):
+            raise InvalidRequestError("raw takes a string, not messages")
+        return build(chat=_chat([*opening, *cast("Sequence[Message]", prompt)]))
+    if opening:
+        raise InvalidRequestError("system needs the chat template, which this prompt skips")
+    if isinstance(prompt, str):
+        return build(text=checked_text("the prompt", prompt))
+    with _naming("the prompt (a string, Message objects or token ids)"):
+        ids = [operator.index(token) for token in cast("Sequence[int]", prompt)]
+        return build(token_ids=pb.TokenIds(ids=ids))
+
+
+def _images(options: PromptOptions) -> Sequence[ImageSource]:
+    images = options.get("images")
+    if images is None:
+        return ()
+    many = isinstance(images, Sequence) and not isinstance(images, str | bytes | bytearray)
+    return cast("Sequence[ImageSource]", images if many else [images])
+
+
+def _chat(messages: Sequence[Message]) -> pb.Chat:
+    return pb.Chat(messages=[message.to_proto() for message in messages])
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Protobuf refuses a value that does not fit its field without saying which field."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequestError(f"{name} is not valid: {error!s:.120}") from error

@@ -1,0 +1,134 @@
+"""The blocking client."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvrelay.client.answers import Answer, Delta, ModelInfo, Worker
+from kvrelay.client.connection import DEFAULT_TARGET, Connection
+from kvrelay.client.errors import from_rpc_error
+from kvrelay.client.prompts import Message
+from kvrelay.client.requests import (
+    GenerateOptions,
+    Prompt,
+    PromptOptions,
+    generate_request,
+    tokenize_request,
+)
+from kvrelay.client.transcript import Transcript
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+class Stream(Transcript):
+    """An answer as it is generated. Iterate for its deltas; leaving the `with` block stops it."""
+
+    def __init__(self, call: Any, target: str) -> None:
+        super().__init__()
+        self._call = call
+        self._target = target
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        try:
+            for response in self._call:
+                if (delta := self._record(response)) is not None:
+                    return delta
+        except grpc.RpcError as error:
+            if not self._cancelled:
+                raise from_rpc_error(error, self._target) from None
+        self._check_complete()
+        raise StopIteration
+
+    def cancel(self) -> None:
+        """Stop the generation, from any thread. Iteration then ends without an error."""
+        self._cancelled = True
+        self._call.cancel()
+
+
+class Client:
+    """A connection to one gateway, made on first use. Threads can share it.
+
+    `timeout` is the default for each call, in seconds, and covers the whole of a stream.
+    `tls` trusts the usual certificate authorities; `ca_cert` names a PEM file to trust instead.
+    """
+
+    def __init__(
+        self,
+        target: str = DEFAULT_TARGET,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_cert: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._connection = Connection(target, api_key, tls, ca_cert, timeout)
+        credentials, options = self._connection.credentials(), self._connection.channel_options()
+        if credentials is None:
+            self._channel = grpc.insecure_channel(target, options)
+        else:
+            self._channel = grpc.secure_channel(target, credentials, options)
+        self._stub = InferenceServiceStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connection, which cancels the calls still open."""
+        self._channel.close()
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Answer:
+        """Wait for the whole answer to a question, a conversation or token ids."""
+        with self.stream(prompt, timeout=timeout, **options) as stream:
+            for _ in stream:
+                pass
+            return stream.answer
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Stream:
+        """Start an answer. The gateway's refusals are raised by the first read."""
+        request = generate_request(prompt, options)
+        call = self._stub.Generate(request, **self._connection.call_options(timeout))
+        return Stream(call, self._connection.target)
+
+    def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> tuple[int, ...]:
+        """The token ids that `generate` would use as the prompt."""
+        request = tokenize_request(prompt, options)
+        return tuple(self._ask(self._stub.Tokenize, request, timeout).token_ids)
+
+    def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        info = self._ask(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout)
+        return ModelInfo.from_proto(info)
+
+    def status(self, *, timeout: float | None = None) -> list[Worker]:
+        """The workers that this gateway knows: prefill, then decode."""
+        status = self._ask(self._stub.GetClusterStatus, pb.GetClusterStatusRequest(), timeout)
+        return [Worker.from_proto(worker) for worker in status.workers]
+
+    def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
+        try:
+            return method(request, **self._connection.call_options(timeout))
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, self._connection.target) from None

@@ -1,0 +1,69 @@
+"""The flags that say how to reach a gateway, shared by the commands that call one."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from kvrelay.core.request import Chat, Image, Message, Request
+
+if TYPE_CHECKING:
+    from kvrelay import client
+
+
+@dataclass(frozen=True)
+class ClientOptions:
+    target: Annotated[
+        str, Option(metavar="HOST:PORT", envvar="KVRELAY_TARGET", help="The gateway's gRPC port.")
+    ] = "127.0.0.1:50051"
+    api_key: Annotated[
+        str | None, Option(envvar="KVRELAY_API_KEY", help="The key, if the gateway wants one.")
+    ] = None
+    tls: Annotated[
+        bool, Option(envvar="KVRELAY_TLS", help="Use TLS, trusting the usual authorities.")
+    ] = False
+    ca_cert: Annotated[
+        Path | None,
+        Option(metavar="FILE", envvar="KVRELAY_CA_CERT", help="Use TLS, trusting this authority."),
+    ] = None
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Give up on a call after this long.")
+    ] = None
+
+    def connect(self) -> "client.Client":
+        # gRPC would print its own account of a failed handshake beside our one line.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        from kvrelay.client import Client
+
+        return Client(**asdict(self))
+
+
+def start_answer(gateway: "client.Client", request: Request) -> "client.Stream":
+    """Send the request that the generation flags built."""
+    options: dict[str, Any] = asdict(request.sampling)
+    if constraint := request.constraint:
+        many = constraint.kind == "choices"
+        options[constraint.kind] = constraint.values if many else constraint.values[0]
+    prompt = request.input
+    return gateway.stream(
+        list(map(_client_message, prompt.messages)) if isinstance(prompt, Chat) else prompt,
+        raw=isinstance(prompt, str),
+        max_tokens=request.max_tokens,
+        stop=request.stop,
+        ignore_eos=request.ignore_eos,
+        logprobs=request.logprobs,
+        cache_salt=request.cache_salt,
+        **options,
+    )
+
+
+def _client_message(message: Message) -> "client.Message":
+    from kvrelay import client
+
+    parts = [
+        client.Image(part.data, part.detail.value) if isinstance(part, Image) else part
+        for part in message.parts
+    ]
+    return client.Message(message.role, parts)
