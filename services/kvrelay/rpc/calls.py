@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from prometheus_client import CollectorRegistry, Counter
 
 from kvrelay.core.errors import PreemptedError, UnavailableError
-from kvrelay.rpc.errors import status_of
+from kvrelay.rpc.errors import DrainingError, status_of
 from kvrelay.rpc.logs import REQUEST_ID_KEY, request_scope
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ class Calls:
 
     def __init__(self, role: str, unread_seconds: float, registry: CollectorRegistry) -> None:
         self.draining = False
+        self.fault = ""  # while set, the reason why no request is taken
         self._role = role
         self._unread_seconds = unread_seconds
         self._open: set[asyncio.Timeout] = set()
@@ -75,9 +76,9 @@ class Calls:
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
-        """Hold a drain open. Raises UnavailableError in a drain, at once or when its time is up."""
-        if self.draining:
-            raise UnavailableError(f"the {self._role} is shutting down")
+        """Hold a drain open. Raises DrainingError in a drain, at once or when its time is up."""
+        if self.draining or self.fault:
+            raise self._refusal()
         limit = asyncio.timeout(None)
         try:
             async with limit:
@@ -87,7 +88,7 @@ class Calls:
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise UnavailableError(f"the {self._role} is shutting down") from None
+            raise self._refusal() from None
         finally:
             self._open.discard(limit)
             if not self._open:
@@ -105,6 +106,11 @@ class Calls:
         for limit in self._open:
             if not limit.expired():
                 limit.reschedule(0)
+
+    def _refusal(self) -> UnavailableError:
+        if self.draining:
+            return DrainingError(f"the {self._role} is shutting down")
+        return UnavailableError(f"the {self._role} is down: {self.fault}")
 
 
 async def _abort(context: Context, error: Exception) -> None:

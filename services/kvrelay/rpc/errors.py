@@ -18,8 +18,14 @@ from kvrelay.core.errors import (
 
 # Marks a status that kvrelay wrote. gRPC's own messages name addresses, so they are never relayed.
 ORIGIN_KEY = "kvrelay-origin"
+# Tells an orderly shutdown from a crash, which has the same code.
+DRAINING_KEY = "kvrelay-draining"
 # Statuses travel in headers, and a peer that finds those too long loses the true code.
 MAX_MESSAGE_BYTES = 700
+
+
+class DrainingError(UnavailableError):
+    """A service is shutting down in good order, through no fault of the request."""
 
 
 class DeadlineError(KvrelayError):
@@ -67,9 +73,11 @@ class Status(NamedTuple):
 
 def status_of(error: Exception) -> Status:
     """How to report `error`. An unexpected one may hold anything, so its text is left out."""
+    metadata: tuple[tuple[str, str], ...] = ((ORIGIN_KEY, "server"),)
     if isinstance(error, PrefillFailedError):
-        return status_of(error.cause)._replace(metadata=((ORIGIN_KEY, "prefill"),))
-    metadata = ((ORIGIN_KEY, "server"),)
+        error, metadata = error.cause, ((ORIGIN_KEY, "prefill"),)
+    if isinstance(error, DrainingError):
+        metadata += ((DRAINING_KEY, "1"),)
     for kind, code in _CODES.items():
         if isinstance(error, kind):
             return Status(code, _clip(str(error)), metadata)
@@ -79,7 +87,9 @@ def status_of(error: Exception) -> Status:
 def error_from_rpc(error: grpc.aio.AioRpcError, peer: str) -> KvrelayError:
     """The error that a failed call stands for. Its message names `peer` and never an address."""
     code, details = error.code(), error.details() or ""
-    if _origin(error):
+    if _trailer(error, DRAINING_KEY):
+        return DrainingError(details)
+    if _trailer(error, ORIGIN_KEY):
         return _ERRORS.get(code, InternalError)(details)
     if code is StatusCode.DEADLINE_EXCEEDED:
         return DeadlineError(f"the deadline passed while waiting for {peer}")
@@ -92,12 +102,12 @@ def error_from_rpc(error: grpc.aio.AioRpcError, peer: str) -> KvrelayError:
 
 def prefill_at_fault(error: grpc.aio.AioRpcError) -> bool:
     """Whether a Decode call failed through its prefill worker and not through the callee."""
-    return _origin(error) == "prefill"
+    return _trailer(error, ORIGIN_KEY) == "prefill"
 
 
-def _origin(error: grpc.aio.AioRpcError) -> str | bytes | None:
+def _trailer(error: grpc.aio.AioRpcError, key: str) -> str | bytes | None:
     metadata = error.trailing_metadata()
-    return metadata.get(ORIGIN_KEY) if metadata else None
+    return metadata.get(key) if metadata else None
 
 
 def _clip(message: str) -> str:
