@@ -1,13 +1,10 @@
 """The flags that the server commands share. Each also reads a KVRELAY_* variable."""
 
-import functools
-import inspect
 import math
 import re
 import signal
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -124,31 +121,6 @@ class MutualTlsOptions:
         if self.mtls_cert or self.mtls_key or self.mtls_ca:
             raise StartupError("mutual TLS needs all of --mtls-cert, --mtls-key and --mtls-ca")
         return None
-
-
-def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Let a command take a dataclass of options as one parameter, which typer cannot."""
-    groups: dict[str, Any] = {}
-    flat: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        if is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            flat += inspect.signature(groups[name]).parameters.values()
-        else:
-            flat.append(parameter)
-
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        grouped = {
-            name: group(**{field.name: values.pop(field.name) for field in fields(group)})
-            for name, group in groups.items()
-        }
-        command(**values, **grouped)
-
-    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
-    run.__signature__ = signature  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in flat}
-    return run
 
 
 def exit_on_signals() -> None:

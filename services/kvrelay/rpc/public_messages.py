@@ -1,6 +1,8 @@
 """The public API's messages as core types, and back. Bad ones raise InvalidRequestError."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
@@ -73,13 +75,14 @@ def image_to_proto(image: Image) -> pb.Image:
 def sampling_from_proto(params: pb.SamplingParams) -> Sampling:
     _require_at_most(len(params.logit_bias), limits.MAX_LOGIT_BIASES, "logit_bias entries")
     # Both types use the same names, and a field that is not set keeps Sampling's default.
-    given = {field.name: value for field, value in params.ListFields()}
-    return Sampling(**given | {"logit_bias": dict(params.logit_bias)})
+    given: dict[str, Any] = {field.name: value for field, value in params.ListFields()}
+    given["logit_bias"] = dict(params.logit_bias)
+    return Sampling(**given)
 
 
 def sampling_to_proto(sampling: Sampling) -> pb.SamplingParams:
     # Any top_k past the vocabulary keeps every token, and HTTP allows larger ones than uint32.
-    return pb.SamplingParams(**vars(sampling) | {"top_k": min(sampling.top_k, 2**32 - 1)})
+    return pb.SamplingParams(**vars(replace(sampling, top_k=min(sampling.top_k, 2**32 - 1))))
 
 
 def constraint_from_proto(constraint: pb.Constraint) -> Constraint:

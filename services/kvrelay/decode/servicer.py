@@ -1,0 +1,90 @@
+"""The decode worker: takes over a prompt's KV and generates the answer."""
+
+import logging
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from kvrelay.runner.engine import Engine
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.job import Job
+from kvrelay.decode.dialer import Dialer
+from kvrelay.decode.handoff import Filled, Handoff
+from kvrelay.decode.settings import HandoffSettings
+from kvrelay.rpc.calls import Context
+from kvrelay.rpc.settings import WorkerSettings
+from kvrelay.rpc.worker.service import Worker
+from kvrelay.rpc.worker.stopwatch import Stopwatch
+from kvrelay.rpc.worker_messages import fingerprint_from_proto, job_from_proto, token_to_proto
+from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
+from kvrelay.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def decode_worker(
+    engine: Engine, settings: WorkerSettings, handoff: HandoffSettings
+) -> AsyncIterator[Worker]:
+    """Serve until the block is left."""
+    worker = Worker("decode", engine, settings)
+    dialer = Dialer(handoff.allow_prefill, settings.server.tls)
+    servicer = DecodeServicer(worker, Handoff(worker, dialer, handoff.local_prefill_tokens))
+    worker.server.add(add_DecodeServiceServicer_to_server, servicer, "kvrelay.v1.DecodeService")
+    try:
+        async with worker.running():
+            yield worker
+    finally:
+        await dialer.close()
+
+
+class DecodeServicer:
+    def __init__(self, worker: Worker, handoff: Handoff) -> None:
+        self._worker = worker
+        self._engine = worker.engine
+        self._handoff = handoff
+
+    async def Decode(self, request: DecodeRequest, context: Context) -> None:
+        async with self._worker.server.calls.stream(context) as send:
+            watch = Stopwatch()
+            job = self._checked_job(request)
+            prompt = job.prompt.followed_by(job.generated)
+            # Reserve first: a prefill that no decoder can hold is wasted work.
+            async with self._engine.reserve(job, age=request.age_seconds) as sequence:
+                queued = watch.lap()
+                filled = await self._handoff.fill(
+                    sequence, prompt, request.prefill_address, context.time_remaining()
+                )
+                await send(self._started(len(prompt), filled, queued, watch.lap()))
+                async for token in self._engine.generate(sequence):
+                    await send(DecodeResponse(token=token_to_proto(token)))
+
+    def _checked_job(self, request: DecodeRequest) -> Job:
+        theirs = fingerprint_from_proto(request.fingerprint)
+        # Said from the caller's side, which is where a user reads it.
+        theirs.require_same(self._worker.fingerprint, "the decode worker")
+        if not 0 <= request.age_seconds < math.inf:
+            raise InvalidRequestError("age_seconds must be finite and at least 0")
+        return job_from_proto(request)
+
+    def _started(
+        self, start_pos: int, filled: Filled, queued: float, prefilling: float
+    ) -> DecodeResponse:
+        self._worker.metrics.queue.observe(queued)
+        self._worker.metrics.prefill.observe(prefilling)
+        log.info(
+            "decoding from position %d, computed by %s in %.0f ms (%d cached, %d KV bytes)",
+            *(start_pos, filled.worker, prefilling * 1000, filled.cached, filled.kv_bytes),
+        )
+        started = Started(
+            prefill_worker=filled.worker,
+            decode_worker=self._worker.name,
+            start_pos=start_pos,
+            cached_positions=filled.cached,
+            kv_bytes=filled.kv_bytes,
+            queue_ms=queued * 1000,
+            prefill_ms=prefilling * 1000,
+            handoff_ms=filled.handoff_seconds * 1000,
+        )
+        return DecodeResponse(started=started)

@@ -1,0 +1,109 @@
+"""The prefill worker: computes a prompt, and streams each chunk's KV while it computes the next."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from kvrelay.runner.engine import Engine
+from kvrelay.runner.sequence import Sequence
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.handoff import Region
+from kvrelay.core.job import Job, Prompt
+from kvrelay.rpc.calls import Context, Send
+from kvrelay.rpc.kv_codec import KVEncoder
+from kvrelay.rpc.settings import WorkerSettings
+from kvrelay.rpc.strict import refuse_unknown_fields
+from kvrelay.rpc.worker.service import Worker
+from kvrelay.rpc.worker.stopwatch import Stopwatch
+from kvrelay.rpc.worker_messages import (
+    fingerprint_from_proto,
+    fingerprint_to_proto,
+    prompt_from_proto,
+)
+from kvrelay.v1.kv_pb2 import KvHeader
+from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
+from kvrelay.v1.worker_pb2_grpc import add_PrefillServiceServicer_to_server
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def prefill_worker(engine: Engine, settings: WorkerSettings) -> AsyncIterator[Worker]:
+    """Serve until the block is left."""
+    worker = Worker("prefill", engine, settings)
+    worker.server.add(
+        add_PrefillServiceServicer_to_server, PrefillServicer(worker), "kvrelay.v1.PrefillService"
+    )
+    async with worker.running():
+        yield worker
+
+
+class PrefillServicer:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._engine = worker.engine
+
+    async def Prefill(self, request: PrefillRequest, context: Context) -> None:
+        async with self._worker.server.calls.stream(context) as send:
+            watch = Stopwatch()
+            prompt = self._checked_prompt(request)
+            async with self._engine.reserve(Job(prompt)) as sequence:
+                queued = watch.lap()
+                read = partial(self._engine.read_kv, sequence)
+                encoder = KVEncoder(prompt, self._worker.position_bytes, read)
+                await send(self._header(sequence))
+                computing = await self._relay(sequence, request.held_positions, encoder, send)
+                result = self._engine.result(sequence)
+                await send(encoder.trailer(result, compute_ms=(queued + computing) * 1000))
+                self._record(sequence, encoder.sent_bytes, queued, computing, watch.lap())
+
+    def _checked_prompt(self, request: PrefillRequest) -> Prompt:
+        theirs = fingerprint_from_proto(request.fingerprint)
+        # Said from the caller's side, which is where a user reads it.
+        theirs.require_same(self._worker.fingerprint, "the prefill worker")
+        refuse_unknown_fields(request)
+        prompt = prompt_from_proto(request.prompt)
+        if request.held_positions > len(prompt):
+            raise InvalidRequestError(
+                f"held_positions is {request.held_positions}, and the prompt has {len(prompt)}"
+            )
+        return prompt
+
+    def _header(self, sequence: Sequence) -> PrefillResponse:
+        header = KvHeader(
+            fingerprint=fingerprint_to_proto(self._worker.fingerprint),
+            worker=self._worker.name,
+            cached_positions=sequence.cached,
+        )
+        return PrefillResponse(header=header)
+
+    async def _relay(self, sequence: Sequence, held: int, encoder: KVEncoder, send: Send) -> float:
+        """Send all KV past `held`. Returns the seconds until the last position was computed."""
+        watch, computing = Stopwatch(), 0.0
+        sent = {Region.CROSS: 0, Region.SELF: held}
+
+        async def send_up_to(region: Region, stop: int) -> None:
+            for chunk in encoder.chunks(region, sent[region], stop):
+                await send(chunk)
+            sent[region] = max(sent[region], stop)
+
+        async for filled in self._engine.prefill(sequence):
+            computing += watch.lap()
+            await send_up_to(Region.CROSS, sequence.cross_length)
+            await send_up_to(Region.SELF, filled)
+        return computing
+
+    def _record(
+        self, sequence: Sequence, kv_bytes: int, queued: float, computing: float, total: float
+    ) -> None:
+        metrics = self._worker.metrics
+        metrics.queue.observe(queued)
+        metrics.prefill.observe(total)
+        metrics.handoff.observe(total - computing)
+        metrics.handoff_bytes.inc(kv_bytes)
+        log.info(
+            "prefilled %d positions (%d cached) in %.0f ms and sent %d KV bytes",
+            *(sequence.length, sequence.cached, total * 1000, kv_bytes),
+        )

@@ -1,0 +1,142 @@
+"""KV on the wire: raw bytes in checksummed chunks, and a trailer that seals them all.
+
+Checksums are seeded with the prompt, so sound KV of another prompt fails them too. They catch
+faults, not forgers: mutual TLS is for that.
+"""
+
+import struct
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import xxhash
+
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.errors import DamagedKVError
+from kvrelay.core.handoff import PrefillResult, Region
+from kvrelay.core.job import Prompt
+from kvrelay.core.limits import MIB
+from kvrelay.v1 import kv_pb2
+from kvrelay.v1.worker_pb2 import PrefillResponse
+
+# gRPC is fastest near 1 MiB a message. Larger ones fall out of the CPU's cache between copies.
+MAX_CHUNK_BYTES = 3 * MIB // 2
+
+_REGION_NUMBERS = {Region.SELF: kv_pb2.KV_REGION_SELF, Region.CROSS: kv_pb2.KV_REGION_CROSS}
+_REGIONS = {number: region for region, number in _REGION_NUMBERS.items()}
+
+ReadKV = Callable[[Region, int, int], bytes]
+
+
+class Chunk(NamedTuple):
+    region: Region
+    start: int
+    data: bytes
+
+
+class KVEncoder:
+    """Writes one handoff: `chunks` for each stretch of positions in order, then `trailer`."""
+
+    def __init__(self, prompt: Prompt, position_bytes: int, read: ReadKV) -> None:
+        self.sent_bytes = 0
+        self._checksums = _Checksums(prompt)
+        self._read = read
+        self._stride = BLOCK_SIZE
+        while self._stride > 1 and self._stride * position_bytes > MAX_CHUNK_BYTES:
+            self._stride //= 2
+
+    def chunks(self, region: Region, start: int, stop: int) -> Iterator[PrefillResponse]:
+        """Each is read only when it is asked for, and lies within one block."""
+        while start < stop:
+            count = min(stop - start, self._stride - start % self._stride)
+            data = self._read(region, start, count)
+            # Filled in place: passing a chunk to the constructor would copy its bytes again.
+            response = PrefillResponse()
+            chunk = response.chunk
+            chunk.region, chunk.start, chunk.count = _REGION_NUMBERS[region], start, count
+            chunk.data = data
+            chunk.checksum = self._checksums.add_chunk(chunk, data)
+            self.sent_bytes += len(data)
+            start += count
+            yield response
+
+    def trailer(self, result: PrefillResult, compute_ms: float) -> PrefillResponse:
+        trailer = kv_pb2.KvTrailer(
+            start_pos=result.start_pos,
+            hidden=result.hidden,
+            cross_mask=result.cross_mask,
+            checksum=self._checksums.seal(result),
+            compute_ms=compute_ms,
+        )
+        return PrefillResponse(trailer=trailer)
+
+
+class KVDecoder:
+    """Checks one handoff: each `expected` position must come once, whole and in order.
+
+    Anything else raises DamagedKVError. No chunk may be decoded from until `trailer` returns.
+    """
+
+    def __init__(
+        self, prompt: Prompt, position_bytes: int, expected: Mapping[Region, range]
+    ) -> None:
+        self.received_bytes = 0
+        self._checksums = _Checksums(prompt)
+        self._length = len(prompt)
+        self._position_bytes = position_bytes
+        self._missing = {region: expected.get(region, range(0)) for region in Region}
+
+    def chunk(self, chunk: kv_pb2.KvChunk) -> Chunk:
+        if chunk.region not in _REGIONS:
+            raise DamagedKVError(f"a KV chunk is for the unknown region {chunk.region}")
+        region, data = _REGIONS[chunk.region], chunk.data
+        missing = self._missing[region]
+        name = f"the {region}-attention KV chunk at position {chunk.start}"
+        if chunk.start != missing.start:
+            raise DamagedKVError(f"{name} is out of order: position {missing.start} is next")
+        if not 0 < chunk.count <= len(missing):
+            raise DamagedKVError(f"{name} has {chunk.count} positions, with {len(missing)} to come")
+        if len(data) != (size := chunk.count * self._position_bytes):
+            raise DamagedKVError(f"{name} has {len(data)} bytes, not {size}")
+        if chunk.checksum != self._checksums.add_chunk(chunk, data):
+            raise DamagedKVError(f"{name} fails its checksum")
+        self._missing[region] = missing[chunk.count :]
+        self.received_bytes += len(data)
+        return Chunk(region, chunk.start, data)
+
+    def trailer(self, trailer: kv_pb2.KvTrailer) -> PrefillResult:
+        for region, missing in self._missing.items():
+            if missing:
+                raise DamagedKVError(
+                    f"the handoff lacks {region}-attention KV from position {missing.start} on"
+                )
+        result = PrefillResult(trailer.start_pos, trailer.hidden, trailer.cross_mask)
+        if result.start_pos != self._length:
+            raise DamagedKVError(
+                f"the handoff's start_pos is {result.start_pos}, not {self._length}"
+            )
+        if trailer.checksum != self._checksums.seal(result):
+            raise DamagedKVError("the handoff's trailer fails its checksum")
+        return result
+
+
+class _Checksums:
+    def __init__(self, prompt: Prompt) -> None:
+        digest = xxhash.xxh3_64(array("I", prompt.token_ids).tobytes())
+        for image in prompt.images:
+            digest.update(image.digest)
+        self._seed = digest.intdigest()
+        self._chunks = xxhash.xxh3_64(seed=self._seed)
+
+    def add_chunk(self, chunk: kv_pb2.KvChunk, data: bytes) -> int:
+        """`data` is passed apart because each read of a message's bytes copies them."""
+        place = struct.pack("<III", chunk.region, chunk.start, chunk.count)
+        checksum = xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(place, self._seed))
+        self._chunks.update(struct.pack("<Q", checksum))
+        return checksum
+
+    def seal(self, result: PrefillResult) -> int:
+        digest = self._chunks.copy()
+        digest.update(struct.pack("<II", result.start_pos, len(result.hidden)))
+        digest.update(result.hidden + result.cross_mask)
+        return digest.intdigest()
