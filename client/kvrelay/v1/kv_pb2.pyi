@@ -131,7 +131,7 @@ class KvChunk(_message.Message):
     data: _builtins.bytes
     """Little-endian float16, in the fingerprint's KV layout."""
     checksum: _builtins.int
-    """Covers the fields above."""
+    """XXH3 of the fields above, seeded with the prompt."""
     def __init__(
         self,
         *,
