@@ -1,0 +1,129 @@
+"""Any sound handoff passes whole, and any single fault in one is caught."""
+
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.errors import DamagedKVError
+from kvrelay.core.handoff import PrefillResult, Region
+from kvrelay.core.job import PlacedImage, Prompt, Span
+from kvrelay.core.request import Image
+from kvrelay.rpc.kv_codec import MAX_CHUNK_BYTES, KVDecoder, KVEncoder
+from kvrelay.v1.worker_pb2 import PrefillResponse
+
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: Prompt
+    held: int
+    cross: int
+    step: int
+    width: int
+
+    @property
+    def expected(self):
+        return {Region.CROSS: range(self.cross), Region.SELF: range(self.held, len(self.prompt))}
+
+    @property
+    def result(self):
+        return PrefillResult(len(self.prompt), b"hidden row", b"\1\0" if self.cross else b"")
+
+    def read(self, region, start, count):
+        rows = (random.Random(f"{region}{at}") for at in range(start, start + count))
+        return b"".join(row.randbytes(self.width) for row in rows)
+
+    def encode(self):
+        encoder = KVEncoder(self.prompt, self.width, self.read)
+        events = []
+        for region, positions in self.expected.items():
+            for start in positions[:: self.step]:
+                events += encoder.chunks(region, start, min(start + self.step, positions.stop))
+        return events, encoder.trailer(self.result, 1.0)
+
+    def decode(self, events, last):
+        decoder = KVDecoder(self.prompt, self.width, self.expected)
+        return [decoder.chunk(event.chunk) for event in events], decoder.trailer(last.trailer)
+
+
+@st.composite
+def cases(draw):
+    length = draw(st.integers(1, 200))
+    return Case(
+        Prompt(tuple(range(length))),
+        held=draw(st.integers(0, length - 1)),
+        cross=draw(st.sampled_from([0, 5, 70])),
+        step=draw(st.integers(7, 150)),
+        width=draw(st.sampled_from([4, 12])),
+    )
+
+
+@quick
+@given(cases())
+def test_a_sound_handoff_arrives_whole(case):
+    chunks, result = case.decode(*case.encode())
+    assert result == case.result
+    for region, positions in case.expected.items():
+        received = b"".join(chunk.data for chunk in chunks if chunk.region is region)
+        assert received == case.read(region, positions.start, len(positions))
+    for chunk in chunks:
+        assert chunk.start % BLOCK_SIZE + len(chunk.data) // case.width <= BLOCK_SIZE
+
+
+@quick
+@given(cases(), st.sampled_from(["drop", "repeat", "swap", "shorten"]), st.data())
+def test_a_misplaced_or_short_chunk_is_caught(case, fault, data):
+    events, last = case.encode()
+    at = data.draw(st.integers(0, len(events) - 1))
+    if fault == "drop":
+        del events[at]
+    elif fault == "repeat":
+        events.insert(at, events[at])
+    elif fault == "swap":
+        assume(at > 0)
+        events[at - 1], events[at] = events[at], events[at - 1]
+    else:
+        events[at].chunk.data = events[at].chunk.data[:-1]
+    with pytest.raises(DamagedKVError):
+        case.decode(events, last)
+
+
+@settings(quick, max_examples=300)
+@given(cases(), st.data())
+def test_a_flipped_bit_in_any_field_is_caught(case, data):
+    events, last = case.encode()
+    messages = [event.chunk for event in events] + [last.trailer]
+    message = messages[data.draw(st.integers(-1, len(events) - 1))]
+    names = [field.name for field in message.DESCRIPTOR.fields if field.name != "compute_ms"]
+    name = data.draw(st.sampled_from(names))
+    value = getattr(message, name)
+    if isinstance(value, bytes):
+        assume(value)
+        bit = data.draw(st.integers(0, len(value) * 8 - 1))
+        setattr(message, name, (int.from_bytes(value) ^ 1 << bit).to_bytes(len(value)))
+    else:
+        setattr(message, name, value ^ 1 << data.draw(st.integers(0, 30)))
+    with pytest.raises(DamagedKVError):
+        case.decode(events, last)
+
+
+def test_sound_kv_of_another_prompt_is_caught():
+    def prompt(token, picture):
+        return Prompt((token, 2), (PlacedImage(Image(picture), (Span(1, 1),)),))
+
+    case = Case(prompt(1, b"red"), held=0, cross=0, step=8, width=4)
+    for other in (prompt(9, b"red"), prompt(1, b"blue")):
+        with pytest.raises(DamagedKVError, match="checksum"):
+            case.decode(*replace(case, prompt=other).encode())
+
+
+@pytest.mark.parametrize("width", [23_040, 196_608, 524_288])  # 135M, 1.7B and 7B models
+def test_chunks_stay_near_a_mebibyte(width):
+    encoder = KVEncoder(Prompt((1,)), width, lambda region, start, count: bytes(count * width))
+    first: PrefillResponse = next(encoder.chunks(Region.SELF, 0, 1000))
+    assert MAX_CHUNK_BYTES // 2 < len(first.chunk.data) <= MAX_CHUNK_BYTES
