@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import chat, decode, generate, prefill, status
+from kvrelay.cli import chat, decode, gateway, generate, prefill, serve, status
 from kvrelay.core.errors import KvrelayError
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command("serve")(serve.command)
+app.command("gateway", cls=gateway.AddressListCommand)(gateway.command)
 app.command("prefill")(prefill.command)
 app.command("decode")(decode.command)
 app.command("generate")(generate.command)

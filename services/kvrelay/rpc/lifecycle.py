@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from kvrelay.rpc.server import Server
-from kvrelay.rpc.settings import StartupError
+from kvrelay.rpc.settings import ServerSettings, StartupError
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,10 @@ async def serve_until_stopped(server: Server, **facts: object) -> None:
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, interrupt)
     if server.settings.supervised:
-        _on_end_of_input(stop.set)
-    _announce(server, facts)
+        on_end_of_input(stop.set)
+    ports = {name: getattr(server, name) for name in ("port", "health_port", "metrics_port")}
+    announce(server.settings, {"address": server.address, **ports, **facts})
+    log.info("%s ready on %s", server.role, server.address)
     await stop.wait()
     log.info("draining for up to %g s", server.settings.drain_seconds)
     if server.settings.ready_file:
@@ -42,22 +44,21 @@ async def serve_until_stopped(server: Server, **facts: object) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _announce(server: Server, facts: dict[str, object]) -> None:
-    ports = {name: getattr(server, name) for name in ("port", "health_port", "metrics_port")}
-    line = json.dumps({"pid": os.getpid(), "address": server.address, **ports, **facts})
-    if path := server.settings.ready_file:
+def announce(settings: ServerSettings, facts: dict[str, object]) -> None:
+    """Tell the ready file and the supervisor, if there are any, this process's id and `facts`."""
+    line = json.dumps({"pid": os.getpid(), **facts})
+    if path := settings.ready_file:
         partial = path.with_name(f"{path.name}.partial")
         try:
             partial.write_text(line + "\n")
             partial.replace(path)
         except OSError as error:
             raise StartupError(f"cannot write the ready file {path}: {error.strerror}") from error
-    if server.settings.supervised:
+    if settings.supervised:
         print(line, flush=True)
-    log.info("%s ready on %s", server.role, server.address)
 
 
-def _on_end_of_input(callback: Callable[[], None]) -> None:
+def on_end_of_input(callback: Callable[[], None]) -> None:
     """The pipe closes however the supervisor dies, so that not even SIGKILL leaves an orphan."""
     loop = asyncio.get_running_loop()
     pipe = sys.stdin.fileno()

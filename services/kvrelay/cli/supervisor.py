@@ -1,0 +1,164 @@
+"""Keeps a gateway and its workers running as child processes, and stops them in order."""
+
+import asyncio
+import json
+import logging
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from kvrelay.rpc.lifecycle import announce, on_end_of_input
+from kvrelay.rpc.ports import join_address
+from kvrelay.rpc.settings import ServerSettings, StartupError
+from kvrelay.rpc.transport import open_channel
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2, worker_pb2_grpc
+
+logger = logging.getLogger(__name__)
+
+_FIRST_BACKOFF_SECONDS = 0.1
+_MAX_BACKOFF_SECONDS = 30.0
+_STEADY_SECONDS = 10.0  # a child that serves this long is not in a crash loop
+_CHECK_SECONDS = 2.0
+_EXIT_SECONDS = 10.0  # from the end of a child's drain to its exit
+
+
+class Child:
+    """One `kvrelay` service. `facts` is what it announced when it last became ready."""
+
+    def __init__(self, name: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
+        self.name = name
+        self.facts: dict[str, Any] = {}
+        self._arguments = arguments
+        self._env = env
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> None:
+        """Return once it is ready, or raise StartupError if it exits first."""
+        self._process = await asyncio.create_subprocess_exec(
+            # -P: a folder named kvrelay in the working directory must not shadow the package.
+            *(sys.executable, "-P", "-m", "kvrelay.cli", *self._arguments, "--supervised"),
+            # It stops when this pipe closes, which happens however the supervisor dies.
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=self._env,
+            # Ctrl-C then reaches only the supervisor, which stops the gateway before the workers.
+            start_new_session=True,
+        )
+        assert self._process.stdout is not None
+        async for line in self._process.stdout:
+            if line.startswith(b'{"pid"'):
+                self.facts = json.loads(line)
+                return
+        raise StartupError(f"{self.name} {await self._exit()} before it was ready")
+
+    async def keep_running(self) -> None:
+        """Start it again whenever it ends, more slowly each time that it ends soon."""
+        backoff = _FIRST_BACKOFF_SECONDS
+        while True:
+            since = time.monotonic()
+            ending = await self._exit()
+            if time.monotonic() - since > _STEADY_SECONDS:
+                backoff = _FIRST_BACKOFF_SECONDS
+            logger.warning("%s %s; restarting it in %g s", self.name, ending, backoff)
+            await asyncio.sleep(backoff)
+            backoff = min(backoff * 2, _MAX_BACKOFF_SECONDS)
+            with suppress(StartupError):
+                await self.start()
+
+    async def stop(self, drain_seconds: float) -> None:
+        if self._process is None:
+            return
+        self.send(signal.SIGTERM)
+        self.send(signal.SIGCONT)  # a stopped process cannot act on SIGTERM
+        try:
+            await asyncio.wait_for(self._process.wait(), drain_seconds + _EXIT_SECONDS)
+        except TimeoutError:
+            logger.warning("%s did not stop, so it is killed", self.name)
+            self.send(signal.SIGKILL)
+            await self._process.wait()
+
+    def send(self, number: signal.Signals) -> None:
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                self._process.send_signal(number)
+
+    async def _exit(self) -> str:
+        assert self._process is not None and self._process.stdout is not None
+        while await self._process.stdout.read(1 << 16):
+            pass  # a full pipe would block the child
+        code = await self._process.wait()
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+
+async def supervise(workers: Sequence[Child], gateway: Child, settings: ServerSettings) -> None:
+    """Run until SIGTERM, SIGINT or SIGHUP. A second SIGINT kills the children at once."""
+    loop = asyncio.get_running_loop()
+    running = asyncio.create_task(_run(workers, gateway, settings))
+
+    def kill() -> None:
+        for child in (gateway, *workers):
+            child.send(signal.SIGKILL)
+
+    def stop() -> None:
+        running.cancel()
+        loop.add_signal_handler(signal.SIGINT, kill)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            loop.add_signal_handler(number, stop)
+    try:
+        if settings.supervised:
+            on_end_of_input(stop)
+        with suppress(asyncio.CancelledError):
+            await running
+    finally:
+        running.cancel()
+        if settings.ready_file:
+            settings.ready_file.unlink(missing_ok=True)
+        # The workers outlive the gateway's drain, so that its open streams can finish.
+        await gateway.stop(settings.drain_seconds)
+        await asyncio.gather(*(worker.stop(0) for worker in workers))
+
+
+async def _run(workers: Sequence[Child], gateway: Child, settings: ServerSettings) -> None:
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            await asyncio.wait([tasks.create_task(worker.start()) for worker in workers])
+            for worker in workers:
+                tasks.create_task(worker.keep_running())
+                tasks.create_task(_kill_when_broken(worker))
+            # Last, so that an open port means that requests will be answered.
+            await gateway.start()
+            tasks.create_task(gateway.keep_running())
+            _announce(gateway.facts, settings)
+    except* StartupError as errors:
+        raise errors.exceptions[0] from None
+
+
+def _announce(facts: dict[str, Any], settings: ServerSettings) -> None:
+    where = f"gRPC on {facts['address']}"
+    if facts["http_port"]:
+        scheme = "https" if settings.tls else "http"
+        where += f", OpenAI API on {scheme}://{join_address(settings.host, facts['http_port'])}/v1"
+    announce(settings, {name: value for name, value in facts.items() if name != "pid"})
+    logger.info("kvrelay is ready: %s", where)
+
+
+async def _kill_when_broken(worker: Child) -> None:
+    """A worker whose engine died or hung stays up to say so, and only a restart mends it."""
+    async with open_channel(worker.facts["address"]) as channel:
+        stub = worker_pb2_grpc.WorkerServiceStub(channel)
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            with suppress(grpc.aio.AioRpcError):
+                request = worker_pb2.GetWorkerStatusRequest()
+                info = (await stub.GetWorkerStatus(request, timeout=_CHECK_SECONDS)).info
+                if info.state == pb.WORKER_STATE_DOWN:
+                    logger.warning("%s is broken: %s", worker.name, info.reason)
+                    worker.send(signal.SIGKILL)

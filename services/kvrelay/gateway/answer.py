@@ -1,0 +1,126 @@
+"""Turns one answer's tokens into deltas and a summary."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+
+from kvrelay.core.errors import KvrelayError, OverloadedError
+from kvrelay.core.job import FinishReason, Job
+from kvrelay.gateway.attempt import Ticket
+from kvrelay.gateway.events import Delta, PositionLogprobs, Stats, Summary, TokenLogprob, Usage
+from kvrelay.gateway.failover import Failover
+from kvrelay.gateway.metrics import GatewayMetrics
+from kvrelay.prompt.text_stream import TextStream
+from kvrelay.rpc.errors import status_of
+from kvrelay.v1 import inference_pb2 as pb
+
+
+class Answer:
+    """Iterate once: deltas, then one summary. `outcome` says how it ended, once it has."""
+
+    def __init__(
+        self,
+        job: Job,
+        ticket: Ticket,
+        tokens: Failover,
+        text: TextStream,
+        token_bytes: Callable[[int], bytes],
+        metrics: GatewayMetrics,
+    ) -> None:
+        assert job.sampling.seed is not None
+        self.seed = job.sampling.seed
+        self.request_id = ticket.request_id
+        self.outcome: str | None = None
+        self._job = job
+        self._arrival = ticket.arrival
+        self._tokens = tokens
+        self._text = text
+        self._token_bytes = token_bytes
+        self._metrics = metrics
+        self._first_at = self._last_at = 0.0
+        self._unread_since: float | None = None
+
+    async def start(self) -> None:
+        await self._tokens.start()
+        self._metrics.prompt_tokens.inc(len(self._job.prompt))
+        self._metrics.cached_tokens.inc(self._tokens.starts[0].cached_positions)
+        self._unread_since = time.monotonic()
+
+    async def __aiter__(self) -> AsyncIterator[Delta | Summary]:
+        reason = None
+        while reason is None:
+            self._unread_since = None
+            try:
+                token = await self._tokens.next()
+            except KvrelayError as error:
+                # Noted here because the reader may handle it without leaving its block.
+                self.outcome = status_of(error).code.name.lower()
+                raise
+            self._note_token()
+            text = self._text.push(token.id)
+            if self._text.stopped:
+                self._tokens.close()
+                reason = FinishReason.STOP
+            elif token.finish_reason:
+                text += self._text.finish()
+                stopped = token.finish_reason == pb.FINISH_REASON_STOP or self._text.stopped
+                reason = FinishReason.STOP if stopped else FinishReason.LENGTH
+            logprobs = () if self._job.logprobs is None else (self._logprobs(token.logprobs),)
+            self._unread_since = self._last_at
+            yield Delta(text, (token.id,), logprobs)
+        await self._tokens.finish()
+        self.outcome = reason.value
+        self._metrics.duration.observe(time.monotonic() - self._arrival)
+        yield self._summarize(reason)
+
+    async def stall(self, seconds: float) -> OverloadedError:
+        """Wait until the reader has taken nothing for `seconds`, and return the error for that."""
+        while True:
+            unread = 0.0 if self._unread_since is None else time.monotonic() - self._unread_since
+            if unread >= seconds:
+                return OverloadedError(f"the answer went unread for {seconds:g} seconds")
+            await asyncio.sleep(seconds - unread)
+
+    def account(self) -> str:
+        """For the log: counts and times, and nothing of the text."""
+        return (
+            f"{len(self._job.prompt)} prompt tokens, {len(self._tokens.generated)} generated, "
+            f"{self._tokens.migrations} migrations, {time.monotonic() - self._arrival:.3f} s"
+        )
+
+    def _note_token(self) -> None:
+        now = time.monotonic()
+        self._metrics.generated_tokens.inc()
+        if self._first_at:
+            self._metrics.token_gap.observe(now - self._last_at)
+        else:
+            self._first_at = now
+            self._metrics.first_token.observe(now - self._arrival)
+        self._last_at = now
+
+    def _logprobs(self, position: pb.PositionLogprobs) -> PositionLogprobs:
+        chosen, *top = (
+            TokenLogprob(entry.token_id, entry.logprob, self._token_bytes(entry.token_id))
+            for entry in (position.chosen, *position.top)
+        )
+        return PositionLogprobs(chosen, tuple(top))
+
+    def _summarize(self, reason: FinishReason) -> Summary:
+        """The figures for the prompt are those of the first attempt."""
+        starts = self._tokens.starts
+        first = starts[0]
+        usage = Usage(len(self._job.prompt), len(self._tokens.generated), first.cached_positions)
+        stats = Stats(
+            start_pos=first.start_pos,
+            kv_bytes=sum(start.kv_bytes for start in starts),
+            prefill_worker=first.prefill_worker,
+            decode_worker=starts[-1].decode_worker,
+            migrations=self._tokens.migrations,
+            queue_ms=first.queue_ms,
+            prefill_ms=first.prefill_ms,
+            handoff_ms=first.handoff_ms,
+            first_token_ms=(self._first_at - self._arrival) * 1000,
+            decode_ms=(self._last_at - self._first_at) * 1000,
+            total_ms=(time.monotonic() - self._arrival) * 1000,
+        )
+        return Summary(reason, usage, stats, self.seed, self.request_id)

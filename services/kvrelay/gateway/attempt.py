@@ -1,0 +1,128 @@
+"""One Decode call, and whose fault it was if it fails."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import grpc
+
+from kvrelay.core.errors import KvrelayError, UnavailableError
+from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.job import Job
+from kvrelay.gateway.routing import Route
+from kvrelay.gateway.worker import ROLE_NAMES, Worker
+from kvrelay.rpc.errors import DeadlineError, DrainingError, error_from_rpc, prefill_at_fault
+from kvrelay.rpc.logs import REQUEST_ID_KEY
+from kvrelay.rpc.worker_messages import decode_request
+from kvrelay.v1 import worker_pb2
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a request keeps from one attempt to the next. Times are on the monotonic clock."""
+
+    request_id: str
+    arrival: float
+    deadline: float | None = None
+
+    def time_left(self) -> float | None:
+        """Seconds until the deadline, if there is one. Raises DeadlineError once it has passed."""
+        if self.deadline is None:
+            return None
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise DeadlineError("the deadline passed")
+        return left
+
+
+class AttemptError(Exception):
+    """`error` is fit for a client, and `culprit` is the worker that it came from."""
+
+    def __init__(self, error: KvrelayError, culprit: Worker) -> None:
+        super().__init__(str(error))
+        self.error = error
+        self.culprit = culprit
+
+
+class Attempt:
+    """Counts towards its workers' load from its creation until `close`."""
+
+    def __init__(self, route: Route, job: Job, fingerprint: Fingerprint, ticket: Ticket) -> None:
+        now = time.monotonic()
+        request = decode_request(
+            job,
+            fingerprint,
+            prefill_address=route.prefill.address if route.prefill else "",
+            age_seconds=now - ticket.arrival,
+        )
+        self._route = route
+        self._cut: AttemptError | None = None
+        self._call = route.decode.decoder.Decode(
+            request, timeout=ticket.time_left(), metadata=((REQUEST_ID_KEY, ticket.request_id),)
+        )
+        for worker, work in (route.decode, 0), (route.prefill, route.work):
+            if worker:
+                worker.attempts[self] = work
+                worker.last_used = now
+
+    async def started(self) -> worker_pb2.Started:
+        started = (await self._read("started")).started
+        self._leave(self._route.prefill)
+        return started
+
+    async def token(self) -> worker_pb2.Token:
+        return (await self._read("token")).token
+
+    async def finish(self) -> None:
+        """Wait for the end of a call that has sent its last token. A fault no longer matters."""
+        with suppress(AttemptError):
+            await self._receive()
+        self.close()
+
+    def cut(self, worker: Worker) -> None:
+        """Fail the call, because `worker` will not."""
+        error = UnavailableError(f"the {ROLE_NAMES[worker.role]} worker stopped answering")
+        self._cut = AttemptError(error, worker)
+        self.close()
+
+    def close(self) -> None:
+        """Stop the work on both workers. A read in progress raises AttemptError."""
+        self._cut = self._cut or AttemptError(UnavailableError("closed"), self._route.decode)
+        self._call.cancel()
+        self._leave(self._route.decode)
+        self._leave(self._route.prefill)
+
+    def _leave(self, worker: Worker | None) -> None:
+        if worker:
+            worker.attempts.pop(self, None)
+
+    async def _read(self, event: str) -> worker_pb2.DecodeResponse:
+        response = await self._receive()
+        if response is None or not response.HasField(event):  # type: ignore[arg-type]
+            # Only a token's finish reason ends an answer, whatever status the call ends with.
+            error = UnavailableError("the decode worker broke off its answer")
+            raise AttemptError(error, self._route.decode)
+        return response
+
+    async def _receive(self) -> worker_pb2.DecodeResponse | None:
+        try:
+            response = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise self._blame(error) from None
+        except asyncio.CancelledError:
+            # gRPC reports a call that we cancelled as if the reading task had been.
+            task = asyncio.current_task()
+            if self._cut is None or (task and task.cancelling()):
+                raise
+            raise self._cut from None
+        return response if isinstance(response, worker_pb2.DecodeResponse) else None
+
+    def _blame(self, rpc_error: grpc.aio.AioRpcError) -> AttemptError:
+        route = self._route
+        culprit = route.prefill if route.prefill and prefill_at_fault(rpc_error) else route.decode
+        error = error_from_rpc(rpc_error, "the decode worker")
+        if isinstance(error, DrainingError):
+            culprit.mark_draining()
+        elif isinstance(error, UnavailableError) and culprit is route.decode:
+            culprit.mark_down(str(error))
+        return AttemptError(error, culprit)

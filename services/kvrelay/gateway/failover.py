@@ -1,0 +1,205 @@
+"""One answer's tokens, from as many attempts as it takes.
+
+A new attempt gets the prompt and every token received so far. Sampling depends only on the seed
+and the position, so it goes on exactly as the lost one would have.
+"""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, replace
+
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.errors import (
+    DamagedKVError,
+    KvrelayError,
+    MismatchError,
+    OverloadedError,
+    PreemptedError,
+    UnavailableError,
+)
+from kvrelay.core.job import Job
+from kvrelay.gateway.attempt import Attempt, AttemptError, Ticket
+from kvrelay.gateway.fleet import Fleet
+from kvrelay.gateway.metrics import GatewayMetrics
+from kvrelay.gateway.quarantine import Quarantine
+from kvrelay.gateway.routing import Preference, Route, choose, find_cached
+from kvrelay.gateway.settings import GatewaySettings
+from kvrelay.gateway.worker import Worker
+from kvrelay.rpc.errors import DrainingError
+from kvrelay.v1 import worker_pb2
+
+logger = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.05
+# A request that has not begun loses nothing by failing, and another gateway may do better.
+_FIRST_WAIT_SECONDS = 3.0
+# One that has begun outwaits full queues, which empty as other answers end.
+_OVERLOAD_WAIT_SECONDS = 300.0
+# Progress renews the retries, but not for ever: a request can also be a slow poison.
+_RETRY_RENEWALS = 4
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """What all of a gateway's answers share."""
+
+    bundle: Bundle
+    fleet: Fleet
+    settings: GatewaySettings
+    metrics: GatewayMetrics
+    quarantine: Quarantine
+
+
+class Failover:
+    """`start`, then `next` until a token has a finish reason; `close` in any case."""
+
+    def __init__(self, job: Job, ticket: Ticket, dispatch: Dispatch) -> None:
+        self.generated: list[int] = []
+        self.starts: list[worker_pb2.Started] = []
+        self.migrations = 0
+        self._job = job
+        self._ticket = ticket
+        self._dispatch = dispatch
+        self._attempt: Attempt | None = None
+        self._aborted: KvrelayError | None = None
+        self._numerics: str | None = None
+        self._faults = 0
+        self._crashes = 0
+        self._recent_faults = 0  # since the last token, as are the rest
+        self._failed: set[Worker] = set()
+        self._full: set[Worker] = set()
+        self._full_since: float | None = None
+
+    async def start(self) -> None:
+        """Return once a decode worker has the prompt's KV."""
+        while True:
+            route = await self._route()
+            self._check_wanted()
+            job = replace(self._job, generated=tuple(self.generated))
+            self._attempt = Attempt(route, job, self._dispatch.bundle.fingerprint, self._ticket)
+            try:
+                self.starts.append(await self._attempt.started())
+            except AttemptError as failure:
+                self._recover(failure, "prefill")
+            else:
+                self._numerics = self._numerics or route.decode.numerics
+                self._full_since = None
+                self._full.clear()
+                return
+
+    async def next(self) -> worker_pb2.Token:
+        while True:
+            assert self._attempt is not None
+            try:
+                token = await self._attempt.token()
+            except AttemptError as failure:
+                self._recover(failure, "decode")
+                await self.start()
+            else:
+                self.generated.append(token.id)
+                if self._recent_faults:
+                    self._recent_faults = self._crashes = 0
+                    self._failed.clear()
+                return token
+
+    async def finish(self) -> None:
+        """After the last token, let the worker end the call itself."""
+        assert self._attempt is not None
+        await self._attempt.finish()
+
+    def close(self) -> None:
+        if self._attempt is not None:
+            self._attempt.close()
+
+    def abort(self, error: KvrelayError) -> None:
+        """Stop the work now. `start` and `next` raise `error`, also if they are waiting."""
+        self._aborted = error
+        self.close()
+
+    def _check_wanted(self) -> None:
+        if self._aborted:
+            raise self._aborted
+        self._ticket.time_left()
+
+    def _recover(self, failure: AttemptError, stage: str) -> None:
+        """Prepare for another attempt, or raise the error that the client should get."""
+        self.close()
+        self._check_wanted()
+        error, culprit = failure.error, failure.culprit
+        if isinstance(error, PreemptedError):
+            self._dispatch.metrics.preemptions.inc()
+        elif isinstance(error, OverloadedError):
+            self._full.add(culprit)
+        elif isinstance(error, DrainingError):
+            if stage == "decode":
+                self._count_migration(stage, "drain")
+        elif isinstance(error, UnavailableError | DamagedKVError | MismatchError):
+            self._spend_retry(failure)
+            self._count_migration(stage, "fault")
+        else:
+            raise error  # the request's own doing, which another worker would only repeat
+
+    def _spend_retry(self, failure: AttemptError) -> None:
+        error, culprit = failure.error, failure.culprit
+        logger.warning("%s failed after %d tokens: %s", culprit, len(self.generated), failure)
+        self._faults += 1
+        self._recent_faults += 1
+        if not isinstance(error, DamagedKVError):  # which says nothing about either worker
+            self._failed.add(culprit)
+        self._crashes += isinstance(error, UnavailableError) and not culprit.ready
+        retries = self._dispatch.settings.max_retries
+        if self._recent_faults > retries or self._faults > retries * _RETRY_RENEWALS:
+            if self._crashes > max(retries, 1):
+                self._dispatch.quarantine.add(self._job)
+            raise type(error)(f"{error}; gave up after attempt {self._faults}")
+
+    def _count_migration(self, stage: str, cause: str) -> None:
+        self.migrations += 1
+        self._dispatch.metrics.migrations.labels(stage, cause).inc()
+
+    async def _route(self) -> Route:
+        prompt = self._job.prompt.followed_by(tuple(self.generated))
+        began = time.monotonic()
+        while True:
+            decoders, prefillers = self._candidates()
+            if decoders:
+                config = self._dispatch.bundle.config
+                cached = await find_cached(prompt, config, (decoders, prefillers))
+                # Workers may have come and gone during the lookup.
+                decoders, prefillers = self._candidates()
+                if decoders:
+                    preference = Preference(self._numerics, self._failed)
+                    return choose(prompt, decoders, prefillers, cached, preference)
+            await self._pause(began)
+
+    def _candidates(self) -> tuple[list[Worker], list[Worker]]:
+        """The decode and prefill workers to choose from; no decode worker if it must wait."""
+        fleet = self._dispatch.fleet
+        # A prefill worker that failed us can look healthy from here, as behind a partition.
+        prefillers = [worker for worker in fleet.prefill.ready() if worker not in self._failed]
+        with_room = [worker for worker in prefillers if worker not in self._full]
+        if prefillers and not with_room:
+            return [], []  # moving an overload onto the decode workers would stall every stream
+        return [worker for worker in fleet.decode.ready() if worker not in self._full], with_room
+
+    async def _pause(self, began: float) -> None:
+        """Wait a moment for a worker, or raise if that is no longer worth it."""
+        now = time.monotonic()
+        self._check_wanted()
+        decode = self._dispatch.fleet.decode
+        if self._full and decode.ready():
+            self._full_since = self._full_since or now
+            if not self.starts or now - self._full_since > _OVERLOAD_WAIT_SECONDS:
+                raise OverloadedError("every worker's queue is full; try again later")
+            self._full.clear()
+        else:
+            mismatches = [worker.mismatch for worker in decode.workers if worker.mismatch]
+            if mismatches and len(mismatches) == len(decode.workers):
+                raise MismatchError(str(mismatches[0]))
+            patience = self._dispatch.settings.failover_wait
+            if self._attempt is None:
+                patience = min(patience, _FIRST_WAIT_SECONDS)
+            if now - began >= patience:
+                raise UnavailableError("no decode worker is ready; `kvrelay status` says why")
+        await asyncio.sleep(_PAUSE_SECONDS)

@@ -1,0 +1,137 @@
+"""The request path that gRPC and HTTP share: a request in, deltas and a summary out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import TypeVar
+
+from kvrelay.core.errors import UnavailableError
+from kvrelay.core.limits import MAX_REQUEST_BYTES
+from kvrelay.core.request import Chat, Image, Request
+from kvrelay.gateway.admission import Admission
+from kvrelay.gateway.answer import Answer
+from kvrelay.gateway.attempt import Ticket
+from kvrelay.gateway.failover import Dispatch, Failover
+from kvrelay.prompt.prompter import Prompter
+from kvrelay.prompt.text_stream import TextStream
+from kvrelay.rpc.calls import Calls
+from kvrelay.rpc.errors import DrainingError, status_of
+from kvrelay.rpc.logs import request_id, request_scope
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Up to this size, tokenizing costs less than the switch to a thread and back.
+_INLINE_BYTES = 2048
+
+
+class Gateway:
+    """`calls` is the server's record of open requests, which a drain waits for."""
+
+    def __init__(self, prompter: Prompter, dispatch: Dispatch, calls: Calls) -> None:
+        self.prompter = prompter
+        self.bundle = dispatch.bundle
+        self.fleet = dispatch.fleet
+        self.metrics = dispatch.metrics
+        self._dispatch = dispatch
+        self._calls = calls
+        settings = dispatch.settings
+        self._admission = Admission(settings.max_requests, settings.max_held_bytes)
+        # Not the loop's own pool: large prompts must not hold up DNS, nor take every core.
+        self._threads = ThreadPoolExecutor(2, "prompt")
+        self.metrics.active.set_function(lambda: self._admission.active)
+
+    @property
+    def ready(self) -> bool:
+        return not self._calls.draining and bool(self.fleet.decode.ready())
+
+    async def tokenize(self, input: Chat | str | tuple[int, ...]) -> tuple[int, ...]:
+        with self._admission.place(_size(input)):
+            prompt = await self._run(lambda: self.prompter.prompt(input), _is_light(input))
+        return prompt.token_ids
+
+    @asynccontextmanager
+    async def generate(
+        self, request: Request, timeout: float | None = None
+    ) -> AsyncIterator[Answer]:
+        """Begin an answer. Leaving the block stops it; any task may do the leaving.
+
+        Entering returns only once a worker holds the prompt, so that a refusal or an overload is
+        known before anything is streamed.
+        """
+        arrival = time.monotonic()
+        with ExitStack() as scope:
+            name = request_id() if request_id() != "-" else scope.enter_context(request_scope())
+            ticket = Ticket(name, arrival, None if timeout is None else arrival + timeout)
+            answers = scope.enter_context(self._recorded())
+            if self._calls.draining:
+                raise DrainingError("the gateway is shutting down")
+            held = scope.enter_context(ExitStack())
+            held.enter_context(self._admission.place(_size(request.input)))
+            answer, tokens = await self._prepare(request, ticket)
+            answers.append(answer)
+            held.callback(tokens.close)
+            scope.callback(asyncio.create_task(self._guard(answer, tokens, held)).cancel)
+            await answer.start()
+            yield answer
+
+    async def _prepare(self, request: Request, ticket: Ticket) -> tuple[Answer, Failover]:
+        light = _is_light(request.input) and request.constraint is None
+        job = await self._run(lambda: self.prompter.resolve(request), light)
+        self._dispatch.quarantine.check(job)
+        tokenizer = self.prompter.tokenizer
+        tokens = Failover(job, ticket, self._dispatch)
+        text = TextStream(tokenizer, request.stop)
+        return Answer(job, ticket, tokens, text, tokenizer.token_bytes, self.metrics), tokens
+
+    async def _run(self, work: Callable[[], T], light: bool) -> T:
+        if light:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    async def _guard(self, answer: Answer, tokens: Failover, held: ExitStack) -> None:
+        """Take back what an answer holds when its reader stalls or a drain runs out of time."""
+        try:
+            async with self._calls.admit():
+                tokens.abort(await answer.stall(self._dispatch.settings.unread_seconds))
+        except UnavailableError as error:
+            tokens.abort(error)
+        held.close()
+
+    @contextmanager
+    def _recorded(self) -> Iterator[list[Answer]]:
+        """Count and log how a request ends. The caller adds its answer, once there is one."""
+        answers: list[Answer] = []
+        outcome = "cancelled"
+        try:
+            yield answers
+        except Exception as error:
+            outcome = status_of(error).code.name.lower()
+            raise
+        finally:
+            if answers:
+                outcome = answers[0].outcome or outcome
+                logger.info("%s: %s", outcome, answers[0].account())
+            self.metrics.requests.labels(outcome).inc()
+
+
+def _parts(input: Chat | str | tuple[int, ...]) -> list[str | Image | tuple[int, ...]]:
+    if isinstance(input, Chat):
+        return [part for message in input.messages for part in message.parts]
+    return [input]
+
+
+def _size(input: Chat | str | tuple[int, ...]) -> int:
+    """Capped, so that a request too large on its own is refused as invalid and not as overload."""
+    size = sum(len(part.data if isinstance(part, Image) else part) for part in _parts(input))
+    return min(size, MAX_REQUEST_BYTES)
+
+
+def _is_light(input: Chat | str | tuple[int, ...]) -> bool:
+    parts = _parts(input)
+    plain = len(parts) <= 16 and not any(isinstance(part, Image) for part in parts)
+    return plain and _size(input) <= _INLINE_BYTES

@@ -1,0 +1,34 @@
+"""The gateway's Prometheus metrics. No label holds anything that a user wrote."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+_WAITS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+_GAPS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class GatewayMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.registry = registry
+        self.requests = self._counter("requests", "Requests that ended, by outcome.", "outcome")
+        self.migrations = self._counter(
+            "migrations", "Moves to another worker, by stage and cause.", "stage", "cause"
+        )
+        self.preemptions = self._counter("preemptions", "Requests resubmitted after preemption.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt positions of started answers.")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt positions found in a cache.")
+        self.generated_tokens = self._counter("generated_tokens", "Tokens received from workers.")
+        self.active = self._gauge("active_requests", "Requests held now.")
+        self.workers = self._gauge("workers", "Known workers, by role and state.", "role", "state")
+        self.first_token = self._histogram("first_token", "From arrival to first token.", _WAITS)
+        self.token_gap = self._histogram("token_gap", "Between an answer's tokens.", _GAPS)
+        self.duration = self._histogram("request", "From arrival to summary.", _WAITS)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"kvrelay_gateway_{name}", text, labels, registry=self.registry)
+
+    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(f"kvrelay_gateway_{name}", text, labels, registry=self.registry)
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+        name = f"kvrelay_gateway_{name}_seconds"
+        return Histogram(name, text, buckets=buckets, registry=self.registry)

@@ -1,0 +1,83 @@
+"""Chooses the workers for a prompt, by what they have cached and how busy they are.
+
+Every cost is in positions of text to prefill.
+"""
+
+import asyncio
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from kvrelay.core.block_keys import prompt_keys
+from kvrelay.core.config import ModelConfig
+from kvrelay.core.job import Prompt
+from kvrelay.gateway.worker import Worker
+
+_TILE_COST = 512  # the vision tower's work on one tile
+_RUNNING_COST = 256  # sharing each decode step with one more stream
+_WAITING_COST = 8192  # queueing behind a request that is itself waiting for KV memory
+
+
+@dataclass(frozen=True)
+class Route:
+    """Without a prefill worker, the decode worker computes the prompt."""
+
+    decode: Worker
+    prefill: Worker | None
+    work: int
+
+
+@dataclass(frozen=True)
+class Preference:
+    """What a request's earlier attempts ask of the next one."""
+
+    numerics: str | None = None
+    avoid: Collection[Worker] = ()
+
+    def rank(self, worker: Worker) -> tuple[bool, bool, bool]:
+        """Lower is better, and outweighs any cost. Like numerics keep the tokens exact."""
+        unlike = self.numerics is not None and worker.numerics != self.numerics
+        return worker in self.avoid, worker.lagging, unlike
+
+
+async def find_cached(
+    prompt: Prompt, config: ModelConfig, pools: Sequence[Sequence[Worker]]
+) -> dict[Worker, int]:
+    """Ask how much of `prompt` each worker has, in the pools that offer a choice."""
+    workers = [worker for pool in pools if len(pool) > 1 for worker in pool if not worker.lagging]
+    if not workers:
+        return {}
+    if prompt.images:
+        keys = await asyncio.to_thread(prompt_keys, prompt, config)  # hashes the image files
+    else:
+        keys = prompt_keys(prompt, config)
+    if not keys:
+        return {}
+    counts = await asyncio.gather(*(worker.cached_positions(keys) for worker in workers))
+    return dict(zip(workers, counts, strict=True))
+
+
+def choose(
+    prompt: Prompt,
+    decoders: Sequence[Worker],
+    prefillers: Sequence[Worker],
+    cached: Mapping[Worker, int],
+    preference: Preference,
+) -> Route:
+    """Pick the cheapest of each role; among equals, the one that was picked longest ago."""
+
+    def work(worker: Worker) -> int:
+        return _work(prompt, cached.get(worker, 0))
+
+    def decode_cost(worker: Worker) -> int:
+        return work(worker) + worker.active * _RUNNING_COST + worker.waiting * _WAITING_COST
+
+    decode = min(decoders, key=lambda w: (preference.rank(w), decode_cost(w), w.last_used))
+    if not prefillers:
+        return Route(decode, None, 0)
+    prefill = min(prefillers, key=lambda w: (preference.rank(w), w.backlog + work(w), w.last_used))
+    return Route(decode, prefill, work(prefill))
+
+
+def _work(prompt: Prompt, cached: int) -> int:
+    tiles = sum(span.stop > cached for image in prompt.images for span in image.spans)
+    return max(len(prompt) - cached, 1) + tiles * _TILE_COST

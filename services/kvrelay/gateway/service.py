@@ -1,0 +1,127 @@
+"""The gateway as a process: its fleet, its gRPC server and its HTTP adapter."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+from kvrelay.core.bundle import Bundle
+from kvrelay.gateway.discovery import Target
+from kvrelay.gateway.failover import Dispatch
+from kvrelay.gateway.fleet import Fleet, Pool
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.key_check import KeyCheck
+from kvrelay.gateway.keys import ApiKeys
+from kvrelay.gateway.metrics import GatewayMetrics
+from kvrelay.gateway.quarantine import Quarantine
+from kvrelay.gateway.servicer import InferenceServicer
+from kvrelay.gateway.settings import GatewaySettings
+from kvrelay.gateway.worker import ROLE_NAMES, STATE_NAMES, Worker
+from kvrelay.prompt.prompter import Prompter
+from kvrelay.rpc.lifecycle import serve_until_stopped
+from kvrelay.rpc.ports import is_loopback
+from kvrelay.rpc.server import Server
+from kvrelay.rpc.settings import ServerSettings, Tls
+from kvrelay.rpc.transport import open_channel
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GatewayPlan:
+    """`server.tls` secures the public ports, and `worker_tls` the calls to workers."""
+
+    prefill: Sequence[Target]
+    decode: Sequence[Target]
+    server: ServerSettings = field(default_factory=ServerSettings)
+    settings: GatewaySettings = field(default_factory=GatewaySettings)
+    keys: ApiKeys = field(default_factory=ApiKeys)
+    worker_tls: Tls | None = None
+    http_port: int | None = None
+
+
+@dataclass(frozen=True)
+class RunningGateway:
+    gateway: Gateway
+    server: Server
+    http_port: int | None
+
+
+async def run_gateway(bundle: Bundle, plan: GatewayPlan) -> None:
+    """Serve until told to stop, then drain."""
+    async with open_gateway(bundle, Prompter.from_bundle(bundle), plan) as running:
+        await serve_until_stopped(running.server, http_port=running.http_port)
+
+
+@asynccontextmanager
+async def open_gateway(
+    bundle: Bundle, prompter: Prompter, plan: GatewayPlan
+) -> AsyncIterator[RunningGateway]:
+    checks = [KeyCheck(plan.keys)] if plan.keys.required else []
+    server = Server("gateway", plan.server, public=True, interceptors=checks)
+    fleet = _make_fleet(bundle, plan)
+    dispatch = Dispatch(bundle, fleet, plan.settings, GatewayMetrics(server.registry), Quarantine())
+    gateway = Gateway(prompter, dispatch, server.calls)
+    servicer = InferenceServicer(gateway, server.calls)
+    server.add(add_InferenceServiceServicer_to_server, servicer, "kvrelay.v1.InferenceService")
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(fleet.watching(plan.settings.resolve_interval))
+        await stack.enter_async_context(server)
+        await _report(gateway, server)
+        reporter = asyncio.create_task(_keep_reporting(gateway, server, plan.settings))
+        stack.callback(reporter.cancel)
+        http_port = None
+        if plan.http_port is not None:
+            http_port = await stack.enter_async_context(_serve_http(gateway, plan, plan.http_port))
+        _warn_if_exposed(plan)
+        yield RunningGateway(gateway, server, http_port)
+
+
+def _make_fleet(bundle: Bundle, plan: GatewayPlan) -> Fleet:
+    def connect(role: pb.WorkerRole.ValueType, address: str) -> Worker:
+        channel = open_channel(address, plan.worker_tls)
+        return Worker(role, address, channel, bundle.fingerprint, plan.settings)
+
+    return Fleet(
+        Pool(pb.WORKER_ROLE_PREFILL, plan.prefill, connect),
+        Pool(pb.WORKER_ROLE_DECODE, plan.decode, connect),
+    )
+
+
+@asynccontextmanager
+async def _serve_http(gateway: Gateway, plan: GatewayPlan, port: int) -> AsyncIterator[int]:
+    # Imported late: FastAPI would double the start-up time of a gateway that has no use for it.
+    from kvrelay.gateway.http.server import serve_http
+
+    host, tls = plan.server.host, plan.server.tls
+    cert, key = (tls.cert, tls.key) if tls else (None, None)
+    async with serve_http(gateway, plan.keys, host=host, port=port, cert=cert, key=key) as bound:
+        yield bound
+
+
+async def _keep_reporting(gateway: Gateway, server: Server, settings: GatewaySettings) -> None:
+    while True:
+        await asyncio.sleep(settings.poll_interval)
+        await _report(gateway, server)
+
+
+async def _report(gateway: Gateway, server: Server) -> None:
+    """Without a decode worker the gateway is not serving, so that a balancer tries another."""
+    await server.set_serving(gateway.ready)
+    rows = gateway.fleet.describe()
+    for role, role_name in ROLE_NAMES.items():
+        for state, state_name in STATE_NAMES.items():
+            count = sum(row.role == role and row.state == state for row in rows)
+            gateway.metrics.workers.labels(role_name, state_name).set(count)
+
+
+def _warn_if_exposed(plan: GatewayPlan) -> None:
+    if is_loopback(plan.server.host):
+        return
+    if not plan.keys.required:
+        logger.warning("listening beyond loopback without API keys; set --api-key-file")
+    elif plan.server.tls is None:
+        logger.warning("API keys travel in the clear unless a proxy adds TLS; set --tls-cert")

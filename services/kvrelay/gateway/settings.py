@@ -1,0 +1,20 @@
+"""The gateway's limits and waits."""
+
+from dataclasses import dataclass
+
+from kvrelay.core.limits import MIB
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    """Times are in seconds. The command line describes the fields that have a flag."""
+
+    max_requests: int = 128
+    max_retries: int = 2
+    unread_seconds: float = 30.0
+    worker_timeout: float = 5.0
+    failover_wait: float = 15.0
+    # Images stay in memory until their answer ends, because a failover sends them again.
+    max_held_bytes: int = 1024 * MIB
+    poll_interval: float = 0.5
+    resolve_interval: float = 2.0
