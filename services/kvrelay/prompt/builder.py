@@ -1,0 +1,49 @@
+"""Collects text, special tokens and images into a prompt."""
+
+from kvrelay.core.job import PlacedImage, Span
+from kvrelay.core.request import Image
+from kvrelay.prompt.tiles import Tiler
+from kvrelay.prompt.tokenizer import Tokenizer
+
+
+class PromptBuilder:
+    """Encodes each run between special tokens whole, since tokens merge across its seams.
+
+    `start` is the position of the first token.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, start: int = 0) -> None:
+        self._tokenizer = tokenizer
+        self._start = start
+        self._ids: list[int] = []
+        self._run: list[str] = []
+
+    def add_text(self, text: str) -> None:
+        """Add plain text, whatever it spells."""
+        self._run.append(text)
+
+    def add_special(self, token_id: int, count: int = 1) -> Span:
+        self._end_run()
+        span = Span(self._start + len(self._ids), count)
+        self._ids += [token_id] * count
+        return span
+
+    def add_image(self, image: Image, tiler: Tiler, name: str) -> PlacedImage:
+        image_id = self._tokenizer.specials[tiler.settings.token]
+        spans = []
+        for piece in self._tokenizer.split(tiler.markup(image, name)):
+            if isinstance(piece, str):
+                self.add_text(piece)
+            elif piece == image_id:
+                spans.append(self.add_special(piece, tiler.settings.positions_per_tile))
+            else:
+                self.add_special(piece)
+        return PlacedImage(image, tuple(spans))
+
+    def token_ids(self) -> tuple[int, ...]:
+        self._end_run()
+        return tuple(self._ids)
+
+    def _end_run(self) -> None:
+        self._ids += self._tokenizer.encode_run("".join(self._run), first=not self._ids)
+        self._run.clear()

@@ -1,0 +1,88 @@
+"""Checks on a request that cost next to nothing, and so come before all other work."""
+
+from collections.abc import Collection
+from typing import get_args
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.request import Chat, Image, Request, Role
+from kvrelay.prompt.image_file import check_image_bytes
+from kvrelay.prompt.tokenizer import require_unicode
+
+
+def check_options(request: Request, vocab_size: int) -> None:
+    if request.max_tokens is not None and request.max_tokens < 1:
+        raise InvalidRequestError(
+            f"max_tokens must be at least 1, not {shorten(request.max_tokens)}"
+        )
+    if request.logprobs is not None and not 0 <= request.logprobs <= limits.MAX_TOP_LOGPROBS:
+        raise InvalidRequestError(
+            f"the number of top logprobs must be from 0 to {limits.MAX_TOP_LOGPROBS}, "
+            f"not {shorten(request.logprobs)}"
+        )
+    if request.ignore_eos and request.constraint:
+        raise InvalidRequestError(
+            "ignore_eos cannot be combined with a constraint, which ends the answer when it is met"
+        )
+    check_stop_strings(request.stop)
+    check_token_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
+
+
+def check_stop_strings(stop: Collection[str]) -> None:
+    check_limit("the request", len(stop), "stop strings", limits.MAX_STOP_STRINGS)
+    for number, text in enumerate(stop, 1):
+        if not text:
+            raise InvalidRequestError(f"stop string {number} is empty")
+        check_text(text, f"stop string {number}", limits.MAX_STOP_CHARACTERS)
+
+
+def check_token_ids(token_ids: Collection[int], vocab_size: int, name: str) -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequestError(
+                f"{name} has the token id {shorten(token_id)}, outside the vocabulary "
+                f"(0 to {vocab_size - 1})"
+            )
+
+
+def check_chat(chat: Chat) -> None:
+    if not chat.messages:
+        raise InvalidRequestError("the conversation has no messages")
+    check_limit("the conversation", len(chat.messages), "messages", limits.MAX_MESSAGES)
+    parts = sum(len(message.parts) for message in chat.messages)
+    check_limit("the conversation", parts, "parts", limits.MAX_PARTS)
+    images, texts = images_of(chat), texts_of(chat)
+    check_limit("the prompt", len(images), "images", limits.MAX_IMAGES)
+    check_limit("the prompt", sum(map(len, texts)), "characters", limits.MAX_PROMPT_CHARACTERS)
+    if not images and not any(texts):
+        raise InvalidRequestError("the prompt is empty")
+    for number, image in enumerate(images, 1):
+        check_image_bytes(image.data, f"image {number}")
+    image_bytes = sum(len(image.data) for image in images)
+    check_limit("the prompt", image_bytes, "bytes of images", limits.MAX_REQUEST_BYTES)
+    for number, message in enumerate(chat.messages, 1):
+        if message.role not in get_args(Role):
+            raise InvalidRequestError(
+                f"message {number} has the role {shorten(message.role)}; "
+                f"the roles are {', '.join(get_args(Role))}"
+            )
+        text = "".join(part for part in message.parts if isinstance(part, str))
+        require_unicode(text, f"message {number}")
+
+
+def check_text(text: str, name: str, limit: int) -> None:
+    check_limit(name, len(text), "characters", limit)
+    require_unicode(text, name)
+
+
+def check_limit(name: str, count: int, unit: str, limit: int) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{name} has {count} {unit}; the limit is {limit}")
+
+
+def images_of(chat: Chat) -> list[Image]:
+    return [part for message in chat.messages for part in message.parts if isinstance(part, Image)]
+
+
+def texts_of(chat: Chat) -> list[str]:
+    return [part for message in chat.messages for part in message.parts if isinstance(part, str)]

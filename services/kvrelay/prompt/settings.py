@@ -1,0 +1,92 @@
+"""What a bundle's prompt folder says about its tokenizer, chat format and images."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from kvrelay.core.errors import BundleError
+
+SETTINGS_FILE = "settings.json"
+
+VocabularyFormat = Literal["tokenizers", "tiktoken", "sentencepiece"]
+VOCABULARY_FILES: dict[VocabularyFormat, str] = {
+    "tokenizers": "tokenizer.json",
+    "tiktoken": "tokenizer.tiktoken",
+    "sentencepiece": "tokenizer.model",
+}
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    """`bos_count` and `eos_count` are what a raw prompt gets at its ends.
+
+    `space_prefix` says which runs of text get SentencePiece's leading space: none, only one that
+    opens the prompt, or also each that follows a special token. With `space_doubles`, a run that
+    begins with a space gets another.
+    """
+
+    format: VocabularyFormat
+    specials: dict[str, int]
+    bos_id: int | None = None
+    eos_ids: tuple[int, ...] = ()
+    bos_count: int = 0
+    eos_count: int = 0
+    space_prefix: Literal["never", "first", "always"] = "never"
+    space_doubles: bool = False
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """`variables` are `bos_token` and the like. `adds_bos` supplies a BOS that the output lacks."""
+
+    template: str
+    variables: dict[str, str] = field(default_factory=dict)
+    adds_bos: bool = False
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """`edge` is the longest side before tiling (SmolVLM) or the shortest before a crop (LLaVA)."""
+
+    family: Literal["smolvlm", "llava", "mllama"]
+    token: str
+    tile_size: int
+    positions_per_tile: int
+    resample: int
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    edge: int = 0
+    splits: bool = True
+    max_tiles: int = 1
+
+
+@dataclass(frozen=True)
+class PromptSettings:
+    tokenizer: TokenizerSettings
+    chat: ChatSettings | None = None
+    images: ImageSettings | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "PromptSettings":
+        path = folder / SETTINGS_FILE
+        try:
+            fields = json.loads(path.read_text(encoding="utf-8-sig"), object_hook=_with_tuples)
+            return cls(
+                TokenizerSettings(**fields["tokenizer"]),
+                fields["chat"] and ChatSettings(**fields["chat"]),
+                fields["images"] and ImageSettings(**fields["images"]),
+            )
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise BundleError(
+                f"{path} cannot be read ({error}); write the bundle again with: kvrelay export"
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps(asdict(self), indent=1, sort_keys=True)
+        (folder / SETTINGS_FILE).write_bytes(text.encode())
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(item) if isinstance(item, list) else item for key, item in fields.items()}
