@@ -1,0 +1,70 @@
+"""kvrelay's errors in OpenAI's shape, with the statuses that its SDKs act on."""
+
+import json
+import logging
+from typing import Any, NamedTuple
+
+from fastapi import Response
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.rpc.errors import status_of
+
+log = logging.getLogger(__name__)
+
+
+class BadFieldError(InvalidRequestError):
+    """An invalid request, with the field to blame."""
+
+    def __init__(self, param: str, message: str) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class Failure(NamedTuple):
+    status: int
+    type: str
+    code: str
+    message: str
+    param: str | None = None
+
+    def body(self) -> dict[str, Any]:
+        names = ("message", "type", "param", "code")
+        return {"error": {name: getattr(self, name) for name in names}}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+
+
+_KINDS = {
+    "INVALID_ARGUMENT": (400, "invalid_request_error", "invalid_request"),
+    "UNAUTHENTICATED": (401, "authentication_error", "invalid_api_key"),
+    "RESOURCE_EXHAUSTED": (429, "rate_limit_error", "overloaded"),
+    "UNAVAILABLE": (503, "server_error", "unavailable"),
+    "ABORTED": (503, "server_error", "unavailable"),
+    "FAILED_PRECONDITION": (503, "server_error", "model_mismatch"),
+    "DEADLINE_EXCEEDED": (504, "server_error", "timeout"),
+}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+
+def report(error: Exception) -> Failure:
+    """Log `error`, and describe it in the words that the gRPC API uses."""
+    code, message, _ = status_of(error)
+    kind = _KINDS.get(code.name, (500, "server_error", "internal"))
+    if code.name == "UNKNOWN":
+        log.error("unexpected fault", exc_info=error)
+    else:
+        # An invalid request's message may quote the prompt.
+        log.info("HTTP %d: %s", kind[0], "invalid" if kind[0] == 400 else message)
+    return Failure(*kind, message, error.param if isinstance(error, BadFieldError) else None)
+
+
+def json_response(
+    body: object, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+    return Response(text.encode(errors="replace"), status, headers, "application/json")

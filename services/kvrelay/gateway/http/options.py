@@ -1,0 +1,160 @@
+"""The fields that both completion endpoints take, and the core requests that they stand for."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.request import Chat, Request
+from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.gateway.http.errors import BadFieldError
+from kvrelay.gateway.http.fields import Fields
+
+Input = Chat | str | tuple[int, ...]
+StopStrings = Annotated[
+    list[str],
+    Field(max_length=limits.MAX_STOP_STRINGS),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class StreamOptions(Fields):
+    harmless = frozenset({"include_obfuscation", "continuous_usage_stats"})
+
+    include_usage: bool = False
+
+
+class NamedSchema(Fields):
+    harmless = frozenset({"name", "description", "strict"})
+
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def constraint(self) -> Constraint | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise BadFieldError(
+                "response_format",
+                "response_format needs the type json_schema and a json_schema together",
+            )
+        if self.type == "text":
+            return None
+        schema = self.json_schema.definition if self.json_schema else {"type": "object"}
+        try:
+            text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        except RecursionError:
+            raise BadFieldError("response_format", "the schema is nested too deeply") from None
+        return Constraint("json_schema", (text,))
+
+
+class Options(Fields):
+    """Only types are checked here. Ranges are checked where gRPC requests have theirs checked."""
+
+    harmless = frozenset({"model", "user"})
+    switched_off: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "best_of": (1,),
+        "echo": (False,),
+        "min_tokens": (0,),
+        "skip_special_tokens": (True,),
+        "stop_token_ids": ([],),
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1)
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: StopStrings = Field(default_factory=list)
+    ignore_eos: bool = False
+    cache_salt: str = ""
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[str, Any] = Field(default_factory=dict)
+    response_format: ResponseFormat = ResponseFormat()
+    regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
+    choices: list[str] | None = Field(
+        None, fail_fast=True, validation_alias=AliasChoices("choices", "guided_choice")
+    )
+
+    def _requests(
+        self, inputs: Sequence[Input], logprobs: int | None, default_max_tokens: int | None = None
+    ) -> list[Request]:
+        """`n` requests for each input, in the order of the response's choices, under one seed."""
+        if len(inputs) * self.n > limits.MAX_HTTP_ANSWERS:
+            raise BadFieldError(
+                "n",
+                f"n is {shorten(self.n)} for {len(inputs)} prompt(s); "
+                f"the limit is {limits.MAX_HTTP_ANSWERS} answers a request",
+            )
+        sampling, constraint = self._sampling(), self._constraint()
+        return [
+            Request(
+                prompt,
+                replace(sampling, choice_index=index),
+                max_tokens=self._max_tokens(default_max_tokens),
+                stop=tuple(self.stop),
+                ignore_eos=self.ignore_eos,
+                logprobs=logprobs,
+                constraint=constraint,
+                cache_salt=self.cache_salt,
+            )
+            for prompt in inputs
+            for index in range(self.n)
+        ]
+
+    def _max_tokens(self, default: int | None) -> int | None:
+        given = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(given) > 1:
+            raise BadFieldError("max_tokens", "max_tokens and max_completion_tokens disagree")
+        return given.pop() if given else default
+
+    def _sampling(self) -> Sampling:
+        # A fresh seed is short enough for JSON readers that keep numbers as doubles.
+        seed = secrets.randbits(53) if self.seed is None else self.seed
+        return Sampling(
+            temperature=self.temperature,
+            # Other servers write "all" as -1.
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            # OpenAI's seeds are signed.
+            seed=seed + 2**64 if -(2**63) <= seed < 0 else seed,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=dict(map(_bias, self.logit_bias.items())),
+        )
+
+    def _constraint(self) -> Constraint | None:
+        given = [constraint] if (constraint := self.response_format.constraint()) else []
+        if self.regex is not None:
+            given.append(Constraint("regex", (self.regex,)))
+        if self.choices is not None:
+            given.append(Constraint("choices", tuple(self.choices)))
+        if len(given) > 1:
+            raise InvalidRequestError("give only one of response_format, regex and choices")
+        return given[0] if given else None
+
+
+def _bias(entry: tuple[str, Any]) -> tuple[int, float]:
+    token, bias = entry
+    if not (token.isdecimal() and len(token) <= 10 and type(bias) in (int, float)):
+        raise BadFieldError(
+            "logit_bias",
+            f"logit_bias maps token ids to numbers; its entry {shorten(token)} does not",
+        )
+    return int(token), bias

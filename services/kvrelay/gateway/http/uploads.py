@@ -1,0 +1,53 @@
+"""Reads request bodies, within limits on their size, their pauses and the memory for them all."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import Request
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError, OverloadedError
+from kvrelay.rpc.errors import DeadlineError
+
+# Uploads come before the gateway's admission, so they need a bound of their own.
+MAX_UPLOADING_BYTES = 8 * limits.MAX_REQUEST_BYTES
+
+
+class Uploads:
+    def __init__(self, pause_seconds: float, budget: int = MAX_UPLOADING_BYTES) -> None:
+        self._pause_seconds = pause_seconds
+        self._room = budget
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+        """The body, which counts against the budget until the block ends and is then emptied."""
+        if request.headers.get("content-encoding", "identity").lower() != "identity":
+            raise InvalidRequestError("a compressed body (Content-Encoding) is not supported")
+        _check_size(int(request.headers.get("content-length", 0)))
+        body, chunks = bytearray(), request.stream()
+        try:
+            while chunk := await self._next_chunk(chunks):
+                _check_size(len(body) + len(chunk))
+                if len(chunk) > self._room:
+                    raise OverloadedError("the gateway's memory for uploads is full; try again")
+                self._room -= len(chunk)
+                body += chunk
+            yield body
+        finally:
+            self._room += len(body)
+            body.clear()
+
+    async def _next_chunk(self, chunks: AsyncIterator[bytes]) -> bytes:
+        try:
+            async with asyncio.timeout(self._pause_seconds):
+                return await anext(chunks, b"")
+        except TimeoutError:
+            raise DeadlineError(
+                f"no more of the body arrived for {self._pause_seconds:g} seconds"
+            ) from None
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MAX_REQUEST_BYTES:
+        raise InvalidRequestError(f"the body is over the limit of {limits.MAX_REQUEST_BYTES} bytes")
