@@ -16,7 +16,6 @@ from kvrelay.gateway.answer import Answer
 from kvrelay.gateway.attempt import Ticket
 from kvrelay.gateway.failover import Dispatch, Failover
 from kvrelay.prompt.prompter import Prompter
-from kvrelay.prompt.text_stream import TextStream
 from kvrelay.rpc.calls import Calls
 from kvrelay.rpc.errors import DrainingError, status_of
 from kvrelay.rpc.logs import request_id, request_scope
@@ -37,10 +36,10 @@ class Gateway:
         self.bundle = dispatch.bundle
         self.fleet = dispatch.fleet
         self.metrics = dispatch.metrics
+        self.settings = dispatch.settings
         self._dispatch = dispatch
         self._calls = calls
-        settings = dispatch.settings
-        self._admission = Admission(settings.max_requests, settings.max_held_bytes)
+        self._admission = Admission(self.settings.max_requests, self.settings.max_held_bytes)
         # Not the loop's own pool: large prompts must not hold up DNS, nor take every core.
         self._threads = ThreadPoolExecutor(2, "prompt")
         self.metrics.active.set_function(lambda: self._admission.active)
@@ -85,7 +84,7 @@ class Gateway:
         self._dispatch.quarantine.check(job)
         tokenizer = self.prompter.tokenizer
         tokens = Failover(job, ticket, self._dispatch)
-        text = TextStream(tokenizer, request.stop)
+        text = self.prompter.text_stream(request)
         return Answer(job, ticket, tokens, text, tokenizer.token_bytes, self.metrics), tokens
 
     async def _run(self, work: Callable[[], T], light: bool) -> T:
@@ -97,7 +96,7 @@ class Gateway:
         """Take back what an answer holds when its reader stalls or a drain runs out of time."""
         try:
             async with self._calls.admit():
-                tokens.abort(await answer.stall(self._dispatch.settings.unread_seconds))
+                tokens.abort(await answer.stall(self.settings.unread_seconds))
         except UnavailableError as error:
             tokens.abort(error)
         held.close()
