@@ -21,6 +21,7 @@ from kvrelay.core.errors import shorten
 from kvrelay.rpc.logs import configure_logging
 from kvrelay.rpc.ports import require_free
 from kvrelay.rpc.settings import StartupError, WorkerSettings
+from kvrelay.runner.settings import EngineSettings
 
 if TYPE_CHECKING:
     from kvrelay.runner.engine import Engine
@@ -47,15 +48,18 @@ class EngineOptions:
             "Memory for the KV pool, such as 512MB. It must hold one full context.",
             parser=parse_size,
             metavar="SIZE",
+            show_default="up to 1GB, or one context if larger",
         ),
     ] = None
-    max_running: Annotated[int, flag("max-running", "Requests computed together.", min=1)] = 64
+    max_running: Annotated[int, flag("max-running", "Requests computed together.", min=1)] = (
+        EngineSettings.max_running
+    )
     max_waiting: Annotated[
         int, flag("max-waiting", "Requests that may queue before more are refused.", min=0)
-    ] = 64
+    ] = EngineSettings.max_waiting
     chunk_size: Annotated[
         int, flag("chunk-size", "Prompt positions computed in one step.", min=1)
-    ] = 256
+    ] = EngineSettings.chunk_size
     prefix_cache: Annotated[
         bool, flag("prefix-cache/--no-prefix-cache", "Reuse the KV of prompts that begin alike.")
     ] = True
@@ -97,7 +101,6 @@ def run_worker(
 
     from kvrelay.cli.bundles import resolve_bundle
     from kvrelay.runner.engine import Engine
-    from kvrelay.runner.settings import EngineSettings
 
     from kvrelay.rpc.lifecycle import serve_until_stopped
 

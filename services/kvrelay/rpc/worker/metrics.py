@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from kvrelay.runner.engine import EngineStatus
+from kvrelay.runner.async_engine import EngineStatus
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
