@@ -1,11 +1,13 @@
 """Small tokenizers, trained on the spot, with each family's special tokens and chat format."""
 
+import base64
 import io
 from pathlib import Path
 
 import sentencepiece
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 VOCAB_SIZE = 512
 
@@ -178,3 +180,12 @@ def _byte_level(split, first, last, **options) -> Tokenizer:
     tokenizer.add_special_tokens(last)
     assert tokenizer.get_vocab_size() == VOCAB_SIZE
     return tokenizer
+
+
+def write_tiktoken(path: Path, ranks: int = VOCAB_SIZE - len(LLAMA3_SPECIALS)) -> Path:
+    """The tiny Llama 3 vocabulary in Meta's format. By default every id is as in tokenizer.json."""
+    byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
+    names = llama3_tokenizer(vision=False).convert_ids_to_tokens(range(ranks))
+    pieces = [base64.b64encode(bytes(byte_of[char] for char in name)) for name in names]
+    path.write_bytes(b"".join(b"%s %d\n" % (piece, rank) for rank, piece in enumerate(pieces)))
+    return path

@@ -1,6 +1,7 @@
 """Holds an answer to a JSON Schema, a regex or a list of choices, by masking logits."""
 
 import json
+import re
 import threading
 from typing import TYPE_CHECKING
 
@@ -112,12 +113,14 @@ class _Tokens:
 
 def _grammar(constraint: Constraint) -> str:
     values = _checked_values(constraint)
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, regex_to_lark
 
     if constraint.kind == "regex":
-        return LLMatcher.grammar_from_regex(values[0])
+        # Whoever writes \d means 0 to 9, not every script's digits.
+        return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(values[0], 'd') or '()'}/")
     if constraint.kind == "choices":
         options = " | ".join(json.dumps(value, ensure_ascii=False) for value in values)
+        options = options.replace("\x7f", r"\u007f")  # JSON leaves it bare, and Lark refuses that
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
     schema = json.dumps(parse_schema(values[0]), ensure_ascii=False)
     require_unicode(schema, _NAMES["json_schema"])  # an escape can spell half a pair
@@ -147,6 +150,8 @@ def _checked_values(constraint: Constraint) -> tuple[str, ...]:
 
 
 def _one_line(message: str) -> str:
-    """llguidance quotes the grammar, which may be long, and can put the cause at either end."""
+    """llguidance quotes the grammar, which may be long, around the cause."""
+    if cause := re.search(r"^error: (.*)", message, re.MULTILINE):
+        message = cause[1]
     text = ascii(" ".join(message.split()))[1:-1]
     return text if len(text) <= 240 else f"{text[:120]} ... {text[-115:]}"

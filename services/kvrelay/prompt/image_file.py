@@ -26,7 +26,7 @@ _FORMATS = {
     "BMP": (rb"BM", "PIL.BmpImagePlugin", "BmpImageFile"),
     "TIFF": (rb"II[*+]\0|MM\0[*+]", "PIL.TiffImagePlugin", "TiffImageFile"),
     "AVIF": (rb"....ftyp(....){0,8}?avi[fs]", "PIL.AvifImagePlugin", "AvifImageFile"),
-    "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pi_heif", "HeifImageFile"),
+    "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "kvrelay.prompt.heic", "HeicImageFile"),
 }
 _TURNS = {
     2: Pillow.Transpose.FLIP_LEFT_RIGHT,

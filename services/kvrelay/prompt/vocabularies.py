@@ -87,11 +87,12 @@ class TiktokenVocabulary:
 
 class SentencePieceVocabulary:
     def __init__(self, data: bytes) -> None:
-        from sentencepiece import SentencePieceProcessor
+        from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
         self._spaced = SentencePieceProcessor(model_proto=data)
-        self._bare = SentencePieceProcessor(model_proto=data)
-        self._bare.override_normalizer_spec(add_dummy_prefix=False)
+        model = sentencepiece_model_pb2.ModelProto.FromString(data)
+        model.normalizer_spec.add_dummy_prefix = False
+        self._bare = SentencePieceProcessor(model_proto=model.SerializeToString())
         self.size: int = self._spaced.get_piece_size()
 
     def encode(self, text: str, spaced: bool) -> list[int]:

@@ -1,0 +1,28 @@
+"""The models and texts that the prompt tests share."""
+
+import pytest
+
+from kvrelay.core.request import Chat, Message
+from tests.support.tiny_models import FAMILIES, VISION_FAMILIES
+
+SMOLLM = pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow)
+SMOLVLM = pytest.param("HuggingFaceTB/SmolVLM-256M-Instruct", marks=pytest.mark.slow)
+MODELS = [*FAMILIES, SMOLLM, SMOLVLM]
+VISION_MODELS = [*VISION_FAMILIES, SMOLVLM]
+# One of each kind of vocabulary.
+TOKENIZERS = ["llama", "llama2", "sentencepiece", "llama2c", "tiktoken", SMOLLM]
+
+TEXTS = [
+    "What is in this picture?",
+    "你好，世界。こんにちは",
+    "a family 👨‍👩‍👧‍👦 and a flag 🇳🇴",
+    "def f(x):\n    if x:\n\t\treturn  12345\n\n1. done\r\n",
+    "  spaces before and after  ",
+    "\nnew lines\n\n",
+    "{{ 7 * 7 }} {% raw %} \\1 \ue0000\ue001 \0",
+]
+
+
+def chat(*turns):
+    """Each turn is a role followed by its parts."""
+    return Chat(tuple(Message(role, tuple(parts)) for role, *parts in turns))

@@ -1,0 +1,97 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvrelay.core.request import Request
+from kvrelay.core.sampling import Constraint
+from kvrelay.prompt.text_stream import TextStream
+from tests.prompt.cases import MODELS, TEXTS, TOKENIZERS, chat
+
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+
+
+def pieces(stream, ids):
+    return [*map(stream.push, ids), stream.finish()]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_pieces_join_to_what_transformers_decodes(kit_of, model):
+    kit = kit_of(model)
+    for text in TEXTS:
+        ids = [*kit.reference.encode(text), kit.reference.eos_token_id]
+        streamed = "".join(pieces(TextStream(kit.tokenizer), ids))
+        assert streamed == kit.reference.decode(ids, skip_special_tokens=True)
+        assert "\ufffd" not in streamed
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@seeded
+@given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁")))
+def test_any_text_comes_back(kit_of, name, text):
+    tokenizer = kit_of(name).tokenizer
+    if "/" in name:  # the real vocabulary lacks some control and unused bytes
+        text = "".join(char for char in text if char.isprintable() and ord(char) < 0x40000)
+    ids = tokenizer.encode_exactly(text)
+    assert "".join(pieces(TextStream(tokenizer, continues=True), ids)) == text
+
+
+@pytest.mark.parametrize("name", ["llama", "llama2", "tiktoken"])
+@seeded
+@given(ids=st.lists(st.integers(0, 800), max_size=40), continues=st.booleans())
+def test_any_tokens_join_to_the_one_shot_decoding(kit_of, name, ids, continues):
+    tokenizer = kit_of(name).tokenizer
+    streamed = pieces(TextStream(tokenizer, continues=continues), ids)
+    assert "".join(streamed) == tokenizer.decode(ids, continues=continues)
+
+
+@settings(seeded, max_examples=300)
+@given(
+    runs=st.lists(st.text("the é😀", max_size=5), max_size=8),
+    stop=st.lists(st.text("the é😀", min_size=1, max_size=3), max_size=3),
+)
+def test_the_stream_ends_at_the_first_stop_wherever_the_tokens_are_cut(kit_of, runs, stop):
+    tokenizer = kit_of("llama").tokenizer
+    ids = [id_ for run in runs for id_ in tokenizer.encode_exactly(run)]
+    expected = text = "".join(runs)
+    for end in range(len(text) + 1):
+        if ended := [len(string) for string in stop if text[:end].endswith(string)]:
+            expected = text[: end - max(ended)]
+            break
+    stream, streamed = TextStream(tokenizer, stop), ""
+    for count, id_ in enumerate(ids, 1):
+        streamed += stream.push(id_)
+        assert stream.stopped == any(string in tokenizer.decode(ids[:count]) for string in stop)
+    assert streamed + stream.finish() == expected
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize(("stop", "expected"), [("wo th", "one t"), ("three!", "one two three")])
+def test_stop_strings(kit_of, name, stop, expected):
+    tokenizer = kit_of(name).tokenizer
+    stream = TextStream(tokenizer, [stop])
+    assert "".join(pieces(stream, tokenizer.encode("one two three"))) == expected
+    assert stream.stopped == (stop == "wo th")
+
+
+def test_text_is_held_only_while_it_could_begin_a_stop(kit_of):
+    tokenizer = kit_of("llama").tokenizer
+    ids = [tokenizer.encode_exactly(char)[0] for char in "xabx"]
+    assert pieces(TextStream(tokenizer, ["abc"]), ids) == ["x", "", "", "abx", ""]
+
+
+def test_an_answer_cut_inside_a_character_is_still_valid_text(kit_of):
+    tokenizer = kit_of("llama").tokenizer
+    assert pieces(TextStream(tokenizer), tokenizer.encode("😀")[:2]) == ["", "", "\ufffd"]
+
+
+@pytest.mark.parametrize("name", ["llama2", "sentencepiece", "llama2c"])
+def test_sentencepieces_first_space_is_dropped_only_from_a_free_chat_answer(kit_of, name):
+    prompter = kit_of(name).prompter
+    ids = prompter.tokenizer.encode("world", bos=0)
+    for request, expected in [
+        (Request(chat(("user", "Hello"))), "world"),
+        (Request(chat(("user", "Hello")), constraint=Constraint("regex", (" .*",))), " world"),
+        (Request("Hello"), " world"),
+        (Request((1, 2)), " world"),
+    ]:
+        assert "".join(pieces(prompter.text_stream(request), ids)) == expected
