@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
@@ -24,6 +25,8 @@ from kvrelay.client import Client
 
 KVRELAY = [sys.executable, "-m", "kvrelay.cli"]
 PATIENCE = 180  # seconds; only a failing test waits this long
+# Gateway flags under which a slow machine is not taken for a frozen worker.
+PATIENT = ("--worker-timeout", 60)
 
 
 def wait_until(condition, what="the condition", timeout=PATIENCE):
@@ -192,6 +195,18 @@ class Cluster:
         )
         return self.gateways[-1]
 
+    @contextmanager
+    def extra_gateway(self, *flags, ready=True, **options):
+        """Another gateway and its client, for the length of a block."""
+        gateway = self.add_gateway(*PATIENT, *flags, **options)
+        try:
+            with Client(gateway.wait_ready().address, timeout=PATIENCE) as client:
+                if ready:
+                    _wait_for_workers(client)
+                yield gateway, client
+        finally:
+            gateway.close()
+
     @property
     def gateway(self):
         return self.gateways[0]
@@ -214,10 +229,20 @@ class Cluster:
             worker.thaw() if worker.alive else worker.spawn()
         for worker in self.workers:
             worker.wait_ready()
-        wait_until(
-            lambda: all(row.state == "ready" for row in self.client.status()),
-            "every worker to be ready",
-        )
+        _wait_for_workers(self.client)
+
+    def interrupt(self, harm, prompt, **options):
+        """Call `harm` on the decode worker of a long answer once it has begun.
+
+        Returns the whole answer and that worker. Nothing else may be running.
+        """
+        logged = {worker: len(worker.log) for worker in self.decode}
+        with self.client.stream(prompt, **options) as stream:
+            next(stream)
+            (victim,) = [w for w in self.decode if "decoding from" in w.log[logged[w] :]]
+            harm(victim)
+            list(stream)
+        return stream.answer, victim
 
     def wait_idle(self):
         """Wait until no request and no KV block is held anywhere."""
@@ -240,3 +265,7 @@ class Cluster:
 
     def __exit__(self, *_):
         self.close()
+
+
+def _wait_for_workers(client):
+    wait_until(lambda: all(row.state == "ready" for row in client.status()), "ready workers")

@@ -132,7 +132,7 @@ async def _run(workers: Sequence[Child], gateway: Child, settings: ServerSetting
             await asyncio.wait([tasks.create_task(worker.start()) for worker in workers])
             for worker in workers:
                 tasks.create_task(worker.keep_running())
-                tasks.create_task(_kill_when_broken(worker))
+                tasks.create_task(kill_when_broken(worker))
             # Last, so that an open port means that requests will be answered.
             await gateway.start()
             tasks.create_task(gateway.keep_running())
@@ -150,7 +150,7 @@ def _announce(facts: dict[str, Any], settings: ServerSettings) -> None:
     logger.info("kvrelay is ready: %s", where)
 
 
-async def _kill_when_broken(worker: Child) -> None:
+async def kill_when_broken(worker: Child) -> None:
     """A worker whose engine died or hung stays up to say so, and only a restart mends it."""
     async with open_channel(worker.facts["address"]) as channel:
         stub = worker_pb2_grpc.WorkerServiceStub(channel)

@@ -18,7 +18,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
 
     def __init__(self, keys: ApiKeys) -> None:
         self._keys = keys
-        self._refusal = grpc.stream_stream_rpc_method_handler(_refuse)
+        self._refusal: Any = grpc.stream_stream_rpc_method_handler(_refuse)
 
     async def intercept_service(
         self,

@@ -15,7 +15,7 @@ from kvrelay.gateway.key_check import KeyCheck
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.quarantine import Quarantine
-from kvrelay.gateway.servicer import InferenceServicer
+from kvrelay.gateway.servicer import SERVICE, InferenceServicer
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.gateway.worker import ROLE_NAMES, STATE_NAMES, Worker
 from kvrelay.prompt.prompter import Prompter
@@ -25,7 +25,6 @@ from kvrelay.rpc.server import Server
 from kvrelay.rpc.settings import ServerSettings, Tls
 from kvrelay.rpc.transport import open_channel
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ async def open_gateway(
     dispatch = Dispatch(bundle, fleet, plan.settings, GatewayMetrics(server.registry), Quarantine())
     gateway = Gateway(prompter, dispatch, server.calls)
     servicer = InferenceServicer(gateway, server.calls)
-    server.add(add_InferenceServiceServicer_to_server, servicer, "kvrelay.v1.InferenceService")
+    server.add(InferenceServicer.add_to, servicer, SERVICE.full_name)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(fleet.watching(plan.settings.resolve_interval))
         await stack.enter_async_context(server)

@@ -2,8 +2,13 @@
 
 from dataclasses import asdict
 from importlib.metadata import version
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
 
 from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError
 from kvrelay.gateway.events import Delta, PositionLogprobs, Summary
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.rpc.calls import Calls, Context
@@ -14,6 +19,10 @@ from kvrelay.rpc.public_messages import (
 )
 from kvrelay.v1 import inference_pb2 as pb
 
+SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
+
+M = TypeVar("M", bound=Message)
+
 
 class InferenceServicer:
     def __init__(self, gateway: Gateway, calls: Calls) -> None:
@@ -21,30 +30,53 @@ class InferenceServicer:
         self._calls = calls
         self._model_info = _describe_model(gateway)
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with (
-            self._calls.stream(context) as send,
-            self._gateway.generate(request_from_proto(request), context.time_remaining()) as answer,
-        ):
-            async for event in answer:
-                await send(_delta(event) if isinstance(event, Delta) else _summary(event))
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Unlike the generated function, this leaves the parsing to the methods.
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        gRPC would report a malformed request as a fault of the server, with no cause.
+        """
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        handlers: dict[str, grpc.RpcMethodHandler[bytes, Message]] = {
+            method.name: (stream if method.server_streaming else unary)(
+                getattr(self, method.name), response_serializer=_serialize
+            )
+            for method in SERVICE.methods
+        }
+        generic = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+        server.add_generic_rpc_handlers([generic])
+
+    async def Generate(self, data: bytes, context: Context) -> None:
+        async with self._calls.stream(context) as send:
+            request = request_from_proto(_parse(pb.GenerateRequest, data))
+            async with self._gateway.generate(request, context.time_remaining()) as answer:
+                async for event in answer:
+                    await send(_delta(event) if isinstance(event, Delta) else _summary(event))
+
+    async def Tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
         async with self._calls.unary(context):
-            token_ids = await self._gateway.tokenize(input_from_proto(request))
-            return pb.TokenizeResponse(token_ids=token_ids)
+            input = input_from_proto(_parse(pb.TokenizeRequest, data))
+            return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(input))
 
-    async def GetModelInfo(
-        self, request: pb.GetModelInfoRequest, context: Context
-    ) -> pb.GetModelInfoResponse:
+    async def GetModelInfo(self, _: bytes, context: Context) -> pb.GetModelInfoResponse:
         return self._model_info
 
-    async def GetClusterStatus(
-        self, request: pb.GetClusterStatusRequest, context: Context
-    ) -> pb.GetClusterStatusResponse:
+    async def GetClusterStatus(self, _: bytes, context: Context) -> pb.GetClusterStatusResponse:
         async with self._calls.unary(context):
             await self._gateway.fleet.poll()
             return pb.GetClusterStatusResponse(workers=self._gateway.fleet.describe())
+
+
+def _parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequestError(
+            f"the request is not a well-formed {kind.__name__}, or holds text that is not UTF-8"
+        ) from None
+
+
+def _serialize(message: Message) -> bytes:
+    return message.SerializeToString()
 
 
 def _describe_model(gateway: Gateway) -> pb.GetModelInfoResponse:

@@ -1,0 +1,50 @@
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from kvrelay.client import AsyncClient, AuthenticationError
+from kvrelay.core.errors import KvrelayError
+from kvrelay.gateway.keys import ApiKeys
+
+
+def test_keys_come_from_a_file_with_a_bom_and_crlf_and_from_a_list(tmp_path):
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfone\r\n\r\n two \r\n")
+    keys = ApiKeys.load(tmp_path / "keys", "three, four")
+
+    assert all(keys.accepts(f"Bearer {key}") for key in ("one", "two", "three", "four"))
+    assert keys.accepts("bearer one")
+    for header in None, "", "one", "Bearer", "Bearer ", "Bearer on", "Basic one", "Bearer \ud800":
+        assert not keys.accepts(header)
+
+
+def test_a_source_with_no_usable_key_does_not_leave_the_gateway_open(tmp_path):
+    (tmp_path / "empty").write_text("\n")
+    for file, listed in (
+        (tmp_path / "empty", None),
+        (tmp_path / "no", None),
+        (None, ""),
+        (None, "é"),
+    ):
+        with pytest.raises(KvrelayError):
+            ApiKeys.load(file, listed)
+
+
+async def test_every_call_but_health_needs_a_key(bench):
+    await bench.start(plan={"keys": ApiKeys(["secret"])})
+    address = bench.server.address
+
+    for key in None, "wrong":
+        async with AsyncClient(address, api_key=key) as stranger:
+            for call in stranger.generate, stranger.tokenize:
+                with pytest.raises(AuthenticationError):
+                    await call("Hello")
+            for call in stranger.status, stranger.model_info:
+                with pytest.raises(AuthenticationError):
+                    await call()
+    assert not bench.decode[0].requests
+
+    async with AsyncClient(address, api_key="secret") as known:
+        assert len((await known.generate("Hello", max_tokens=3)).token_ids) == 3
+    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert reply.status == health_pb2.HealthCheckResponse.SERVING

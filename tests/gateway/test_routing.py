@@ -1,0 +1,124 @@
+import asyncio
+from dataclasses import dataclass
+
+from kvrelay.core.errors import UnavailableError
+from kvrelay.core.job import PlacedImage, Prompt, Span
+from kvrelay.core.request import Image
+from kvrelay.gateway.routing import Preference, choose
+from tests.support.scripted_worker import Cue
+
+SHORT = Prompt((1,) * 20)
+LONG = Prompt((1,) * 1500)
+PICTURE = Prompt((1,) * 20, (PlacedImage(Image(b""), (Span(2, 4), Span(8, 4))),))
+
+
+@dataclass(eq=False)
+class Load:
+    active: int = 0
+    waiting: int = 0
+    backlog: int = 0
+    last_used: float = 0.0
+    lagging: bool = False
+    numerics: str = "avx2"
+
+
+def pick(prompt, decoders=None, prefillers=(), cached=None, **preference):
+    return choose(prompt, decoders or [Load()], prefillers, cached or {}, Preference(**preference))
+
+
+def test_a_long_cached_prefix_outweighs_a_little_load_but_not_a_lot():
+    cold, warm = Load(), Load(active=2)
+    assert pick(LONG, [cold, warm], cached={warm: 1408}).decode is warm
+    warm.active = 20
+    assert pick(LONG, [cold, warm], cached={warm: 1408}).decode is cold
+
+
+def test_a_worker_that_is_short_of_memory_comes_last():
+    crowded, busy = Load(active=2, waiting=1), Load(active=10)
+    assert pick(SHORT, [crowded, busy]).decode is busy
+
+
+def test_an_image_weighs_more_than_its_positions_unless_it_is_cached():
+    worker = Load()
+    assert pick(PICTURE, prefillers=[worker]).work > 10 * pick(SHORT, prefillers=[worker]).work
+    assert pick(PICTURE, prefillers=[worker], cached={worker: 12}).work == 8
+
+
+def test_a_worker_that_may_be_frozen_comes_last():
+    idle, busy = Load(lagging=True), Load(active=30)
+    assert pick(SHORT, [idle, busy]).decode is busy
+
+
+def test_like_numerics_outweigh_load_in_both_roles():
+    unlike, like = Load(numerics="neon"), Load(active=30, backlog=9000)
+    route = pick(SHORT, [unlike, like], [unlike, like], numerics="avx2")
+    assert route.decode is like and route.prefill is like
+    assert pick(SHORT, [unlike], numerics="avx2").decode is unlike
+
+
+async def test_a_burst_is_spread_before_any_poll_could_tell(bench):
+    await bench.start(decode=3, poll_interval=600)
+    go = asyncio.Event()
+    for worker in bench.decode:
+        worker.cues.extend([Cue(go, 1)] * 9)
+
+    burst = asyncio.gather(*(bench.ask() for _ in range(9)))
+    await bench.until(lambda: sum(worker.open_calls for worker in bench.decode) == 9)
+    go.set()
+    await burst
+
+    assert [len(worker.requests) for worker in bench.decode] == [3, 3, 3]
+
+
+async def test_short_prompts_do_not_queue_behind_a_long_one(bench):
+    await bench.start(prefill=2)
+    go = asyncio.Event()
+    bench.decode[0].cues.append(Cue(go))
+    long = asyncio.create_task(bench.ask(prompt=LONG.token_ids))
+    await bench.until(lambda: bench.decode[0].requests)
+
+    for _ in range(4):
+        await bench.ask()
+    go.set()
+    await long
+
+    busy, *others = [request.prefill_address for request in bench.decode[0].requests]
+    assert len(others) == 4 and busy not in others
+
+
+async def test_the_load_from_other_gateways_counts(bench):
+    await bench.start(prefill=2, decode=2)
+    bench.prefill[0].pending, bench.decode[0].info.active_requests = 5000, 8
+    fleet = bench.gateway.fleet
+    await bench.until(lambda: any(worker.backlog for worker in fleet.prefill.workers))
+    await bench.until(lambda: any(worker.active for worker in fleet.decode.workers))
+
+    for _ in range(3):
+        stats = (await bench.ask())[1].stats
+        assert (stats.prefill_worker, stats.decode_worker) == (bench.prefill[1].address, "decode-1")
+
+
+async def test_caches_are_asked_only_where_there_is_a_choice(bench, monkeypatch):
+    monkeypatch.setattr("kvrelay.gateway.worker._LOOKUP_SECONDS", 60)
+    await bench.start(prefill=1, decode=2)
+    await bench.ask(prompt=SHORT.token_ids)
+    assert [worker.lookups for worker in bench.decode] == [0, 0]
+
+    for warm in bench.decode:
+        for worker in bench.decode:
+            worker.cached = 1408 if worker is warm else 0
+        for _ in range(2):
+            assert (await bench.ask(prompt=LONG.token_ids))[1].stats.decode_worker == warm.name
+    assert bench.prefill[0].lookups == 0
+
+
+async def test_failover_prefers_a_worker_that_rounds_alike(bench):
+    await bench.start(decode=3)
+    first, unlike, like = bench.decode
+    unlike.info.numerics = "neon"
+    unlike.info.active_requests, like.info.active_requests = 1, 20
+    await bench.until(lambda: sum(row.active_requests for row in bench.rows()) == 21)
+    first.cues.append(Cue(UnavailableError("gone"), 3))
+
+    assert (await bench.ask())[1].stats.decode_worker == like.name
+    assert first.requests and not unlike.requests
