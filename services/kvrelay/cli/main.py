@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import chat, decode, gateway, generate, prefill, serve, status
+from kvrelay.cli import chat, decode, export, gateway, generate, prefill, run, serve, status
 from kvrelay.core.errors import KvrelayError
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app.command("gateway", cls=gateway.AddressListCommand)(gateway.command)
 app.command("prefill")(prefill.command)
 app.command("decode")(decode.command)
 app.command("generate")(generate.command)
+app.command("run")(run.command)
+app.command("export")(export.command)
 app.command("chat")(chat.command)
 app.command("status")(status.command)
 

@@ -24,9 +24,8 @@ from kvrelay.rpc.settings import StartupError, WorkerSettings
 from kvrelay.runner.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from kvrelay.runner.engine import Engine
-
     from kvrelay.rpc.worker.service import Worker
+    from kvrelay.runner.engine import Engine
 
 Name = Annotated[
     str | None,
@@ -100,9 +99,8 @@ def run_worker(
     import asyncio
 
     from kvrelay.cli.bundles import resolve_bundle
-    from kvrelay.runner.engine import Engine
-
     from kvrelay.rpc.lifecycle import serve_until_stopped
+    from kvrelay.runner.engine import Engine
 
     engine_settings = EngineSettings(
         threads=options.threads,

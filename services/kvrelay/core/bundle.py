@@ -15,6 +15,7 @@ from kvrelay.core.fingerprint import Fingerprint
 FORMAT_VERSION = 1
 MANIFEST = "kvrelay-bundle.json"
 PROMPT_FOLDER = "prompt"
+TABLES = "tables.safetensors"
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 

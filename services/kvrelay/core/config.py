@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvrelay.core.errors import InvalidRequestError
+
 BLOCK_SIZE = 64  # positions in a KV block
 
 
@@ -60,6 +62,11 @@ class ModelConfig:
     family: str
     text: TextConfig
     vision: VisionConfig | None = None
+
+    def require_vision(self) -> VisionConfig:
+        if self.vision is None:
+            raise InvalidRequestError("this model takes text only, not images")
+        return self.vision
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelConfig":

@@ -1,0 +1,60 @@
+"""Every call into ExecuTorch's runtime, whose Python API moves between releases."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch  # noqa: F401  (loads the libraries that the binding links to)
+
+# isort: split
+# Not through `portable_lib`, which imports the whole export stack.
+from executorch.extension.pybindings import _portable_lib as binding
+
+from kvrelay.kv.threads import ParallelFor, run_in_turn
+
+_GET_POOL = "_ZN10executorch9extension10threadpool15get_pthreadpoolEv"
+
+
+def load(program: Path, weights: Path | None = None) -> Any:
+    """A module whose `forward` takes a sequence of contiguous tensors and returns a list."""
+    with _quietly():
+        return binding._load_for_executorch(str(program), weights and str(weights))
+
+
+def start_threads(count: int) -> ParallelFor:
+    """Size the process's one thread pool, and return a way to run other work on it.
+
+    Loaded programs point to the pool, so it is sized only once: later calls keep the first size.
+    """
+    if not getattr(binding, "kvrelay_sized_pool", False):
+        with _quietly():
+            binding._unsafe_reset_threadpool(count)
+        binding.kvrelay_sized_pool = True
+    library = ctypes.CDLL(binding.__file__)
+    try:
+        get_pool, parallelize = library[_GET_POOL], library["pthreadpool_parallelize_1d"]
+    except AttributeError:  # a build that hides them; attention then runs on one thread
+        return run_in_turn
+    get_pool.restype = ctypes.c_void_p
+    parallelize.restype = None
+    parallelize.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_uint32]
+    pool = get_pool()
+    return lambda task, arguments, tasks: parallelize(pool, task, arguments, tasks, 0)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the runtime's notes on the CPU, which it writes straight to the descriptor."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

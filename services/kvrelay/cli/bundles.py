@@ -1,0 +1,48 @@
+"""From the MODEL argument to a bundle, exporting it on first use."""
+
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from kvrelay.core.bundle import BackendName, Bundle, is_bundle
+from kvrelay.core.cache import ExportOptions, cached_bundle_path
+from kvrelay.core.errors import ModelError
+
+
+def resolve_bundle(
+    model: str, backend: BackendName | None, options: ExportOptions | None = None
+) -> Bundle:
+    """Open `model` if it is a bundle. Otherwise find its bundle in the cache, or make it."""
+    if is_bundle(Path(model)):
+        return _open_as_given(Path(model), backend)
+    options = options or ExportOptions(backend or BackendName.EXECUTORCH)
+    path = cached_bundle_path(model, options)
+    if not is_bundle(path):
+        _export_in_another_process(model, path, options)
+    return Bundle.open(path)
+
+
+def _open_as_given(path: Path, backend: BackendName | None) -> Bundle:
+    bundle = Bundle.open(path)
+    if backend not in (None, bundle.backend):
+        raise ModelError(
+            f"the bundle {path} is for the {bundle.backend} backend; for {backend}, "
+            f"write another with: kvrelay export {bundle.model} --out DIR --backend {backend}"
+        )
+    return bundle
+
+
+def _export_in_another_process(model: str, path: Path, options: ExportOptions) -> None:
+    """The export stack takes a gigabyte, which a server should not carry afterwards."""
+    command = [sys.executable, "-m", "kvrelay.cli", "export", "--out", str(path), "--keep-existing"]
+    for name, value in asdict(options).items():
+        if value is not None:
+            command += [f"--{name.replace('_', '-')}", str(value)]
+    status = subprocess.run(
+        [*command, "--", model], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=False
+    ).returncode
+    if status == 1:
+        raise SystemExit(1)  # it has printed its own one-line cause
+    if status:
+        raise ModelError(f"the export of {model} was stopped (exit status {status})")

@@ -1,0 +1,95 @@
+"""Writes a bundle."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, Bundle, FileRecord, is_bundle
+from kvrelay.core.cache import RECIPE_VERSION, ExportOptions
+from kvrelay.core.config import ModelConfig
+from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.export.source import Source, open_source
+from kvrelay.export.staging import lock_for, staged
+from kvrelay.export.writers import PieceWriter, writer_for
+from kvrelay.models.families import family_named
+from kvrelay.models.pieces import Piece
+
+# Told the piece in hand, how many are done, and about how many there are.
+Progress = Callable[[str, int, int], None]
+
+
+def export_bundle(
+    model: str,
+    out: Path,
+    options: ExportOptions | None = None,
+    *,
+    keep_existing: bool = False,
+    progress: Progress = lambda piece, done, total: None,
+) -> Bundle:
+    """Export a Hugging Face id or a local model to `out`, replacing any bundle there.
+
+    With `keep_existing`, a bundle that another process finished meanwhile is used as it is.
+    """
+    out = out.resolve()
+    options = options or ExportOptions()
+    with lock_for(out):
+        if not (keep_existing and is_bundle(out)):
+            source = open_source(model, options)
+            with staged(out) as draft:
+                _write(model, source, options, draft, progress)
+    return Bundle.open(out)
+
+
+def _write(
+    model: str, source: Source, options: ExportOptions, folder: Path, progress: Progress
+) -> None:
+    (folder / PROMPT_FOLDER).mkdir()
+    source.write_prompt_assets(folder / PROMPT_FOLDER)
+    writer = writer_for(options)
+    pieces = _write_parts(source, writer, folder, progress)
+    files = {
+        path.relative_to(folder).as_posix(): FileRecord.of(path)
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+    weights = [FileRecord.of(path).sha256 for path in source.checkpoint.files]
+    fingerprint = Fingerprint(
+        weights=_digest([json.dumps(asdict(source.config), sort_keys=True), *weights]),
+        quantization=f"{writer.quantization}:v{RECIPE_VERSION}",
+        backend=options.backend.value,
+        tokenizer=_digest(r.sha256 for n, r in files.items() if n.startswith(f"{PROMPT_FOLDER}/")),
+        kv_layout=source.config.text.kv_layout,
+    )
+    Bundle(folder, model, source.config, fingerprint, pieces, files).write_manifest()
+
+
+def _write_parts(
+    source: Source, writer: PieceWriter, folder: Path, progress: Progress
+) -> dict[str, dict[str, Any]]:
+    pieces: dict[str, dict[str, Any]] = {}
+    tables = {}
+    expected = _expected_pieces(source.config)
+    for name, part in family_named(source.config.family).parts(source.checkpoint, source.config):
+        if isinstance(part, Piece):
+            progress(name, len(pieces), max(expected, len(pieces) + 1))
+            pieces[name] = writer.write(name, part, folder)
+        else:
+            tables[name] = part.to(writer.table_dtype).contiguous()
+        del part  # before the next is read
+    save_file(tables, folder / TABLES)
+    progress("done", len(pieces), len(pieces))
+    return pieces
+
+
+def _expected_pieces(config: ModelConfig) -> int:
+    text = config.text.layers + 4 * len(config.text.cross_layers) + 2
+    return text + (config.vision.layers + 3 if config.vision else 0)
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]

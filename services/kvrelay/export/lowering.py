@@ -1,0 +1,76 @@
+"""Lowers one shape of piece to an XNNPACK program whose weights are all kept outside it."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.passes.external_constants_pass import (
+    delegate_external_constants_pass_unlifted,
+)
+from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerAxis, quantize_
+
+from kvrelay.core.errors import ModelError
+from kvrelay.export.tracing import trace
+from kvrelay.models.pieces import Affine, Piece
+
+_TAG = "weights"
+
+
+def lower(piece: Piece, folder: Path) -> None:
+    """Write program.pte, and keys.json with the source of each key that the program looks up.
+
+    A source is the name of one of the piece's own tensors, or of a constant's file in `folder`.
+    """
+    module = _with_random_weights(piece).module()
+    config = Int8DynamicActivationIntxWeightConfig(torch.int8, weight_granularity=PerAxis(0))
+    quantize_(module, config)
+    graph = trace(module, module.input_widths, piece.max_rows).run_decompositions({}).module()
+    delegate_external_constants_pass_unlifted(graph, lambda _: _TAG)
+    edge = to_edge_transform_and_lower(
+        trace(graph, module.input_widths, piece.max_rows), partitioner=[XnnpackPartitioner()]
+    )
+    program = edge.to_executorch()
+    (folder / "program.pte").write_bytes(program.buffer)
+    sources = _find_sources(program._named_data, _placeholders(module, piece), folder)
+    (folder / "keys.json").write_text(json.dumps(sources))
+
+
+def _with_random_weights(piece: Piece) -> Piece:
+    """Keys are digests of contents, so no two placeholders may be alike."""
+    generator = torch.Generator().manual_seed(0)
+
+    def like(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.rand(tensor.shape, generator=generator).sub_(0.5)
+
+    linears = {
+        name: Affine(like(weight), None if bias is None else like(bias))
+        for name, (weight, bias) in sorted(piece.linears.items())
+    }
+    return replace(piece, linears=linears)
+
+
+def _placeholders(module: torch.nn.Module, piece: Piece) -> dict[bytes, str]:
+    tensors = {}
+    for name in piece.linears:
+        linear: Any = module.get_submodule(name)
+        tensors[f"{name}.weight"] = linear.weight.qdata
+        tensors[f"{name}.scale"] = linear.weight.scale
+        if linear.bias is not None:
+            tensors[f"{name}.bias"] = linear.bias
+    return {tensor.detach().numpy().tobytes(): name for name, tensor in tensors.items()}
+
+
+def _find_sources(data: Any, placeholders: dict[bytes, str], folder: Path) -> dict[str, str]:
+    sources = {}
+    for key, entry in sorted(data.external_data[_TAG].items()):
+        content = bytes(data.buffers[entry.buffer_index])
+        sources[key] = placeholders.get(content, f"{key}.bin")
+        if content not in placeholders:
+            (folder / sources[key]).write_bytes(content)
+    if missing := set(placeholders.values()) - set(sources.values()):
+        raise ModelError(f"lowering left {', '.join(sorted(missing))} inside the program")
+    return sources

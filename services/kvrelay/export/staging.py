@@ -1,0 +1,52 @@
+"""Puts a bundle in place whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from kvrelay.core.bundle import is_bundle
+from kvrelay.core.errors import ModelError
+
+
+def lock_for(out: Path) -> FileLock:
+    """Exports to one place take turns."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(_beside(out, "lock"))
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `out` if the block succeeds. Hold `lock_for(out)`."""
+    if out.exists() and not is_bundle(out) and (out.is_file() or any(out.iterdir())):
+        raise ModelError(f"{out} exists and is not a bundle; remove it or choose another --out")
+    draft, old = _beside(out, "draft"), _beside(out, "old")
+    for left_by_a_crash in (draft, old):
+        shutil.rmtree(left_by_a_crash, ignore_errors=True)
+    draft.mkdir()
+    try:
+        yield draft
+        _flush(draft)
+        if out.exists():
+            out.rename(old)
+        draft.rename(out)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _beside(out: Path, role: str) -> Path:
+    return out.with_name(f".{out.name}.{role}")
+
+
+def _flush(folder: Path) -> None:
+    """Otherwise a power cut could keep the rename and lose the contents."""
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,29 @@
+"""What a model needs from whatever runs its pieces."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from kvrelay.kv.threads import ParallelFor
+
+# Takes and returns contiguous float32 [rows, width] tensors, for any number of rows.
+PieceFunction = Callable[..., Sequence[torch.Tensor]]
+
+
+class Backend(Protocol):
+    """Runs the token-wise pieces of one bundle. Calls come from one thread at a time."""
+
+    @property
+    def numerics(self) -> str:
+        """The kernel versions and instruction set. Backends that differ here round differently."""
+
+    @property
+    def parallel_for(self) -> ParallelFor:
+        """Lends the backend's threads to attention, so that two pools never fight for cores."""
+
+    def piece(self, name: str) -> PieceFunction:
+        """Load a piece, ready to run."""
+
+    def table(self, name: str) -> torch.Tensor:
+        """A tensor that is looked up and not multiplied by, such as the token embeddings."""

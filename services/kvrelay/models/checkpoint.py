@@ -1,0 +1,85 @@
+"""Reads a model's source weights, one tensor at a time."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvrelay.core.errors import ModelError
+from kvrelay.models.pieces import Affine
+
+
+class Checkpoint(ABC):
+    """Tensors under transformers' names, as float32. `files` identify the weights."""
+
+    files: Sequence[Path]
+
+    @abstractmethod
+    def names(self) -> Collection[str]: ...
+
+    @abstractmethod
+    def read(self, name: str) -> Tensor:
+        """The tensor under a name that `names` lists, in any floating type."""
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """If a shape is given, the tensor must have it: native code trusts the config."""
+        if name not in self.names():
+            raise ModelError(f"the checkpoint has no tensor named {name}")
+        tensor = self.read(name)
+        if not tensor.is_floating_point():
+            raise ModelError(f"{name} is {tensor.dtype}; quantized checkpoints are not supported")
+        if shape and tensor.shape != shape:
+            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}")
+        return tensor.float()
+
+    def affine(self, name: str, *shape: int) -> Affine:
+        """A layer's weight, and its bias if it has one."""
+        bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self.names() else None
+        return Affine(self.tensor(f"{name}.weight", *shape), bias)
+
+    def prefix(self, ending: str, *candidates: str) -> str:
+        """The first candidate under which `ending` is found. Releases of transformers differ."""
+        for candidate in candidates:
+            if candidate + ending in self.names():
+                return candidate
+        raise ModelError(f"the checkpoint has no tensor named {candidates[0]}{ending}")
+
+
+class SafetensorsCheckpoint(Checkpoint):
+    """A Hugging Face folder, with one weights file or an index of shards."""
+
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        shards = (
+            read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
+        )
+        self.files = [folder / shard for shard in sorted(set(shards))]
+        self._homes: dict[str, Path] = {}
+        for path in self.files:
+            try:
+                with safe_open(path, "pt") as file:
+                    self._homes.update(dict.fromkeys(file.keys(), path))
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"cannot read the weights in {path}: {error}") from error
+
+    def names(self) -> Collection[str]:
+        return self._homes
+
+    def read(self, name: str) -> Tensor:
+        # Mapped anew for each tensor, so that pages already read do not stay resident.
+        with safe_open(self._homes[name], "pt") as file:
+            return file.get_tensor(name)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    if not isinstance(fields, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return fields

@@ -1,0 +1,115 @@
+"""Gated cross-attention to images, as in Llama 3.2 Vision.
+
+The images' keys and values live in blocks of the same pool as all other KV, so they are bounded,
+freed and relayed in the same way. Each image takes `max_tiles` tile slots, real or padding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.core.config import ModelConfig
+from kvrelay.kv.attention import Attention, Heads, Run
+from kvrelay.kv.pool import KVPool, blocks_for
+from kvrelay.models.backend import Backend
+
+
+@dataclass(frozen=True)
+class CrossView:
+    """A segment's images: their blocks, and for each token one byte a slot, 1 if it is seen."""
+
+    blocks: Sequence[int]
+    masks: Sequence[bytes]
+
+
+def tile_slots(config: ModelConfig, images: int) -> int:
+    if config.vision is None or not config.text.cross_layers:
+        return 0
+    return images * int(config.vision.options["max_tiles"])
+
+
+def cross_blocks(config: ModelConfig, images: int) -> int:
+    """The pool blocks that hold every cross layer's KV for this many images."""
+    keys = tile_slots(config, images) * (config.vision.positions_per_tile if config.vision else 0)
+    return -(-blocks_for(keys) * len(config.text.cross_layers) // config.text.layers)
+
+
+def mask_at(position: int, images: Sequence[tuple[int, int]], max_tiles: int) -> bytes:
+    """A token's mask row, given each image's (position, real tiles).
+
+    It sees the real tiles of the latest image so far, and of those directly before that one.
+    """
+    seen: list[int] = []
+    for index, (start, _) in enumerate(images):
+        if start <= position:
+            seen = [*seen, index] if seen and images[seen[-1]][0] + 1 == start else [index]
+    return bytes(
+        index in seen and slot < tiles
+        for index, (_, tiles) in enumerate(images)
+        for slot in range(max_tiles)
+    )
+
+
+class CrossAttention:
+    """Every cross layer of a decoder, each known by its index in the stack."""
+
+    def __init__(self, config: ModelConfig, backend: Backend, pool: KVPool) -> None:
+        text = config.text
+        self._indices = text.cross_layers
+        self._heads = Heads(text.heads, text.kv_heads, text.head_dim)
+        self._eps = text.norm_eps
+        self._tile_keys = config.vision.positions_per_tile if config.vision else 0
+        self._pool = pool
+        self._parallel_for = backend.parallel_for
+        self._queries = {i: backend.piece(f"text.{i}.in") for i in self._indices}
+        self._finish = {i: backend.piece(f"text.{i}.out") for i in self._indices}
+        self._image_kv = {i: backend.piece(f"text.{i}.image_kv") for i in self._indices}
+        # The product of the query norm's and the key norm's weights.
+        self._key_scales = {i: backend.table(f"text.{i}.key_scale") for i in self._indices}
+
+    def clear(self, blocks: Sequence[int]) -> None:
+        """These blocks are relayed whole, and must not carry another request's KV along."""
+        self._pool.data[list(blocks)] = 0
+
+    def store(self, index: int, features: Tensor, blocks: Sequence[int]) -> None:
+        """Compute one layer's keys and values from all of a sequence's image rows."""
+        keys, values = self._image_kv[index](features)[0].chunk(2, dim=1)
+        keys = (self._normalise(keys) * self._key_scales[index].float()).flatten(1)
+        run = Run(self._slabs(index, blocks, len(features)), 0, len(features))
+        self._attention(run).store(torch.cat([keys, values], dim=1))
+
+    def forward(self, index: int, x: Tensor, views: Sequence[CrossView]) -> Tensor:
+        queries = self._normalise(self._queries[index](x)[0]).flatten(1)
+        attended = torch.empty_like(queries)
+        keep = torch.empty(len(x), 1)
+        first = 0
+        for view in views:
+            for mask, same in groupby(view.masks):
+                rows = slice(first, first := first + len(list(same)))
+                attended[rows] = self._attend(index, queries[rows], view.blocks, mask)
+                keep[rows] = any(mask)
+        return self._finish[index](x, attended, keep)[0]
+
+    def _attend(self, index: int, queries: Tensor, blocks: Sequence[int], mask: bytes) -> Tensor:
+        hidden = np.repeat(np.frombuffer(mask, np.uint8) == 0, self._tile_keys)
+        run = Run(self._slabs(index, blocks, len(hidden)), 0, len(queries), visible=len(hidden))
+        # The model was trained so: a token that sees no image attends to all, and skips the MLP.
+        return self._attention(run).attend(queries, hidden_keys=hidden if any(mask) else None)
+
+    def _attention(self, run: Run) -> Attention:
+        return Attention(self._heads, self._pool.data, [run], self._parallel_for)
+
+    def _slabs(self, index: int, blocks: Sequence[int], keys: int) -> list[int]:
+        first = self._indices.index(index) * blocks_for(keys)
+        return self._pool.all_slabs(blocks)[first : first + blocks_for(keys)]
+
+    def _normalise(self, rows: Tensor) -> Tensor:
+        """RMSNorm on each head. NumPy sums a row in one order, however many rows there are."""
+        heads = rows.reshape(len(rows), -1, self._heads.size).numpy()
+        return torch.from_numpy(
+            heads / np.sqrt(np.square(heads).mean(-1, keepdims=True) + self._eps)
+        )

@@ -1,0 +1,29 @@
+"""How much an engine may use and hold."""
+
+from dataclasses import dataclass
+
+from kvrelay.core.errors import InvalidRequestError
+
+DEFAULT_KV_CACHE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """`threads` defaults to every usable CPU. The pool defaults to 1 GiB, or one context if larger.
+
+    `chunk_size` is the most prompt positions in one step; 1 is sequential prefill.
+    """
+
+    threads: int | None = None
+    kv_cache_bytes: int | None = None
+    max_running: int = 64
+    max_waiting: int = 64
+    chunk_size: int = 128
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        least = {"threads": 1, "max_running": 1, "max_waiting": 0, "chunk_size": 1}
+        for name, bound in least.items():
+            value = getattr(self, name)
+            if value is not None and value < bound:
+                raise InvalidRequestError(f"{name} must be at least {bound}, not {value}")

@@ -1,0 +1,62 @@
+"""transformers as the outside reference for logits."""
+
+import io
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image as PillowImage
+
+from kvrelay.core.request import Chat, Detail, Image, Message
+
+
+def noise_image(seed, size=(50, 40), detail=Detail.HIGH):
+    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    return png(pixels, detail)
+
+
+def png(pixels, detail=Detail.HIGH):
+    file = io.BytesIO()
+    PillowImage.fromarray(pixels).save(file, "PNG")
+    return Image(file.getvalue(), detail)
+
+
+def question(text, *images):
+    return Chat((Message("user", (*images, text)),))
+
+
+def load_reference(model):
+    config = transformers.AutoConfig.from_pretrained(model)
+    sees = hasattr(config, "vision_config")
+    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    return loader.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def reference_logits(reference, token_ids, **image_inputs):
+    return reference(input_ids=torch.tensor([token_ids]), **image_inputs).logits[0]
+
+
+def processed(model, chat):
+    """The chat as transformers' own processor prepares it: token ids, and the image inputs."""
+    processor = transformers.AutoProcessor.from_pretrained(model)
+    messages = [
+        {"role": message.role, "content": [_part(part) for part in message.parts]}
+        for message in chat.messages
+    ]
+    inputs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    inputs.pop("attention_mask")
+    return tuple(inputs.pop("input_ids")[0].tolist()), dict(inputs)
+
+
+def _part(part):
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image", "image": PillowImage.open(io.BytesIO(part.data)).convert("RGB")}
+
+
+def mean_kl(reference, logits):
+    expected, actual = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
