@@ -9,6 +9,7 @@ import pytest
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.request import Request
 from kvrelay.core.sampling import Constraint
 from tests.prompt.cases import TOKENIZERS
 
@@ -40,6 +41,11 @@ SCHEMAS = [
 
 def schema(fields):
     return Constraint("json_schema", (json.dumps(fields),))
+
+
+def chain_of_references(length):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    return {"$defs": links | {str(length): {"type": "null"}}, "$ref": "#/$defs/0"}
 
 
 def allowed(prompter, matcher):
@@ -79,6 +85,7 @@ def test_answers_match_their_regex(kit_of, name):
         r"[^a]{1,5}",
         "(ab)*",
         "",
+        "a/ | /b",
         r"^[\d.]\/$",
         "<s>|<\\|im",
     ]:
@@ -133,10 +140,19 @@ def test_a_token_that_breaks_the_constraint_is_an_error(kit_of):
         matcher.advance(prompter.tokenizer.encode_exactly("b")[0])
 
 
+def test_a_large_ordinary_schema_passes_its_trial(kit_of):
+    record = {"properties": {f"field{n}": SHORT for n in range(20)}, "type": "object"}
+    fields = chain_of_references(30) | {"properties": {f"record{n}": record for n in range(50)}}
+    fields["properties"]["linked"] = {"$ref": fields.pop("$ref")}
+    prompter = kit_of("llama").prompter
+    assert prompter.resolve(Request("Hi", constraint=schema(fields))).constraint == schema(fields)
+
+
 def test_a_schema_at_the_depth_limit_works(kit_of):
     fields = {"type": "null"}
     for _ in range(limits.MAX_SCHEMA_DEPTH - 1):
         fields = {"type": "array", "items": fields, "minItems": 1, "maxItems": 1}
+    kit_of("llama").prompter.grammars.check(schema(fields))
     (answer,) = answers(kit_of("llama").prompter, schema(fields), 1)
     jsonschema.validate(json.loads(answer), fields)
 
@@ -166,12 +182,15 @@ def test_a_schema_at_the_depth_limit_works(kit_of):
         (Constraint("regex", ("a" * 90_000 + "(",)), "unclosed"),
         (Constraint("regex", ("(" * 5_000 + ")" * 5_000,)), "nest"),
         (Constraint("regex", ("[a&&b]",)), "regex"),
+        (Constraint("regex", ("a\\",)), "backslash"),
+        (Constraint("regex", ("a?" * 45_000,)), "too complex"),
+        (schema(chain_of_references(2500)), "too complex"),
         (Constraint("choices", ()), "empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else value.kind,
 )
 def test_what_cannot_be_enforced_is_refused_by_name(kit_of, constraint, cause):
     with pytest.raises(InvalidRequestError, match=cause) as refusal:
-        kit_of("llama").prompter.grammars.matcher(constraint)
+        kit_of("llama").prompter.grammars.check(constraint)
     assert len(str(refusal.value)) < 300
     assert str(refusal.value).isprintable()

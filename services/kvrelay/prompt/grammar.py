@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.sampling import Constraint
 from kvrelay.prompt.checks import check_limit
+from kvrelay.prompt.grammar_trial import CPU_SECONDS, compiles_safely
 from kvrelay.prompt.json_schema import parse_schema
 from kvrelay.prompt.tokenizer import Tokenizer, require_unicode
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _NAMES = {"json_schema": "the JSON Schema", "regex": "the regex", "choices": "the list of choices"}
+_REMEMBERED = 128  # grammars whose trial need not be run again
 _SPECIAL_MARK = b"\xff"  # how llguidance knows a token that is not text
 
 
@@ -60,9 +63,22 @@ class Grammars:
         self._vocab_size = vocab_size
         self._lock = threading.Lock()
         self._token_tree: LLTokenizer | None = None
+        self._compiles_safely = lru_cache(_REMEMBERED)(compiles_safely)
+
+    def check(self, constraint: Constraint) -> None:
+        """Raises InvalidRequestError if the constraint is malformed, unsupported or too large."""
+        grammar = _grammar(constraint)
+        # Choices are plain strings, whose cost follows their size.
+        if constraint.kind != "choices" and not self._compiles_safely(grammar):
+            raise InvalidRequestError(
+                f"{_NAMES[constraint.kind]} is too complex: compiling it takes too much memory, "
+                f"or more than {CPU_SECONDS} s"
+            )
+        # A constraint that nothing satisfies shows only when it is asked for a first token.
+        self.matcher(constraint).mask(np.zeros(self._vocab_size, np.float32))
 
     def matcher(self, constraint: Constraint) -> Matcher:
-        """Raises InvalidRequestError if the constraint is malformed, unsupported or too large."""
+        """A new matcher for a constraint that has passed `check`, here or on a gateway."""
         grammar = _grammar(constraint)
         from llguidance import LLMatcher, LLParserLimits
 
@@ -71,10 +87,7 @@ class Grammars:
         name = _NAMES[constraint.kind]
         if warnings := compiled.get_grammar_warnings():
             raise InvalidRequestError(f"{name} cannot be used: {_one_line(warnings[0])}")
-        matcher = Matcher(compiled, name)
-        # A constraint that nothing satisfies shows only when it is asked for a first token.
-        matcher.mask(np.zeros(self._vocab_size, np.float32))
-        return matcher
+        return Matcher(compiled, name)
 
     def _tokens(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -116,6 +129,8 @@ def _grammar(constraint: Constraint) -> str:
     from llguidance import LLMatcher, regex_to_lark
 
     if constraint.kind == "regex":
+        if (len(values[0]) - len(values[0].rstrip("\\"))) % 2:
+            raise InvalidRequestError("the regex ends with a lone backslash")
         # Whoever writes \d means 0 to 9, not every script's digits.
         return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(values[0], 'd') or '()'}/")
     if constraint.kind == "choices":

@@ -66,7 +66,7 @@ class Prompter:
         if room < 1:
             raise self._too_long(str(len(prompt)))
         if request.constraint:
-            self.grammars.matcher(request.constraint)
+            self.grammars.check(request.constraint)
         sampling = request.sampling
         if sampling.seed is None:
             sampling = replace(sampling, seed=secrets.randbits(_SEED_BITS))
