@@ -1,0 +1,92 @@
+"""`kvrelay serve` and the processes that it keeps."""
+
+import os
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+import pytest
+
+from kvrelay.client import Client
+from tests.support.cluster import KVRELAY, PATIENCE, PATIENT, Service, wait_until
+
+LONG = {"seed": 1, "max_tokens": 1200, "ignore_eos": True}
+
+
+@contextmanager
+def serving(bundle, folder, *flags, env=None):
+    flags = [*PATIENT, "--http-port", 0, "--failover-wait", PATIENCE, *flags]
+    serve = Service("serve", "serve", bundle.path, folder, flags, env)
+    try:
+        with Client(serve.wait_ready().address, timeout=2 * PATIENCE) as client:
+            yield serve, client
+    finally:
+        serve.close()
+
+
+def running(processes):
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if runs(process)]
+
+
+def test_serve_answers_restarts_a_worker_and_stops_cleanly_under_load(bundle, tmp_path):
+    env = {"KVRELAY_MAX_RUNNING": "7", "KVRELAY_PREFILL": "1"}
+    with serving(bundle, tmp_path, "--drain-seconds", PATIENCE, env=env) as (serve, client):
+        expected = client.generate("Go on", **LONG)
+        prefill, decode = client.status()
+        assert (expected.stats.prefill_worker, expected.stats.decode_worker) == (
+            prefill.name,
+            decode.name,
+        )
+        assert "--max-running=7" in psutil.Process(decode.pid).cmdline()
+        models = httpx.get(f"http://127.0.0.1:{serve.http_port}/v1/models", trust_env=False)
+        assert models.status_code == 200
+
+        with client.stream("Go on", **LONG) as stream:
+            next(stream)
+            os.kill(decode.pid, signal.SIGKILL)
+            list(stream)
+        assert (stream.answer.token_ids, stream.answer.stats.migrations) == (expected.token_ids, 1)
+        reborn = client.status()[1]
+        assert reborn.address == decode.address and reborn.pid != decode.pid
+
+        children = psutil.Process(serve.pid).children(recursive=True)
+        assert len(children) == 3
+        with client.stream("Go on", **LONG) as stream:
+            next(stream)
+            serve.process.send_signal(signal.SIGINT)
+            list(stream)
+        assert (stream.answer.token_ids, stream.answer.stats.migrations) == (expected.token_ids, 0)
+        assert serve.wait_exit() == 0
+        assert not running(children)
+        assert "Traceback" not in serve.log
+
+
+def test_colocated_serve_leaves_no_orphan_even_when_it_is_killed(bundle, tmp_path):
+    with serving(bundle, tmp_path, "--prefill", 0) as (serve, client):
+        stats = client.generate("Hi", max_tokens=2).stats
+        assert (stats.prefill_worker, stats.kv_bytes) == ("decode-0", 0)
+        children = psutil.Process(serve.pid).children(recursive=True)
+        assert len(children) == 2
+
+        serve.kill()
+
+        wait_until(lambda: not running(children), "the children to exit")
+
+
+@pytest.mark.slow
+def test_serve_gives_up_if_a_worker_cannot_start(bundle):
+    flags = ["--port", "0", "--no-http", "--kv-cache-size", "1KB"]
+
+    result = subprocess.run(
+        [*KVRELAY, "serve", bundle.path, *flags], capture_output=True, text=True, timeout=PATIENCE
+    )
+
+    assert result.returncode == 1
+    assert "context" in result.stderr and "before it was ready" in result.stderr
+    assert "Traceback" not in result.stderr
