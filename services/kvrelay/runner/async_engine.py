@@ -87,6 +87,9 @@ class AsyncEngine:
         """Wait for blocks for the whole prompt. However the block is left, they come back."""
         if self._dead:
             raise _stopped()
+        # The scheduler has the last word, but would not give it until the current step ends.
+        if len(self._inboxes) >= self._scheduler.capacity:
+            raise OverloadedError(f"the worker is full: it holds {len(self._inboxes)} requests")
         sequence = self.engine.sequence(job, age)
         self._inboxes[sequence] = asyncio.Queue()
         self._thread.submit(lambda: self._add(sequence))

@@ -32,6 +32,7 @@ class Scheduler:
         self.allocator = BlockAllocator(blocks)
         self.waiting: list[Sequence] = []  # oldest first, as is `running`
         self.running: list[Sequence] = []
+        self.capacity = settings.max_running + settings.max_waiting
         self._config = config
         self._settings = settings
         self._work_done = 0
