@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.message import Message
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from kvrelay.core.errors import PreemptedError, UnavailableError
 from kvrelay.rpc.errors import DrainingError, status_of
@@ -31,6 +31,8 @@ class Calls:
         self._open: set[asyncio.Timeout] = set()
         self._idle = asyncio.Event()
         self._idle.set()
+        gauge = Gauge("kvrelay_streams_open", "Streaming calls in progress.", registry=registry)
+        gauge.set_function(lambda: len(self._open))
         self._ended = Counter(
             "kvrelay_streams", "Streaming calls, by final status.", ["code"], registry=registry
         )

@@ -34,7 +34,7 @@ class Worker:
         self.metrics = WorkerMetrics(self.engine.status, self.server.registry)
         self._role = _ROLES[role]
         self._numerics = engine.numerics
-        self._hang_seconds = settings.hang_seconds
+        self.hang_seconds = settings.hang_seconds
         self.server.add(
             worker_pb2_grpc.add_WorkerServiceServicer_to_server, self, "kvrelay.v1.WorkerService"
         )
@@ -88,9 +88,9 @@ class Worker:
         calls = self.server.calls
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            healthy = self.engine.healthy(self._hang_seconds)
+            healthy = self.engine.healthy(self.hang_seconds)
             if not healthy and not calls.fault:
-                calls.fault = f"its engine died or has been stuck for {self._hang_seconds:g} s"
+                calls.fault = f"its engine died or has been stuck for {self.hang_seconds:g} s"
                 log.error("not serving: %s", calls.fault)
                 calls.end_all()
                 await self.server.set_serving(False)
