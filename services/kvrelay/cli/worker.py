@@ -1,5 +1,6 @@
 """The flags and the start-up that `kvrelay prefill` and `kvrelay decode` share."""
 
+import gc
 import os
 import re
 import secrets
@@ -111,6 +112,8 @@ def run_worker(
         prefix_cache=options.prefix_cache,
     )
     engine = Engine.load(resolve_bundle(model, options.backend), engine_settings)
+    # A full collection would otherwise walk all of torch's objects between two tokens.
+    gc.freeze()
 
     async def serve() -> None:
         async with open_worker(engine, settings) as worker:

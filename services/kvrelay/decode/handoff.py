@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import grpc
-from kvrelay.runner.sequence import Sequence
 
 from kvrelay.core.errors import DamagedKVError, KvrelayError, MismatchError
 from kvrelay.core.handoff import Region
@@ -21,6 +20,7 @@ from kvrelay.rpc.worker_messages import (
     fingerprint_to_proto,
     prompt_to_proto,
 )
+from kvrelay.runner.sequence import Sequence
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import PrefillServiceStub
 

@@ -5,8 +5,6 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from kvrelay.runner.engine import Engine
-
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Job
 from kvrelay.decode.dialer import Dialer
@@ -17,6 +15,7 @@ from kvrelay.rpc.settings import WorkerSettings
 from kvrelay.rpc.worker.service import Worker
 from kvrelay.rpc.worker.stopwatch import Stopwatch
 from kvrelay.rpc.worker_messages import fingerprint_from_proto, job_from_proto, token_to_proto
+from kvrelay.runner.engine import Engine
 from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
 from kvrelay.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
 

@@ -5,9 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.sequence import Sequence
-
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.handoff import Region
 from kvrelay.core.job import Job, Prompt
@@ -22,6 +19,8 @@ from kvrelay.rpc.worker_messages import (
     fingerprint_to_proto,
     prompt_from_proto,
 )
+from kvrelay.runner.engine import Engine
+from kvrelay.runner.sequence import Sequence
 from kvrelay.v1.kv_pb2 import KvHeader
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import add_PrefillServiceServicer_to_server

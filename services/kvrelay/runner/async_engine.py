@@ -124,7 +124,7 @@ class AsyncEngine:
             first, stop = 0, sequence.cross_length
         if rest or not first <= start < start + count <= stop:
             raise DamagedKVError(
-                f"{len(data)} bytes of KV at position {start} do not fit positions {first} to {stop}"
+                f"{len(data)} bytes of KV at {start} do not fit positions {first} to {stop}"
             )
         self._while_held(
             sequence, lambda: self.engine.pool.write(_blocks(sequence, region), start, data)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from kvrelay.runner.async_engine import EngineStatus
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+
+from kvrelay.runner.async_engine import EngineStatus
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 

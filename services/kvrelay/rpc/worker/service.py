@@ -6,14 +6,13 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from kvrelay.runner.async_engine import AsyncEngine
-from kvrelay.runner.engine import Engine
-
 from kvrelay.rpc.calls import Context
 from kvrelay.rpc.server import Server
 from kvrelay.rpc.settings import WorkerSettings
 from kvrelay.rpc.worker.metrics import WorkerMetrics
 from kvrelay.rpc.worker_messages import fingerprint_to_proto
+from kvrelay.runner.async_engine import AsyncEngine
+from kvrelay.runner.engine import Engine
 from kvrelay.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 
 log = logging.getLogger(__name__)
