@@ -100,7 +100,8 @@ class Bundle:
         command = ["kvrelay", "export", self.model, "--out", str(self.path)]
         command += ["--backend", self.fingerprint.backend]
         return BundleError(
-            f"the bundle {self.path} is damaged: {cause}; write it again with: {shlex.join(command)}"
+            f"the bundle {self.path} is damaged: {cause}; "
+            f"write it again with: {shlex.join(command)}"
         )
 
 

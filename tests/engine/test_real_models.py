@@ -1,0 +1,45 @@
+"""The two real models against transformers' float32."""
+
+import pytest
+import skimage.data
+import torch
+
+from benchmarks.quality import answer_kl, load_reference, prose_tokens, text_kl
+from kvrelay.core.job import Prompt
+from kvrelay.core.request import Detail, Request
+from kvrelay.core.sampling import Sampling
+from kvrelay.runner.engine import Engine
+from kvrelay.runner.scoring import prompt_logits
+from tests.support.reference import png, question
+
+pytestmark = pytest.mark.slow
+
+TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@pytest.mark.parametrize("model", [TEXT, VISION])
+def test_eager_matches_and_executorch_stays_close(exported, model):
+    reference = load_reference(model)
+    eager, int8 = (Engine.load(exported(model, name)) for name in ("eager", "executorch"))
+    prose = prose_tokens(int8)
+    assert len(prose) >= 2000
+    assert text_kl(eager, reference, prose[:300]).mean() < 1e-4
+    assert text_kl(int8, reference, prose).mean() <= 0.006
+    if model == VISION:
+        assert answer_kl(eager, reference, model, "chelsea").mean() < 1e-4
+        assert answer_kl(int8, reference, model, "chelsea").mean() <= 0.006
+
+
+def test_real_logits_are_bit_identical_in_any_chunks(exported):
+    engine = Engine.load(exported(TEXT))
+    prompt = Prompt(prose_tokens(engine)[:150])
+    whole = prompt_logits(engine, prompt)
+    for chunk_size in (1, 3, 50):
+        assert torch.equal(prompt_logits(engine, prompt, chunk_size), whole)
+
+
+def test_the_default_model_sees_a_cat(exported):
+    engine = Engine.load(exported(VISION))
+    chat = question("What is in this picture?", png(skimage.data.chelsea(), Detail.AUTO))
+    tokens = engine.generate(engine.prompter.resolve(Request(chat, Sampling(temperature=0), 40)))
+    assert "cat" in engine.prompter.tokenizer.decode([token.id for token in tokens]).lower()

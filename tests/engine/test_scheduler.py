@@ -1,0 +1,110 @@
+"""The scheduler, driven with made-up tokens in place of a model."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvrelay.core.config import BLOCK_SIZE, ModelConfig, TextConfig, VisionConfig
+from kvrelay.core.errors import OverloadedError
+from kvrelay.core.job import Job, PlacedImage, Prompt, Span
+from kvrelay.core.request import Image
+from kvrelay.runner.scheduler import Scheduler
+from kvrelay.runner.sequence import Goal, Sequence
+from kvrelay.runner.settings import EngineSettings
+
+CONFIG = ModelConfig(
+    "smolvlm",
+    TextConfig(64, 2, 4, 2, 16, 128, 512, 4096, 1e-5, 1e4),
+    VisionConfig(32, 2, 2, tile_size=512, patch_size=16, positions_per_tile=4),
+)
+
+
+def submit(scheduler, length, arrival=0, token=1, max_tokens=1, generated=(), images=()):
+    job = Job(Prompt((token,) * length, images), max_tokens=max_tokens, generated=generated)
+    sequence = Sequence(job, arrival)
+    sequence.goal = Goal.GENERATE
+    scheduler.add(sequence)
+    return sequence
+
+
+def run_step(scheduler):
+    """Returns the plan, and the sequences that finished."""
+    scheduler.admit()
+    plan, finished = scheduler.plan(), []
+    for sequence, count in plan.work:
+        assert sequence.filled + count <= len(sequence.blocks) * BLOCK_SIZE
+        scheduler.mark_filled(sequence, sequence.filled + count)
+        if not sequence.unfilled:
+            sequence.token_ids.append(7)
+            if sequence.generated == sequence.job.max_tokens:
+                scheduler.remove(sequence)
+                finished.append(sequence)
+    return plan, finished
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 200), st.integers(1, 180), st.integers(1, 2)),
+        min_size=1,
+        max_size=8,
+    ),
+    st.sampled_from([1, 16, 128]),
+    st.booleans(),
+)
+def test_a_tight_pool_finishes_every_request_and_leaks_nothing(requests, chunk, cache):
+    scheduler = Scheduler(CONFIG, 6, EngineSettings(chunk_size=chunk, prefix_cache=cache))
+    for arrival, (length, max_tokens, token) in enumerate(requests):
+        submit(scheduler, length, arrival, token, max_tokens)
+    done = {}
+    for _ in range(30_000):
+        if len(done) == len(requests):
+            break
+        plan, finished = run_step(scheduler)
+        assert plan.work or plan.preempted, "the scheduler is stuck"
+        assert sum(count for _, count in plan.work if count > 1) <= chunk
+        written = [s.blocks[(s.filled - 1) // BLOCK_SIZE] for s, _ in plan.work if s.blocks]
+        assert len(written) == len(set(written))
+        done |= {sequence.arrival: sequence.generated for sequence in finished}
+        for victim in plan.preempted:
+            assert victim.arrival > min(set(range(len(requests))) - set(done), default=-1)
+            length, max_tokens, token = requests[victim.arrival]
+            submit(scheduler, length, victim.arrival, token, max_tokens, (7,) * victim.generated)
+        assert not any(sequence.blocks for sequence in scheduler.waiting)
+    assert done == {arrival: request[1] for arrival, request in enumerate(requests)}
+    assert scheduler.allocator.in_use == 0
+
+
+def test_a_short_prompt_overtakes_a_long_one_and_an_image():
+    scheduler = Scheduler(CONFIG, 64, EngineSettings())
+    submit(scheduler, 1500, arrival=0)
+    submit(scheduler, 20, arrival=1, images=(PlacedImage(Image(b""), (Span(2, 4),)),))
+    assert run_step(scheduler)[0].encode is not None
+    short = submit(scheduler, 30, arrival=2, token=2)
+    assert run_step(scheduler)[1] == [short]
+
+
+def test_endless_short_prompts_do_not_starve_a_long_one():
+    scheduler = Scheduler(CONFIG, 64, EngineSettings(prefix_cache=False))
+    long = submit(scheduler, 1000)
+    for arrival in range(1, 50):
+        submit(scheduler, 128, arrival)
+        run_step(scheduler)
+    assert long.generated == 1
+
+
+def test_a_full_queue_refuses_at_once_and_keeps_nothing():
+    scheduler = Scheduler(CONFIG, 2, EngineSettings(max_waiting=1))
+    submit(scheduler, 128, arrival=0)
+    waiting = submit(scheduler, 1, arrival=1)
+    with pytest.raises(OverloadedError):
+        submit(scheduler, 1, arrival=2)
+    assert scheduler.waiting == [waiting]
+
+
+@pytest.mark.parametrize(("length", "cached"), [(64, 0), (65, 64), (128, 64), (129, 128)])
+def test_a_cache_hit_leaves_one_position_to_compute(length, cached):
+    scheduler = Scheduler(CONFIG, 16, EngineSettings(chunk_size=512))
+    submit(scheduler, 200)
+    run_step(scheduler)
+    assert submit(scheduler, length).cached == cached
