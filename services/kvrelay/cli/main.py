@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import chat, decode, export, gateway, generate, prefill, run, serve, status
+from kvrelay.cli import bench, chat, decode, export, gateway, generate, prefill, run, serve, status
 from kvrelay.core.errors import KvrelayError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command("run")(run.command)
 app.command("export")(export.command)
 app.command("chat")(chat.command)
 app.command("status")(status.command)
+app.command("bench")(bench.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""The load generator behind `kvrelay bench`. It is a client, and loads no model code."""

@@ -1,0 +1,146 @@
+"""Any server with OpenAI's streaming API.
+
+That API streams text, not tokens. Each chunk with text counts as one token's arrival, so tokens
+that a server sends together, such as the bytes of one character, look like one longer gap.
+"""
+
+import base64
+import json
+import ssl
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from kvrelay.bench.timing import RequestFailedError, Timing
+from kvrelay.bench.workloads import Query
+from kvrelay.core.errors import InvalidRequestError, shorten
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+@asynccontextmanager
+async def open_openai(
+    url: str, *, model: str | None = None, api_key: str | None = None, ca_cert: Path | None = None
+) -> AsyncIterator["OpenAiTarget"]:
+    """`url` is the API's base; a bare host gets /v1. `model` defaults to the first one listed."""
+    base = _base_url(url)
+    if api_key and not (api_key.isascii() and api_key.isprintable() and " " not in api_key):
+        raise InvalidRequestError("the API key must be printable ASCII, with no space")
+    async with httpx.AsyncClient(
+        base_url=base,
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        verify=ssl.create_default_context(cafile=ca_cert) if ca_cert else True,
+        # A proxy cannot reach this machine's loopback.
+        trust_env=base.host not in _LOOPBACK,
+        # A cap would queue requests here, and a kept connection can close as it is reused.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        timeout=httpx.Timeout(None, connect=30),
+    ) as http:
+        yield OpenAiTarget(http, model or await _first_model(http))
+
+
+class OpenAiTarget:
+    def __init__(self, http: httpx.AsyncClient, model: str) -> None:
+        self._http = http
+        self.model = model
+
+    async def stream(self, query: Query, timing: Timing) -> None:
+        path = "chat/completions" if isinstance(query.prompt, str) else "completions"
+        finished = False
+        with _failures(self._http):
+            async with self._http.stream("POST", path, json=self._body(query)) as response:
+                await _require_success(response)
+                async for line in response.aiter_lines():
+                    if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                        finished |= _record(json.loads(data), timing)
+        if not finished:
+            raise RequestFailedError("the stream ended before the answer did")
+
+    def _body(self, query: Query) -> dict[str, Any]:
+        body: dict[str, Any] = {
+            "model": self.model,
+            "max_tokens": query.max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if query.ignore_eos:
+            body["ignore_eos"] = True
+        if query.logit_bias:
+            body["logit_bias"] = query.logit_bias
+        if isinstance(query.prompt, str):
+            return body | {"messages": [{"role": "user", "content": _content(query)}]}
+        return body | {"prompt": query.prompt}
+
+
+def _content(query: Query) -> object:
+    if query.image is None:
+        return query.prompt
+    url = "data:image/jpeg;base64," + base64.b64encode(query.image).decode()
+    image = {"type": "image_url", "image_url": {"url": url, "detail": query.detail}}
+    return [image, {"type": "text", "text": query.prompt}]
+
+
+def _record(chunk: dict[str, Any], timing: Timing) -> bool:
+    """Returns whether the chunk ends the answer."""
+    if chunk.get("error"):
+        raise RequestFailedError(_message(chunk))
+    if usage := chunk.get("usage"):
+        timing.prompt_tokens = usage.get("prompt_tokens")
+        timing.generated_tokens = usage.get("completion_tokens")
+        timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    choice = (chunk.get("choices") or [{}])[0]
+    delta = choice.get("delta") or {}
+    if choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
+        timing.tokens.append(time.perf_counter())
+    return bool(choice.get("finish_reason"))
+
+
+def _base_url(url: str) -> httpx.URL:
+    refusal = InvalidRequestError(f"{shorten(url)} is not a URL such as http://127.0.0.1:8000/v1")
+    try:
+        base = httpx.URL(url)
+    except httpx.InvalidURL:
+        raise refusal from None
+    if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65535:
+        raise refusal
+    return base.copy_with(path="/v1") if base.path == "/" else base
+
+
+async def _first_model(http: httpx.AsyncClient) -> str:
+    with _failures(http):
+        response = await http.get("models", timeout=30)
+        await _require_success(response)
+        return str(response.json()["data"][0]["id"])
+
+
+async def _require_success(response: httpx.Response) -> None:
+    if response.is_success:
+        return
+    await response.aread()
+    try:
+        cause = _message(response.json())
+    except (ValueError, LookupError, TypeError):
+        cause = response.reason_phrase
+    raise RequestFailedError(f"HTTP {response.status_code}: {cause}")
+
+
+def _message(body: dict[str, Any]) -> str:
+    error = body["error"]
+    return shorten(error.get("message", error) if isinstance(error, dict) else error, 200)
+
+
+@contextmanager
+def _failures(http: httpx.AsyncClient) -> Iterator[None]:
+    server = http.base_url.netloc.decode()
+    try:
+        yield
+    except httpx.HTTPError as error:
+        cause = str(error) or type(error).__name__
+        raise RequestFailedError(f"the request to {server} failed: {cause}") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise RequestFailedError(f"{server} did not answer as OpenAI's API does") from error
