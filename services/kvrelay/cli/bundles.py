@@ -1,8 +1,9 @@
 """From the MODEL argument to a bundle, exporting it on first use."""
 
+import shlex
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 from kvrelay.core.bundle import BackendName, Bundle, is_bundle
@@ -13,18 +14,29 @@ from kvrelay.core.errors import ModelError
 def resolve_bundle(
     model: str, backend: BackendName | None, options: ExportOptions | None = None
 ) -> Bundle:
-    """Open `model` if it is a bundle. Otherwise find its bundle in the cache, or make it."""
+    """Open `model` if it is a bundle. Otherwise find its bundle in the cache, or make it.
+
+    `backend`, if given, takes the place of the one in `options`.
+    """
+    options = options or ExportOptions()
     if is_bundle(Path(model)):
-        return _open_as_given(Path(model), backend)
-    options = options or ExportOptions(backend or BackendName.EXECUTORCH)
+        return _open_as_given(Path(model), backend, options)
+    options = replace(options, backend=backend or options.backend)
+    options.check()
     path = cached_bundle_path(model, options)
     if not is_bundle(path):
         _export_in_another_process(model, path, options)
     return Bundle.open(path)
 
 
-def _open_as_given(path: Path, backend: BackendName | None) -> Bundle:
+def _open_as_given(path: Path, backend: BackendName | None, options: ExportOptions) -> Bundle:
     bundle = Bundle.open(path)
+    if flags := options.flags():
+        names = ", ".join(flag.partition("=")[0] for flag in flags)
+        raise ModelError(
+            f"{path} is a bundle already, so {names} cannot apply; write another with: "
+            f"kvrelay export {shlex.join([bundle.model, '--out', 'DIR', *flags])}"
+        )
     if backend not in (None, bundle.backend):
         raise ModelError(
             f"the bundle {path} is for the {bundle.backend} backend; for {backend}, "
@@ -36,9 +48,7 @@ def _open_as_given(path: Path, backend: BackendName | None) -> Bundle:
 def _export_in_another_process(model: str, path: Path, options: ExportOptions) -> None:
     """The export stack takes a gigabyte, which a server should not carry afterwards."""
     command = [sys.executable, "-m", "kvrelay.cli", "export", "--out", str(path), "--keep-existing"]
-    for name, value in asdict(options).items():
-        if value is not None:
-            command += [f"--{name.replace('_', '-')}", str(value)]
+    command += [f"--backend={options.backend}", *options.flags()]
     status = subprocess.run(
         [*command, "--", model], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=False
     ).returncode

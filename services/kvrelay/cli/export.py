@@ -7,20 +7,21 @@ from typing import Annotated
 
 import typer
 
+from kvrelay.cli.export_flags import ExportFlags
+from kvrelay.cli.option_groups import with_option_groups
 from kvrelay.core.bundle import BackendName
-from kvrelay.core.cache import DEFAULT_CONTEXT, ExportOptions
 
 
+@with_option_groups
 def command(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a folder or a Meta .pth.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The bundle's folder.")],
+    flags: ExportFlags,
     backend: Annotated[
         BackendName, typer.Option(help="What will run it.")
     ] = BackendName.EXECUTORCH,
-    max_seq_length: Annotated[
-        int | None,
-        typer.Option(help=f"The context. By default the model's own, up to {DEFAULT_CONTEXT}."),
-    ] = None,
     keep_existing: Annotated[bool, typer.Option("--keep-existing", hidden=True)] = False,
 ) -> None:
     """Write a bundle: a folder with all that serving needs, which can be copied to other machines.
@@ -29,7 +30,11 @@ def command(
     Examples:
       kvrelay export HuggingFaceTB/SmolLM2-135M-Instruct --out smollm2
       kvrelay serve smollm2
+      kvrelay export consolidated.00.pth --params params.json --out llama
     """
+    options = flags.options(backend)
+    options.check()
+
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -49,7 +54,6 @@ def command(
             bar.start()
         bar.update(task, description=f"{piece:16}", completed=done, total=total)
 
-    options = ExportOptions(backend, max_seq_length)
     try:
         bundle = export_bundle(model, out, options, keep_existing=keep_existing, progress=show)
     finally:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from kvrelay.cli.export_flags import ExportFlags
 from kvrelay.cli.generation_options import GenerationOptions, PromptArgument
 from kvrelay.cli.option_groups import with_option_groups
 from kvrelay.cli.server_options import Backend
@@ -16,6 +17,7 @@ def command(
     ],
     prompt: PromptArgument,
     options: GenerationOptions,
+    export: ExportFlags,
     backend: Backend = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Compute threads.", show_default="the usable cores")
@@ -33,7 +35,7 @@ def command(
     from kvrelay.cli.bundles import resolve_bundle
     from kvrelay.prompt.prompter import Prompter
 
-    bundle = resolve_bundle(model, backend)
+    bundle = resolve_bundle(model, backend, export.options())
     prompter = Prompter.from_bundle(bundle)
     job = prompter.resolve(request)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Annotated
 
 from kvrelay.cli.decode import LocalPrefillTokens
+from kvrelay.cli.export_flags import ExportFlags
 from kvrelay.cli.gateway_options import KEYS_VARIABLE, GatewayOptions
 from kvrelay.cli.option_groups import with_option_groups
 from kvrelay.cli.server_options import ListenOptions, Model, Port, exit_on_signals, flag, port_flag
@@ -45,6 +46,7 @@ def command(
         int | None, port_flag("worker-metrics-port", "The first of the workers' metrics ports.")
     ] = None,
     engine: EngineOptions,
+    export: ExportFlags,
     local_prefill_tokens: LocalPrefillTokens = HandoffSettings.local_prefill_tokens,
     listen: ListenOptions,
     options: GatewayOptions,
@@ -64,7 +66,6 @@ def command(
     import asyncio
 
     from kvrelay.cli.bundles import resolve_bundle
-
     from kvrelay.cli.supervisor import Child, supervise
     from kvrelay.core.cores import usable_cores
     from kvrelay.rpc.logs import configure_logging
@@ -77,7 +78,7 @@ def command(
     options.settings(listen.unread_seconds)
     _require_ports(host, port, http_port if http else None, listen.health_port, listen.metrics_port)
 
-    bundle = str(resolve_bundle(model, engine.backend).path.resolve())
+    bundle = str(resolve_bundle(model, engine.backend, export.options()).path.resolve())
     threads = engine.threads or max(usable_cores() // (prefill + decode), 1)
     worker_flags = _flags(**vars(replace(engine, threads=threads)), log_level=listen.log_level)
     with ExitStack() as held:
