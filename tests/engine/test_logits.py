@@ -16,8 +16,9 @@ from tests.support.reference import (
     question,
     reference_logits,
 )
+from tests.support.tiny_models import FAMILIES, VISION_FAMILIES
 
-MOST_KL = {"eager": 1e-5, "executorch": 0.01}
+MOST_KL = {"eager": 1e-5, "exported": 1e-5, "executorch": 0.01}
 
 
 def random_ids(count):
@@ -25,7 +26,7 @@ def random_ids(count):
 
 
 @pytest.mark.parametrize("backend", MOST_KL)
-@pytest.mark.parametrize("family", ["llama", "llama2", "llama3", "smolvlm"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_text_logits_match_transformers(model_of, bundle_of, family, backend):
     ids = random_ids(300)
     logits = prompt_logits(Engine.load(bundle_of(family, backend)), Prompt(ids))
@@ -35,7 +36,7 @@ def test_text_logits_match_transformers(model_of, bundle_of, family, backend):
 
 @pytest.mark.parametrize("backend", MOST_KL)
 @pytest.mark.parametrize("images", [1, 2])
-@pytest.mark.parametrize("family", ["smolvlm"])
+@pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_image_logits_match_transformers(model_of, bundle_of, family, images, backend):
     engine = Engine.load(bundle_of(family, backend))
     chat = question("What is this?", *map(noise_image, range(images)))

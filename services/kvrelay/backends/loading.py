@@ -1,6 +1,7 @@
 """Chooses the backend that a bundle was written for."""
 
 from kvrelay.backends.eager import EagerBackend
+from kvrelay.backends.exported import ExportedBackend
 from kvrelay.core.bundle import BackendName, Bundle
 from kvrelay.models.backend import Backend
 
@@ -10,4 +11,6 @@ def load_backend(bundle: Bundle, threads: int) -> Backend:
         from kvrelay.backends.executorch import ExecuTorchBackend
 
         return ExecuTorchBackend(bundle, threads)
+    if bundle.backend is BackendName.EXPORTED:
+        return ExportedBackend(bundle, threads)
     return EagerBackend(bundle, threads)

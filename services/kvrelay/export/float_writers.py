@@ -1,0 +1,91 @@
+"""Stores pieces unquantized, for the eager and the exported backend."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.export import Dim, ExportedProgram
+
+from kvrelay.backends.eager import load_piece
+from kvrelay.backends.exported import Programs
+from kvrelay.core.cache import DType
+from kvrelay.export.checking import check_piece
+from kvrelay.models.pieces import Piece, PieceModule
+
+_TOLERANCES = {DType.FLOAT32: 1e-3, DType.FLOAT16: 0.02, DType.BFLOAT16: 0.05}
+
+
+class _FloatWriter:
+    def __init__(self, dtype: DType) -> None:
+        self.quantization = str(dtype)
+        # Tables are only looked up, so of the two small types they take the more precise.
+        self.table_dtype = torch.float32 if dtype == DType.FLOAT32 else torch.float16
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._tolerance = _TOLERANCES[dtype]
+
+    def _tensors(self, piece: Piece) -> dict[str, Tensor]:
+        return {name: t.to(self._dtype).contiguous() for name, t in piece.tensors().items()}
+
+
+class EagerWriter(_FloatWriter):
+    def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
+        weights = f"{name}.safetensors"
+        save_file(self._tensors(piece), folder / weights)
+        entry = {"kind": piece.kind, "options": piece.options, "weights": weights}
+        check_piece(name, piece, load_piece(folder, entry), self._tolerance)
+        return entry
+
+
+class ExportedWriter(_FloatWriter):
+    """Each shape of piece is exported once, as a program that is given its weights."""
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._programs = Programs()
+
+    def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
+        module = Piece.from_tensors(piece.kind, self._tensors(piece), piece.options).module()
+        tensors = dict(sorted(module.state_dict().items()))
+        program, weights = _program_name(piece), f"{name}.safetensors"
+        if not (folder / program).exists():
+            torch.export.save(_export(module, tensors), folder / program)
+        save_file(tensors, folder / weights)
+        entry = {"program": program, "weights": weights, "arguments": list(tensors)}
+        check_piece(name, piece, self._programs.piece(folder, entry), self._tolerance)
+        return entry
+
+
+def _program_name(piece: Piece) -> str:
+    shapes = {name: tuple(tensor.shape) for name, tensor in piece.tensors().items()}
+    identity = json.dumps([piece.options, shapes], sort_keys=True)
+    return f"{piece.kind}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.pt2"
+
+
+def _export(module: PieceModule, tensors: dict[str, Tensor]) -> ExportedProgram:
+    def run(weights: list[Tensor], rows: list[Tensor]) -> tuple[Tensor, ...]:
+        named = dict(zip(tensors, weights, strict=True))
+        return torch.func.functional_call(module, named, tuple(rows))
+
+    rows = [torch.ones(3, width) for width in module.input_widths]
+    shapes = [None] * len(tensors), [{0: Dim("rows", min=1)}] * len(rows)
+    program = torch.export.export(
+        _Function(run), ([*tensors.values()], rows), dynamic_shapes=shapes
+    )
+    program.example_inputs = None  # or the first piece's weights would be saved with it
+    return program
+
+
+class _Function(torch.nn.Module):
+    """Hides the piece's module from export, which would store the parameters that it found."""
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, weights: list[Tensor], rows: list[Tensor]) -> tuple[Tensor, ...]:
+        return self._function(weights, rows)
