@@ -41,23 +41,19 @@ class Checkpoint(ABC):
         bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self.names() else None
         return Affine(self.tensor(f"{name}.weight", *shape), bias)
 
-    def prefix(self, ending: str, *candidates: str) -> str:
-        """The first candidate under which `ending` is found. Releases of transformers differ."""
-        for candidate in candidates:
-            if candidate + ending in self.names():
-                return candidate
-        raise ModelError(f"the checkpoint has no tensor named {candidates[0]}{ending}")
+    def prefix(self, ending: str) -> str:
+        """What comes before `ending` in a name. Releases of transformers differ in it."""
+        for name in self.names():
+            if f".{name}".endswith(f".{ending}"):
+                return name.removesuffix(ending)
+        raise ModelError(f"the checkpoint has no tensor whose name ends in {ending}")
 
 
 class SafetensorsCheckpoint(Checkpoint):
     """A Hugging Face folder, with one weights file or an index of shards."""
 
     def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        shards = (
-            read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
-        )
-        self.files = [folder / shard for shard in sorted(set(shards))]
+        self.files = [folder / shard for shard in _shard_names(folder)]
         self._homes: dict[str, Path] = {}
         for path in self.files:
             try:
@@ -73,6 +69,16 @@ class SafetensorsCheckpoint(Checkpoint):
         # Mapped anew for each tensor, so that pages already read do not stay resident.
         with safe_open(self._homes[name], "pt") as file:
             return file.get_tensor(name)
+
+
+def _shard_names(folder: Path) -> list[str]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return ["model.safetensors"]
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ModelError(f"{index} has no weight_map")
+    return sorted(set(map(str, shards.values())))
 
 
 def read_json(path: Path) -> dict[str, Any]:

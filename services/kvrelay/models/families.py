@@ -1,10 +1,10 @@
 """The supported model families."""
 
 from kvrelay.core.errors import ModelError, shorten
-from kvrelay.models import llama, smolvlm
+from kvrelay.models import llama, llava, mllama, smolvlm
 from kvrelay.models.family import Family
 
-FAMILIES = (llama.FAMILY, smolvlm.FAMILY)
+FAMILIES = (llama.FAMILY, smolvlm.FAMILY, llava.FAMILY, mllama.FAMILY)
 
 
 def family_named(name: str) -> Family:

@@ -91,12 +91,13 @@ class Encoder:
         self._project = backend.piece(f"{name}.in")
         self._layers = [backend.piece(f"{name}.{index}") for index in range(layers)]
 
-    def layers(self, x: Tensor) -> Iterator[Tensor]:
-        """Yield the stream after each layer."""
+    def layers(self, x: Tensor, padding: int = 0) -> Iterator[Tensor]:
+        """Yield the stream after each layer. The last `padding` rows do not see one another."""
         slabs = range(blocks_for(len(x)))
         storage = np.empty((len(slabs), 2, x.shape[1], BLOCK_SIZE), np.float16)
-        run = Run(slabs, 0, len(x), visible=len(x))
-        attention = Attention(self._heads, storage, [run], self._parallel_for)
+        real = len(x) - padding
+        runs = [Run(slabs, 0, real, visible=len(x)), Run(slabs, real, padding, visible=real)]
+        attention = Attention(self._heads, storage, runs, self._parallel_for)
         qkv = self._project(x)
         for finish in self._layers:
             attention.store(qkv[0])
