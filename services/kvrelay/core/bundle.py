@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,10 @@ class FileRecord:
 
 @dataclass(frozen=True)
 class Bundle:
-    """`pieces` maps each piece's name to the entry that its backend needs to load it."""
+    """`pieces` maps each piece's name to the entry that its backend needs to load it.
+
+    `export_flags` are those that `kvrelay export` needs to write the bundle again.
+    """
 
     path: Path
     model: str
@@ -46,6 +49,7 @@ class Bundle:
     fingerprint: Fingerprint
     pieces: dict[str, dict[str, Any]]
     files: dict[str, FileRecord]
+    export_flags: list[str] = field(default_factory=list)
 
     @property
     def backend(self) -> BackendName:
@@ -68,6 +72,7 @@ class Bundle:
                 Fingerprint(**manifest["fingerprint"]),
                 manifest["pieces"],
                 {name: FileRecord(**record) for name, record in manifest["files"].items()},
+                manifest.get("export_flags", []),
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise BundleError(
@@ -98,7 +103,7 @@ class Bundle:
 
     def _damaged(self, cause: str) -> BundleError:
         command = ["kvrelay", "export", self.model, "--out", str(self.path)]
-        command += ["--backend", self.fingerprint.backend]
+        command += ["--backend", self.fingerprint.backend, *self.export_flags]
         return BundleError(
             f"the bundle {self.path} is damaged: {cause}; "
             f"write it again with: {shlex.join(command)}"

@@ -37,6 +37,7 @@ def export_bundle(
     """
     out = out.resolve()
     options = options or ExportOptions()
+    options.check()
     with lock_for(out):
         if not (keep_existing and is_bundle(out)):
             source = open_source(model, options)
@@ -61,11 +62,13 @@ def _write(
     fingerprint = Fingerprint(
         weights=_digest([json.dumps(asdict(source.config), sort_keys=True), *weights]),
         quantization=f"{writer.quantization}:v{RECIPE_VERSION}",
-        backend=options.backend.value,
+        backend=str(options.backend),
         tokenizer=_digest(r.sha256 for n, r in files.items() if n.startswith(f"{PROMPT_FOLDER}/")),
         kv_layout=source.config.text.kv_layout,
     )
-    Bundle(folder, model, source.config, fingerprint, pieces, files).write_manifest()
+    Bundle(
+        folder, model, source.config, fingerprint, pieces, files, options.flags()
+    ).write_manifest()
 
 
 def _write_parts(
@@ -88,7 +91,9 @@ def _write_parts(
 
 def _expected_pieces(config: ModelConfig) -> int:
     text = config.text.layers + 4 * len(config.text.cross_layers) + 2
-    return text + (config.vision.layers + 3 if config.vision else 0)
+    if config.vision is None:
+        return text
+    return text + config.vision.layers + config.vision.options.get("global_layers", 0) + 3
 
 
 def _digest(parts: Iterable[str]) -> str:
