@@ -1,10 +1,16 @@
 import asyncio
+import weakref
 
+import grpc
 import pytest
 
 from kvrelay import client
 from kvrelay.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from kvrelay.core.limits import MAX_REQUEST_BYTES
 from kvrelay.rpc.settings import ServerSettings
+from kvrelay.rpc.transport import open_channel
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.scripted_worker import Cue
 
 
@@ -78,3 +84,41 @@ async def test_a_drain_refuses_new_requests_and_waits_a_while_for_open_ones(benc
         with pytest.raises(UnavailableError, match="shutting down"):
             await asking
     await draining
+
+
+async def test_a_request_holds_its_place_while_it_arrives_and_the_next_is_not_read(bench):
+    await bench.start(max_requests=1)
+    async with open_channel(bench.server.address) as channel:
+        generate = channel.stream_stream("/kvrelay.v1.InferenceService/Generate")
+        first = generate()
+        await bench.until(lambda: bench.metric("active_requests"))
+
+        assert await generate().code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        await first.done_writing()
+        assert await first.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+async def test_a_message_past_the_size_limit_is_refused(bench, caplog):
+    await bench.start()
+    with pytest.raises(client.InvalidRequestError, match="too large"):
+        await bench.client.generate("Hi", images=bytes(MAX_REQUEST_BYTES + 1))
+
+    await bench.until_idle()
+    assert "Traceback" not in caplog.text
+
+
+async def test_the_prompt_of_a_client_that_never_reads_is_let_go(bench, monkeypatch):
+    await bench.start(plan={"server": ServerSettings(unread_seconds=1)})
+    resolve, requests = bench.prompter.resolve, []
+    monkeypatch.setattr(
+        bench.prompter, "resolve", lambda r: requests.append(weakref.ref(r)) or resolve(r)
+    )
+    window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 64)]
+    options = [*window, ("grpc.enable_http_proxy", 0)]
+
+    async with grpc.aio.insecure_channel(bench.server.address, options) as channel:
+        call = InferenceServiceStub(channel).Generate(pb.GenerateRequest(text="Hi"))
+        await bench.until(lambda: bench.metric("requests_total", outcome="aborted"))
+        await bench.until(lambda: requests[0]() is None)
+
+        assert not call.done()

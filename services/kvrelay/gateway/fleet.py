@@ -11,6 +11,8 @@ from kvrelay.v1 import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
+_POLL_SECONDS = 1.0
+
 
 class Pool:
     """The workers of one role. `connect` makes the worker for an address."""
@@ -92,9 +94,10 @@ class Fleet:
 
     async def poll(self) -> None:
         """Ask every worker for its status now, without waiting long for a frozen one."""
-        workers = self.prefill.workers + self.decode.workers
+        polls = (worker.poll() for worker in self.prefill.workers + self.decode.workers)
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*(worker.poll() for worker in workers)), 1.0)
+            # The poll of a worker that leaves meanwhile is cancelled, and the caller must not be.
+            await asyncio.wait_for(asyncio.gather(*polls, return_exceptions=True), _POLL_SECONDS)
 
     def describe(self) -> list[pb.WorkerInfo]:
         return self.prefill.describe() + self.decode.describe()

@@ -6,9 +6,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from typing import TypeVar
 
-from kvrelay.core.errors import UnavailableError
+from kvrelay.core.errors import OverloadedError, UnavailableError
 from kvrelay.core.limits import MAX_REQUEST_BYTES
 from kvrelay.core.request import Chat, Image, Request
 from kvrelay.gateway.admission import Admission
@@ -23,6 +24,7 @@ from kvrelay.rpc.logs import request_id, request_scope
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Input = Chat | str | tuple[int, ...]
 
 # Up to this size, tokenizing costs less than the switch to a thread and back.
 _INLINE_BYTES = 2048
@@ -41,16 +43,28 @@ class Gateway:
         self._calls = calls
         self._admission = Admission(self.settings.max_requests, self.settings.max_held_bytes)
         # Not the loop's own pool: large prompts must not hold up DNS, nor take every core.
-        self._threads = ThreadPoolExecutor(2, "prompt")
+        self._prompt_threads = ThreadPoolExecutor(2, "prompt")
+        # Checking a constraint can take seconds, which other requests should not wait for.
+        self._grammar_threads = ThreadPoolExecutor(2, "grammar")
         self.metrics.active.set_function(lambda: self._admission.active)
 
     @property
     def ready(self) -> bool:
         return not self._calls.draining and bool(self.fleet.decode.ready())
 
-    async def tokenize(self, input: Chat | str | tuple[int, ...]) -> tuple[int, ...]:
+    @contextmanager
+    def receiving(self) -> Iterator[None]:
+        """Hold a place while a request's bytes arrive, so that an overload reads none of them."""
+        try:
+            with self._admission.place(0):
+                yield
+        except OverloadedError:
+            self.metrics.requests.labels("resource_exhausted").inc()
+            raise
+
+    async def tokenize(self, input: Input) -> tuple[int, ...]:
         with self._admission.place(_size(input)):
-            prompt = await self._run(lambda: self.prompter.prompt(input), _is_light(input))
+            prompt = await _run(self._threads_for(input), partial(self.prompter.prompt, input))
         return prompt.token_ids
 
     @asynccontextmanager
@@ -79,18 +93,16 @@ class Gateway:
             yield answer
 
     async def _prepare(self, request: Request, ticket: Ticket) -> tuple[Answer, Failover]:
-        light = _is_light(request.input) and request.constraint is None
-        job = await self._run(lambda: self.prompter.resolve(request), light)
+        threads = self._grammar_threads if request.constraint else self._threads_for(request.input)
+        job = await _run(threads, partial(self.prompter.resolve, request))
         self._dispatch.quarantine.check(job)
         tokenizer = self.prompter.tokenizer
         tokens = Failover(job, ticket, self._dispatch)
         text = self.prompter.text_stream(request)
         return Answer(job, ticket, tokens, text, tokenizer.token_bytes, self.metrics), tokens
 
-    async def _run(self, work: Callable[[], T], light: bool) -> T:
-        if light:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    def _threads_for(self, input: Input) -> ThreadPoolExecutor | None:
+        return None if _is_light(input) else self._prompt_threads
 
     async def _guard(self, answer: Answer, tokens: Failover, held: ExitStack) -> None:
         """Take back what an answer holds when its reader stalls or a drain runs out of time."""
@@ -118,19 +130,25 @@ class Gateway:
             self.metrics.requests.labels(outcome).inc()
 
 
-def _parts(input: Chat | str | tuple[int, ...]) -> list[str | Image | tuple[int, ...]]:
+async def _run(threads: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
+    if threads is None:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+
+def _parts(input: Input) -> list[str | Image | tuple[int, ...]]:
     if isinstance(input, Chat):
         return [part for message in input.messages for part in message.parts]
     return [input]
 
 
-def _size(input: Chat | str | tuple[int, ...]) -> int:
+def _size(input: Input) -> int:
     """Capped, so that a request too large on its own is refused as invalid and not as overload."""
     size = sum(len(part.data if isinstance(part, Image) else part) for part in _parts(input))
     return min(size, MAX_REQUEST_BYTES)
 
 
-def _is_light(input: Chat | str | tuple[int, ...]) -> bool:
+def _is_light(input: Input) -> bool:
     parts = _parts(input)
     plain = len(parts) <= 16 and not any(isinstance(part, Image) for part in parts)
     return plain and _size(input) <= _INLINE_BYTES

@@ -52,8 +52,10 @@ async def find_cached(
         keys = prompt_keys(prompt, config)
     if not keys:
         return {}
-    counts = await asyncio.gather(*(worker.cached_positions(keys) for worker in workers))
-    return dict(zip(workers, counts, strict=True))
+    # A worker that leaves the fleet meanwhile has its channel closed, which cancels its lookup.
+    lookups = (worker.cached_positions(keys) for worker in workers)
+    counts = await asyncio.gather(*lookups, return_exceptions=True)
+    return {w: count for w, count in zip(workers, counts, strict=True) if isinstance(count, int)}
 
 
 def choose(

@@ -1,5 +1,7 @@
 """The public gRPC service, on the gateway's request path."""
 
+import asyncio
+import traceback
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import TypeVar
@@ -8,10 +10,11 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, KvrelayError
 from kvrelay.gateway.events import Delta, PositionLogprobs, Summary
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.rpc.calls import Calls, Context
+from kvrelay.rpc.calls import Calls, Context, Send
+from kvrelay.rpc.errors import DeadlineError
 from kvrelay.rpc.public_messages import (
     finish_reason_to_proto,
     input_from_proto,
@@ -20,6 +23,7 @@ from kvrelay.rpc.public_messages import (
 from kvrelay.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
+_UPLOAD_SECONDS = 120
 
 M = TypeVar("M", bound=Message)
 
@@ -31,11 +35,12 @@ class InferenceServicer:
         self._model_info = _describe_model(gateway)
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """Unlike the generated function, this leaves the parsing to the methods.
+        """Register the methods as taking streams, which on the wire is all the same.
 
-        gRPC would report a malformed request as a fault of the server, with no cause.
+        They then read their request themselves. gRPC would read it even in an overload, and report
+        a malformed one as a fault of the server.
         """
-        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         handlers: dict[str, grpc.RpcMethodHandler[bytes, Message]] = {
             method.name: (stream if method.server_streaming else unary)(
                 getattr(self, method.name), response_serializer=_serialize
@@ -45,34 +50,55 @@ class InferenceServicer:
         generic = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
         server.add_generic_rpc_handlers([generic])
 
-    async def Generate(self, data: bytes, context: Context) -> None:
+    async def Generate(self, _: object, context: Context) -> None:
         async with self._calls.stream(context) as send:
-            request = request_from_proto(_parse(pb.GenerateRequest, data))
-            async with self._gateway.generate(request, context.time_remaining()) as answer:
-                async for event in answer:
-                    await send(_delta(event) if isinstance(event, Delta) else _summary(event))
+            try:
+                await self._answer(context, send)
+            except (KvrelayError, asyncio.CancelledError) as error:
+                # The status waits for as long as the client does not read. The images must not.
+                _release_frames(error)
+                raise
 
-    async def Tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
+    async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._calls.unary(context):
-            input = input_from_proto(_parse(pb.TokenizeRequest, data))
+            input = input_from_proto(await self._read(pb.TokenizeRequest, context))
             return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(input))
 
-    async def GetModelInfo(self, _: bytes, context: Context) -> pb.GetModelInfoResponse:
+    async def GetModelInfo(self, _: object, context: Context) -> pb.GetModelInfoResponse:
         return self._model_info
 
-    async def GetClusterStatus(self, _: bytes, context: Context) -> pb.GetClusterStatusResponse:
+    async def GetClusterStatus(self, _: object, context: Context) -> pb.GetClusterStatusResponse:
         async with self._calls.unary(context):
             await self._gateway.fleet.poll()
             return pb.GetClusterStatusResponse(workers=self._gateway.fleet.describe())
 
+    async def _answer(self, context: Context, send: Send) -> None:
+        request = request_from_proto(await self._read(pb.GenerateRequest, context))
+        async with self._gateway.generate(request, context.time_remaining()) as answer:
+            async for event in answer:
+                await send(_delta(event) if isinstance(event, Delta) else _summary(event))
 
-def _parse(kind: type[M], data: bytes) -> M:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise InvalidRequestError(
-            f"the request is not a well-formed {kind.__name__}, or holds text that is not UTF-8"
-        ) from None
+    async def _read(self, kind: type[M], context: Context) -> M:
+        try:
+            with self._gateway.receiving():
+                async with asyncio.timeout(_UPLOAD_SECONDS):
+                    data = await context.read()
+            if not isinstance(data, bytes):
+                raise InvalidRequestError("the call ended without a request")
+            return kind.FromString(data)
+        except TimeoutError:
+            raise DeadlineError(f"the request took over {_UPLOAD_SECONDS} s to arrive") from None
+        except DecodeError:
+            raise InvalidRequestError(
+                f"the request is not a well-formed {kind.__name__}, or holds text that is not UTF-8"
+            ) from None
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Drop the local variables that the tracebacks of `error` and its causes keep alive."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _serialize(message: Message) -> bytes:

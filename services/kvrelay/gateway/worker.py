@@ -109,7 +109,7 @@ class Worker:
             return (
                 await self._stub.LookupPrefix(request, timeout=_LOOKUP_SECONDS)
             ).cached_positions
-        except (grpc.aio.AioRpcError, grpc.aio.UsageError):
+        except grpc.aio.AioRpcError:
             return 0
 
     async def poll(self) -> None:
