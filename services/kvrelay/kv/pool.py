@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,8 @@ class KVPool:
         # Anonymous pages cost nothing until they are written.
         size = blocks * BLOCK_SIZE * config.kv_bytes_per_position
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
+            memory.madvise(mmap.MADV_HUGEPAGE)
         self.data = np.frombuffer(memory, np.float16).reshape(blocks, config.layers, 2, -1)
 
     def slabs(self, blocks: Sequence[int]) -> list[int]:

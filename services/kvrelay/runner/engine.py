@@ -1,7 +1,7 @@
 """The engine that every runner and worker drives: schedule, run, finish."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ from kvrelay.models.backend import Backend
 from kvrelay.models.cross_attention import cross_blocks, tile_slots
 from kvrelay.models.decoder import Decoder, Segment
 from kvrelay.prompt.prompter import Prompter
+from kvrelay.runner.huge_pages import collapse_resident_memory
 from kvrelay.runner.image_prefiller import ImagePrefiller
 from kvrelay.runner.job_checks import check_job
 from kvrelay.runner.scheduler import Plan, Scheduler
@@ -62,13 +63,19 @@ class Engine:
         self.tokens = TokenGenerator(self.decoder, self.prompter.grammars, config.text.context)
 
     @classmethod
-    def load(cls, bundle: Bundle, settings: EngineSettings | None = None) -> "Engine":
-        """Verify the bundle, load it on its own backend and warm it up."""
+    def load(
+        cls,
+        bundle: Bundle,
+        settings: EngineSettings | None = None,
+        backend: Callable[[Bundle, int], Backend] = load_backend,
+    ) -> "Engine":
+        """Verify the bundle, load it (by default on its own backend) and warm it up."""
         settings = settings or EngineSettings()
         _pool_blocks(bundle.config, settings)  # refuse a small pool before the slow part
         bundle.verify()
-        engine = cls(bundle, load_backend(bundle, settings.threads or usable_cores()), settings)
+        engine = cls(bundle, backend(bundle, settings.threads or usable_cores()), settings)
         engine.decoder.logits(engine.decoder.forward([Segment([0, 0], start=0, blocks=[0])]))
+        collapse_resident_memory()
         return engine
 
     def sequence(self, job: Job, age: float = 0.0) -> Sequence:
