@@ -9,7 +9,10 @@ import typer
 
 from kvrelay.cli.export_flags import ExportFlags
 from kvrelay.cli.option_groups import with_option_groups
-from kvrelay.core.bundle import BackendName
+from kvrelay.cli.server_options import Backend
+from kvrelay.core.bundle import Bundle, is_bundle
+from kvrelay.core.cache import ExportOptions
+from kvrelay.core.errors import ModelError
 
 
 @with_option_groups
@@ -17,14 +20,17 @@ def command(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a folder or a Meta .pth.")
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The bundle's folder.")],
     flags: ExportFlags,
-    backend: Annotated[
-        BackendName, typer.Option(help="What will run it.")
-    ] = BackendName.EXECUTORCH,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The bundle's folder.", show_default="in the cache"),
+    ] = None,
+    backend: Backend = None,
     keep_existing: Annotated[bool, typer.Option("--keep-existing", hidden=True)] = False,
 ) -> None:
     """Write a bundle: a folder with all that serving needs, which can be copied to other machines.
+
+    Without --out it goes to the cache, where the other commands find it under MODEL's name.
 
     \b
     Examples:
@@ -32,9 +38,21 @@ def command(
       kvrelay serve smollm2
       kvrelay export consolidated.00.pth --params params.json --out llama
     """
+    from kvrelay.export.resolving import resolve_bundle
+
     options = flags.options(backend)
     options.check()
+    if out is None:
+        bundle = resolve_bundle(model, backend, options)
+    elif is_bundle(Path(model)):
+        raise ModelError(f"{model} is a bundle already; copy the folder, or export its source")
+    else:
+        bundle = _export(model, out, options, keep_existing)
+    size = sum(record.size for record in bundle.files.values()) / 1e6
+    print(f"{bundle.path}: {size:.0f} MB, fingerprint {bundle.fingerprint.digest}")
 
+
+def _export(model: str, out: Path, options: ExportOptions, keep_existing: bool) -> Bundle:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -50,14 +68,12 @@ def command(
 
     def show(piece: str, done: int, total: int) -> None:
         if done == 0:
-            console.print(f"Exporting {model} for the {backend} backend")
+            console.print(f"Exporting {model} for the {options.backend} backend")
             bar.start()
         bar.update(task, description=f"{piece:16}", completed=done, total=total)
 
     try:
-        bundle = export_bundle(model, out, options, keep_existing=keep_existing, progress=show)
+        return export_bundle(model, out, options, keep_existing=keep_existing, progress=show)
     finally:
         if bar.live.is_started:
             bar.stop()
-    size = sum(record.size for record in bundle.files.values()) / 1e6
-    print(f"{bundle.path}: {size:.0f} MB, fingerprint {bundle.fingerprint.digest}")
