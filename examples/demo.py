@@ -15,7 +15,7 @@ import PIL.ImageDraw
 
 from kvrelay.client import Client, ClientError, Image, Stats, Worker
 
-QUESTION = "What is in this picture?"
+QUESTION = "Describe this picture in one sentence."
 
 
 def main() -> None:

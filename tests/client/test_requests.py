@@ -95,6 +95,8 @@ def test_a_misspelt_option_is_not_ignored():
     ("settings", "named"),
     [
         ({"target": "http://127.0.0.1:1"}, "HOST:PORT"),
+        ({"target": "127.0.0.1:99999"}, "HOST:PORT"),
+        ({"target": "50051"}, "HOST:PORT"),
         ({"api_key": "secret\n"}, "API key"),
         ({"ca_cert": "no-such.pem"}, "no-such.pem"),
         ({"ca_cert": __file__}, "no PEM"),

@@ -18,7 +18,7 @@ from kvrelay.gateway.http.chat import ChatBody
 from kvrelay.gateway.http.completions import CompletionBody
 from kvrelay.gateway.http.data_urls import decode_data_url
 
-# Its base64 has both of the special characters, ends in padding, and spans several blocks.
+# Its base64 has both of the special characters, and ends in padding.
 FILE = bytes(range(256)) * 1000 + b"abc"
 ENCODED = base64.b64encode(FILE).decode()
 HELLO = [{"role": "user", "content": "hi"}]
@@ -48,13 +48,23 @@ URLS = {
     "no padding": f"data:image/png;base64,{ENCODED.rstrip('=')}",
     "URL-safe": f"data:text/plain;base64,{base64.urlsafe_b64encode(FILE).decode()}",
     "escaped": f"data:image/png;base64,{urllib.parse.quote(ENCODED, safe='')}",
-    "all escaped": "data:;base64," + "".join(f"%{ord(each):02x}" for each in ENCODED),
+    "escaped in lower case": "data:;base64," + ENCODED.replace("/", "%2f") + "%0d%0a",
 }
 
 
 @pytest.mark.parametrize("form", URLS)
 def test_data_urls_as_people_write_them(form):
     assert decode_data_url(URLS[form], "image 1") == FILE
+
+
+def test_the_image_limit_counts_decoded_bytes():
+    def url(size):
+        return "data:;base64," + base64.encodebytes(bytes(size)).decode()
+
+    assert len(decode_data_url(url(limits.MAX_IMAGE_BYTES), "image 1")) == limits.MAX_IMAGE_BYTES
+    for too_long in (url(limits.MAX_IMAGE_BYTES + 1), "A" * 3 * limits.MAX_IMAGE_BYTES):
+        with pytest.raises(InvalidRequestError, match=f"image 1 .* {limits.MAX_IMAGE_BYTES}"):
+            decode_data_url(too_long, "image 1")
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant"])
@@ -173,6 +183,9 @@ TOO_MANY = {
     "messages": lambda: json.dumps({"messages": HELLO * limits.MAX_MESSAGES * 10}),
     "parts": lambda: json.dumps(saying(*[{}] * limits.MAX_PARTS * 10)),
     "entries": lambda: json.dumps({"messages": HELLO, "stop": [0] * 100_000}),
+    "logit_bias": lambda: json.dumps(
+        {"messages": HELLO, "logit_bias": dict.fromkeys(range(limits.MAX_LOGIT_BIASES * 10), 1)}
+    ),
     "JSON values": lambda: '{"messages": [' + "{}," * limits.MAX_HTTP_JSON_VALUES * 5 + "{}]}",
 }
 

@@ -8,6 +8,7 @@ import httpx
 import openai
 import pytest
 
+from kvrelay.client import Client, UnavailableError
 from kvrelay.core import limits
 from tests.support.certificates import Authority
 from tests.support.cluster import PATIENCE, PATIENT, wait_until
@@ -50,6 +51,12 @@ def test_a_wrong_route_lists_the_right_ones(cluster, path, status):
     response = fetch(cluster.gateway, "GET", path)
     assert response.status_code == status
     assert "/v1/chat/completions" in response.json()["error"]["message"]
+
+
+def test_a_grpc_client_on_the_http_port_is_told_so(cluster):
+    client = Client(f"127.0.0.1:{cluster.gateway.http_port}")
+    with client, pytest.raises(UnavailableError, match="gRPC port"):
+        client.status()
 
 
 def test_the_request_id_is_returned_and_logged(cluster):

@@ -23,7 +23,10 @@ class Connection:
     timeout: float | None
 
     def __post_init__(self) -> None:
-        if not self.target or self.target.startswith(("http://", "https://")):
+        # gRPC would take a bare number for a host, and wrap a port that is too large.
+        host, _, port = self.target.rpartition(":")
+        bad_port = port.isdecimal() and not (host and len(port) <= 5 and 0 < int(port) < 65536)
+        if bad_port or not self.target or self.target.startswith(("http://", "https://")):
             raise InvalidRequestError(
                 f"the target is the gateway's gRPC port as HOST:PORT, not {self.target!r:.100}"
             )

@@ -67,6 +67,8 @@ def _why_unreachable(details: str) -> str:
     words = details.lower()
     if "refused" in words:
         return "nothing listens there; start a server with `kvrelay serve`"
+    if "http1.x" in words:
+        return "that is an HTTP port; use the gateway's gRPC port"
     if "resol" in words:
         return "the host name does not resolve"
     if any(sign in words for sign in ("ssl", "tls", "certificate", "hostname verification")):

@@ -109,7 +109,9 @@ class Conversation:
             try:
                 with AnswerPrinter() as printer:
                     for delta in stream:
-                        printer.text(delta.text)
+                        # Some templates leave the space after "Assistant:" to the model.
+                        first = stream.text == delta.text
+                        printer.text(delta.text.lstrip(" ") if first else delta.text)
             except KeyboardInterrupt:
                 _say("Stopped.")
             else:

@@ -15,6 +15,7 @@ from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields
 from kvrelay.gateway.http.options import Options
 from kvrelay.gateway.http.replies import Json, json_logprob
+from kvrelay.prompt.checks import check_limit
 
 
 def _wrap_url(value: Any) -> Any:
@@ -64,10 +65,8 @@ def _count_first(messages: Any) -> Any:
     if isinstance(messages, list):
         contents = (each.get("content") for each in messages if isinstance(each, dict))
         parts = sum(len(content) for content in contents if isinstance(content, list))
-        if len(messages) > limits.MAX_MESSAGES:
-            raise ValueError(f"{len(messages)} messages, and the limit is {limits.MAX_MESSAGES}")
-        if parts > limits.MAX_PARTS:
-            raise ValueError(f"{parts} parts, and the limit is {limits.MAX_PARTS}")
+        check_limit("the conversation", len(messages), "messages", limits.MAX_MESSAGES)
+        check_limit("the conversation", parts, "parts", limits.MAX_PARTS)
     return messages
 
 

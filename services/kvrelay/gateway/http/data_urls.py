@@ -1,14 +1,14 @@
 """Images arrive inside the request, as data URLs. The server never fetches one."""
 
 import binascii
-from urllib.parse import unquote_to_bytes
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n\f"
-_ESCAPE_BLOCK = 1 << 16
+# Base64 adds a third, and line breaks and escapes a little more.
+_MAX_URL_CHARACTERS = 2 * limits.MAX_IMAGE_BYTES
 
 
 def decode_data_url(url: str, name: str) -> bytes:
@@ -16,6 +16,8 @@ def decode_data_url(url: str, name: str) -> bytes:
 
     The base64 may be wrapped, unpadded, URL-safe or percent-escaped.
     """
+    if len(url) > _MAX_URL_CHARACTERS:
+        raise InvalidRequestError(f"{name} is over the limit of {limits.MAX_IMAGE_BYTES} bytes")
     header, comma, payload = url.lstrip().partition(",")
     if not comma or header[:5].lower() != "data:":
         raise InvalidRequestError(
@@ -34,12 +36,10 @@ def decode_data_url(url: str, name: str) -> bytes:
 
 
 def _unescape(payload: str) -> bytes:
-    """Undo percent escapes a block at a time, since urllib makes an object of each one."""
-    blocks, start = [], 0
-    while start < len(payload):
-        end = start + _ESCAPE_BLOCK
-        if (cut_escape := payload.find("%", end - 2, end)) >= 0:
-            end = cut_escape
-        blocks.append(unquote_to_bytes(payload[start:end]))
-        start = end
-    return b"".join(blocks)
+    """Undo the escapes that quoting gives base64. urllib would take seconds over millions."""
+    encoded = payload.encode()
+    if b"%" in encoded:
+        for byte in b"+/=" + _WHITESPACE:
+            for escape in {b"%%%02x" % byte, b"%%%02X" % byte}:
+                encoded = encoded.replace(escape, bytes([byte]))
+    return encoded

@@ -77,6 +77,8 @@ def _explain(fault: Mapping[str, Any]) -> BadFieldError:
         case "too_long":
             count, limit = len(fault["input"]), fault["ctx"]["max_length"]
             return BadFieldError(path, f"{path} has {count} entries; the limit is {limit}")
+        case "value_error":
+            return BadFieldError(path, str(fault["ctx"]["error"]))
         case "model_type":
             return BadFieldError(path, f"{path} must be an object")
     value = fault["input"]

@@ -83,7 +83,7 @@ class Options(Fields):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[str, Any] = Field(default_factory=dict)
+    logit_bias: dict[str, Any] = Field(default_factory=dict, max_length=limits.MAX_LOGIT_BIASES)
     response_format: ResponseFormat = ResponseFormat()
     regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
     choices: list[str] | None = Field(
