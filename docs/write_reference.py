@@ -1,0 +1,150 @@
+"""Writes reference.md from the real command line and limits. Run it with `make reference`."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import typer.main
+from typer.core import TyperCommand
+
+from kvrelay.cli.main import app
+from kvrelay.core import limits
+
+PAGE = Path(__file__).with_name("reference.md")
+
+Row = tuple[str, ...]
+
+INTRODUCTION = """\
+# Reference
+
+Every command, flag, variable and size limit. `make reference` writes this page from the code.
+
+Answers go to standard output, and progress and logs to standard error. The exit status is 0 for
+success, 1 for a failure, which one line explains, and 2 for a command line that cannot be parsed.
+A flag overrides its variable."""
+
+VARIABLES = {
+    "KVRELAY_API_KEYS": "The keys that a gateway accepts, separated by commas.",
+    "KVRELAY_CACHE": "Where exported bundles are kept. Default: `kvrelay` in `$XDG_CACHE_HOME` or "
+    "`~/.cache`.",
+}
+
+LIMITS = {
+    "max_request_bytes": "One gRPC message or HTTP body. Base64 makes an image a third larger.",
+    "max_image_bytes": "One image file.",
+    "max_image_pixels": "One image's width times its height, as its header gives them.",
+    "max_image_side": "One image's width or height.",
+    "max_images": "Images in a prompt.",
+    "max_prompt_characters": "All the text of a prompt. Its tokens must also fit the context.",
+    "max_messages": "Messages in a conversation.",
+    "max_parts": "Text and image parts in a conversation.",
+    "max_stop_strings": "Stop strings in a request.",
+    "max_stop_characters": "One stop string.",
+    "max_logit_biases": "Entries in `logit_bias`.",
+    "max_top_logprobs": "Alternatives reported for each token.",
+    "max_constraint_characters": "A schema, a regex, or all the choices together.",
+    "max_schema_depth": "Nested JSON objects and arrays in a schema.",
+    "max_salt_characters": "`cache_salt`.",
+    "max_http_answers": "`n` times the number of prompts in one HTTP request.",
+    "max_http_json_values": "Values in an HTTP body, counted as its commas and opening brackets.",
+}
+
+
+def render() -> str:
+    commands = typer.main.get_command(app).commands
+    users: dict[Row, list[str]] = defaultdict(list)
+    for name, command in commands.items():
+        for parameter in command.params:
+            if not parameter.hidden:
+                users[_row(parameter)].append(name)
+    # Flags that the same commands take make one table.
+    tables: dict[Row, list[Row]] = defaultdict(list)
+    for row, names in users.items():
+        tables[tuple(names)].append(row)
+
+    blocks = [INTRODUCTION, "## Commands"]
+    for name, command in commands.items():
+        blocks += _command(name, command, tables)
+    blocks.append("## Shared flags")
+    for names, rows in tables.items():
+        if len(names) > 1:
+            blocks += [f"### {', '.join(names)}", _flag_table(rows)]
+    blocks += ["## Other variables", _table(("Variable", "Meaning"), _quoted(VARIABLES.items()))]
+    sizes = [(name, f"{value:,}", LIMITS[name]) for name, value in limits.by_name().items()]
+    blocks += [
+        "## Limits",
+        "A request past one of these is refused. `GetModelInfo` reports them under the same names.",
+        _table(("Limit", "Value", "Applies to"), _quoted(sizes)),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _command(name: str, command: Any, tables: dict[Row, list[Row]]) -> Iterator[str]:
+    arguments = [_name(each) for each in command.params if each.param_type_name == "argument"]
+    description, _, examples = inspect.cleandoc(command.help).partition("\b\nExamples:\n")
+    yield " ".join(["### kvrelay", name, *arguments])
+    yield description.strip()
+    if examples:
+        yield "```sh\n" + inspect.cleandoc("\n" + examples) + "\n```"
+    if (name,) in tables:
+        yield _flag_table(tables[name,])
+    shared = [
+        f"[{', '.join(_first_words(rows))}](#{'-'.join(names)})"
+        for names, rows in tables.items()
+        if name in names and len(names) > 1
+    ]
+    if shared:
+        yield f"Shared with other commands: {'; '.join(shared)}."
+
+
+def _first_words(rows: list[Row]) -> list[str]:
+    names = [f"`{row[0].strip('`').split()[0].rstrip(',')}`" for row in rows]
+    return names if len(names) <= 3 else [*names[:2], f"and {len(names) - 2} more"]
+
+
+def _row(parameter: Any) -> Row:
+    variable = f"`{parameter.envvar}`" if parameter.envvar else ""
+    return f"`{_name(parameter)}`", parameter.help or "", _default(parameter), variable
+
+
+def _name(parameter: Any) -> str:
+    if parameter.param_type_name == "argument":
+        return parameter.name.upper() if parameter.required else f"[{parameter.name.upper()}]"
+    names = ", ".join(parameter.opts + parameter.secondary_opts)
+    synopsis, _ = parameter.get_help_record(typer.Context(TyperCommand("kvrelay")))
+    choices = re.search(r"[\w-]+(\|[\w-]+)+", synopsis)
+    value = choices[0] if choices else parameter.metavar or "VALUE"
+    return names if parameter.is_flag else f"{names} {value}"
+
+
+def _default(parameter: Any) -> str:
+    default = parameter.default
+    if parameter.required:
+        return "required"
+    if isinstance(parameter.show_default, str):
+        return parameter.show_default
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return "" if default is None else f"`{default.value if isinstance(default, Enum) else default}`"
+
+
+def _quoted(rows: Iterable[Row]) -> list[Row]:
+    return [(f"`{name}`", *rest) for name, *rest in rows]
+
+
+def _flag_table(rows: list[Row]) -> str:
+    return _table(("Argument or flag", "Meaning", "Default", "Variable"), rows)
+
+
+def _table(headings: Row, rows: list[Row]) -> str:
+    lines = [headings, ("---",) * len(headings), *rows]
+    cells = ([" ".join(cell.split()).replace("|", r"\|") for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
