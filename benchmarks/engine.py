@@ -10,10 +10,10 @@ import statistics
 import time
 from contextlib import ExitStack
 
-from kvrelay.cli.bundles import resolve_bundle
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.job import Job, Prompt
 from kvrelay.core.sampling import Sampling
+from kvrelay.export.resolving import resolve_bundle
 from kvrelay.runner.engine import Engine
 from kvrelay.runner.sequence import Goal, Sequence
 from kvrelay.runner.settings import EngineSettings

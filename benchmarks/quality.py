@@ -18,10 +18,10 @@ import torch
 import transformers
 from PIL import Image as PillowImage
 
-from kvrelay.cli.bundles import resolve_bundle
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.job import Prompt
 from kvrelay.core.request import Chat, Detail, Image, Message
+from kvrelay.export.resolving import resolve_bundle
 from kvrelay.runner.engine import Engine
 from kvrelay.runner.scoring import prompt_logits
 

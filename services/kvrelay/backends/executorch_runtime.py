@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,27 @@ def load(program: Path, weights: Path | None = None) -> Any:
     """A module whose `forward` takes a sequence of contiguous tensors and returns a list."""
     with _quietly():
         return binding._load_for_executorch(str(program), weights and str(weights))
+
+
+def register_llm_operators() -> None:
+    """Make known the custom and quantized operators that a program from export_llama may call."""
+    with _quietly():
+        import_module("executorch.extension.llm.custom_ops.custom_ops")
+        import_module("executorch.kernels.quantized")
+
+
+def constants(module: Any) -> dict[str, Any]:
+    """The value of each method that takes no input. Several values come as a list."""
+    names = [name for name in module.method_names() if not module.method_meta(name).num_inputs()]
+    results = {name: module.run_method(name, ()) for name in names}
+    return {name: values[0] if len(values) == 1 else values for name, values in results.items()}
+
+
+def forward_shapes(module: Any) -> tuple[list[list[int]], list[int]]:
+    """The largest shapes of the inputs of `forward`, and of its first output."""
+    meta = module.method_meta("forward")
+    inputs = [list(meta.input_tensor_meta(index).sizes()) for index in range(meta.num_inputs())]
+    return inputs, list(meta.output_tensor_meta(0).sizes())
 
 
 def start_threads(count: int) -> ParallelFor:

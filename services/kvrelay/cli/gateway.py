@@ -65,8 +65,7 @@ def command(
     exit_on_signals()
     import asyncio
 
-    from kvrelay.cli.bundles import resolve_bundle
-
+    from kvrelay.export.resolving import resolve_bundle
     from kvrelay.gateway.discovery import Target
     from kvrelay.gateway.service import GatewayPlan, run_gateway
     from kvrelay.rpc.logs import configure_logging

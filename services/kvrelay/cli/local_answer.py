@@ -1,70 +1,49 @@
-"""Prints tokens made in this process in the same form as a cluster's answer."""
-
-import time
-from collections.abc import Iterable
+"""Prints a runner's answer in the same form as a cluster's."""
 
 from kvrelay.cli.generation_options import GenerationOptions
 from kvrelay.cli.output import AnswerPrinter
 from kvrelay.client import Answer, PositionLogprobs, Stats, TokenLogprob
-from kvrelay.core.job import FinishReason, Job, Token
 from kvrelay.core.request import Request
-from kvrelay.prompt.prompter import Prompter
+from kvrelay.prompt.checks import check_options
+from kvrelay.prompt.tokenizer import Tokenizer
+from kvrelay.runner import Generation, GenerationConfig, MultimodalRunner
 
 
-def print_answer(
-    tokens: Iterable[Token],
-    job: Job,
-    prompter: Prompter,
-    request: Request,
-    options: GenerationOptions,
-) -> None:
-    stream = prompter.text_stream(request)
-    seen: list[Token] = []
-    pieces: list[str] = []
-    times = [time.monotonic()]
+def print_answer(runner: MultimodalRunner, request: Request, options: GenerationOptions) -> None:
+    check_options(request, runner.prompter.vocab_size)  # so that errors use a cluster's words
     with AnswerPrinter(as_json=options.as_json, stats=options.stats) as printer:
-        for token in tokens:
-            seen.append(token)
-            times.append(time.monotonic())
-            pieces.append(stream.push(token.id) + (stream.finish() if token.finish_reason else ""))
-            printer.text(pieces[-1])
-            if stream.stopped:
-                break
-        stopped = stream.stopped or seen[-1].finish_reason is FinishReason.STOP
+        generation = runner.generate(request.input, GenerationConfig.of(request), printer.text)
         answer = Answer(
-            "".join(pieces),
-            tuple(token.id for token in seen),
-            "stop" if stopped else "length",
-            job.sampling.seed or 0,
-            _stats(job, times),
-            logprobs=_logprobs(seen, prompter),
+            generation.text,
+            generation.token_ids,
+            "stop" if generation.finish_reason == "stop" else "length",
+            generation.seed,
+            _stats(generation),
+            logprobs=_logprobs(generation, runner.prompter.tokenizer),
         )
         printer.finish(answer)
 
 
-def _stats(job: Job, times: list[float]) -> Stats:
-    start, first, last = (1000 * times[index] for index in (0, 1, -1))
+def _stats(generation: Generation) -> Stats:
+    stats = generation.stats
     return Stats(
-        len(job.prompt),
-        len(times) - 1,
-        start_pos=len(job.prompt),
+        stats.num_prompt_tokens,
+        stats.num_generated_tokens,
+        start_pos=stats.start_pos,
         prefill_worker="local",
         decode_worker="local",
-        prefill_ms=first - start,
-        first_token_ms=first - start,
-        decode_ms=last - first,
-        total_ms=last - start,
+        prefill_ms=stats.prefill_ms,
+        first_token_ms=stats.time_to_first_token_ms or 0.0,
+        decode_ms=stats.decode_ms,
+        total_ms=stats.total_ms,
     )
 
 
-def _logprobs(tokens: list[Token], prompter: Prompter) -> tuple[PositionLogprobs, ...]:
+def _logprobs(generation: Generation, tokenizer: Tokenizer) -> tuple[PositionLogprobs, ...]:
     def entry(token_id: int, logprob: float) -> TokenLogprob:
-        return TokenLogprob(token_id, logprob, prompter.tokenizer.token_bytes(token_id))
+        return TokenLogprob(token_id, logprob, tokenizer.token_bytes(token_id))
 
     return tuple(
-        PositionLogprobs(
-            entry(t.id, t.logprobs.chosen), tuple(entry(*top) for top in t.logprobs.top)
-        )
-        for t in tokens
-        if t.logprobs
+        PositionLogprobs(entry(token_id, each.chosen), tuple(entry(*top) for top in each.top))
+        for token_id, each in zip(generation.token_ids, generation.logprobs, strict=False)
     )

@@ -13,7 +13,12 @@ from kvrelay.cli.server_options import Backend
 @with_option_groups
 def command(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a local folder or a bundle.")
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A Hugging Face id, a folder, a bundle, a Meta .pth, "
+            "or a .pte or .pt2 from ExecuTorch's export_llama.",
+        ),
     ],
     prompt: PromptArgument,
     options: GenerationOptions,
@@ -22,6 +27,14 @@ def command(
     threads: Annotated[
         int | None, typer.Option(min=1, help="Compute threads.", show_default="the usable cores")
     ] = None,
+    kv_cache: Annotated[
+        bool | None,
+        typer.Option(
+            "--kv-cache/--no-kv-cache",
+            help="Without the cache, each token is computed from the whole sequence again.",
+            show_default="on, if the model has one",
+        ),
+    ] = None,
 ) -> None:
     """Answer one prompt in this process, with no server.
 
@@ -29,19 +42,25 @@ def command(
     Examples:
       kvrelay run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
       kvrelay run HuggingFaceTB/SmolVLM-256M-Instruct "What is this?" --image cat.jpg
+      kvrelay run consolidated.00.pth "Once upon a time" --raw --backend eager --no-kv-cache
+      kvrelay run llama.pte "Once upon a time" --raw --tokenizer tokenizer.model
     """
     request = options.request(prompt)
 
-    from kvrelay.cli.bundles import resolve_bundle
-    from kvrelay.prompt.prompter import Prompter
-
-    bundle = resolve_bundle(model, backend, export.options())
-    prompter = Prompter.from_bundle(bundle)
-    job = prompter.resolve(request)
-
     from kvrelay.cli.local_answer import print_answer
-    from kvrelay.runner.engine import Engine
-    from kvrelay.runner.settings import EngineSettings
+    from kvrelay.runner import MultimodalRunner
 
-    engine = Engine.load(bundle, EngineSettings(threads=threads))
-    print_answer(engine.generate(job), job, prompter, request, options)
+    flags = export.options()
+    runner = MultimodalRunner(
+        model,
+        flags.tokenizer,
+        backend=backend,
+        threads=threads,
+        kv_cache=kv_cache,
+        max_seq_length=flags.max_seq_length,
+        params=flags.params,
+        metadata=flags.metadata,
+        dtype=flags.dtype,
+        text_only=flags.text_only,
+    )
+    print_answer(runner, request, options)

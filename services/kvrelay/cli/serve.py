@@ -65,9 +65,9 @@ def command(
     exit_on_signals()
     import asyncio
 
-    from kvrelay.cli.bundles import resolve_bundle
     from kvrelay.cli.supervisor import Child, supervise
     from kvrelay.core.cores import usable_cores
+    from kvrelay.export.resolving import resolve_bundle
     from kvrelay.rpc.logs import configure_logging
 
     configure_logging("serve", listen.log_level)

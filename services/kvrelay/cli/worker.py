@@ -99,7 +99,7 @@ def run_worker(
     """Load the model and serve it until the process is told to stop."""
     import asyncio
 
-    from kvrelay.cli.bundles import resolve_bundle
+    from kvrelay.export.resolving import resolve_bundle
     from kvrelay.rpc.lifecycle import serve_until_stopped
     from kvrelay.runner.engine import Engine
 

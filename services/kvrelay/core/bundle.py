@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.core.config import ModelConfig
-from kvrelay.core.errors import BundleError
+from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.fingerprint import Fingerprint
 
 FORMAT_VERSION = 1
@@ -112,6 +112,20 @@ class Bundle:
 
 def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def is_stock_program(path: Path) -> bool:
+    """Whether the name is that of a whole model from ExecuTorch's export_llama."""
+    return path.suffix.lower() in (".pte", ".pt2") and not path.is_dir()
+
+
+def refuse_stock_program(path: Path) -> None:
+    if is_stock_program(path):
+        raise ModelError(
+            f"{path} is a stock ExecuTorch program, whose KV cannot be relayed, so only "
+            "`kvrelay run` takes it; export a bundle from the Hugging Face model or Meta "
+            "checkpoint that it was made from: kvrelay export MODEL --out DIR"
+        )
 
 
 def _require_known_version(path: Path, version: int) -> None:

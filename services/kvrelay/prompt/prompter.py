@@ -58,10 +58,13 @@ class Prompter:
     def accepts_chat(self) -> bool:
         return self._template is not None
 
-    def resolve(self, request: Request) -> Job:
-        """Raises InvalidRequestError for all that is wrong, short of damage inside an image."""
+    def resolve(self, request: Request, prompt: Prompt | None = None) -> Job:
+        """Raises InvalidRequestError for all that is wrong, short of damage inside an image.
+
+        A `prompt` that is built already takes the place of the request's input.
+        """
         checks.check_options(request, self.vocab_size)
-        prompt = self.prompt(request.input, request.cache_salt)
+        prompt = prompt or self.prompt(request.input, request.cache_salt)
         room = self.context - len(prompt)
         if room < 1:
             raise self._too_long(str(len(prompt)))
@@ -92,13 +95,17 @@ class Prompter:
         if not input:
             raise InvalidRequestError("the prompt is empty")
         if isinstance(input, str):
-            checks.check_text(input, "the prompt", limits.MAX_PROMPT_CHARACTERS)
-            self._refuse_if_hopeless(input)
+            self.check_raw_text(input)
             input = tuple(self.tokenizer.encode(input))
         elif len(input) > self.context:
             raise self._too_long(str(len(input)))
         checks.check_token_ids(input, self.vocab_size, "the prompt")
         return Prompt(tuple(input), cache_salt=cache_salt)
+
+    def check_raw_text(self, text: str) -> None:
+        """Refuse quickly a text that is not Unicode, or far too long to be worth tokenizing."""
+        checks.check_text(text, "the prompt", limits.MAX_PROMPT_CHARACTERS)
+        self._refuse_if_hopeless(text)
 
     def place_image(self, image: Image, start: int) -> tuple[tuple[int, ...], PlacedImage]:
         """An image's own tokens, with no chat template, for a prompt that has `start` so far."""

@@ -6,6 +6,7 @@ the position. So another worker that is given the same tokens continues in the s
 
 import hashlib
 import struct
+import time
 from collections import Counter
 
 import numpy as np
@@ -23,6 +24,7 @@ class Sampler:
     """For one job. It replays `job.generated` to rebuild penalties and the grammar's state."""
 
     def __init__(self, job: Job, vocab_size: int, matcher: Matcher | None = None) -> None:
+        self.seconds = 0.0  # spent in `sample`
         self._settings = job.sampling
         self._matcher = matcher
         self._position = len(job.prompt)
@@ -38,6 +40,7 @@ class Sampler:
 
     def sample(self, logits: Row) -> int:
         """Choose the next token. `logits` is left as it is."""
+        started = time.perf_counter()
         if not np.isfinite(logits.max()):
             raise ComputeError("the model's logits are not finite numbers")
         logits = self._adjusted(logits)
@@ -46,6 +49,7 @@ class Sampler:
         else:
             token = draw(logits, self._settings, noise(self._settings, self._position))
         self._record(token)
+        self.seconds += time.perf_counter() - started
         return token
 
     def _record(self, token: int) -> None:

@@ -67,6 +67,22 @@ class Scheduler:
         self.allocator.release(sequence.cross_blocks + sequence.blocks)
         sequence.blocks, sequence.cross_blocks = [], []
 
+    def hand_over(self, old: Sequence, new: Sequence, keep: int) -> None:
+        """Put `new` in the place of `old`, with the KV of its first `keep` positions.
+
+        Only for an engine with no prefix cache, since `new` may overwrite a block's later part.
+        """
+        if not keep:
+            self.remove(old)
+            self.add(new)
+            return
+        kept = blocks_for(keep)
+        new.blocks, old.blocks = old.blocks[:kept], old.blocks[kept:]
+        new.cross_blocks, old.cross_blocks = old.cross_blocks, []
+        new.filled = keep
+        self.remove(old)
+        insort(self.running, new, key=_arrival)
+
     def plan(self) -> Plan:
         """One position for every sequence that is decoding, and a chunk of prompts beside them."""
         plan = Plan()

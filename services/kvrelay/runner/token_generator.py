@@ -1,17 +1,24 @@
 """Samples the next token of each sequence whose positions are all filled."""
 
+from typing import Protocol
+
 import torch
 
 from kvrelay.core.errors import KvrelayError
 from kvrelay.core.job import FinishReason, Token
-from kvrelay.models.decoder import Decoder
 from kvrelay.prompt.grammar import Grammars
 from kvrelay.runner.sampler import Row, Sampler, logprobs_of
 from kvrelay.runner.sequence import Goal, Sequence
 
 
+class Head(Protocol):
+    """The last step of a decoder."""
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor: ...
+
+
 class TokenGenerator:
-    def __init__(self, decoder: Decoder, grammars: Grammars, context: int) -> None:
+    def __init__(self, decoder: Head, grammars: Grammars, context: int) -> None:
         self._decoder = decoder
         self._grammars = grammars
         self._context = context

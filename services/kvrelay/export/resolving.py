@@ -1,4 +1,4 @@
-"""From the MODEL argument to a bundle, exporting it on first use."""
+"""From a model's name to its bundle, exporting it on first use. Loads no torch."""
 
 import shlex
 import subprocess
@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from kvrelay.core.bundle import BackendName, Bundle, is_bundle
+from kvrelay.core.bundle import BackendName, Bundle, is_bundle, refuse_stock_program
 from kvrelay.core.cache import ExportOptions, cached_bundle_path
 from kvrelay.core.errors import ModelError
 
@@ -18,6 +18,7 @@ def resolve_bundle(
 
     `backend`, if given, takes the place of the one in `options`.
     """
+    refuse_stock_program(Path(model))
     options = options or ExportOptions()
     if is_bundle(Path(model)):
         return _open_as_given(Path(model), backend, options)
@@ -49,10 +50,8 @@ def _export_in_another_process(model: str, path: Path, options: ExportOptions) -
     """The export stack takes a gigabyte, which a server should not carry afterwards."""
     command = [sys.executable, "-m", "kvrelay.cli", "export", "--out", str(path), "--keep-existing"]
     command += [f"--backend={options.backend}", *options.flags()]
-    status = subprocess.run(
-        [*command, "--", model], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=False
-    ).returncode
-    if status == 1:
-        raise SystemExit(1)  # it has printed its own one-line cause
-    if status:
-        raise ModelError(f"the export of {model} was stopped (exit status {status})")
+    command += ["--cause-to-stdout", "--", model]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
+    if child.returncode:
+        cause = child.stdout.decode(errors="replace").strip()
+        raise ModelError(cause or f"the export of {model} failed (exit status {child.returncode})")

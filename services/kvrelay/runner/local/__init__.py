@@ -1,0 +1,1 @@
+"""The runners: one conversation at a time, in the caller's process."""

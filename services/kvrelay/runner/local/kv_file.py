@@ -1,0 +1,132 @@
+"""A runner's KV and position as one safetensors file. docs/python.md gives the format."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from kvrelay.core.errors import DamagedKVError, MismatchError, shorten
+from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.handoff import PrefillResult
+from kvrelay.core.job import PlacedImage, Prompt, Span
+from kvrelay.core.request import Detail, Image
+
+FORMAT = "kvrelay-kv"
+FORMAT_VERSION = 1
+
+Tensors = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class KVState:
+    """All that a handoff carries, and the prompt that it belongs to."""
+
+    prompt: Prompt
+    result: PrefillResult
+    kv: bytes
+    cross_kv: bytes
+
+    def check_sizes(self, position_bytes: int, cross_positions: int) -> None:
+        for name, data, positions in (
+            ("kv", self.kv, len(self.prompt)),
+            ("cross_kv", self.cross_kv, cross_positions),
+        ):
+            if len(data) != positions * position_bytes:
+                raise DamagedKVError(
+                    f"{name} has {len(data)} bytes, not {positions * position_bytes}"
+                )
+
+
+def write_kv_file(path: Path, state: KVState, fingerprint: Fingerprint) -> None:
+    """A reader finds the old file or the whole new one, even after a power cut."""
+    images = state.prompt.images
+    tensors: Tensors = {
+        "token_ids": np.array(state.prompt.token_ids, np.int32),
+        "kv": np.frombuffer(state.kv, np.float16),
+        "hidden": np.frombuffer(state.result.hidden, np.float32),
+        "cross_kv": np.frombuffer(state.cross_kv, np.float16),
+        "cross_mask": np.frombuffer(state.result.cross_mask, np.uint8),
+        **{f"image.{i}": np.frombuffer(each.image.data, np.uint8) for i, each in enumerate(images)},
+    }
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "fingerprint": json.dumps(asdict(fingerprint)),
+        "position": str(state.result.start_pos),
+        "images": json.dumps([{"detail": i.image.detail, "spans": i.spans} for i in images]),
+    }
+    metadata["sha256"] = checksum(metadata, tensors)
+    with TemporaryDirectory(prefix=".kvrelay-", dir=path.parent) as folder:
+        draft = Path(folder) / "draft"
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def read_kv_file(path: Path, fingerprint: Fingerprint) -> KVState:
+    """Raises DamagedKVError, or MismatchError for another model, format or release."""
+    path.open("rb").close()  # for the system's own words on a missing file or a folder
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _require_known_format(path, metadata)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata["sha256"] != checksum(metadata, tensors):
+            raise DamagedKVError(f"the KV file {path} is damaged: it does not match its checksum")
+        theirs = Fingerprint(**json.loads(metadata["fingerprint"]))
+        fingerprint.require_same(theirs, f"the KV file {path}")
+        return _state(metadata, tensors)
+    except KeyError as error:
+        raise DamagedKVError(f"the KV file {path} is damaged: it lacks {error}") from error
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise DamagedKVError(
+            f"{path} is cut short, damaged or not a KV file: {shorten(str(error), 120)}"
+        ) from error
+
+
+def checksum(metadata: dict[str, str], tensors: Tensors) -> str:
+    fields = {key: value for key, value in metadata.items() if key != "sha256"}
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"\n{name} {tensor.dtype} {tensor.size}\n".encode())
+        digest.update(tensor.data)
+    return digest.hexdigest()
+
+
+def _require_known_format(path: Path, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise MismatchError(f"{path} is a safetensors file, but not a KV file of kvrelay")
+    if (version := int(metadata["format_version"])) > FORMAT_VERSION:
+        raise MismatchError(
+            f"the KV file {path} has format {shorten(version)}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade kvrelay"
+        )
+
+
+def _state(metadata: dict[str, str], tensors: Tensors) -> KVState:
+    images = tuple(
+        PlacedImage(
+            Image(tensors[f"image.{index}"].tobytes(), Detail(entry["detail"])),
+            tuple(Span(int(start), int(length)) for start, length in entry["spans"]),
+        )
+        for index, entry in enumerate(json.loads(metadata["images"]))
+    )
+    hidden, mask = tensors["hidden"].tobytes(), tensors["cross_mask"].tobytes()
+    return KVState(
+        Prompt(tuple(map(int, tensors["token_ids"])), images),
+        PrefillResult(int(metadata["position"]), hidden, mask),
+        tensors["kv"].tobytes(),
+        tensors["cross_kv"].tobytes(),
+    )
