@@ -36,7 +36,7 @@ def held_request(cluster, gateway, **fields):
         wait_until(lambda: gateway.metric(ACTIVE), "the request to be admitted")
         yield connection
     finally:
-        cluster.decode[0].thaw()
+        cluster.heal()
 
 
 def test_models_health_and_metrics(cluster, sdk):
@@ -113,6 +113,8 @@ def test_a_client_that_hangs_up_stops_its_generation(cluster, stream):
 def test_overload_is_429_and_a_drain_lets_the_open_stream_finish(cluster):
     flags = ["--http-port", 0, "--max-requests", 1, "--drain-seconds", PATIENCE]
     with cluster.extra_gateway(*flags) as (gateway, _), open_sdk(gateway) as sdk:
+        # The SDK's first call is slow, and a worker that is paused for long is taken for dead.
+        sdk.completions.create(model="any", prompt="a")
         with held_request(cluster, gateway, stream=True, max_tokens=20) as connection:
             with pytest.raises(openai.RateLimitError):
                 sdk.completions.create(**LONG, stream=True)
