@@ -10,9 +10,9 @@ import typer
 from kvrelay.cli.export_flags import ExportFlags
 from kvrelay.cli.option_groups import with_option_groups
 from kvrelay.cli.server_options import Backend
-from kvrelay.core.bundle import Bundle, is_bundle
+from kvrelay.core.bundle import Bundle, is_bundle, refuse_stock_program
 from kvrelay.core.cache import ExportOptions
-from kvrelay.core.errors import ModelError
+from kvrelay.core.errors import KvrelayError, ModelError
 
 
 @with_option_groups
@@ -27,6 +27,8 @@ def command(
     ] = None,
     backend: Backend = None,
     keep_existing: Annotated[bool, typer.Option("--keep-existing", hidden=True)] = False,
+    # For a parent process, which shares standard error and raises the error as its own.
+    cause_to_stdout: Annotated[bool, typer.Option("--cause-to-stdout", hidden=True)] = False,
 ) -> None:
     """Write a bundle: a folder with all that serving needs, which can be copied to other machines.
 
@@ -40,6 +42,7 @@ def command(
     """
     from kvrelay.export.resolving import resolve_bundle
 
+    refuse_stock_program(Path(model))
     options = flags.options(backend)
     options.check()
     if out is None:
@@ -47,7 +50,13 @@ def command(
     elif is_bundle(Path(model)):
         raise ModelError(f"{model} is a bundle already; copy the folder, or export its source")
     else:
-        bundle = _export(model, out, options, keep_existing)
+        try:
+            bundle = _export(model, out, options, keep_existing)
+        except (KvrelayError, OSError) as error:
+            if not cause_to_stdout:
+                raise
+            print(error)
+            raise typer.Exit(1) from error
     size = sum(record.size for record in bundle.files.values()) / 1e6
     print(f"{bundle.path}: {size:.0f} MB, fingerprint {bundle.fingerprint.digest}")
 
