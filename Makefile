@@ -7,7 +7,7 @@ PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: install demo stubs check-stubs lint test test-slow
+.PHONY: install demo reference stubs check-stubs lint test test-slow chaos test-network
 
 install: $(INSTALLED)
 
@@ -18,6 +18,9 @@ $(INSTALLED): pyproject.toml
 
 demo: install
 	$(BIN)/python examples/demo.py $(if $(IMAGE),"$(IMAGE)")
+
+reference: install
+	$(BIN)/python docs/write_reference.py
 
 stubs: install
 	$(call protoc,client)
@@ -39,3 +42,14 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+chaos: install
+	$(BIN)/python -m tests.chaos $(if $(MODEL),"$(MODEL)")
+
+# Needs root, so no other target runs it.
+test-network: install
+	tests/network/run.sh $(BIN)/python
+
+# For the flags: make bench ARGS=--help
+bench: install
+	$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -15,6 +15,7 @@ class GrpcTarget:
         try:
             async with self._client.stream(
                 query.prompt,
+                raw=isinstance(query.prompt, str) and not query.chat,
                 images=Image(query.image, query.detail) if query.image else None,
                 max_tokens=query.max_tokens,
                 temperature=0,

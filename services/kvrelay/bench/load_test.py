@@ -23,9 +23,10 @@ class LoadTest:
     async def warm_up(self, target: Target) -> None:
         """One short request, not counted. If it fails, so would the rest, so that is an error."""
         (query,) = self._queries(1)
-        timing = await send(target, replace(query, max_tokens=2), timeout=self.timeout)
-        # Two tokens need not make any text.
-        if timing.error and timing.generated_tokens is None:
+        timing = await send(
+            target, replace(query, max_tokens=min(query.max_tokens, 8)), timeout=self.timeout
+        )
+        if timing.error:
             raise RequestFailedError(f"the warm-up request failed: {timing.error}")
 
     async def at_concurrency(self, target: Target, concurrency: int) -> Summary:

@@ -49,7 +49,7 @@ class OpenAiTarget:
         self.model = model
 
     async def stream(self, query: Query, timing: Timing) -> None:
-        path = "chat/completions" if isinstance(query.prompt, str) else "completions"
+        path = "chat/completions" if query.chat else "completions"
         finished = False
         with _failures(self._http):
             async with self._http.stream("POST", path, json=self._body(query)) as response:
@@ -59,6 +59,8 @@ class OpenAiTarget:
                         finished |= _record(json.loads(data), timing)
         if not finished:
             raise RequestFailedError("the stream ended before the answer did")
+        if timing.generated_tokens and not timing.tokens:
+            timing.tokens.append(time.perf_counter())  # its tokens made no text
 
     def _body(self, query: Query) -> dict[str, Any]:
         body: dict[str, Any] = {
@@ -72,7 +74,7 @@ class OpenAiTarget:
             body["ignore_eos"] = True
         if query.logit_bias:
             body["logit_bias"] = query.logit_bias
-        if isinstance(query.prompt, str):
+        if query.chat:
             return body | {"messages": [{"role": "user", "content": _content(query)}]}
         return body | {"prompt": query.prompt}
 

@@ -11,6 +11,7 @@ from kvrelay.client.prompts import Detail
 from kvrelay.core.errors import InvalidRequestError
 
 Kind = Literal["text", "image", "shared-prefix", "mixed"]
+Form = Literal["ids", "text", "chat"]
 
 QUESTION = "Describe this picture."
 
@@ -22,10 +23,11 @@ _WORDS = "the of and to in is it for on with as at by from or an be this that no
 
 @dataclass(frozen=True)
 class Query:
-    """One greedy request. Token ids go as they are; a string goes through the chat template."""
+    """One greedy request. With `chat`, the prompt is a user's message; otherwise it goes as is."""
 
     prompt: tuple[int, ...] | str
     max_tokens: int
+    chat: bool = False
     image: bytes | None = field(default=None, repr=False)
     detail: Detail = "auto"
     ignore_eos: bool = True
@@ -34,7 +36,7 @@ class Query:
 
 @dataclass(frozen=True)
 class Workload:
-    """With `chat`, a prompt is that many words, for a server that takes no token ids."""
+    """For a server that takes no token ids, `form` can make a prompt as many short words."""
 
     kind: Kind = "text"
     prompt_tokens: int = 512
@@ -43,7 +45,7 @@ class Workload:
     image_share: float = 0.5
     image_size: tuple[int, int] = (512, 512)
     detail: Detail = "auto"
-    chat: bool = False
+    form: Form = "ids"
     ignore_eos: bool = True
     logit_bias: dict[int, float] = field(default_factory=dict)
 
@@ -73,12 +75,15 @@ class Workload:
         ]
 
     def _text(self, ids: list[int]) -> Query:
-        if self.chat:
-            return self._query(" ".join(_WORDS[token % len(_WORDS)] for token in ids))
-        return self._query(tuple(ids))
+        if self.form == "ids":
+            return self._query(tuple(ids))
+        return self._query("".join(f" {_WORDS[token % len(_WORDS)]}" for token in ids))
 
     def _query(self, prompt: tuple[int, ...] | str, image: bytes | None = None) -> Query:
-        return Query(prompt, self.max_tokens, image, self.detail, self.ignore_eos, self.logit_bias)
+        chat = self.form == "chat" or image is not None
+        return Query(
+            prompt, self.max_tokens, chat, image, self.detail, self.ignore_eos, self.logit_bias
+        )
 
 
 def picture(draw: random.Random, size: tuple[int, int]) -> bytes:

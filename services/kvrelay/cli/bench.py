@@ -57,9 +57,10 @@ class WorkloadOptions:
     ] = 0.5
     image_size: Annotated[str, Option(metavar="WxH", help="The size of an image.")] = "512x512"
     detail: Annotated[Literal["auto", "low", "high"], Option(help="Its detail.")] = "auto"
-    chat: Annotated[
-        bool, Option("--chat", help="Send words as a chat, not token ids. Lengths become rough.")
-    ] = False
+    form: Annotated[
+        Literal["ids", "text", "chat"],
+        Option(help="Send token ids, whose count is exact, or as many words as text or a chat."),
+    ] = "ids"
     ignore_eos: Annotated[
         bool, Option(help="Make every answer --max-tokens long. Not every server takes this.")
     ] = True

@@ -1,0 +1,163 @@
+"""Keeps the servers that a row needs, finds the peer's best settings, and pairs the runs."""
+
+import asyncio
+import secrets
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+
+from benchmarks.compare import loads
+from benchmarks.compare.results import Goal, Line, Side
+from benchmarks.compare.servers import (
+    Kvrelay,
+    KvrelayConfig,
+    PeerConfig,
+    Server,
+    start_kvrelay,
+    start_peer,
+)
+from benchmarks.compare.setup import BenchmarkError, Setup
+
+Figures = dict[str, float]
+# Measures a server once, with the requests that the string decides. The number is the run's.
+Probe = Callable[[Server, str, int], Awaitable[Figures]]
+
+# The servers put a separator or two around the tiles differently. A tile is 64 tokens.
+_MARKUP_TOKENS = 3
+_IDLE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Pairs:
+    servers: tuple[Server, Server]
+    figures: tuple[list[Figures], list[Figures]]
+
+    def line(self, figure: str, title: str, unit: str, goal: Goal) -> Line:
+        ours, theirs = (
+            Side(server.name, [run[figure] for run in runs])
+            for server, runs in zip(self.servers, self.figures, strict=True)
+        )
+        return Line(title, unit, ours, theirs, goal)
+
+
+class Arena:
+    """A kvrelay cluster lives on while rows go on using it. A peer lives for one row."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.notes: dict[str, Any] = {}
+        self._clusters: dict[KvrelayConfig, tuple[Kvrelay, AsyncExitStack]] = {}
+        self._used: set[KvrelayConfig] = set()
+        self._peers = AsyncExitStack()
+
+    @asynccontextmanager
+    async def row(self) -> AsyncIterator[None]:
+        self.notes, self._used = {}, set()
+        try:
+            async with self._peers:
+                yield
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        self._used = set()
+        await self._close_unused()
+
+    async def kvrelay(self, config: KvrelayConfig) -> Kvrelay:
+        self._used.add(config)
+        if config not in self._clusters:
+            async with AsyncExitStack() as stack:
+                server = await stack.enter_async_context(start_kvrelay(config, self.setup))
+                await _warm_up(server)
+                self._clusters[config] = server, stack.pop_all()
+        server = self._clusters[config][0]
+        self.notes[server.name] = " ".join([config.model.name, *server.flags])
+        return server
+
+    async def best_peer(
+        self,
+        config: PeerConfig,
+        choices: Mapping[str, Sequence[Any]],
+        cost: Callable[[Server, str], Awaitable[float]],
+    ) -> Server:
+        """Try the other values of one setting after another, and keep the lowest `cost`."""
+        tried: dict[str, float] = self.notes.setdefault("llama-server trials, lowest wins", {})
+        content = secrets.token_hex()
+
+        async def trial(config: PeerConfig) -> tuple[float, PeerConfig, Server, AsyncExitStack]:
+            stack = await self._peers.enter_async_context(AsyncExitStack())
+            server = await stack.enter_async_context(start_peer(config, self.setup))
+            await _warm_up(server)
+            if not self.setup.tune:
+                return 0.0, config, server, stack
+            await self.settle()
+            score = tried[" ".join(server.flags)] = await cost(server, content)
+            _progress(f"trial {score:.4g}: {' '.join(server.flags)}")
+            return score, config, server, stack
+
+        best = await trial(config)
+        for name, values in choices.items() if self.setup.tune else ():
+            for value in values:
+                other = await trial(replace(best[1], **{name: value}))
+                best, loser = (other, best) if other[0] < best[0] else (best, other)
+                await loser[3].aclose()
+        _, _, server, _ = best
+        assert config.model.gguf
+        self.notes[server.name] = " ".join([config.model.gguf.name, *server.flags])
+        return server
+
+    async def paired(
+        self, ours: Server, theirs: Server, probe: Probe, runs: int | None = None
+    ) -> Pairs:
+        pairs = Pairs((ours, theirs), ([], []))
+        for run in range(runs or self.setup.runs):
+            content = secrets.token_hex()
+            for side in (0, 1) if run % 2 == 0 else (1, 0):
+                server = pairs.servers[side]
+                await self.settle()
+                pairs.figures[side].append(figures := await probe(server, content, run))
+                shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+                _progress(f"run {run + 1}, {server.name}: {shown}")
+            if ours.image_prompt_tokens and theirs.image_prompt_tokens:
+                self.notes["image prompt tokens"] = require_same_tiles(ours, theirs)
+        return pairs
+
+    async def settle(self) -> None:
+        """Wait until the servers use next to no CPU, so that none slows another's run."""
+        await self._close_unused()
+        for _ in range(300):
+            began, used = time.perf_counter(), _servers_cpu_seconds()
+            await asyncio.sleep(0.2)
+            if _servers_cpu_seconds() - used < _IDLE_SHARE * (time.perf_counter() - began):
+                return
+        raise BenchmarkError("the servers were still busy a minute after the last request")
+
+    async def _close_unused(self) -> None:
+        for config in self._clusters.keys() - self._used:
+            await self._clusters.pop(config)[1].aclose()
+
+
+def require_same_tiles(ours: Server, theirs: Server) -> dict[str, list[int]]:
+    counts = {s.name: sorted(n or 0 for n in s.image_prompt_tokens) for s in (ours, theirs)}
+    every = [count for each in counts.values() for count in each]
+    if not min(every) or max(every) - min(every) > _MARKUP_TOKENS:
+        raise BenchmarkError(f"the servers cut the image differently; prompt tokens: {counts}")
+    return counts
+
+
+async def _warm_up(server: Server) -> None:
+    await server.ask(*loads.texts(1, 32, 4, secrets.token_hex()))
+
+
+def _servers_cpu_seconds() -> float:
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+
+
+def _progress(message: str) -> None:
+    print(f"  {message}", file=sys.stderr)

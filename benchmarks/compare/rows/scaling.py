@@ -1,0 +1,70 @@
+"""Whether ten times the load costs more than its arithmetic, on one worker with two threads.
+
+- From 400 to 4,000 tokens, the time to first token may grow as the multiplications do.
+- From 4 to 40 streams after 64-token prompts, the time of a decode step may grow ten times.
+- Memory is how much further the worker's peak rises above its idle size under the larger load,
+  beside the KV of the added positions. Each is measured once, on a new worker, since pool pages
+  stay resident. The prefix cache is off, so that it holds no blocks.
+"""
+
+import secrets
+from collections.abc import Awaitable, Callable
+
+from benchmarks.compare import arithmetic, loads, machine
+from benchmarks.compare.arena import Arena
+from benchmarks.compare.results import Goal, Line, Side
+from benchmarks.compare.servers import Kvrelay, KvrelayConfig
+from kvrelay.core.config import BLOCK_SIZE
+
+_STREAM_PROMPT = 64
+_STEPS = 16
+
+# Seconds under a load of the given size.
+_Load = Callable[[Kvrelay, int], Awaitable[float]]
+
+
+async def tokens(arena: Arena) -> list[Line]:
+    async def first_token(server: Kvrelay, length: int) -> float:
+        return (await server.ask(*loads.texts(1, length, 1, secrets.token_hex()))).first_token
+
+    text = arithmetic.bundle_of(arena.setup.text).config.text
+    work = arithmetic.prefill_operations(text, 4000) / arithmetic.prefill_operations(text, 400)
+    added = _whole_blocks(4000) - _whole_blocks(400)
+    return await _scale(arena, "400 to 4,000 tokens", first_token, 400, work, added, running=64)
+
+
+async def streams(arena: Arena) -> list[Line]:
+    async def step(server: Kvrelay, count: int) -> float:
+        queries = loads.texts(count, _STREAM_PROMPT, 500, secrets.token_hex())
+        return count / await loads.decode_rate(server, queries, _STEPS)
+
+    added = 36 * _whole_blocks(_STREAM_PROMPT + _STEPS)
+    return await _scale(arena, "4 to 40 streams", step, 4, 10.0, added, running=40)
+
+
+async def _scale(
+    arena: Arena, title: str, load: _Load, small: int, work: float, added: int, *, running: int
+) -> list[Line]:
+    model, flags = arena.setup.text, ("--no-prefix-cache", f"--max-running={running}")
+    server = await arena.kvrelay(KvrelayConfig(model, threads=2, cores=2, flags=flags))
+    (worker,) = await server.client.status()
+    machine.reset_peak(worker.pid)
+    growth, peaks = [], []
+    for _ in range(arena.setup.runs):
+        seconds = []
+        for size in small, 10 * small:
+            await arena.settle()
+            seconds.append(await load(server, size))
+            peaks.append(machine.peak_resident_bytes(worker.pid))
+        growth.append(seconds[1] / seconds[0])
+    kv = added * arithmetic.bundle_of(model).config.text.kv_bytes_per_position
+    times = Side("measured", growth), Side("arithmetic", [work] * len(growth))
+    memory = Side("added", [(peaks[1] - peaks[0]) / 1e6]), Side("their KV", [kv / 1e6])
+    return [
+        Line(f"Time from {title}", "times", *times, Goal(at_most=1.0)),
+        Line(f"Memory from {title}", "MB", *memory, Goal()),
+    ]
+
+
+def _whole_blocks(positions: int) -> int:
+    return -(-positions // BLOCK_SIZE) * BLOCK_SIZE

@@ -1,0 +1,173 @@
+"""Starts each kind of server on given cores, and checks every answer that it gives."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+
+from benchmarks.compare.setup import BenchmarkError, Model, Setup
+from kvrelay.bench.openai_target import open_openai
+from kvrelay.bench.timing import Target, Timing, send
+from kvrelay.bench.workloads import Query
+from kvrelay.client import AsyncClient
+
+PATIENCE = 600.0  # seconds
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class KvrelayConfig:
+    """`threads` is for each worker. `cores` is how many the whole cluster is pinned to."""
+
+    model: Model
+    threads: int
+    cores: int
+    split: bool = False
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PeerConfig:
+    """`context` is for each slot. A `batch` of None leaves llama-server's defaults."""
+
+    model: Model
+    threads: int
+    slots: int
+    context: int
+    flash_attention: bool = True
+    batch: int | None = None
+    unified_kv: bool = False
+
+    def flags(self) -> list[str]:
+        flags = [
+            f"-t {self.threads} -np {self.slots} -c {self.slots * self.context}",
+            f"-fa {'on' if self.flash_attention else 'off'} --no-cache-prompt",
+            # Idle slots slow a unified KV, and it clears them only if it has a RAM cache.
+            "--kv-unified --cache-ram 256" if self.unified_kv else "--no-kv-unified --cache-ram 0",
+            f"-b {self.batch} -ub {self.batch}" if self.batch else "",
+            # Greedy decoding needs none of the samplers that sort the vocabulary.
+            "--samplers temperature",
+            # This is how it cuts the benchmark's picture into the same three tiles as kvrelay.
+            "--image-max-tokens 128" if self.model.mmproj else "",
+        ]
+        return " ".join(flags).split()
+
+
+@dataclass(eq=False)
+class Server:
+    """A `Target` that raises BenchmarkError if an answer is not exactly what was asked for."""
+
+    name: str
+    flags: list[str]
+    target: Target
+    image_prompt_tokens: set[int | None] = field(default_factory=set)
+
+    async def stream(self, query: Query, timing: Timing) -> None:
+        await self.target.stream(query, timing)
+        if timing.cached_tokens:
+            raise BenchmarkError(f"{self.name} found {timing.cached_tokens} tokens in its cache")
+        length = len(query.prompt.split() if isinstance(query.prompt, str) else query.prompt)
+        if query.image:
+            self.image_prompt_tokens.add(timing.prompt_tokens)
+        elif timing.prompt_tokens != length:
+            raise BenchmarkError(
+                f"{self.name} counted {timing.prompt_tokens} of {length} prompt tokens"
+            )
+        if not timing.generated_tokens == len(timing.tokens) == query.max_tokens:
+            raise BenchmarkError(
+                f"{self.name} sent {timing.generated_tokens} tokens in {len(timing.tokens)} "
+                f"chunks; the row needs {query.max_tokens} of each"
+            )
+
+    async def ask(self, query: Query, timing: Timing | None = None) -> Timing:
+        timing = await send(self, query, timing, timeout=PATIENCE)
+        if timing.error:
+            raise BenchmarkError(f"a request to {self.name} failed: {timing.error}")
+        return timing
+
+
+@dataclass(eq=False, kw_only=True)
+class Kvrelay(Server):
+    client: AsyncClient
+    address: str
+
+
+@asynccontextmanager
+async def start_kvrelay(config: KvrelayConfig, setup: Setup) -> AsyncIterator[Kvrelay]:
+    flags = [f"--prefill={int(config.split)}", f"--threads={config.threads}"]
+    flags += [*setup.kvrelay_flags, *config.flags]
+    command = [sys.executable, "-m", "kvrelay.cli", "serve", config.model.name, *flags]
+    command += ["--port=0", "--http-port=0", "--supervised"]
+    log = setup.logs / "kvrelay.log"
+    async with _pinned(command, setup.cores[: config.cores], log) as process:
+        assert process.stdout
+        if not (line := await asyncio.to_thread(process.stdout.readline)):
+            raise BenchmarkError(f"kvrelay did not start; see {log}")
+        facts = json.loads(line)
+        address, url = facts["address"], f"http://{_LOOPBACK}:{facts['http_port']}"
+        async with open_openai(url) as target, AsyncClient(address, timeout=PATIENCE) as client:
+            name = "kvrelay split" if config.split else "kvrelay colocated"
+            yield Kvrelay(name, flags, target, client=client, address=address)
+
+
+@asynccontextmanager
+async def start_peer(config: PeerConfig, setup: Setup) -> AsyncIterator[Server]:
+    with socket.create_server((_LOOPBACK, 0)) as holder:
+        port = holder.getsockname()[1]
+    command = [str(setup.llama_server), "-m", str(config.model.gguf), *config.flags()]
+    command += ["--host", _LOOPBACK, "--port", str(port)]
+    if config.model.mmproj:
+        command += ["--mmproj", str(config.model.mmproj)]
+    log, url = setup.logs / "llama-server.log", f"http://{_LOOPBACK}:{port}"
+    async with _pinned(command, setup.cores[: config.threads], log, piped=False) as process:
+        async with httpx.AsyncClient(trust_env=False) as http, asyncio.timeout(PATIENCE):
+            while not await _healthy(http, url):
+                if process.poll() is not None:
+                    raise BenchmarkError(f"llama-server did not start; see {log}")
+                await asyncio.sleep(0.1)
+        async with open_openai(url) as target:
+            yield Server("llama-server", config.flags(), target)
+
+
+async def _healthy(http: httpx.AsyncClient, url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return (await http.get(f"{url}/health")).is_success
+    return False
+
+
+@asynccontextmanager
+async def _pinned(
+    command: list[str], cores: Sequence[int], log: Path, *, piped: bool = True
+) -> AsyncIterator["subprocess.Popen[bytes]"]:
+    process = _spawn(command, cores, log, piped)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            await asyncio.to_thread(process.wait, 60)
+        finally:
+            with process:
+                process.kill()
+
+
+def _spawn(
+    command: list[str], cores: Sequence[int], log: Path, piped: bool
+) -> "subprocess.Popen[bytes]":
+    # A child inherits its affinity. Setting it afterwards could miss the first threads.
+    ours = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        with log.open("ab") as file:
+            output = subprocess.PIPE if piped else file
+            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=file)
+    finally:
+        os.sched_setaffinity(0, ours)

@@ -1,0 +1,149 @@
+"""The comparison's arithmetic, fairness checks and report. None of this starts a server."""
+
+from contextlib import asynccontextmanager
+from dataclasses import fields
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from PIL import Image
+
+from benchmarks.compare import arena, arithmetic, catalog, loads, plots, report, results
+from benchmarks.compare.results import Goal, Line, RowResult, Side
+from benchmarks.compare.rows.gaps import gaps_during
+from benchmarks.compare.rows.goodput import waiting_seconds
+from benchmarks.compare.servers import PeerConfig, Server
+from benchmarks.compare.setup import BenchmarkError, Model, Setup
+from kvrelay.bench.timing import Timing
+from kvrelay.bench.workloads import Query
+from kvrelay.core.config import TextConfig
+
+
+def line(ours, theirs, **goal):
+    return Line(
+        "Speed", "ms", Side("kvrelay split", ours), Side("llama-server", theirs), Goal(**goal)
+    )
+
+
+def test_the_ratio_is_the_median_of_pairs_and_not_of_medians():
+    assert line([1, 4, 9], [1, 1, 3]).ratio == 3
+    assert line([1, 4, 9], [2, 2, 90], sooner=True).ratios == [2, 0.5, 10]
+
+
+def test_a_decode_rate_ignores_tokens_from_before_the_last_stream_began():
+    early, late = Timing(0, [1, 5, 9, 10, 10.5, 11]), Timing(0, [10, 11, 12, 20])
+    assert loads.total_rate([early, late], steps=2) == 2 + 1
+
+
+def test_gaps_count_if_they_overlap_the_arrivals():
+    assert gaps_during([Timing(0, [0, 1, 3, 6, 10, 15])], start=2, end=7) == [2, 3, 4]
+
+
+def test_overlapping_waits_count_once():
+    assert waiting_seconds([Timing(9, [10]), Timing(0, [4]), Timing(1, [2]), Timing(3, [6])]) == 7
+
+
+def test_the_arithmetic_of_smollm2_135m():
+    text = TextConfig(576, 30, 9, 3, 64, 1536, 49152, 8192, 1e-5, 1e5)
+    published, norms = 134_515_008, 61 * 576
+    assert arithmetic.bytes_per_token(text, context=2) == published - norms + 2 * 23_040
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ({"cached_tokens": 1}, "in its cache"),
+        ({"prompt_tokens": 4}, "counted 4 of 3"),
+        ({"generated_tokens": 1}, "sent 1 tokens"),
+        ({"tokens": [1.0]}, "in 1 chunks"),
+    ],
+)
+async def test_an_answer_that_would_be_unfair_stops_the_row(answer, cause):
+    async def stream(query, timing):
+        right = {"prompt_tokens": 3, "generated_tokens": 2, "tokens": [1.0, 2.0]}
+        vars(timing).update(right | answer)
+
+    server = Server("peer", [], SimpleNamespace(stream=stream))
+    with pytest.raises(BenchmarkError, match=cause):
+        await server.ask(Query((1, 2, 3), max_tokens=2))
+
+
+@pytest.fixture
+def idle_arena(monkeypatch):
+    async def nothing(*_):
+        pass
+
+    monkeypatch.setattr(arena.Arena, "settle", nothing)
+    monkeypatch.setattr(arena, "_warm_up", nothing)
+    return arena.Arena(Setup(**{f.name: None for f in fields(Setup)} | {"runs": 3, "tune": True}))
+
+
+async def test_the_sides_take_turns_and_share_each_pairs_requests(idle_arena):
+    calls = []
+
+    async def probe(server, content, run):
+        calls.append((server.name, content))
+        return {"n": len(calls)}
+
+    pairs = await idle_arena.paired(Server("a", [], None), Server("b", [], None), probe)
+    names, contents = zip(*calls, strict=True)
+    assert "".join(names) == "abbaab"
+    assert contents[::2] == contents[1::2]
+    assert len(set(contents)) == 3
+    assert pairs.line("n", "", "", Goal()).ours.values == [1, 4, 5]
+
+
+async def test_another_number_of_tiles_stops_the_row(idle_arena):
+    async def probe(server, content, run):
+        return {}
+
+    with pytest.raises(BenchmarkError, match="cut the image differently"):
+        await idle_arena.paired(Server("a", [], None, {214}), Server("b", [], None, {280}), probe)
+
+
+async def test_the_peer_runs_at_the_best_settings_tried(idle_arena, monkeypatch):
+    running = []
+
+    @asynccontextmanager
+    async def start_peer(config, setup):
+        running.append(config)
+        yield Server("llama-server", config.flags(), config)
+        running.remove(config)
+
+    async def cost(server, content):
+        return server.target.flash_attention + {32: 5, 16: 3, 64: 4}[server.target.batch]
+
+    monkeypatch.setattr(arena, "start_peer", start_peer)
+    first = PeerConfig(Model("m", Path("m.gguf")), 2, 1, 1024, batch=32)
+    async with idle_arena.row():
+        best = await idle_arena.best_peer(
+            first, {"flash_attention": [False], "batch": [16, 64]}, cost
+        )
+        assert running == [best.target]
+    assert not running
+    assert "-fa off --no-cache-prompt" in idle_arena.notes["llama-server"]
+    assert "-b 16 -ub 16" in idle_arena.notes["llama-server"]
+
+
+def test_rows_merge_into_one_file_and_the_report_shows_losses(tmp_path):
+    file = tmp_path / "results.json"
+    for name, each in [
+        ("image", line([9], [9])),
+        ("gaps", line([10, 20], [30, 80], at_least=5, sooner=True)),
+        ("image", line([2], [1], at_least=2)),
+        ("goodput", line([1], [0])),
+    ]:
+        results.save(file, name, RowResult([each], {}, {"CPU": "any"}, 1))
+    rows = results.load(file)
+    text = report.markdown(rows)
+    assert "| Speed | 15 ms (split) | 55 ms | 3.5x lower | 3 to 4 | 2 | ≥ 5x | **no** |" in text
+    assert "| Speed | 2 ms (split) | 1 ms | 2x |  | 1 | ≥ 2x | yes |" in text
+    assert "9 ms" not in text
+    plots.draw(rows, tmp_path)
+    assert [Image.open(png).format for png in tmp_path.glob("*.png")] == ["PNG", "PNG"]
+
+
+def test_rows_are_chosen_by_name_or_group():
+    assert [row.name for row in catalog.select("long,image")] == ["image", "split-goodput", "large"]
+    with pytest.raises(BenchmarkError, match="no row is called 'imag'"):
+        catalog.select("imag")
