@@ -7,7 +7,7 @@ PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: install demo reference stubs check-stubs lint test test-slow chaos test-network
+.PHONY: install demo reference stubs check-stubs lint test test-slow chaos test-network bench
 
 install: $(INSTALLED)
 
