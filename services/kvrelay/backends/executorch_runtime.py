@@ -1,6 +1,7 @@
 """Every call into ExecuTorch's runtime, whose Python API moves between releases."""
 
 import ctypes
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -28,16 +29,17 @@ def load(program: Path, weights: Path | None = None) -> Any:
 
 def register_llm_operators() -> None:
     """Make known the custom and quantized operators that a program from export_llama may call."""
+    handlers = list(logging.root.handlers)
     with _quietly():
         import_module("executorch.extension.llm.custom_ops.custom_ops")
         import_module("executorch.kernels.quantized")
+    logging.root.handlers[:] = handlers  # their logging sets up a handler of its own
 
 
 def constants(module: Any) -> dict[str, Any]:
     """The value of each method that takes no input. Several values come as a list."""
-    with _quietly():  # the file is first read here
-        names = [n for n in module.method_names() if not module.method_meta(n).num_inputs()]
-        results = {name: module.run_method(name, ()) for name in names}
+    names = [name for name in module.method_names() if not module.method_meta(name).num_inputs()]
+    results = {name: module.run_method(name, ()) for name in names}
     return {name: values[0] if len(values) == 1 else values for name, values in results.items()}
 
 
