@@ -1,0 +1,60 @@
+"""Changed copies of the tiny models, and their comparison with transformers."""
+
+import json
+import random
+import shutil
+
+from kvrelay.core.bundle import BackendName
+from kvrelay.core.cache import ExportOptions
+from kvrelay.core.job import Prompt
+from kvrelay.export.exporter import export_bundle
+from kvrelay.runner.engine import Engine
+from kvrelay.runner.scoring import prompt_logits
+from tests.support.reference import (
+    load_reference,
+    mean_kl,
+    noise_image,
+    processed,
+    question,
+    reference_logits,
+)
+
+MOST_KL = {"eager": 1e-5, "exported": 1e-5, "executorch": 0.01}
+IDS = tuple(random.Random(0).choices(range(10, 500), k=300))
+ONE_IMAGE = question("What is this?", noise_image(0))
+
+
+def copy_with(model, folder, changes=None, file="config.json"):
+    """`changes` are keyed by dotted paths into a JSON file of the copy."""
+    shutil.copytree(model, folder)
+    change_json(folder / file, changes or {})
+    return folder
+
+
+def change_json(path, changes):
+    fields = json.loads(path.read_text())
+    for dotted, value in changes.items():
+        *parents, name = dotted.split(".")
+        parent = fields
+        for each in parents:
+            parent = parent[each]
+        parent[name] = value
+    path.write_text(json.dumps(fields))
+
+
+def export(model, out, backend="eager", **options):
+    return export_bundle(str(model), out, ExportOptions(BackendName(backend), **options))
+
+
+def text_kl(bundle, model, ids=IDS):
+    expected = reference_logits(load_reference(model), ids)
+    return mean_kl(expected, prompt_logits(Engine.load(bundle), Prompt(ids)))
+
+
+def chat_kl(bundle, model, chat=ONE_IMAGE):
+    engine = Engine.load(bundle)
+    prompt = engine.prompter.prompt(chat)
+    ids, image_inputs = processed(model, chat)
+    assert prompt.token_ids == ids
+    expected = reference_logits(load_reference(model), ids, **image_inputs)
+    return mean_kl(expected, prompt_logits(engine, prompt))
