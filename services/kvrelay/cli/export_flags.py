@@ -67,7 +67,7 @@ class ExportFlags:
     text_only: Annotated[bool, _option("text-only", "Keep a vision model's decoder alone.")] = False
 
     def options(self, backend: BackendName | None = None) -> ExportOptions:
-        fields = vars(self) | {"metadata": _parse_metadata(self.metadata)}
+        fields: dict[str, Any] = vars(self) | {"metadata": _parse_metadata(self.metadata)}
         return ExportOptions(backend or BackendName.EXECUTORCH, **fields)
 
 
