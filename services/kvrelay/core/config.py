@@ -70,7 +70,7 @@ class ModelConfig:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelConfig":
-        text = dict(fields["text"], cross_layers=tuple(fields["text"]["cross_layers"]))
+        text = {**fields["text"], "cross_layers": tuple(fields["text"]["cross_layers"])}
         if text["rope_scaling"]:
             text["rope_scaling"] = RopeScaling(**text["rope_scaling"])
         vision = VisionConfig(**fields["vision"]) if fields["vision"] else None

@@ -168,14 +168,13 @@ class Engine:
             for sequence in self.scheduler.running
             if sequence.goal is Goal.GENERATE and sequence.hidden is not None
         ]
-        events: list[Event] = []
-        for sequence, result in zip(ready, ready and self.tokens.generate(ready), strict=True):
+        results = self.tokens.generate(ready) if ready else []
+        for sequence, result in zip(ready, results, strict=True):
             if isinstance(result, Token):
                 self.counters.generated_tokens += 1
             else:
                 sequence.goal = Goal.HOLD
-            events.append((sequence, result))
-        return events
+        return list(zip(ready, results, strict=True))
 
     def _encode(self, sequence: Sequence) -> list[Event]:
         try:
