@@ -38,8 +38,9 @@ def register_llm_operators() -> None:
 
 def constants(module: Any) -> dict[str, Any]:
     """The value of each method that takes no input. Several values come as a list."""
-    names = [name for name in module.method_names() if not module.method_meta(name).num_inputs()]
-    results = {name: module.run_method(name, ()) for name in names}
+    with _quietly():  # the file is first read here
+        names = [n for n in module.method_names() if not module.method_meta(n).num_inputs()]
+        results = {name: module.run_method(name, ()) for name in names}
     return {name: values[0] if len(values) == 1 else values for name, values in results.items()}
 
 
