@@ -1,0 +1,29 @@
+# Runs on any cluster: each pod exports the model for itself, and scaling follows CPU use.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: kvrelay
+
+labels:
+  - pairs: {app.kubernetes.io/name: kvrelay}
+    includeSelectors: true
+
+resources:
+  - namespace.yaml
+  - gateway.yaml
+  - prefill.yaml
+  - decode.yaml
+  - network-policy.yaml
+
+patches:
+  - path: every-pod.yaml
+    target: {kind: Deployment}
+
+images:
+  - {name: kvrelay, newTag: 0.1.0}
+
+configMapGenerator:
+  - name: kvrelay
+    literals:
+      - KVRELAY_MODEL=HuggingFaceTB/SmolVLM-256M-Instruct
+      - KVRELAY_HEALTH_PORT=8086
+      - KVRELAY_METRICS_PORT=9090
