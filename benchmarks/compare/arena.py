@@ -29,7 +29,7 @@ Probe = Callable[[Server, str, int], Awaitable[Figures]]
 
 # The servers put a separator or two around the tiles differently. A tile is 64 tokens.
 _MARKUP_TOKENS = 3
-_IDLE_SHARE = 0.1
+_IDLE_SHARE = 0.06  # of one core: a single clock tick in the time that `settle` watches
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def require_same_tiles(ours: Server, theirs: Server) -> dict[str, list[int]]:
 
 
 async def _warm_up(server: Server) -> None:
-    await server.ask(*loads.texts(1, 32, 4, secrets.token_hex()))
+    await server.ask(loads.text(32, 4, secrets.token_hex()))
 
 
 def _servers_cpu_seconds() -> float:

@@ -21,6 +21,10 @@ def texts(count: int, prompt_tokens: int, max_tokens: int, content: str) -> list
     return workload.queries(count, content=f"{content} {prompt_tokens}")
 
 
+def text(prompt_tokens: int, max_tokens: int, content: str) -> Query:
+    return texts(1, prompt_tokens, max_tokens, content)[0]
+
+
 def image(max_tokens: int, content: str) -> Query:
     workload = Workload("image", max_tokens=max_tokens, image_size=IMAGE_SIZE, logit_bias=_ONE_WORD)
     return workload.queries(1, content=content)[0]

@@ -49,7 +49,7 @@ async def against_colocated(arena: Arena) -> list[Line]:
 
 
 async def _probe(server: Server, content: str, run: int = 0) -> Figures:
-    arrivals = [*loads.texts(1, loads.LONG_PROMPT, 1, content), loads.image(1, content)]
+    arrivals = [loads.text(loads.LONG_PROMPT, 1, content), loads.image(1, content)]
     queries = loads.texts(_STREAMS, _STREAM_PROMPT, _STREAM_TOKENS, content)
     async with loads.decoding(server, queries) as (streams, until):
         start = time.perf_counter()

@@ -96,7 +96,7 @@ def waiting_seconds(timings: Sequence[Timing]) -> float:
 async def _peer_cost(server: Server, content: str) -> float:
     """Seconds to two first tokens, and one more for each millisecond of gap past the limit."""
     async with loads.decoding(server, loads.texts(1, 64, 1900, content)) as (streams, until):
-        text = await server.ask(*loads.texts(1, loads.LONG_PROMPT, 1, content))
+        text = await server.ask(loads.text(loads.LONG_PROMPT, 1, content))
         end = time.perf_counter()
         await until(lambda: streams[0].tokens[-1] >= end)
         image = await server.ask(loads.image(1, content))

@@ -18,7 +18,7 @@ _TOKENS = 512
 
 async def handoff(arena: Arena) -> list[Line]:
     async def probe(server: Server, content: str, run: int) -> Figures:
-        timing = await server.ask(*loads.texts(1, _TOKENS, 1, content))
+        timing = await server.ask(loads.text(_TOKENS, 1, content))
         return {"ms": timing.first_token * 1000}
 
     model = arena.setup.text

@@ -23,7 +23,9 @@ _LIMIT_MS = 500.0
 
 async def health(arena: Arena) -> list[Line]:
     server = await arena.kvrelay(KvrelayConfig(arena.setup.vision, 1, 2, split=True))
-    addresses = {worker.role: worker.address for worker in await server.client.status()}
+    addresses: dict[str, str] = {
+        worker.role: worker.address for worker in await server.client.status()
+    }
     services = {"gateway": server.address, **addresses}
     image = Image(picture(random.Random(), (2048, 2048)), "high")
     await arena.settle()

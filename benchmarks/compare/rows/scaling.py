@@ -25,7 +25,7 @@ _Load = Callable[[Kvrelay, int], Awaitable[float]]
 
 async def tokens(arena: Arena) -> list[Line]:
     async def first_token(server: Kvrelay, length: int) -> float:
-        return (await server.ask(*loads.texts(1, length, 1, secrets.token_hex()))).first_token
+        return (await server.ask(loads.text(length, 1, secrets.token_hex()))).first_token
 
     text = arithmetic.bundle_of(arena.setup.text).config.text
     work = arithmetic.prefill_operations(text, 4000) / arithmetic.prefill_operations(text, 400)

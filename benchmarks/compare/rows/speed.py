@@ -68,7 +68,7 @@ async def image(arena: Arena) -> list[Line]:
 
 async def _prefill(arena: Arena, model: Model, threads: int, title: str, goal: Goal) -> Line:
     async def probe(server: Server, content: str, run: int = 0) -> Figures:
-        timing = await server.ask(*loads.texts(1, CONTEXT, 1, content))
+        timing = await server.ask(loads.text(CONTEXT, 1, content))
         return {"tokens/s": CONTEXT / timing.first_token}
 
     async def cost(server: Server, content: str) -> float:

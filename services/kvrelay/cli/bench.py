@@ -75,7 +75,8 @@ class WorkloadOptions:
             raise InvalidRequestError(
                 f"{requests} such requests would take over {_MAX_BUILT_BYTES >> 30} GiB to hold"
             )
-        fields = asdict(self) | {"image_size": (width, height)}
+        fields = asdict(self)
+        fields["image_size"] = width, height
         return Workload(fields.pop("workload"), **fields)
 
     def _size(self) -> tuple[int, int]:
@@ -175,7 +176,7 @@ async def _open_target(
     from kvrelay.client import AsyncClient
 
     if url is None:
-        async with AsyncClient(**asdict(connection) | {"timeout": None}) as client:
+        async with AsyncClient(**asdict(connection)) as client:
             yield GrpcTarget(client)
     else:
         key, ca_cert = connection.api_key, connection.ca_cert
