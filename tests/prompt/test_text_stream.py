@@ -95,3 +95,16 @@ def test_sentencepieces_first_space_is_dropped_only_from_a_free_chat_answer(kit_
         (Request((1, 2)), " world"),
     ]:
         assert "".join(pieces(prompter.text_stream(request), ids)) == expected
+
+
+@pytest.mark.parametrize(("name", "shown"), [("smolvlm", "a cat"), ("llama", " a cat")])
+def test_an_answer_sent_back_as_history_has_the_tokens_that_were_generated(kit_of, name, shown):
+    prompter = kit_of(name).prompter
+    question, ids = ("user", "Hello"), prompter.tokenizer.encode_exactly(" a cat")
+    text = "".join(pieces(prompter.text_stream(Request(chat(question))), ids))
+    first_turn = (*prompter.prompt(chat(question)).token_ids, *ids)
+    second_turn = prompter.prompt(chat(question, ("assistant", text), question)).token_ids
+
+    assert text == shown
+    assert second_turn[: len(first_turn)] == first_turn
+    assert "".join(pieces(prompter.text_stream(Request("Hello")), ids)) == " a cat"

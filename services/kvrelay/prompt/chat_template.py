@@ -8,6 +8,7 @@ import json
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NoReturn
 
@@ -71,6 +72,20 @@ class ChatTemplate:
             failures.append((len(losses), f"the model's chat template would drop {losses[0]}"))
         # The form that came closest names the real obstacle.
         raise InvalidRequestError(min(failures, key=lambda failure: failure[0])[1])
+
+    @cached_property
+    def spaces_answers(self) -> bool:
+        """Whether an answer's first space is the template's own, as after "Assistant:".
+
+        The model has to write that space, and the template adds it again to an earlier answer.
+        """
+        question, answer = Message("user", ("a",)), Message("assistant", ("b",))
+        try:
+            asked = self.render(Chat((question,))).markup
+            answered = self.render(Chat((question, answer, question))).markup
+        except InvalidRequestError:
+            return False
+        return answered.startswith(asked + " ")
 
     def _run(
         self, chat: Chat, contents: list[list[dict[str, str]]], string_roles: tuple[str, ...]

@@ -85,7 +85,8 @@ class Prompter:
     def text_stream(self, request: Request) -> TextStream:
         """A stream for one answer. A constraint has counted any leading space, so it stays."""
         continues = not isinstance(request.input, Chat) or request.constraint is not None
-        return TextStream(self.tokenizer, request.stop, continues=continues)
+        spaced = self._template is not None and self._template.spaces_answers
+        return TextStream(self.tokenizer, request.stop, continues=continues, spaced=spaced)
 
     def prompt(self, input: Chat | str | tuple[int, ...], cache_salt: str = "") -> Prompt:
         """The input's tokens. There may be more than fit the context, unless hopelessly many."""

@@ -10,17 +10,22 @@ class TextStream:
     """The pieces join to the one-shot decoding, cut before the first stop string to complete.
 
     A piece is always whole characters, and never holds text that may yet begin a stop string.
-    SentencePiece starts a first word with a space: an answer loses it, unless it `continues` a raw
-    prompt.
+    A first word starts with a space under SentencePiece, and after a `spaced` chat template: an
+    answer loses that space, unless it `continues` a raw prompt.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, continues: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        *,
+        continues: bool = False,
+        spaced: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._stop = tuple(stop)
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._drop_space = tokenizer.adds_space and not continues
+        self._drop_space = (tokenizer.adds_space or spaced) and not continues
         self._held = ""
         self.stopped = False
 

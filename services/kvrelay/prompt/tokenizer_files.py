@@ -77,6 +77,8 @@ def _from_json(fields: dict[str, Any], config: dict[str, Any]) -> TokenizerFile:
     if named_class == "LlamaTokenizer" and fields["model"].get("byte_fallback"):
         settings = _spaced_as_configured(settings, config)
     if named_class == "GPT2Tokenizer":
+        # transformers 5 ignores the Digits step of SmolLM2's and SmolVLM's files. Digits stay
+        # single tokens; "\n\n1" becomes two line breaks and a digit, where the file joins the two.
         steps = _steps(fields.get("pre_tokenizer"), "pretokenizers")
         kept = [step for step in steps if step["type"] != "Digits"]
         fields["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": kept}
