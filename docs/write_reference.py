@@ -51,6 +51,7 @@ LIMITS = {
     "max_salt_characters": "`cache_salt`.",
     "max_http_answers": "`n` times the number of prompts in one HTTP request.",
     "max_http_json_values": "Values in an HTTP body, counted as its commas and opening brackets.",
+    "max_http_json_keys": "Keys in an HTTP body, counted as its colons.",
 }
 
 

@@ -111,6 +111,10 @@ def test_nulls_and_features_that_are_switched_off_change_nothing():
     assert completion(**dict.fromkeys(names) | {"prompt": "a"})[0].max_tokens == 16
 
 
+def test_a_speakers_name_changes_nothing():
+    assert chat(messages=[{**HELLO[0], "name": "planner"}], seed=1) == chat(seed=1)
+
+
 def test_answers_share_one_seed_and_a_missing_seed_is_fresh():
     requests = completion(prompt=["a", [1, 2]], n=2)
     order = [(request.input, request.sampling.choice_index) for request in requests]
@@ -185,6 +189,9 @@ TOO_MANY = {
     "entries": lambda: json.dumps({"messages": HELLO, "stop": [0] * 100_000}),
     "logit_bias": lambda: json.dumps(
         {"messages": HELLO, "logit_bias": dict.fromkeys(range(limits.MAX_LOGIT_BIASES * 10), 1)}
+    ),
+    "JSON keys": lambda: json.dumps(
+        {"logit_bias": dict.fromkeys(range(limits.MAX_HTTP_JSON_KEYS * 4), 1)}
     ),
     "JSON values": lambda: '{"messages": [' + "{}," * limits.MAX_HTTP_JSON_VALUES * 5 + "{}]}",
 }

@@ -48,9 +48,10 @@ class ContentPart(Fields):
 
 
 class ChatMessage(Fields):
-    # The SDKs put these on the messages that they return, which users then send back.
-    harmless = frozenset({"annotations", "parsed"})
-    switched_off: ClassVar[Mapping[str, tuple[object, ...]]] = {"name": ("",), "tool_calls": ([],)}
+    # Agent frameworks name every speaker, and the supported models' templates print no names. The
+    # SDKs put the other two on the messages that they return, which users then send back.
+    harmless = frozenset({"name", "annotations", "parsed"})
+    switched_off: ClassVar[Mapping[str, tuple[object, ...]]] = {"tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[list[ContentPart], Field(fail_fast=True), BeforeValidator(_wrap_text)]

@@ -53,6 +53,12 @@ def _parse_object(body: bytes | bytearray) -> dict[str, Any]:
             f"the body has over {limits.MAX_HTTP_JSON_VALUES} JSON values, which is the limit "
             f"(commas and opening brackets are counted)"
         )
+    # A key costs the parser many times what a value does.
+    if body.count(b":") > limits.MAX_HTTP_JSON_KEYS:
+        raise InvalidRequestError(
+            f"the body has over {limits.MAX_HTTP_JSON_KEYS} JSON keys, which is the limit "
+            f"(colons are counted)"
+        )
     try:
         parsed = json.loads(body)
     except RecursionError:

@@ -14,6 +14,7 @@ from kvrelay.core.request import Chat, Request
 from kvrelay.core.sampling import Constraint, Sampling
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields
+from kvrelay.prompt.checks import check_limit
 
 Input = Chat | str | tuple[int, ...]
 StopStrings = Annotated[
@@ -21,6 +22,13 @@ StopStrings = Annotated[
     Field(max_length=limits.MAX_STOP_STRINGS),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
+
+
+def _count_biases(biases: Any) -> Any:
+    """Pydantic's own max_length would copy the whole object before it counts."""
+    if isinstance(biases, dict):
+        check_limit("logit_bias", len(biases), "entries", limits.MAX_LOGIT_BIASES)
+    return biases
 
 
 class StreamOptions(Fields):
@@ -83,7 +91,9 @@ class Options(Fields):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[str, Any] = Field(default_factory=dict, max_length=limits.MAX_LOGIT_BIASES)
+    logit_bias: Annotated[dict[str, Any], BeforeValidator(_count_biases)] = Field(
+        default_factory=dict
+    )
     response_format: ResponseFormat = ResponseFormat()
     regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
     choices: list[str] | None = Field(
