@@ -78,6 +78,20 @@ def test_a_bom_and_crlf_are_cleaned_from_input_and_schema(scripted, tmp_path, en
     assert scripted.requests[0].constraint.json_schema == "{\n}"
 
 
+def test_a_bom_and_crlf_are_cleaned_from_files_that_the_shell_pasted_in(scripted):
+    flags = ["--raw", "--json-schema", "\ufeff{\r\n}\r", "--target", scripted.address]
+    assert kvrelay("generate", "\ufeffa\r\nb\r", *flags).stderr == b""
+    assert scripted.requests[0].text == "a\nb"
+    assert scripted.requests[0].constraint.json_schema == "{\n}"
+
+
+@pytest.mark.parametrize("arguments", [["generate", "-"], ["chat"]])
+def test_a_closed_standard_input_is_one_line(scripted, arguments):
+    command = ["sh", "-c", '"$@" <&-', "sh", *KVRELAY, *arguments, "--target", scripted.address]
+    result = subprocess.run(command, capture_output=True)
+    assert (result.returncode, result.stderr) == (1, b"kvrelay: standard input is closed\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from kvrelay import client as kv
+from kvrelay.client.errors import from_rpc_error
 
 STATUSES = [
     (grpc.StatusCode.INVALID_ARGUMENT, kv.InvalidRequestError),
@@ -103,3 +105,11 @@ async def test_cancelling_the_task_cancels_the_call(scripted):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(stream), 0.05)
         assert await asyncio.to_thread(scripted.ended.wait, 30)
+
+
+def test_a_target_without_a_port_is_told_which_one_was_tried():
+    refused = SimpleNamespace(
+        code=lambda: grpc.StatusCode.UNAVAILABLE, details=lambda: "failed to connect: refused"
+    )
+    assert "means 443" in str(from_rpc_error(refused, "gateway"))
+    assert "443" not in str(from_rpc_error(refused, "gateway:50051"))

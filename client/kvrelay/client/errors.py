@@ -51,7 +51,8 @@ def from_rpc_error(error: grpc.RpcError, target: str) -> ClientError:
     """Translate a failed call to the gateway at `target`."""
     code, details = error.code(), " ".join((error.details() or "").split())
     if code is grpc.StatusCode.UNAVAILABLE and any(s in details.lower() for s in _UNREACHABLE):
-        return UnavailableError(f"cannot reach kvrelay at {target}: {_why_unreachable(details)}")
+        place = target if ":" in target else f"{target} (no port was given, which means 443)"
+        return UnavailableError(f"cannot reach kvrelay at {place}: {_why_unreachable(details)}")
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and _TOO_LARGE in details:
         return InvalidRequestError(f"the request is too large: {details}")
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvrelay.cli.client_options import start_answer
 from kvrelay.cli.generation_options import ConversationOptions
-from kvrelay.cli.input_files import read_image
+from kvrelay.cli.input_files import read_image, standard_input
 from kvrelay.cli.output import AnswerPrinter, describe
 from kvrelay.client import Client, ClientError, Stats
 from kvrelay.core.errors import InvalidRequestError, KvrelayError, shorten
@@ -31,7 +31,7 @@ class Conversation:
         self._options = options
         self._sampling = options.sampling()
         self._model = client.model_info(timeout=_CONNECT_SECONDS)
-        self._interactive = sys.stdin.isatty()
+        self._interactive = standard_input().isatty()
         self._turns: list[Message] = []
         self._attached: list[Image] = []
         self._stats: Stats | None = None
@@ -101,7 +101,7 @@ class Conversation:
             max_tokens=self._options.max_tokens,
             stop=tuple(self._options.stop or ()),
         )
-        self._turns += [question, Message("assistant", (self._stream(request).strip(),))]
+        self._turns += [question, Message("assistant", (self._stream(request),))]
 
     def _stream(self, request: Request) -> str:
         """Show the answer, and return as much of it as was shown."""
@@ -109,9 +109,7 @@ class Conversation:
             try:
                 with AnswerPrinter() as printer:
                     for delta in stream:
-                        # Some templates leave the space after "Assistant:" to the model.
-                        first = stream.text == delta.text
-                        printer.text(delta.text.lstrip(" ") if first else delta.text)
+                        printer.text(delta.text)
             except KeyboardInterrupt:
                 _say("Stopped.")
             else:

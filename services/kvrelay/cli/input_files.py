@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
@@ -16,8 +17,8 @@ def read_image(path: Path) -> bytes:
 
 def read_schema(value: str) -> str:
     """A JSON Schema, given as JSON text or as the name of a file."""
-    if value.lstrip().startswith("{"):
-        return value
+    if (text := _clean_argument(value)).lstrip().startswith("{"):
+        return text
     limit = limits.MAX_CONSTRAINT_CHARACTERS * _MAX_UTF8_WIDTH
     return _clean_text(_read_file(Path(value), "schema", limit), f"schema {shorten(value, 200)}")
 
@@ -25,14 +26,27 @@ def read_schema(value: str) -> str:
 def read_prompt(argument: str) -> str:
     """The PROMPT argument, where `-` stands for all of standard input."""
     if argument != "-":
-        return argument
+        return _clean_argument(argument)
     limit = limits.MAX_PROMPT_CHARACTERS * _MAX_UTF8_WIDTH
-    data = sys.stdin.buffer.read(limit + 1)
+    data = standard_input().buffer.read(limit + 1)
     if len(data) > limit:
         raise InvalidRequestError(
             f"standard input is over the limit of {limits.MAX_PROMPT_CHARACTERS} characters"
         )
     return _clean_text(data, "standard input")
+
+
+def standard_input() -> TextIO:
+    """Python has no such stream when the process was started with it closed."""
+    stream: TextIO | None = sys.stdin
+    if stream is None:
+        raise InvalidRequestError("standard input is closed")
+    return stream
+
+
+def _clean_argument(text: str) -> str:
+    """A shell's "$(cat FILE)" keeps the file's BOM and CRLF, and half of its last line ending."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\r")
 
 
 def _read_file(path: Path, kind: str, limit: int) -> bytes:
