@@ -10,14 +10,22 @@ import psutil
 import pytest
 
 from kvrelay.client import Client
-from tests.support.cluster import KVRELAY, PATIENCE, PATIENT, Service, wait_until
+from tests.support.cluster import (
+    KVRELAY,
+    PATIENCE,
+    PATIENT,
+    TRIES,
+    Service,
+    came_too_late,
+    wait_until,
+)
 
 LONG = {"seed": 1, "max_tokens": 1200, "ignore_eos": True}
 
 
 @contextmanager
 def serving(bundle, folder, *flags, env=None):
-    flags = [*PATIENT, "--http-port", 0, "--failover-wait", PATIENCE, *flags]
+    flags = [*PATIENT, "--http-port", 0, *flags]
     serve = Service("serve", "serve", bundle.path, folder, flags, env)
     try:
         with Client(serve.wait_ready().address, timeout=2 * PATIENCE) as client:
@@ -34,6 +42,20 @@ def running(processes):
     return [process for process in processes if runs(process)]
 
 
+def interrupted(client, number):
+    """A long answer, in the middle of which the only decode worker gets a signal."""
+    for _ in range(TRIES):
+        pid = client.status()[-1].pid
+        with client.stream("Go on", **LONG) as stream:
+            next(stream)
+            os.kill(pid, number)
+            list(stream)
+        if not came_too_late(stream.answer, LONG):
+            break
+        wait_until(lambda: (row := client.status()[-1]).state == "ready" and row.pid != pid)  # noqa: B023
+    return stream.answer
+
+
 def test_serve_answers_restarts_a_worker_and_stops_cleanly_under_load(bundle, tmp_path):
     env = {"KVRELAY_MAX_RUNNING": "7", "KVRELAY_PREFILL": "1"}
     with serving(bundle, tmp_path, "--drain-seconds", PATIENCE, env=env) as (serve, client):
@@ -47,11 +69,8 @@ def test_serve_answers_restarts_a_worker_and_stops_cleanly_under_load(bundle, tm
         models = httpx.get(f"http://127.0.0.1:{serve.http_port}/v1/models", trust_env=False)
         assert models.status_code == 200
 
-        with client.stream("Go on", **LONG) as stream:
-            next(stream)
-            os.kill(decode.pid, signal.SIGKILL)
-            list(stream)
-        assert (stream.answer.token_ids, stream.answer.stats.migrations) == (expected.token_ids, 1)
+        answer = interrupted(client, signal.SIGKILL)
+        assert (answer.token_ids, answer.stats.migrations) == (expected.token_ids, 1)
         reborn = client.status()[1]
         assert reborn.address == decode.address and reborn.pid != decode.pid
 
@@ -77,6 +96,17 @@ def test_colocated_serve_leaves_no_orphan_even_when_it_is_killed(bundle, tmp_pat
         serve.kill()
 
         wait_until(lambda: not running(children), "the children to exit")
+
+
+@pytest.mark.slow
+def test_a_stream_outwaits_the_replacement_of_a_frozen_worker(bundle, tmp_path):
+    with serving(bundle, tmp_path, "--prefill", 0) as (serve, client):
+        expected = client.generate("Go on", **LONG)
+
+        answer = interrupted(client, signal.SIGSTOP)
+
+        assert (answer.token_ids, answer.stats.migrations) == (expected.token_ids, 1)
+        assert "decode-0 is broken: it has stopped answering" in serve.log
 
 
 @pytest.mark.slow

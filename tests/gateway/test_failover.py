@@ -1,4 +1,5 @@
 import asyncio
+from collections import deque
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from kvrelay.core.errors import (
     PreemptedError,
     UnavailableError,
 )
+from kvrelay.gateway import failover
 from kvrelay.gateway.events import Summary
 from kvrelay.rpc.errors import DeadlineError, DrainingError, PrefillFailedError
 from kvrelay.rpc.transport import PING_TIMEOUT_MS
@@ -113,6 +115,67 @@ async def test_a_poisonous_request_reaches_few_workers_and_only_once(bench):
     for worker in bench.decode:
         worker.cues.clear()
     assert (await bench.ask())[0] == bench.expected()
+
+
+async def crash_twice(bench, role):
+    """Begin a request, and take down for good each of the first two workers that get it."""
+    cues = deque(Cue(asyncio.Event()) for _ in range(2))
+    for worker in bench.decode:
+        worker.cues = cues
+    asking = asyncio.create_task(bench.ask())
+    crashed = []
+
+    def holders():
+        pool = getattr(bench.gateway.fleet, role)
+        used = {worker.address for worker in pool.workers if worker.attempts}
+        return [w for w in getattr(bench, role) if w.address in used and w not in crashed]
+
+    for left in 1, 0:
+        await bench.until(lambda left=left: len(cues) == left)
+        crashed += holders()
+        crashed[-1].info.state = pb.WORKER_STATE_DOWN
+    await bench.until(lambda: not any(worker.open_calls for worker in bench.decode))
+    return asking, crashed
+
+
+@pytest.mark.parametrize(("role", "sizes"), [("decode", (0, 3)), ("prefill", (2, 1))])
+async def test_a_request_that_two_workers_died_on_spares_the_last(bench, monkeypatch, role, sizes):
+    monkeypatch.setattr(failover, "_SUSPECT_WAIT_SECONDS", 0.2)
+    await bench.start(*sizes)
+    asking, _ = await crash_twice(bench, role)
+
+    with pytest.raises(UnavailableError, match="not risked on the last"):
+        await asking
+    with pytest.raises(UnavailableError, match="refused for another"):
+        await bench.ask()
+
+    assert sum(len(worker.requests) for worker in bench.decode) == 2
+    assert (await bench.ask(prompt="Another"))[0] == bench.expected()
+
+
+@pytest.mark.parametrize(
+    ("role", "sizes"), [("decode", (0, 3)), ("decode", (0, 2)), ("prefill", (2, 1))]
+)
+async def test_a_request_that_was_unlucky_twice_goes_on_after_a_restart(bench, role, sizes):
+    await bench.start(*sizes, failover_wait=120)
+    asking, crashed = await crash_twice(bench, role)
+
+    crashed[0].info.state = pb.WORKER_STATE_READY
+
+    answer, summary = await asking
+    assert (answer, summary.stats.migrations) == (bench.expected(), 2)
+    assert (await bench.ask())[0] == bench.expected()
+
+
+async def test_a_suspect_that_its_client_gave_up_on_is_refused(bench):
+    await bench.start(decode=3)
+    asking, _ = await crash_twice(bench, "decode")
+
+    asking.cancel()
+    await bench.until_idle()
+
+    with pytest.raises(UnavailableError, match="refused for another"):
+        await bench.ask()
 
 
 async def test_progress_renews_the_retries_but_not_for_ever(bench):

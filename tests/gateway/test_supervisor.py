@@ -9,13 +9,38 @@ from kvrelay.core.cores import usable_cores
 from kvrelay.v1 import inference_pb2 as pb
 
 
+def child_of(worker, signals):
+    facts = {"address": worker.address}
+    return SimpleNamespace(name=worker.name, facts=facts, ready=True, send=signals.append)
+
+
+async def test_a_frozen_worker_is_killed_and_one_that_is_loading_is_not(bench, monkeypatch):
+    monkeypatch.setattr(supervisor, "_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(supervisor, "_SILENT_CHECKS", 2)
+    await bench.start()
+    worker, signals = bench.decode[0], []
+    child = child_of(worker, signals)
+    child.ready = False
+    worker.awake.clear()
+    watch = asyncio.create_task(supervisor.kill_when_broken(child))
+
+    await asyncio.sleep(0.3)
+    assert not signals
+    child.ready = True
+    await bench.until(lambda: signals)
+    watch.cancel()
+
+    assert signals[0] == signal.SIGKILL
+
+
 async def test_a_worker_whose_engine_is_broken_is_killed_and_a_draining_one_is_not(
     bench, monkeypatch
 ):
     monkeypatch.setattr(supervisor, "_CHECK_SECONDS", 0.05)
     await bench.start()
     worker, signals = bench.decode[0], []
-    child = SimpleNamespace(name="decode-0", facts={"address": worker.address}, send=signals.append)
+    monkeypatch.setattr(supervisor, "_SILENT_CHECKS", 10_000)  # a slow machine is not a freeze
+    child = child_of(worker, signals)
     worker.info.state = pb.WORKER_STATE_DRAINING
     watch = asyncio.create_task(supervisor.kill_when_broken(child))
 

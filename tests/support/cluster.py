@@ -27,6 +27,13 @@ KVRELAY = [sys.executable, "-m", "kvrelay.cli"]
 PATIENCE = 180  # seconds; only a failing test waits this long
 # Gateway flags under which a slow machine is not taken for a frozen worker.
 PATIENT = ("--worker-timeout", 60)
+# A stalled test can let a whole answer go by before it harms the worker, and then tries again.
+TRIES = 3
+
+
+def came_too_late(answer, options):
+    """Whether the answer reached `max_tokens` without having to move."""
+    return not answer.stats.migrations and len(answer.token_ids) == options.get("max_tokens")
 
 
 def wait_until(condition, what="the condition", timeout=PATIENCE):
@@ -236,12 +243,17 @@ class Cluster:
 
         Returns the whole answer and that worker. Nothing else may be running.
         """
-        logged = {worker: len(worker.log) for worker in self.decode}
-        with self.client.stream(prompt, **options) as stream:
-            next(stream)
-            (victim,) = [w for w in self.decode if "decoding from" in w.log[logged[w] :]]
-            harm(victim)
-            list(stream)
+        for retries_left in reversed(range(TRIES)):
+            logged = {worker: len(worker.log) for worker in self.decode}
+            with self.client.stream(prompt, **options) as stream:
+                next(stream)
+                (victim,) = [w for w in self.decode if "decoding from" in w.log[logged[w] :]]
+                harm(victim)
+                list(stream)
+            if not (retries_left and came_too_late(stream.answer, options)):
+                break
+            victim.kill()
+            self.heal()
         return stream.answer, victim
 
     def wait_idle(self):

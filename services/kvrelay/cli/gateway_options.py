@@ -12,6 +12,8 @@ from kvrelay.rpc.settings import StartupError, Tls
 
 # No flag takes the keys themselves, since any user of a host can read its command lines.
 KEYS_VARIABLE = "KVRELAY_API_KEYS"
+# Under `serve` a lost worker is sure to return, once a freeze is noticed and the model is loaded.
+SUPERVISED_FAILOVER_WAIT = 120.0
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,14 @@ class GatewayOptions:
         float, seconds_flag("worker-timeout", "Move streams off a worker that is silent this long.")
     ] = GatewaySettings.worker_timeout
     failover_wait: Annotated[
-        float, seconds_flag("failover-wait", "How long a stream waits for another decode worker.")
-    ] = GatewaySettings.failover_wait
+        float | None,
+        seconds_flag(
+            "failover-wait",
+            "How long a stream waits for another decode worker.",
+            show_default=f"{GatewaySettings.failover_wait:g}, "
+            f"or {SUPERVISED_FAILOVER_WAIT:g} under serve",
+        ),
+    ] = None
 
     def tls(self) -> Tls | None:
         if self.tls_cert and self.tls_key:
@@ -53,10 +61,11 @@ class GatewayOptions:
     def settings(self, unread_seconds: float) -> GatewaySettings:
         if not self.worker_timeout or not unread_seconds:
             raise StartupError("--worker-timeout and --unread-seconds must be above 0")
+        wait = self.failover_wait
         return GatewaySettings(
             max_requests=self.max_requests,
             max_retries=self.max_retries,
             unread_seconds=unread_seconds,
             worker_timeout=self.worker_timeout,
-            failover_wait=self.failover_wait,
+            failover_wait=GatewaySettings.failover_wait if wait is None else wait,
         )

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from kvrelay.cli.decode import LocalPrefillTokens
 from kvrelay.cli.export_flags import ExportFlags
-from kvrelay.cli.gateway_options import KEYS_VARIABLE, GatewayOptions
+from kvrelay.cli.gateway_options import KEYS_VARIABLE, SUPERVISED_FAILOVER_WAIT, GatewayOptions
 from kvrelay.cli.option_groups import with_option_groups
 from kvrelay.cli.server_options import ListenOptions, Model, Port, exit_on_signals, flag, port_flag
 from kvrelay.cli.worker import EngineOptions
@@ -51,7 +51,7 @@ def command(
     listen: ListenOptions,
     options: GatewayOptions,
 ) -> None:
-    """Start a gateway and workers as separate processes, and restart any that dies.
+    """Start a gateway and workers as separate processes, and restart those that fail.
 
     The engine's flags apply to each worker. Unless --threads is given, the workers share the
     cores evenly. They listen on loopback whatever --host is.
@@ -76,6 +76,8 @@ def command(
     host = settings.host
     options.keys()
     options.settings(listen.unread_seconds)
+    if options.failover_wait is None:
+        options = replace(options, failover_wait=SUPERVISED_FAILOVER_WAIT)
     _require_ports(host, port, http_port if http else None, listen.health_port, listen.metrics_port)
 
     bundle = str(resolve_bundle(model, engine.backend, export.options()).path.resolve())

@@ -26,8 +26,8 @@ def port_flag(name: str, help: str) -> Any:
     return flag(name, f"{help} 0 takes a free port.", min=0, max=65535, metavar="PORT")
 
 
-def seconds_flag(name: str, help: str) -> Any:
-    return flag(name, help, parser=_parse_seconds, metavar="SECONDS")
+def seconds_flag(name: str, help: str, **details: Any) -> Any:
+    return flag(name, help, parser=_parse_seconds, metavar="SECONDS", **details)
 
 
 def parse_size(text: str) -> int:

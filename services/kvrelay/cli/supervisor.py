@@ -25,6 +25,7 @@ _FIRST_BACKOFF_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 30.0
 _STEADY_SECONDS = 10.0  # a child that serves this long is not in a crash loop
 _CHECK_SECONDS = 2.0
+_SILENT_CHECKS = 8  # about 30 s. Counted and not timed, since the whole host can be suspended
 _EXIT_SECONDS = 10.0  # from the end of a child's drain to its exit
 
 
@@ -34,6 +35,7 @@ class Child:
     def __init__(self, name: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         self.name = name
         self.facts: dict[str, Any] = {}
+        self.ready = False
         self._arguments = arguments
         self._env = env
         self._process: asyncio.subprocess.Process | None = None
@@ -54,6 +56,7 @@ class Child:
         async for line in self._process.stdout:
             if line.startswith(b'{"pid"'):
                 self.facts = json.loads(line)
+                self.ready = True
                 return
         raise StartupError(f"{self.name} {await self._exit()} before it was ready")
 
@@ -93,6 +96,7 @@ class Child:
         while await self._process.stdout.read(1 << 16):
             pass  # a full pipe would block the child
         code = await self._process.wait()
+        self.ready = False
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
 
@@ -151,14 +155,26 @@ def _announce(facts: dict[str, Any], settings: ServerSettings) -> None:
 
 
 async def kill_when_broken(worker: Child) -> None:
-    """A worker whose engine died or hung stays up to say so, and only a restart mends it."""
+    """A worker that is frozen, or whose engine died or hung, stays up until it is killed."""
     async with open_channel(worker.facts["address"]) as channel:
         stub = worker_pb2_grpc.WorkerServiceStub(channel)
+        silent = 0
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            with suppress(grpc.aio.AioRpcError):
-                request = worker_pb2.GetWorkerStatusRequest()
-                info = (await stub.GetWorkerStatus(request, timeout=_CHECK_SECONDS)).info
-                if info.state == pb.WORKER_STATE_DOWN:
-                    logger.warning("%s is broken: %s", worker.name, info.reason)
-                    worker.send(signal.SIGKILL)
+            info = await _status(stub)
+            # One that is still loading is silent too, for as long as its model takes.
+            silent = silent + 1 if info is None and worker.ready else 0
+            if silent >= _SILENT_CHECKS or (info and info.state == pb.WORKER_STATE_DOWN):
+                reason = info.reason if info else "it has stopped answering"
+                logger.warning("%s is broken: %s", worker.name, reason)
+                worker.send(signal.SIGKILL)
+
+
+async def _status(stub: worker_pb2_grpc.WorkerServiceStub) -> pb.WorkerInfo | None:
+    request = worker_pb2.GetWorkerStatusRequest()
+    try:
+        status = await stub.GetWorkerStatus(request, timeout=_CHECK_SECONDS, wait_for_ready=True)
+    except grpc.aio.AioRpcError:
+        return None
+    info: pb.WorkerInfo = status.info
+    return info

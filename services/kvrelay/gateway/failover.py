@@ -28,6 +28,7 @@ from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.gateway.worker import Worker
 from kvrelay.rpc.errors import DrainingError
 from kvrelay.v1 import worker_pb2
+from kvrelay.v1.inference_pb2 import WORKER_ROLE_DECODE
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ _FIRST_WAIT_SECONDS = 3.0
 _OVERLOAD_WAIT_SECONDS = 300.0
 # Progress renews the retries, but not for ever: a request can also be a slow poison.
 _RETRY_RENEWALS = 4
+# One crash says little about a request, since every other on that worker met it too.
+_SUSPECT_CRASHES = 2
+# A suspect may only have been unlucky, so it waits for as long as a restart can take.
+_SUSPECT_WAIT_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,8 @@ class Failover:
         self._aborted: KvrelayError | None = None
         self._numerics: str | None = None
         self._faults = 0
-        self._crashes = 0
         self._recent_faults = 0  # since the last token, as are the rest
+        self._crashed: list[Worker] = []
         self._failed: set[Worker] = set()
         self._full: set[Worker] = set()
         self._full_since: float | None = None
@@ -99,7 +104,8 @@ class Failover:
             else:
                 self.generated.append(token.id)
                 if self._recent_faults:
-                    self._recent_faults = self._crashes = 0
+                    self._recent_faults = 0
+                    self._crashed.clear()
                     self._failed.clear()
                 return token
 
@@ -111,11 +117,17 @@ class Failover:
     def close(self) -> None:
         if self._attempt is not None:
             self._attempt.close()
+        if self._suspect:  # however it ended: a client that gave up waiting will send it again
+            self._dispatch.quarantine.add(self._job)
 
     def abort(self, error: KvrelayError) -> None:
         """Stop the work now. `start` and `next` raise `error`, also if they are waiting."""
         self._aborted = error
         self.close()
+
+    @property
+    def _suspect(self) -> bool:
+        return len(self._crashed) >= _SUSPECT_CRASHES
 
     def _check_wanted(self) -> None:
         if self._aborted:
@@ -124,7 +136,8 @@ class Failover:
 
     def _recover(self, failure: AttemptError, stage: str) -> None:
         """Prepare for another attempt, or raise the error that the client should get."""
-        self.close()
+        assert self._attempt is not None
+        self._attempt.close()
         self._check_wanted()
         error, culprit = failure.error, failure.culprit
         if isinstance(error, PreemptedError):
@@ -147,11 +160,10 @@ class Failover:
         self._recent_faults += 1
         if not isinstance(error, DamagedKVError):  # which says nothing about either worker
             self._failed.add(culprit)
-        self._crashes += isinstance(error, UnavailableError) and not culprit.ready
+        if isinstance(error, UnavailableError) and not culprit.ready:
+            self._crashed.append(culprit)
         retries = self._dispatch.settings.max_retries
         if self._recent_faults > retries or self._faults > retries * _RETRY_RENEWALS:
-            if self._crashes > max(retries, 1):
-                self._dispatch.quarantine.add(self._job)
             raise type(error)(f"{error}; gave up after attempt {self._faults}")
 
     def _count_migration(self, stage: str, cause: str) -> None:
@@ -178,10 +190,22 @@ class Failover:
         fleet = self._dispatch.fleet
         # A prefill worker that failed us can look healthy from here, as behind a partition.
         prefillers = [worker for worker in fleet.prefill.ready() if worker not in self._failed]
+        if self._endangers_the_last_decoder():
+            # Where only prefill workers died, it can go on as soon as one of them takes the risk.
+            prefillers = fleet.prefill.ready()
+            if not prefillers or any(w.role == WORKER_ROLE_DECODE for w in self._crashed):
+                return [], []
         with_room = [worker for worker in prefillers if worker not in self._full]
         if prefillers and not with_room:
             return [], []  # moving an overload onto the decode workers would stall every stream
         return [worker for worker in fleet.decode.ready() if worker not in self._full], with_room
+
+    def _endangers_the_last_decoder(self) -> bool:
+        """One that it has already outlived does not count, or a small fleet could never retry."""
+        if not self._suspect:
+            return False
+        ready = self._dispatch.fleet.decode.ready()
+        return len(ready) == 1 and ready[0] not in self._crashed
 
     async def _pause(self, began: float) -> None:
         """Wait a moment for a worker, or raise if that is no longer worth it."""
@@ -193,6 +217,12 @@ class Failover:
             if not self.starts or now - self._full_since > _OVERLOAD_WAIT_SECONDS:
                 raise OverloadedError("every worker's queue is full; try again later")
             self._full.clear()
+        elif self._endangers_the_last_decoder():
+            if now - began >= _SUSPECT_WAIT_SECONDS:
+                raise UnavailableError(
+                    "several workers failed while running this request, "
+                    "so it is not risked on the last one"
+                )
         else:
             mismatches = [worker.mismatch for worker in decode.workers if worker.mismatch]
             if mismatches and len(mismatches) == len(decode.workers):
