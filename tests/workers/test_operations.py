@@ -9,15 +9,18 @@ import pytest
 from grpc import StatusCode
 
 from kvrelay.core.errors import MismatchError, UnavailableError
+from kvrelay.core.request import Chat, Message
 from kvrelay.decode.dialer import allowed_target
 from kvrelay.decode.settings import HandoffSettings
 from kvrelay.prefill.servicer import prefill_worker
+from kvrelay.prompt.tiles import Tiler
 from kvrelay.rpc.errors import DrainingError, error_from_rpc, prefill_at_fault
 from kvrelay.rpc.settings import ServerSettings, WorkerSettings
+from kvrelay.runner.sampler import Sampler
 from kvrelay.v1 import inference_pb2 as pb
 from tests.rpc.stand_in import NOT_SERVING, SERVING, health_of
 from tests.support.certificates import Authority
-from tests.workers.fleet import answer_of, failure_of, job_of, text, until
+from tests.workers.fleet import answer_of, failure_of, job_of, picture, text, until
 
 LOOPBACK = HandoffSettings.allow_prefill
 
@@ -62,6 +65,24 @@ async def test_a_dead_engine_is_not_serving(fleet, role):
     assert await health_of(node.address) == NOT_SERVING
     info = (await node.info()).info
     assert info.state == pb.WORKER_STATE_DOWN and "engine" in info.reason
+
+
+@pytest.mark.parametrize("stage", ["image", "sampling"])
+async def test_an_unexpected_fault_in_one_request_spares_the_engine(fleet, monkeypatch, stage):
+    def fail(*_):
+        raise OverflowError("what the prompt said")
+
+    fleet.family = "smolvlm"
+    prefill, decode = await fleet.pair()
+    job = job_of(decode.engine.prompter.prompt(Chat((Message("user", (picture("red"),)),))))
+    with monkeypatch.context() as patch:
+        patch.setattr(*((Tiler, "tiles") if stage == "image" else (Sampler, "sample")), fail)
+        with pytest.raises(grpc.aio.AioRpcError) as caught:
+            await decode.ask(job, prefill)
+
+    assert caught.value.code() is StatusCode.INTERNAL
+    assert "prompt said" not in caught.value.details()
+    assert len((await decode.ask(job, prefill)).ids) == job.max_tokens
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])

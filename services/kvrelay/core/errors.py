@@ -38,7 +38,7 @@ class UnavailableError(KvrelayError):
 
 
 class ComputeError(KvrelayError):
-    """The model produced values that are not numbers, for this request alone."""
+    """This request alone could not be computed, as when its logits are not numbers."""
 
 
 def shorten(value: object, limit: int = 60) -> str:

@@ -29,6 +29,7 @@ from kvrelay.prompt.prompter import Prompter
 from kvrelay.runner.huge_pages import collapse_resident_memory
 from kvrelay.runner.image_prefiller import ImagePrefiller
 from kvrelay.runner.job_checks import check_job
+from kvrelay.runner.request_faults import request_fault
 from kvrelay.runner.scheduler import Plan, Scheduler
 from kvrelay.runner.sequence import Goal, Sequence
 from kvrelay.runner.settings import DEFAULT_KV_CACHE_BYTES, EngineSettings
@@ -179,9 +180,9 @@ class Engine:
     def _encode(self, sequence: Sequence) -> list[Event]:
         try:
             self.images.advance(sequence)
-        except KvrelayError as error:
+        except Exception as error:
             sequence.goal, sequence.encoding = Goal.HOLD, None
-            return [(sequence, error)]
+            return [(sequence, request_fault(error, "encoding an image"))]
         return []
 
 

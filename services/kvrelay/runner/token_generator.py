@@ -7,6 +7,7 @@ import torch
 from kvrelay.core.errors import KvrelayError
 from kvrelay.core.job import FinishReason, Token
 from kvrelay.prompt.grammar import Grammars
+from kvrelay.runner.request_faults import request_fault
 from kvrelay.runner.sampler import Row, Sampler, logprobs_of
 from kvrelay.runner.sequence import Goal, Sequence
 
@@ -30,8 +31,8 @@ class TokenGenerator:
         for sequence, logits in zip(sequences, self._decoder.logits(hidden).numpy(), strict=True):
             try:
                 results.append(self._next_token(sequence, logits))
-            except KvrelayError as error:
-                results.append(error)
+            except Exception as error:
+                results.append(request_fault(error, "sampling"))
         return results
 
     def _next_token(self, sequence: Sequence, logits: Row) -> Token:
