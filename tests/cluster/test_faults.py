@@ -151,8 +151,8 @@ def test_a_cancel_in_mid_answer_stops_the_generation(fleet):
 
 def test_a_full_pool_preempts_and_every_answer_is_whole(fleet):
     def ask(seed):
-        prompt = [100 + (seed + at) % 300 for at in range(700)]  # three fit, but cannot all grow
-        return fleet.client.generate(prompt, seed=seed, max_tokens=400, ignore_eos=True)
+        prompt = [100 + (seed + at) % 300 for at in range(830)]  # three fit, but cannot all grow
+        return fleet.client.generate(prompt, seed=seed, max_tokens=120, ignore_eos=True)
 
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(ask, range(8)))

@@ -157,11 +157,10 @@ def _announce(facts: dict[str, Any], settings: ServerSettings) -> None:
 async def kill_when_broken(worker: Child) -> None:
     """A worker that is frozen, or whose engine died or hung, stays up until it is killed."""
     async with open_channel(worker.facts["address"]) as channel:
-        stub = worker_pb2_grpc.WorkerServiceStub(channel)
         silent = 0
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            info = await _status(stub)
+            info = await _status(channel)
             # One that is still loading is silent too, for as long as its model takes.
             silent = silent + 1 if info is None and worker.ready else 0
             if silent >= _SILENT_CHECKS or (info and info.state == pb.WORKER_STATE_DOWN):
@@ -170,11 +169,11 @@ async def kill_when_broken(worker: Child) -> None:
                 worker.send(signal.SIGKILL)
 
 
-async def _status(stub: worker_pb2_grpc.WorkerServiceStub) -> pb.WorkerInfo | None:
+async def _status(channel: grpc.aio.Channel) -> pb.WorkerInfo | None:
+    stub = worker_pb2_grpc.WorkerServiceStub(channel)
     request = worker_pb2.GetWorkerStatusRequest()
     try:
         status = await stub.GetWorkerStatus(request, timeout=_CHECK_SECONDS, wait_for_ready=True)
     except grpc.aio.AioRpcError:
         return None
-    info: pb.WorkerInfo = status.info
-    return info
+    return status.info
