@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -55,13 +56,19 @@ class Engine:
         self.bundle = bundle
         self.numerics = backend.numerics
         self.counters = Counters()
-        self.prompter = Prompter.from_bundle(bundle)
         self.pool = KVPool(config.text, _pool_blocks(config, settings))
         self.scheduler = Scheduler(config, self.pool.blocks, settings)
         self.decoder = Decoder(config, backend, self.pool)
         self.images = ImagePrefiller(bundle, backend, self.decoder.cross, settings.prefix_cache)
         self.text = TextPrefiller(self.decoder, self.images)
-        self.tokens = TokenGenerator(self.decoder, self.prompter.grammars, config.text.context)
+        self.tokens = TokenGenerator(
+            self.decoder, lambda: self.prompter.grammars, config.text.context
+        )
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        """Loaded on demand: a tokenizer is tens of megabytes, and only constraints need it."""
+        return Prompter.from_bundle(self.bundle)
 
     @classmethod
     def load(

@@ -1,5 +1,6 @@
 """Samples the next token of each sequence whose positions are all filled."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -19,7 +20,7 @@ class Head(Protocol):
 
 
 class TokenGenerator:
-    def __init__(self, decoder: Head, grammars: Grammars, context: int) -> None:
+    def __init__(self, decoder: Head, grammars: Callable[[], Grammars], context: int) -> None:
         self._decoder = decoder
         self._grammars = grammars
         self._context = context
@@ -38,7 +39,7 @@ class TokenGenerator:
     def _next_token(self, sequence: Sequence, logits: Row) -> Token:
         job = sequence.job
         if sequence.sampler is None:
-            matcher = self._grammars.matcher(job.constraint) if job.constraint else None
+            matcher = self._grammars().matcher(job.constraint) if job.constraint else None
             sequence.sampler = Sampler(job, len(logits), matcher)
         token = sequence.sampler.sample(logits)
         sequence.token_ids.append(token)

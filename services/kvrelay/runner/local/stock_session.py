@@ -31,7 +31,7 @@ class StockSession(Session):
         self._kv_cache = kv_cache and program.has_cache
         resumable = program.has_cache and program.dynamic_shape
         self._chunk_size = min(chunk_size, program.max_tokens) if resumable else program.max_tokens
-        self._tokens = TokenGenerator(self, prompter.grammars, prompter.context)
+        self._tokens = TokenGenerator(self, lambda: prompter.grammars, prompter.context)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The head is inside the program, so the row that a sequence keeps is logits already."""
