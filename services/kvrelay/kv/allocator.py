@@ -34,7 +34,7 @@ class BlockAllocator:
         return count + revived <= self.total - self.in_use
 
     def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int]:
-        """Hold `shared`, which came from the index, and `count` more. Returns them in that order."""
+        """Hold `shared`, which came from the index, and `count` more; returned in that order."""
         if not self.can_allocate(count, shared):
             raise MemoryError(f"{count} KV blocks are not available")
         for block in shared:
