@@ -53,9 +53,13 @@ def disturb(cluster, load, say):
         role, harm = CYCLE[len(faults) % len(CYCLE)]
         before, earlier_requests = Moves.read(cluster.gateway), load.released
         victims = _wait_for_victims(cluster, role, harm)
+        if role == "prefill":
+            # Handoffs are brief. Only a burst keeps some open for long enough to be hit.
+            _settle(load, earlier_requests)
         load.release(REQUESTS_PER_FAULT)
         victim = _wait_for_moment(cluster, load, role, victims)
         _HARMS[harm](cluster, victim)
+        # So no request meets more than two faults. A third in a row would mark it as poisonous.
         _settle(load, earlier_requests)
         moves = Moves.read(cluster.gateway).since(before)
         faults.append(Fault(role, harm, moves))
@@ -80,18 +84,19 @@ def _wait_for_victims(cluster, role, harm):
 
 def _wait_for_moment(cluster, load, role, victims):
     """The busiest victim, once it is in the middle of answers or handoffs."""
+    least = 2 if role == "prefill" else 3
     while True:
         last_chance = load.all_begun
-        if last_chance or role == "prefill" or load.answering >= load.concurrency - 1:
+        if last_chance or role == "prefill" or load.answering >= load.concurrency - 2:
             status = cluster.status()
             victim = max(victims, key=lambda worker: status[worker.name].active_requests)
-            if last_chance or status[victim.name].active_requests > 1:
+            if last_chance or status[victim.name].active_requests >= least:
                 return victim
         time.sleep(0.01)
 
 
 def _settle(load, earlier_requests):
-    """No request meets more than two faults: a third in a row would mark it as poisonous."""
+    """Wait until every answer has begun, and those of the earlier batches have ended."""
     while not (load.all_begun and load.has_ended(earlier_requests)):
         time.sleep(0.01)
 
