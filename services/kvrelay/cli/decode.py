@@ -9,6 +9,7 @@ from kvrelay.cli.server_options import ListenOptions, Model, MutualTlsOptions, P
 from kvrelay.cli.worker import EngineOptions, Name, prepare_process, run_worker
 from kvrelay.core.errors import shorten
 from kvrelay.decode.settings import HandoffSettings, Network
+from kvrelay.export.resolving import resolve_bundle
 from kvrelay.rpc.settings import StartupError
 
 AllowPrefill = Annotated[
@@ -55,9 +56,10 @@ def command(
     )
     handoff = HandoffSettings(networks or HandoffSettings.allow_prefill, local_prefill_tokens)
     settings = prepare_process("decode", name, port, listen, mtls, engine)
+    bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     from kvrelay.decode.servicer import decode_worker
 
-    run_worker(partial(decode_worker, handoff=handoff), model, engine, settings)
+    run_worker(partial(decode_worker, handoff=handoff), bundle, engine, settings)
 
 
 def _network(text: str) -> Network:

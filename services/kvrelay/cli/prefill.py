@@ -3,6 +3,7 @@
 from kvrelay.cli.option_groups import with_option_groups
 from kvrelay.cli.server_options import ListenOptions, Model, MutualTlsOptions, Port
 from kvrelay.cli.worker import EngineOptions, Name, prepare_process, run_worker
+from kvrelay.export.resolving import resolve_bundle
 
 
 @with_option_groups
@@ -24,6 +25,7 @@ def command(
           --mtls-cert tls.crt --mtls-key tls.key --mtls-ca ca.crt
     """
     settings = prepare_process("prefill", name, port, listen, mtls, engine)
+    bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     from kvrelay.prefill.servicer import prefill_worker
 
-    run_worker(prefill_worker, model, engine, settings)
+    run_worker(prefill_worker, bundle, engine, settings)

@@ -18,6 +18,7 @@ from kvrelay.cli.server_options import (
     parse_size,
     seconds_flag,
 )
+from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import shorten
 from kvrelay.rpc.logs import configure_logging
 from kvrelay.rpc.ports import require_free
@@ -94,12 +95,11 @@ def prepare_process(
 
 
 def run_worker(
-    open_worker: Open, model: str, options: EngineOptions, settings: WorkerSettings
+    open_worker: Open, bundle: Bundle, options: EngineOptions, settings: WorkerSettings
 ) -> None:
     """Load the model and serve it until the process is told to stop."""
     import asyncio
 
-    from kvrelay.export.resolving import resolve_bundle
     from kvrelay.rpc.lifecycle import serve_until_stopped
     from kvrelay.runner.engine import Engine
 
@@ -111,7 +111,7 @@ def run_worker(
         chunk_size=options.chunk_size,
         prefix_cache=options.prefix_cache,
     )
-    engine = Engine.load(resolve_bundle(model, options.backend), engine_settings)
+    engine = Engine.load(bundle, engine_settings)
     # A full collection would otherwise walk all of torch's objects between two tokens.
     gc.freeze()
 
