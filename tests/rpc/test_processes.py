@@ -69,6 +69,8 @@ async def frozen_server():
         process.send_signal(signal.SIGSTOP)
         with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
             await asyncio.wait_for(call.read(), 30)
+        # The call fails before its connection has closed, and a new one could still land on it.
+        await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
         process.send_signal(signal.SIGCONT)
         assert await decode(channel, wait_for_ready=True).read() == TOKEN
 
