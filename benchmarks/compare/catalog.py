@@ -46,7 +46,7 @@ ROWS = (
     Row("split-gaps", "extra", gaps.against_colocated, None, 7, 8),
     Row("split-goodput", "long", goodput.against_colocated, None, 7, 8),
     Row("memory", "extra", memory.memory, None, 24, 0),
-    Row("handoff", "extra", handoff.handoff, None, 13, 2),
+    Row("handoff", "extra", handoff.handoff, None, 13, 11),
     Row("scale-tokens", "extra", scaling.tokens, None, 7, 5),
     Row("scale-streams", "extra", scaling.streams, None, 7, 4),
     Row("large", "long", speed.large_model, "large", 70, 27),

@@ -14,6 +14,7 @@ from benchmarks.compare.servers import KvrelayConfig, Server
 from benchmarks.compare.setup import BenchmarkError
 
 _TOKENS = 512
+_MORE_RUNS = 8  # one prompt's time varies by far more than the target allows
 
 
 async def handoff(arena: Arena) -> list[Line]:
@@ -24,7 +25,7 @@ async def handoff(arena: Arena) -> list[Line]:
     model = arena.setup.text
     split = await arena.kvrelay(KvrelayConfig(model, threads=1, cores=2, split=True))
     colocated = await arena.kvrelay(KvrelayConfig(model, threads=1, cores=2))
-    pairs = await arena.paired(split, colocated, probe)
+    pairs = await arena.paired(split, colocated, probe, _MORE_RUNS * arena.setup.runs)
     queries = loads.texts(arena.setup.runs, _TOKENS, 1, secrets.token_hex())
     stats = [(await split.client.generate(q.prompt, raw=True, max_tokens=1)).stats for q in queries]
     if any(each.cached_tokens or not each.kv_bytes for each in stats):
