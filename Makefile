@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 
-# The tests start hundreds of processes, and each would compile the source again.
+# The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
 # Writes the stubs under the folder given as the argument.
@@ -14,7 +14,7 @@ protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 
 install: $(INSTALLED)
 
-# pip would byte-compile on one core. Like pip, go past the few files that are not Python 3.
+# pip would byte-compile on one core. Like pip, go past files that this Python cannot parse.
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
