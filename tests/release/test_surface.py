@@ -1,0 +1,69 @@
+"""A program written against a release keeps working: adding is free, and narrowing fails."""
+
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.release.cases import RELEASES
+from tests.release.surface import breaks, describe
+
+ROOT = Path(__file__).parents[2]
+RUNNER = "kvrelay.runner.TextLLMRunner"
+
+
+@pytest.fixture(scope="module")
+def current():
+    return json.loads(json.dumps(describe()))
+
+
+def test_the_first_release_is_recorded():
+    assert "ec6b133" in [release.name for release in RELEASES]
+
+
+def test_nothing_released_is_removed_or_narrowed(release, current):
+    assert breaks(json.loads((release / "surface.json").read_text()), current) == []
+
+
+def test_the_protos_break_no_released_client(release):
+    buf = Path(sys.executable).with_name("buf")
+    command = [buf, "breaking", ROOT / "protos", "--against", release / "protos.binpb"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "change", "is_break"),
+    [
+        ("python", f"{RUNNER} threads", None, True),
+        ("python", f"{RUNNER} model_path", {"position": 1}, True),
+        ("python", f"{RUNNER} chunk_size", {"default": "64"}, True),
+        ("python", f"{RUNNER} extra", {"required": True}, True),
+        ("python", f"{RUNNER} extra", {"default": "None"}, False),
+        ("python", f"{RUNNER}.extra text", {"required": True}, False),
+        ("python", "kvrelay.runner.BundleBackend", {"to_implement": ["extra", "piece"]}, True),
+        ("python", "kvrelay.core.errors.BundleError", {"bases": ["Exception"]}, True),
+        ("commands", "kvrelay serve --decode", None, True),
+        ("commands", "kvrelay serve --decode", {"max": 8}, True),
+        ("commands", "kvrelay serve --decode", {"max": 1024, "min": 0}, False),
+        ("commands", "kvrelay serve --decode", {"variable": "KVRELAY_DECODERS"}, True),
+        ("commands", "kvrelay serve --backend", {"choices": ["eager"]}, True),
+        ("commands", "kvrelay run --top-k", {"min": 1}, True),
+        ("variables", "KVRELAY_CACHE", None, True),
+        ("http", "GET /health", None, True),
+        ("http", "POST /v1/completions regex", {"spellings": []}, True),
+        ("http", "POST /v1/completions best_of", {"default": 1, "types": ["int"]}, False),
+        ("metrics", "kvrelay_gateway_workers", {"labels": ["role"]}, True),
+        ("limits", "max_images", {"max": 4}, True),
+        ("limits", "max_images", {"max": 400}, False),
+    ],
+)
+def test_what_counts_as_a_break(current, section, name, change, is_break):
+    later = copy.deepcopy(current)
+    facts = later[section].pop(name, {})
+    if change is not None:
+        later[section][name] = facts | change
+    assert [line.startswith(name) for line in breaks(current, later)] == [True] * is_break
