@@ -13,10 +13,10 @@ from contextlib import ExitStack
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.job import Job, Prompt
 from kvrelay.core.sampling import Sampling
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.sequence import Goal, Sequence
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.export.resolving import resolve_bundle
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.sequence import Goal, Sequence
-from kvrelay.runner.settings import EngineSettings
 
 PROMPT_TOKENS = 512
 STEPS = 24

@@ -21,9 +21,9 @@ from PIL import Image as PillowImage
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.job import Prompt
 from kvrelay.core.request import Chat, Detail, Image, Message
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.scoring import prompt_logits
 from kvrelay.export.resolving import resolve_bundle
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.scoring import prompt_logits
 
 PROSE = Path(__file__).with_name("prose.txt")
 PHOTOS = ("chelsea", "astronaut", "coffee")

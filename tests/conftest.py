@@ -8,7 +8,8 @@ import pytest
 from filelock import FileLock
 
 from kvrelay.core.bundle import BackendName
-from kvrelay.core.cache import ExportOptions, cached_bundle_path
+from kvrelay.export.bundle_cache import cached_bundle_path
+from kvrelay.export.options import ExportOptions
 
 
 @pytest.fixture(scope="session", autouse=True)

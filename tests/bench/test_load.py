@@ -6,8 +6,8 @@ import json
 import httpx
 import pytest
 
+from kvrelay.bench.arrivals import run_arrivals, run_concurrent
 from kvrelay.bench.goodput import trial
-from kvrelay.bench.load import run_arrivals, run_concurrent
 from kvrelay.bench.openai_target import OpenAiTarget
 from kvrelay.bench.summary import Limits
 from kvrelay.bench.timing import RequestFailedError, send

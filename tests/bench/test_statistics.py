@@ -8,9 +8,9 @@ from itertools import pairwise
 import pytest
 from PIL import Image
 
+from kvrelay.bench.arrivals import poisson_arrivals
 from kvrelay.bench.goodput import Bracket, search
-from kvrelay.bench.load import poisson_arrivals
-from kvrelay.bench.summary import Limits, Spread, Summary, percentile
+from kvrelay.bench.summary import Limits, RunSummary, Spread, percentile
 from kvrelay.bench.tables import summary_table
 from kvrelay.bench.timing import Timing
 from kvrelay.bench.workloads import Workload
@@ -36,8 +36,8 @@ def test_a_summary_counts_failures_and_keeps_them_out_of_latency_and_throughput(
         Timing(2, [2.1, 2.2], 5, error="broke off"),
         Timing(3, [], 3.1, error="broke off"),
     ]
-    summary = Summary.of(timings, LIMITS)
-    assert summary == Summary(
+    summary = RunSummary.of(timings, LIMITS)
+    assert summary == RunSummary(
         requests=5,
         failed=2,
         errors={"broke off": 2},
@@ -58,10 +58,10 @@ def test_a_summary_counts_failures_and_keeps_them_out_of_latency_and_throughput(
 
 
 def test_what_was_not_measured_is_not_reported_as_zero():
-    summary = Summary.of([Timing(0, [1], 1)], LIMITS)
+    summary = RunSummary.of([Timing(0, [1], 1)], LIMITS)
     assert (summary.prompt_tokens, summary.cached_tokens, summary.gap_ms) == (None, None, None)
     assert "unreported prompt" in summary_table(summary, LIMITS)
-    assert Summary.of([Timing(0, [], 1, error="no")], LIMITS).first_token_ms is None
+    assert RunSummary.of([Timing(0, [], 1, error="no")], LIMITS).first_token_ms is None
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import typer.main
 
-from kvrelay.cli.gateway_options import KEYS_VARIABLE
 from kvrelay.cli.main import app
-from kvrelay.gateway.discovery import Target
+from kvrelay.cli.options.gateway import KEYS_VARIABLE
+from kvrelay.gateway.fleet.discovery import WorkerAddress
 from tests.deploy.containers import (
     HAPROXY_CONFIG,
     KUBERNETES,
@@ -103,7 +103,9 @@ def test_the_export_step_leaves_the_served_model_in_the_servers_cache(role):
 @pytest.mark.parametrize("options", [in_compose, in_kubernetes])
 def test_the_gateway_looks_for_workers_where_they_listen(options, role):
     (target,) = options("gateway")[role]
-    assert Target.parse(target) == Target(role, options(role)["port"], every_address=True)
+    assert WorkerAddress.parse(target) == WorkerAddress(
+        role, options(role)["port"], every_address=True
+    )
 
 
 @pytest.mark.parametrize("options", [in_compose, in_kubernetes])

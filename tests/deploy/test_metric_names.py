@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.rpc.calls import Calls
-from kvrelay.rpc.worker.metrics import WorkerMetrics
+from kvrelay.worker.metrics import WorkerMetrics
 from tests.deploy.containers import KUBERNETES, ROOT
 
 

@@ -11,9 +11,9 @@ from kvrelay.core.handoff import Region
 from kvrelay.core.job import Job, Prompt, Span
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Sampling
-from kvrelay.runner.async_engine import MAX_UNREAD_TOKENS, AsyncEngine
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.settings import EngineSettings
+from kvrelay.engine.async_engine import MAX_UNREAD_TOKENS, AsyncEngine
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.settings import EngineSettings
 from tests.support.reference import noise_image, question
 
 

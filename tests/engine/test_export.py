@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.core.bundle import MANIFEST, BackendName, Bundle
-from kvrelay.core.cache import ExportOptions
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.job import Job, Prompt
+from kvrelay.engine.engine import Engine
 from kvrelay.export import executorch_writer
 from kvrelay.export.exporter import export_bundle
-from kvrelay.runner.engine import Engine
+from kvrelay.export.options import ExportOptions
 
 EAGER = ExportOptions(BackendName.EAGER)
 

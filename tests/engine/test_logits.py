@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kvrelay.core.job import Prompt
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.scoring import prompt_logits
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.scoring import prompt_logits
 from tests.support.reference import (
     load_reference,
     mean_kl,

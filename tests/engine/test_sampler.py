@@ -10,7 +10,7 @@ import transformers
 from kvrelay.core.errors import ComputeError
 from kvrelay.core.job import Job, Prompt
 from kvrelay.core.sampling import Sampling
-from kvrelay.runner.sampler import Sampler, draw, logprobs_of, noise
+from kvrelay.engine.sampler import Sampler, draw, logprobs_of, noise
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 

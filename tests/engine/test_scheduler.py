@@ -8,9 +8,9 @@ from kvrelay.core.config import BLOCK_SIZE, ModelConfig, TextConfig, VisionConfi
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.job import Job, PlacedImage, Prompt, Span
 from kvrelay.core.request import Image
-from kvrelay.runner.scheduler import Scheduler
-from kvrelay.runner.sequence import Goal, Sequence
-from kvrelay.runner.settings import EngineSettings
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.sequence import Goal, Sequence
+from kvrelay.engine.settings import EngineSettings
 
 CONFIG = ModelConfig(
     "smolvlm",

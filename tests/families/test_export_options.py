@@ -9,11 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kvrelay.cli.export_flags import ExportFlags
+from kvrelay.cli.options.export import ExportFlags
 from kvrelay.core.bundle import BackendName, Bundle
-from kvrelay.core.cache import DType, ExportOptions, cached_bundle_path
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.export import float_writers
+from kvrelay.export.bundle_cache import cached_bundle_path
+from kvrelay.export.options import DType, ExportOptions
 from kvrelay.export.resolving import resolve_bundle
 from kvrelay.prompt.prompter import Prompter
 from tests.families.variants import MOST_KL, chat_kl, export

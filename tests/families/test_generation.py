@@ -9,9 +9,9 @@ import torch
 from kvrelay.core.handoff import Region
 from kvrelay.core.request import Chat, Message
 from kvrelay.core.sampling import Sampling
+from kvrelay.engine.async_engine import AsyncEngine
+from kvrelay.engine.engine import Engine
 from kvrelay.prompt.prompter import Prompter
-from kvrelay.runner.async_engine import AsyncEngine
-from kvrelay.runner.engine import Engine
 from tests.support.reference import load_reference, noise_image, processed
 from tests.support.tiny_models import FAMILIES, VISION_FAMILIES
 from tests.workers.fleet import Fleet, job_of

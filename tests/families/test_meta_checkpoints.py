@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from kvrelay.core.errors import ModelError
-from kvrelay.models import meta_checkpoint
-from kvrelay.models.meta_params import read_params
+from kvrelay.models.checkpoints import meta
+from kvrelay.models.checkpoints.meta_params import read_params
 from kvrelay.prompt.prompter import Prompter
 from tests.families.variants import IDS, MOST_KL, change_json, copy_with, export, text_kl
 from tests.support.meta_checkpoints import TINY_METADATA, write_meta_checkpoint
@@ -60,7 +60,7 @@ def test_other_forms_of_the_state_dict(llama2, model_of, tmp_path, change, optio
 
 
 def test_a_checkpoint_that_is_mapped_again_reads_the_same(llama2, model_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(meta_checkpoint, "_MOST_RESIDENT", 50_000)
+    monkeypatch.setattr(meta, "_MOST_RESIDENT", 50_000)
     assert text_kl(export(llama2, tmp_path / "out"), model_of("llama2")) < MOST_KL["eager"]
 
 

@@ -6,9 +6,9 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
-from kvrelay.core.cache import ExportOptions
 from kvrelay.core.errors import InvalidRequestError, ModelError
 from kvrelay.core.request import Chat, Message
+from kvrelay.export.options import ExportOptions
 from kvrelay.export.source import open_source
 from kvrelay.models.families import family_named
 from kvrelay.prompt.prompter import Prompter

@@ -5,11 +5,11 @@ import random
 import shutil
 
 from kvrelay.core.bundle import BackendName
-from kvrelay.core.cache import ExportOptions
 from kvrelay.core.job import Prompt
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.scoring import prompt_logits
 from kvrelay.export.exporter import export_bundle
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.scoring import prompt_logits
+from kvrelay.export.options import ExportOptions
 from tests.support.reference import (
     load_reference,
     mean_kl,

@@ -8,7 +8,7 @@ import pytest
 from kvrelay.client import AsyncClient
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Sampling
-from kvrelay.gateway.discovery import Target
+from kvrelay.gateway.fleet.discovery import WorkerAddress
 from kvrelay.gateway.service import GatewayPlan, open_gateway
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.prompt.prompter import Prompter
@@ -40,8 +40,8 @@ class Bench:
         # Patient by default, so that a slow machine is never taken for a frozen worker.
         timing = {"poll_interval": 0.05, "resolve_interval": 0.05, "worker_timeout": 60}
         fields = {
-            "prefill": [Target.parse(worker.address) for worker in self.prefill],
-            "decode": [Target.parse(worker.address) for worker in self.decode],
+            "prefill": [WorkerAddress.parse(worker.address) for worker in self.prefill],
+            "decode": [WorkerAddress.parse(worker.address) for worker in self.decode],
             "settings": GatewaySettings(**timing | settings),
         }
         plan = GatewayPlan(**fields | (plan or {}))

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from kvrelay.core.errors import KvrelayError
-from kvrelay.gateway.discovery import Target
+from kvrelay.gateway.fleet.discovery import WorkerAddress
 from kvrelay.rpc.settings import ServerSettings
 from kvrelay.v1 import inference_pb2 as pb
 from tests.support.scripted_worker import Cue
@@ -29,7 +29,7 @@ def dns(monkeypatch):
 
 @pytest.mark.parametrize("text", ["10.0.0.1:7", "[::1]:7", "worker:7", "dns:///a.b.svc:50071"])
 def test_an_address_reads_back_as_it_was_written(text):
-    assert str(Target.parse(text)) == text
+    assert str(WorkerAddress.parse(text)) == text
 
 
 @pytest.mark.parametrize(
@@ -37,21 +37,21 @@ def test_an_address_reads_back_as_it_was_written(text):
 )
 def test_a_bad_address_is_refused(text):
     with pytest.raises(KvrelayError, match="neither HOST:PORT nor"):
-        Target.parse(text)
+        WorkerAddress.parse(text)
 
 
 async def test_a_plain_name_is_one_worker_and_a_dual_stack_worker_counts_once(dns):
     dns["w.test"] = ["::1", "127.0.0.3", "127.0.0.2"]
-    assert await Target.parse("w.test:7").resolve() == ["127.0.0.2:7"]
-    assert await Target.parse("dns:///w.test:7").resolve() == ["127.0.0.2:7", "127.0.0.3:7"]
+    assert await WorkerAddress.parse("w.test:7").resolve() == ["127.0.0.2:7"]
+    assert await WorkerAddress.parse("dns:///w.test:7").resolve() == ["127.0.0.2:7", "127.0.0.3:7"]
     dns["w.test"] = ["::1"]
-    assert await Target.parse("dns:///w.test:7").resolve() == ["[::1]:7"]
+    assert await WorkerAddress.parse("dns:///w.test:7").resolve() == ["[::1]:7"]
 
 
 async def test_workers_join_and_leave_with_their_records(bench, dns):
     old = await bench.add_worker("decode")
     new = await bench.add_worker("decode", ServerSettings("127.0.0.2", old.server.port))
-    name = Target.parse(f"dns:///decode.test:{old.server.port}")
+    name = WorkerAddress.parse(f"dns:///decode.test:{old.server.port}")
     await bench.start(decode=0, plan={"decode": [name]})
     assert [row.reason for row in bench.rows()] == ["the name resolves to no address"]
 
@@ -75,7 +75,7 @@ async def test_workers_join_and_leave_with_their_records(bench, dns):
 async def test_an_outage_of_dns_keeps_the_workers(bench, dns, caplog):
     worker = await bench.add_worker("decode")
     dns["decode.test"] = ["127.0.0.1"]
-    name = Target.parse(f"dns:///decode.test:{worker.server.port}")
+    name = WorkerAddress.parse(f"dns:///decode.test:{worker.server.port}")
     await bench.start(decode=0, plan={"decode": [name]})
 
     dns["decode.test"] = socket.EAI_AGAIN
@@ -86,6 +86,6 @@ async def test_an_outage_of_dns_keeps_the_workers(bench, dns, caplog):
 
 async def test_a_worker_of_the_wrong_role_is_left_out(bench):
     worker = await bench.add_worker("decode")
-    await bench.start(decode=0, plan={"prefill": [Target.parse(worker.address)]})
+    await bench.start(decode=0, plan={"prefill": [WorkerAddress.parse(worker.address)]})
 
     assert [row.reason for row in bench.rows()] == ["it is not a prefill worker", ""]

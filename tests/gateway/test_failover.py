@@ -14,7 +14,7 @@ from kvrelay.core.errors import (
     UnavailableError,
 )
 from kvrelay.gateway import failover
-from kvrelay.gateway.events import Summary
+from kvrelay.output.events import Summary
 from kvrelay.rpc.errors import DeadlineError, DrainingError, PrefillFailedError
 from kvrelay.rpc.transport import PING_TIMEOUT_MS
 from kvrelay.v1 import inference_pb2 as pb

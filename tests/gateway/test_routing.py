@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.job import PlacedImage, Prompt, Span
 from kvrelay.core.request import Image
-from kvrelay.gateway.routing import Preference, choose
+from kvrelay.gateway.fleet.routing import Preference, choose
 from tests.support.scripted_worker import Cue
 
 SHORT = Prompt((1,) * 20)
@@ -99,7 +99,7 @@ async def test_the_load_from_other_gateways_counts(bench):
 
 
 async def test_caches_are_asked_only_where_there_is_a_choice(bench, monkeypatch):
-    monkeypatch.setattr("kvrelay.gateway.worker._LOOKUP_SECONDS", 60)
+    monkeypatch.setattr("kvrelay.gateway.fleet.remote_worker._LOOKUP_SECONDS", 60)
     await bench.start(prefill=1, decode=2)
     await bench.ask(prompt=SHORT.token_ids)
     assert [worker.lookups for worker in bench.decode] == [0, 0]

@@ -14,9 +14,9 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Chat, Detail, Image, Message
 from kvrelay.core.sampling import Constraint, Sampling
-from kvrelay.gateway.http.chat import ChatBody
-from kvrelay.gateway.http.completions import CompletionBody
 from kvrelay.gateway.http.data_urls import decode_data_url
+from kvrelay.gateway.http.openai.chat import ChatBody
+from kvrelay.gateway.http.openai.completions import CompletionBody
 
 # Its base64 has both of the special characters, and ends in padding.
 FILE = bytes(range(256)) * 1000 + b"abc"

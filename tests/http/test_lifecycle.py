@@ -12,11 +12,11 @@ import pytest
 from kvrelay.core import limits
 from kvrelay.core.errors import KvrelayError, OverloadedError, UnavailableError
 from kvrelay.core.job import FinishReason
-from kvrelay.gateway.events import Delta, Summary, Usage
 from kvrelay.gateway.http.server import serve_http
 from kvrelay.gateway.http.uploads import Uploads
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.settings import GatewaySettings
+from kvrelay.output.events import Delta, Summary, Usage
 from kvrelay.rpc.errors import DeadlineError
 
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "hi"}]}

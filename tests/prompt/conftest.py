@@ -8,8 +8,8 @@ from huggingface_hub import snapshot_download
 from pytorch_tokenizers.llama2c import Llama2cTokenizer
 
 from kvrelay.prompt.assets import write_assets
+from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.prompter import Prompter
-from kvrelay.prompt.tiles import Tiler
 from tests.support.tiny_models import CONTEXT, FAMILIES, write_tiny_model
 from tests.support.tiny_tokenizers import VOCAB_SIZE, sentencepiece_model, write_tiktoken
 

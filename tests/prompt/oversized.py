@@ -19,9 +19,9 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Chat, Image, Message, Request
 from kvrelay.core.sampling import Constraint, Sampling
-from kvrelay.prompt.image_file import Picture
+from kvrelay.prompt.images.picture import Picture
 from kvrelay.prompt.prompter import Prompter
-from kvrelay.prompt.tokenizer import Tokenizer
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 from tests.support.pictures import encoded, png_claiming, quadrants
 
 CONTEXT = 2048

@@ -12,7 +12,7 @@ from pytorch_tokenizers.tiktoken import TiktokenTokenizer
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.prompt.assets import write_assets
 from kvrelay.prompt.prompter import Prompter
-from kvrelay.prompt.tokenizer import Tokenizer
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 from tests.prompt.cases import MODELS, TEXTS, chat
 from tests.support.tiny_models import FAMILIES
 

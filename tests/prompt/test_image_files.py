@@ -11,7 +11,7 @@ from PIL import ImageFile, ImageOps
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Image
-from kvrelay.prompt.image_file import Picture
+from kvrelay.prompt.images.picture import Picture
 from tests.prompt.cases import chat
 from tests.support.pictures import QUADRANT_COLORS, encoded, noise, png_chunk, quadrants
 

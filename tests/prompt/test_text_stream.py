@@ -2,9 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrelay.core.job import Token
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Constraint
-from kvrelay.prompt.text_stream import TextStream
+from kvrelay.output.reader import AnswerReader
+from kvrelay.output.text_stream import TextStream
 from tests.prompt.cases import MODELS, TEXTS, TOKENIZERS, chat
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -12,6 +14,11 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60, database=Non
 
 def pieces(stream, ids):
     return [*map(stream.push, ids), stream.finish()]
+
+
+def read(prompter, request, ids):
+    reader = AnswerReader(prompter, request)
+    return "".join(reader.read(Token(each)).text for each in ids) + reader.flush()
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -94,17 +101,17 @@ def test_sentencepieces_first_space_is_dropped_only_from_a_free_chat_answer(kit_
         (Request("Hello"), " world"),
         (Request((1, 2)), " world"),
     ]:
-        assert "".join(pieces(prompter.text_stream(request), ids)) == expected
+        assert read(prompter, request, ids) == expected
 
 
 @pytest.mark.parametrize(("name", "shown"), [("smolvlm", "a cat"), ("llama", " a cat")])
 def test_an_answer_sent_back_as_history_has_the_tokens_that_were_generated(kit_of, name, shown):
     prompter = kit_of(name).prompter
     question, ids = ("user", "Hello"), prompter.tokenizer.encode_exactly(" a cat")
-    text = "".join(pieces(prompter.text_stream(Request(chat(question))), ids))
+    text = read(prompter, Request(chat(question)), ids)
     first_turn = (*prompter.prompt(chat(question)).token_ids, *ids)
     second_turn = prompter.prompt(chat(question, ("assistant", text), question)).token_ids
 
     assert text == shown
     assert second_turn[: len(first_turn)] == first_turn
-    assert "".join(pieces(prompter.text_stream(Request("Hello")), ids)) == " a cat"
+    assert read(prompter, Request("Hello"), ids) == " a cat"

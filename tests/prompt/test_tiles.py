@@ -9,7 +9,7 @@ from PIL import Image as Pillow
 from skimage import data as photos
 
 from kvrelay.core.request import Detail, Image
-from kvrelay.prompt.tilings import TILINGS
+from kvrelay.prompt.images.tilings import TILINGS
 from tests.prompt.cases import SMOLVLM, VISION_MODELS, chat
 from tests.support.pictures import QUADRANT_COLORS, encoded, noise, quadrants
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.core.bundle import BackendName
-from kvrelay.core.cache import ExportOptions
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Sampling
 from kvrelay.export.exporter import export_bundle
+from kvrelay.export.options import ExportOptions
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.rpc.worker_messages import decode_request
 from kvrelay.runner import Chat, GenerationConfig, Image, Message

@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.core.block_keys import prompt_keys
 from kvrelay.core.bundle import FileRecord
-from kvrelay.core.cache import cached_bundle_path
+from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.rpc.worker_messages import job_from_proto
 from kvrelay.runner import MultimodalRunner
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc

@@ -18,12 +18,12 @@ import kvrelay.runner
 from kvrelay.cli.main import app
 from kvrelay.core import errors, limits
 from kvrelay.gateway.http.app import build_app
-from kvrelay.gateway.http.chat import ChatBody
-from kvrelay.gateway.http.completions import CompletionBody
+from kvrelay.gateway.http.openai.chat import ChatBody
+from kvrelay.gateway.http.openai.completions import CompletionBody
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.rpc.calls import Calls
-from kvrelay.rpc.worker.metrics import WorkerMetrics
+from kvrelay.worker.metrics import WorkerMetrics
 
 # Public beside the three packages: what the docs, the examples and the script import.
 OTHER_NAMES = (

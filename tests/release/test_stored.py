@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from kvrelay.core.bundle import MANIFEST, Bundle
-from kvrelay.core.cache import cached_bundle_path
+from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.runner import MultimodalRunner
 from tests.release.cases import CASES, forced_logprobs, results_of
 

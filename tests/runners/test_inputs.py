@@ -21,7 +21,7 @@ from kvrelay.runner import (
     Stats,
     TextLLMRunner,
 )
-from kvrelay.runner.local.llava import PRESET
+from kvrelay.runner.llava import PRESET
 from tests.runners.cases import BACKENDS, PROMPT, chosen_logprobs, greedy, watch_passes
 from tests.support.reference import load_reference, noise_image, question, reference_logits
 from tests.support.tiny_models import VISION_FAMILIES
@@ -217,7 +217,7 @@ def test_stats_give_rates_as_a_report_and_as_json():
 
 def test_the_package_is_light_until_a_model_loads_and_has_all_its_names():
     script = (
-        "import sys, kvrelay.runner as runner, kvrelay.runner.settings\n"
+        "import sys, kvrelay.runner as runner, kvrelay.engine.settings\n"
         "assert 'numpy' not in sys.modules\n"
         "runner.TextLLMRunner('model')\n"
         "assert 'torch' not in sys.modules"

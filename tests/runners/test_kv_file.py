@@ -10,8 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from kvrelay.core.errors import DamagedKVError, InvalidRequestError, MismatchError
-from kvrelay.runner import GenerationConfig, TextLLMRunner
-from kvrelay.runner.local import kv_file
+from kvrelay.runner import GenerationConfig, TextLLMRunner, kv_file
 from tests.runners.cases import BACKENDS, PROMPT, chosen_logprobs, greedy, watch_passes
 from tests.support.reference import noise_image
 

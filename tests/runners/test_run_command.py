@@ -9,9 +9,9 @@ from kvrelay.cli.main import app
 from kvrelay.core.errors import ModelError
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Sampling
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.models.decoder import Decoder
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.settings import EngineSettings
 from tests.runners.cases import BACKENDS, PROMPT, kvrelay
 from tests.support.reference import noise_image, question
 

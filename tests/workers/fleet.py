@@ -15,17 +15,18 @@ from kvrelay.core.request import Detail, Image
 from kvrelay.core.sampling import Sampling
 from kvrelay.decode.servicer import decode_worker
 from kvrelay.decode.settings import HandoffSettings
+from kvrelay.engine.async_engine import AsyncEngine
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.prefill.servicer import prefill_worker
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.rpc.logs import request_metadata
 from kvrelay.rpc.server import Server
-from kvrelay.rpc.settings import ServerSettings, WorkerSettings
+from kvrelay.rpc.settings import ServerSettings
 from kvrelay.rpc.transport import open_channel
 from kvrelay.rpc.worker_messages import decode_request, token_to_proto
-from kvrelay.runner.async_engine import AsyncEngine
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.settings import EngineSettings
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
+from kvrelay.worker.settings import WorkerSettings
 from tests.support.tiny_models import CONTEXT
 
 PATIENCE = 120

@@ -12,12 +12,13 @@ from kvrelay.core.errors import MismatchError, UnavailableError
 from kvrelay.core.request import Chat, Message
 from kvrelay.decode.dialer import allowed_target
 from kvrelay.decode.settings import HandoffSettings
+from kvrelay.engine.sampler import Sampler
 from kvrelay.prefill.servicer import prefill_worker
-from kvrelay.prompt.tiles import Tiler
+from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.rpc.errors import DrainingError, error_from_rpc, prefill_at_fault
-from kvrelay.rpc.settings import ServerSettings, WorkerSettings
-from kvrelay.runner.sampler import Sampler
+from kvrelay.rpc.settings import ServerSettings
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.worker.settings import WorkerSettings
 from tests.rpc.stand_in import NOT_SERVING, SERVING, health_of
 from tests.support.certificates import Authority
 from tests.workers.fleet import answer_of, failure_of, job_of, picture, text, until

@@ -4,7 +4,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from kvrelay.bench.load import poisson_arrivals, run_arrivals
+from kvrelay.bench.arrivals import poisson_arrivals, run_arrivals
 from kvrelay.bench.summary import Limits
 from kvrelay.bench.timing import Target, Timing
 from kvrelay.bench.workloads import Query

@@ -45,7 +45,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Summary:
+class RunSummary:
     """Latency and throughput are of the answered requests; a failed one misses the limits."""
 
     requests: int

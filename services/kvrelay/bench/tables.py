@@ -2,15 +2,15 @@
 
 from dataclasses import astuple
 
-from kvrelay.bench.load_test import Goodput, Trial
-from kvrelay.bench.summary import Limits, Spread, Summary
+from kvrelay.bench.measurement import Goodput, Trial
+from kvrelay.bench.summary import Limits, RunSummary, Spread
 
 TRIAL_HEADINGS = "requests/s  result  ended  within limits  failed  p90 first token  longest gap"
 
 _SHOWN_ERRORS = 10
 
 
-def summary_table(summary: Summary, limits: Limits) -> str:
+def summary_table(summary: RunSummary, limits: Limits) -> str:
     s = summary
     rows = {
         "requests": f"{s.requests} in {s.seconds:.1f} s, {s.failed} failed",
@@ -59,7 +59,7 @@ def _spread(spread: Spread | None) -> str:
     return "".join(f"{ms:>10.1f}" for ms in astuple(spread)) if spread else f"{'-':>10}" * 4
 
 
-def _errors(summary: Summary) -> list[str]:
+def _errors(summary: RunSummary) -> list[str]:
     lines = [f"error, {count} times: {cause}" for cause, count in summary.errors.items()]
     if (more := len(lines) - _SHOWN_ERRORS) > 0:
         return [*lines[:_SHOWN_ERRORS], f"and {more} more causes, which --json lists"]

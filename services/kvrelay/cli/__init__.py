@@ -1,1 +1,1 @@
-"""The kvrelay command, one module for each subcommand."""
+"""The kvrelay command."""

@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import bench, chat, decode, export, gateway, generate, prefill, run, serve, status
+from kvrelay.cli.commands import (
+    bench,
+    chat,
+    decode,
+    export,
+    gateway,
+    generate,
+    prefill,
+    run,
+    serve,
+    status,
+)
 from kvrelay.core.errors import KvrelayError
 
 app = typer.Typer(

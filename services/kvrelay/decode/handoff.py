@@ -10,19 +10,19 @@ from kvrelay.core.errors import DamagedKVError, KvrelayError, MismatchError
 from kvrelay.core.handoff import Region
 from kvrelay.core.job import Prompt
 from kvrelay.decode.dialer import Dialer
+from kvrelay.engine.sequence import Sequence
 from kvrelay.rpc.errors import DeadlineError, PrefillFailedError, error_from_rpc, status_of
 from kvrelay.rpc.kv_codec import KVDecoder
 from kvrelay.rpc.logs import request_metadata
-from kvrelay.rpc.worker.service import Worker
-from kvrelay.rpc.worker.stopwatch import Stopwatch
 from kvrelay.rpc.worker_messages import (
     fingerprint_from_proto,
     fingerprint_to_proto,
     prompt_to_proto,
 )
-from kvrelay.runner.sequence import Sequence
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import PrefillServiceStub
+from kvrelay.worker.server import WorkerServer
+from kvrelay.worker.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Filled:
 class Handoff:
     """Never retries or falls back: only the gateway knows which other workers are up."""
 
-    def __init__(self, worker: Worker, dialer: Dialer, local_prefill_tokens: int) -> None:
+    def __init__(self, worker: WorkerServer, dialer: Dialer, local_prefill_tokens: int) -> None:
         self._worker = worker
         self._engine = worker.engine
         self._dialer = dialer

@@ -10,14 +10,14 @@ from kvrelay.core.job import Job
 from kvrelay.decode.dialer import Dialer
 from kvrelay.decode.handoff import Filled, Handoff
 from kvrelay.decode.settings import HandoffSettings
+from kvrelay.engine.engine import Engine
 from kvrelay.rpc.calls import Context
-from kvrelay.rpc.settings import WorkerSettings
-from kvrelay.rpc.worker.service import Worker
-from kvrelay.rpc.worker.stopwatch import Stopwatch
 from kvrelay.rpc.worker_messages import fingerprint_from_proto, job_from_proto, token_to_proto
-from kvrelay.runner.engine import Engine
 from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
 from kvrelay.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
+from kvrelay.worker.server import WorkerServer
+from kvrelay.worker.settings import WorkerSettings
+from kvrelay.worker.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def decode_worker(
     engine: Engine, settings: WorkerSettings, handoff: HandoffSettings
-) -> AsyncIterator[Worker]:
+) -> AsyncIterator[WorkerServer]:
     """Serve until the block is left."""
-    worker = Worker("decode", engine, settings)
+    worker = WorkerServer("decode", engine, settings)
     dialer = Dialer(handoff.allow_prefill, settings.server.tls)
     servicer = DecodeServicer(worker, Handoff(worker, dialer, handoff.local_prefill_tokens))
     worker.server.add(add_DecodeServiceServicer_to_server, servicer, "kvrelay.v1.DecodeService")
@@ -39,7 +39,7 @@ async def decode_worker(
 
 
 class DecodeServicer:
-    def __init__(self, worker: Worker, handoff: Handoff) -> None:
+    def __init__(self, worker: WorkerServer, handoff: Handoff) -> None:
         self._worker = worker
         self._engine = worker.engine
         self._handoff = handoff

@@ -1,1 +1,1 @@
-"""Turns a checkpoint into a bundle. Imported only when one must be made."""
+"""Turns a checkpoint into a bundle, and finds the bundles that were made before."""

@@ -18,8 +18,8 @@ from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSeria
 
 from kvrelay.backends.executorch import load_piece
 from kvrelay.backends.executorch_runtime import start_threads
-from kvrelay.core.cache import RECIPE_VERSION, cache_folder
 from kvrelay.core.cores import usable_cores
+from kvrelay.export.bundle_cache import RECIPE_VERSION, cache_folder
 from kvrelay.export.checking import check_piece
 from kvrelay.export.quantizing import quantized_bytes
 from kvrelay.models.pieces import Piece

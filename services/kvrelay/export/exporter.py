@@ -10,9 +10,10 @@ from typing import Any
 from safetensors.torch import save_file
 
 from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, Bundle, FileRecord, is_bundle
-from kvrelay.core.cache import RECIPE_VERSION, ExportOptions
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.export.bundle_cache import RECIPE_VERSION
+from kvrelay.export.options import ExportOptions
 from kvrelay.export.source import Source, open_source
 from kvrelay.export.staging import lock_for, staged
 from kvrelay.export.writers import PieceWriter, writer_for

@@ -13,8 +13,8 @@ from torch.export import Dim, ExportedProgram
 
 from kvrelay.backends.eager import load_piece
 from kvrelay.backends.exported import Programs
-from kvrelay.core.cache import DType
 from kvrelay.export.checking import check_piece
+from kvrelay.export.options import DType
 from kvrelay.models.pieces import Piece, PieceModule
 
 _TOLERANCES = {DType.FLOAT32: 1e-3, DType.FLOAT16: 0.02, DType.BFLOAT16: 0.05}

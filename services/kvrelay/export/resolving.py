@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvrelay.core.bundle import BackendName, Bundle, is_bundle, refuse_stock_program
-from kvrelay.core.cache import ExportOptions, cached_bundle_path
 from kvrelay.core.errors import ModelError
+from kvrelay.export.bundle_cache import cached_bundle_path
+from kvrelay.export.options import ExportOptions
 
 
 def resolve_bundle(

@@ -8,17 +8,17 @@ from pathlib import Path
 import huggingface_hub
 from transformers import AutoConfig
 
-from kvrelay.core.cache import DEFAULT_CONTEXT, ExportOptions
 from kvrelay.core.config import ModelConfig, VisionConfig
 from kvrelay.core.errors import ModelError, shorten
-from kvrelay.models.checkpoint import Checkpoint, SafetensorsCheckpoint, read_json
+from kvrelay.export.options import DEFAULT_CONTEXT, ExportOptions
+from kvrelay.models.checkpoints.checkpoint import Checkpoint, SafetensorsCheckpoint, read_json
+from kvrelay.models.checkpoints.meta import MetaCheckpoint
+from kvrelay.models.checkpoints.meta_params import LONGEST_CONTEXT
 from kvrelay.models.decoder_only import decoder_only
 from kvrelay.models.families import family_of
 from kvrelay.models.family import require_supported
-from kvrelay.models.meta_checkpoint import MetaCheckpoint
-from kvrelay.models.meta_params import LONGEST_CONTEXT
 from kvrelay.prompt.assets import write_assets
-from kvrelay.prompt.settings import ImageSettings, PromptSettings
+from kvrelay.prompt.folder import ImageSettings, PromptSettings
 
 _WANTED_FILES = ["*.json", "*.jinja", "tokenizer.model", "model*.safetensors"]
 _META_SHARDS = "consolidated.[0-9][0-9].pth"

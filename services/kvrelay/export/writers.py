@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import torch
 
 from kvrelay.core.bundle import BackendName
-from kvrelay.core.cache import DType, ExportOptions
 from kvrelay.export.float_writers import EagerWriter, ExportedWriter
+from kvrelay.export.options import DType, ExportOptions
 from kvrelay.models.pieces import Piece
 
 

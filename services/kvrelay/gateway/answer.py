@@ -1,21 +1,25 @@
-"""Turns one answer's tokens into deltas and a summary."""
+"""One answer as the gateway sends it: deltas as the tokens come, and then a summary."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from kvrelay.core.errors import KvrelayError, OverloadedError
 from kvrelay.core.job import FinishReason, Job
 from kvrelay.gateway.attempt import Ticket
-from kvrelay.gateway.events import Delta, PositionLogprobs, Stats, Summary, TokenLogprob, Usage
 from kvrelay.gateway.failover import Failover
 from kvrelay.gateway.metrics import GatewayMetrics
-from kvrelay.prompt.text_stream import TextStream
+from kvrelay.output.events import (
+    Delta,
+    GenerateStats,
+    Summary,
+    Usage,
+)
+from kvrelay.output.reader import AnswerReader
 from kvrelay.rpc.errors import status_of
-from kvrelay.v1 import inference_pb2 as pb
 
 
-class Answer:
+class AnswerStream:
     """Iterate once: deltas, then one summary. `outcome` says how it ended, once it has."""
 
     def __init__(
@@ -23,8 +27,7 @@ class Answer:
         job: Job,
         ticket: Ticket,
         tokens: Failover,
-        text: TextStream,
-        token_bytes: Callable[[int], bytes],
+        reader: AnswerReader,
         metrics: GatewayMetrics,
     ) -> None:
         assert job.sampling.seed is not None
@@ -34,8 +37,7 @@ class Answer:
         self._job = job
         self._arrival = ticket.arrival
         self._tokens = tokens
-        self._text = text
-        self._token_bytes = token_bytes
+        self._reader = reader
         self._metrics = metrics
         self._first_at = self._last_at = 0.0
         self._unread_since: float | None = None
@@ -47,8 +49,7 @@ class Answer:
         self._unread_since = time.monotonic()
 
     async def __aiter__(self) -> AsyncIterator[Delta | Summary]:
-        reason = None
-        while reason is None:
+        while (reason := self._reader.finish_reason) is None:
             self._unread_since = None
             try:
                 token = await self._tokens.next()
@@ -57,17 +58,11 @@ class Answer:
                 self.outcome = status_of(error).code.name.lower()
                 raise
             self._note_token()
-            text = self._text.push(token.id)
-            if self._text.stopped:
-                self._tokens.close()
-                reason = FinishReason.STOP
-            elif token.finish_reason:
-                text += self._text.finish()
-                stopped = token.finish_reason == pb.FINISH_REASON_STOP or self._text.stopped
-                reason = FinishReason.STOP if stopped else FinishReason.LENGTH
-            logprobs = () if self._job.logprobs is None else (self._logprobs(token.logprobs),)
+            delta = self._reader.read(token)
+            if self._reader.finish_reason and not token.finish_reason:
+                self._tokens.close()  # a stop string, which the worker knows nothing of
             self._unread_since = self._last_at
-            yield Delta(text, (token.id,), logprobs)
+            yield delta
         await self._tokens.finish()
         self.outcome = reason.value
         self._metrics.duration.observe(time.monotonic() - self._arrival)
@@ -98,19 +93,12 @@ class Answer:
             self._metrics.first_token.observe(now - self._arrival)
         self._last_at = now
 
-    def _logprobs(self, position: pb.PositionLogprobs) -> PositionLogprobs:
-        chosen, *top = (
-            TokenLogprob(entry.token_id, entry.logprob, self._token_bytes(entry.token_id))
-            for entry in (position.chosen, *position.top)
-        )
-        return PositionLogprobs(chosen, tuple(top))
-
     def _summarize(self, reason: FinishReason) -> Summary:
         """The figures for the prompt are those of the first attempt."""
         starts = self._tokens.starts
         first = starts[0]
         usage = Usage(len(self._job.prompt), len(self._tokens.generated), first.cached_positions)
-        stats = Stats(
+        stats = GenerateStats(
             start_pos=first.start_pos,
             kv_bytes=sum(start.kv_bytes for start in starts),
             prefill_worker=first.prefill_worker,

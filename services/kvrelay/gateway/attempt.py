@@ -9,12 +9,12 @@ import grpc
 
 from kvrelay.core.errors import KvrelayError, UnavailableError
 from kvrelay.core.fingerprint import Fingerprint
-from kvrelay.core.job import Job
-from kvrelay.gateway.routing import Route
-from kvrelay.gateway.worker import ROLE_NAMES, Worker
+from kvrelay.core.job import Job, Token
+from kvrelay.gateway.fleet.remote_worker import ROLE_NAMES, RemoteWorker
+from kvrelay.gateway.fleet.routing import Route
 from kvrelay.rpc.errors import DeadlineError, DrainingError, error_from_rpc, prefill_at_fault
 from kvrelay.rpc.logs import REQUEST_ID_KEY
-from kvrelay.rpc.worker_messages import decode_request
+from kvrelay.rpc.worker_messages import decode_request, token_from_proto
 from kvrelay.v1 import worker_pb2
 
 
@@ -38,7 +38,7 @@ class Ticket:
 class AttemptError(Exception):
     """`error` is fit for a client, and `culprit` is the worker that it came from."""
 
-    def __init__(self, error: KvrelayError, culprit: Worker) -> None:
+    def __init__(self, error: KvrelayError, culprit: RemoteWorker) -> None:
         super().__init__(str(error))
         self.error = error
         self.culprit = culprit
@@ -70,8 +70,8 @@ class Attempt:
         self._leave(self._route.prefill)
         return started
 
-    async def token(self) -> worker_pb2.Token:
-        return (await self._read("token")).token
+    async def token(self) -> Token:
+        return token_from_proto((await self._read("token")).token)
 
     async def finish(self) -> None:
         """Wait for the end of a call that has sent its last token. A fault no longer matters."""
@@ -79,7 +79,7 @@ class Attempt:
             await self._receive()
         self.close()
 
-    def cut(self, worker: Worker) -> None:
+    def cut(self, worker: RemoteWorker) -> None:
         """Fail the call, because `worker` will not."""
         error = UnavailableError(f"the {ROLE_NAMES[worker.role]} worker stopped answering")
         self._cut = AttemptError(error, worker)
@@ -92,7 +92,7 @@ class Attempt:
         self._leave(self._route.decode)
         self._leave(self._route.prefill)
 
-    def _leave(self, worker: Worker | None) -> None:
+    def _leave(self, worker: RemoteWorker | None) -> None:
         if worker:
             worker.attempts.pop(self, None)
 

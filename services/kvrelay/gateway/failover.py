@@ -18,14 +18,14 @@ from kvrelay.core.errors import (
     PreemptedError,
     UnavailableError,
 )
-from kvrelay.core.job import Job
+from kvrelay.core.job import Job, Token
 from kvrelay.gateway.attempt import Attempt, AttemptError, Ticket
-from kvrelay.gateway.fleet import Fleet
+from kvrelay.gateway.fleet.pools import Fleet
+from kvrelay.gateway.fleet.remote_worker import RemoteWorker
+from kvrelay.gateway.fleet.routing import Preference, Route, choose, find_cached
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.quarantine import Quarantine
-from kvrelay.gateway.routing import Preference, Route, choose, find_cached
 from kvrelay.gateway.settings import GatewaySettings
-from kvrelay.gateway.worker import Worker
 from kvrelay.rpc.errors import DrainingError
 from kvrelay.v1 import worker_pb2
 from kvrelay.v1.inference_pb2 import WORKER_ROLE_DECODE
@@ -71,9 +71,9 @@ class Failover:
         self._numerics: str | None = None
         self._faults = 0
         self._recent_faults = 0  # since the last token, as are the rest
-        self._crashed: list[Worker] = []
-        self._failed: set[Worker] = set()
-        self._full: set[Worker] = set()
+        self._crashed: list[RemoteWorker] = []
+        self._failed: set[RemoteWorker] = set()
+        self._full: set[RemoteWorker] = set()
         self._full_since: float | None = None
 
     async def start(self) -> None:
@@ -93,7 +93,7 @@ class Failover:
                 self._full.clear()
                 return
 
-    async def next(self) -> worker_pb2.Token:
+    async def next(self) -> Token:
         while True:
             assert self._attempt is not None
             try:
@@ -185,7 +185,7 @@ class Failover:
                     return choose(prompt, decoders, prefillers, cached, preference)
             await self._pause(began)
 
-    def _candidates(self) -> tuple[list[Worker], list[Worker]]:
+    def _candidates(self) -> tuple[list[RemoteWorker], list[RemoteWorker]]:
         """The decode and prefill workers to choose from; no decode worker if it must wait."""
         fleet = self._dispatch.fleet
         # A prefill worker that failed us can look healthy from here, as behind a partition.

@@ -13,9 +13,10 @@ from kvrelay.core.errors import OverloadedError, UnavailableError
 from kvrelay.core.limits import MAX_REQUEST_BYTES
 from kvrelay.core.request import Chat, Image, Request
 from kvrelay.gateway.admission import Admission
-from kvrelay.gateway.answer import Answer
+from kvrelay.gateway.answer import AnswerStream
 from kvrelay.gateway.attempt import Ticket
 from kvrelay.gateway.failover import Dispatch, Failover
+from kvrelay.output.reader import AnswerReader
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.rpc.calls import Calls
 from kvrelay.rpc.errors import DrainingError, status_of
@@ -70,7 +71,7 @@ class Gateway:
     @asynccontextmanager
     async def generate(
         self, request: Request, timeout: float | None = None
-    ) -> AsyncIterator[Answer]:
+    ) -> AsyncIterator[AnswerStream]:
         """Begin an answer. Leaving the block stops it; any task may do the leaving.
 
         Entering returns only once a worker holds the prompt, so that a refusal or an overload is
@@ -92,19 +93,18 @@ class Gateway:
             await answer.start()
             yield answer
 
-    async def _prepare(self, request: Request, ticket: Ticket) -> tuple[Answer, Failover]:
+    async def _prepare(self, request: Request, ticket: Ticket) -> tuple[AnswerStream, Failover]:
         threads = self._grammar_threads if request.constraint else self._threads_for(request.input)
         job = await _run(threads, partial(self.prompter.resolve, request))
         self._dispatch.quarantine.check(job)
-        tokenizer = self.prompter.tokenizer
         tokens = Failover(job, ticket, self._dispatch)
-        text = self.prompter.text_stream(request)
-        return Answer(job, ticket, tokens, text, tokenizer.token_bytes, self.metrics), tokens
+        reader = AnswerReader(self.prompter, request)
+        return AnswerStream(job, ticket, tokens, reader, self.metrics), tokens
 
     def _threads_for(self, input: Input) -> ThreadPoolExecutor | None:
         return None if _is_light(input) else self._prompt_threads
 
-    async def _guard(self, answer: Answer, tokens: Failover, held: ExitStack) -> None:
+    async def _guard(self, answer: AnswerStream, tokens: Failover, held: ExitStack) -> None:
         """Take back what an answer holds when its reader stalls or a drain runs out of time."""
         try:
             async with self._calls.admit():
@@ -114,9 +114,9 @@ class Gateway:
         held.close()
 
     @contextmanager
-    def _recorded(self) -> Iterator[list[Answer]]:
+    def _recorded(self) -> Iterator[list[AnswerStream]]:
         """Count and log how a request ends. The caller adds its answer, once there is one."""
-        answers: list[Answer] = []
+        answers: list[AnswerStream] = []
         outcome = "cancelled"
         try:
             yield answers

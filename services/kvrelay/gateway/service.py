@@ -7,17 +7,17 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from kvrelay.core.bundle import Bundle
-from kvrelay.gateway.discovery import Target
 from kvrelay.gateway.failover import Dispatch
-from kvrelay.gateway.fleet import Fleet, Pool
+from kvrelay.gateway.fleet.discovery import WorkerAddress
+from kvrelay.gateway.fleet.pools import Fleet, WorkerPool
+from kvrelay.gateway.fleet.remote_worker import ROLE_NAMES, STATE_NAMES, RemoteWorker
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.key_check import KeyCheck
+from kvrelay.gateway.grpc.key_check import KeyCheck
+from kvrelay.gateway.grpc.servicer import SERVICE, InferenceServicer
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.quarantine import Quarantine
-from kvrelay.gateway.servicer import SERVICE, InferenceServicer
 from kvrelay.gateway.settings import GatewaySettings
-from kvrelay.gateway.worker import ROLE_NAMES, STATE_NAMES, Worker
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.rpc.lifecycle import serve_until_stopped
 from kvrelay.rpc.ports import is_loopback
@@ -33,8 +33,8 @@ logger = logging.getLogger(__name__)
 class GatewayPlan:
     """`server.tls` secures the public ports, and `worker_tls` the calls to workers."""
 
-    prefill: Sequence[Target]
-    decode: Sequence[Target]
+    prefill: Sequence[WorkerAddress]
+    decode: Sequence[WorkerAddress]
     server: ServerSettings = field(default_factory=ServerSettings)
     settings: GatewaySettings = field(default_factory=GatewaySettings)
     keys: ApiKeys = field(default_factory=ApiKeys)
@@ -80,13 +80,13 @@ async def open_gateway(
 
 
 def _make_fleet(bundle: Bundle, plan: GatewayPlan) -> Fleet:
-    def connect(role: pb.WorkerRole.ValueType, address: str) -> Worker:
+    def connect(role: pb.WorkerRole.ValueType, address: str) -> RemoteWorker:
         channel = open_channel(address, plan.worker_tls)
-        return Worker(role, address, channel, bundle.fingerprint, plan.settings)
+        return RemoteWorker(role, address, channel, bundle.fingerprint, plan.settings)
 
     return Fleet(
-        Pool(pb.WORKER_ROLE_PREFILL, plan.prefill, connect),
-        Pool(pb.WORKER_ROLE_DECODE, plan.decode, connect),
+        WorkerPool(pb.WORKER_ROLE_PREFILL, plan.prefill, connect),
+        WorkerPool(pb.WORKER_ROLE_DECODE, plan.decode, connect),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from kvrelay.core.config import ModelConfig, TextConfig
-from kvrelay.models.checkpoint import Checkpoint
+from kvrelay.models.checkpoints.checkpoint import Checkpoint
 
 
 def decoder_names(checkpoint: Checkpoint) -> tuple[str, str]:

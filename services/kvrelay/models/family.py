@@ -9,9 +9,9 @@ from torch import Tensor
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.models.backend import Backend
-from kvrelay.models.checkpoint import Checkpoint
+from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Piece
-from kvrelay.prompt.tiles import Tiles
+from kvrelay.prompt.images.tiles import Tiles
 
 # A model's pieces and tables by name, read lazily so that only one layer is in memory.
 Parts = Iterator[tuple[str, Piece | Tensor]]

@@ -8,30 +8,30 @@ from functools import partial
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.handoff import Region
 from kvrelay.core.job import Job, Prompt
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.sequence import Sequence
 from kvrelay.rpc.calls import Context, Send
 from kvrelay.rpc.kv_codec import KVEncoder
-from kvrelay.rpc.settings import WorkerSettings
 from kvrelay.rpc.strict import refuse_unknown_fields
-from kvrelay.rpc.worker.service import Worker
-from kvrelay.rpc.worker.stopwatch import Stopwatch
 from kvrelay.rpc.worker_messages import (
     fingerprint_from_proto,
     fingerprint_to_proto,
     prompt_from_proto,
 )
-from kvrelay.runner.engine import Engine
-from kvrelay.runner.sequence import Sequence
 from kvrelay.v1.kv_pb2 import KvHeader
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
 from kvrelay.v1.worker_pb2_grpc import add_PrefillServiceServicer_to_server
+from kvrelay.worker.server import WorkerServer
+from kvrelay.worker.settings import WorkerSettings
+from kvrelay.worker.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def prefill_worker(engine: Engine, settings: WorkerSettings) -> AsyncIterator[Worker]:
+async def prefill_worker(engine: Engine, settings: WorkerSettings) -> AsyncIterator[WorkerServer]:
     """Serve until the block is left."""
-    worker = Worker("prefill", engine, settings)
+    worker = WorkerServer("prefill", engine, settings)
     worker.server.add(
         add_PrefillServiceServicer_to_server, PrefillServicer(worker), "kvrelay.v1.PrefillService"
     )
@@ -40,7 +40,7 @@ async def prefill_worker(engine: Engine, settings: WorkerSettings) -> AsyncItera
 
 
 class PrefillServicer:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerServer) -> None:
         self._worker = worker
         self._engine = worker.engine
 

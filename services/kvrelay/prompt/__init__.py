@@ -1,1 +1,1 @@
-"""From messages and images to tokens and pixels, and from tokens back to text."""
+"""From messages and images to tokens and pixels."""

@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.core.errors import ModelError
-from kvrelay.prompt.chat_template import ChatTemplate
-from kvrelay.prompt.image_assets import read_image_settings
-from kvrelay.prompt.metadata import apply_metadata
-from kvrelay.prompt.model_files import read_chat_template, read_json, read_token_names
-from kvrelay.prompt.settings import (
+from kvrelay.prompt.chat.standard_templates import standard_template
+from kvrelay.prompt.chat.template import ChatTemplate
+from kvrelay.prompt.folder import (
     VOCABULARY_FILES,
     ChatSettings,
     ImageSettings,
     PromptSettings,
     TokenizerSettings,
 )
-from kvrelay.prompt.standard_chats import standard_template
-from kvrelay.prompt.tokenizer_files import read_tokenizer_file
+from kvrelay.prompt.images.processor_files import read_image_settings
+from kvrelay.prompt.model_files import read_chat_template, read_json, read_token_names
+from kvrelay.prompt.tokenizer.files import read_tokenizer_file
+from kvrelay.prompt.tokenizer.metadata import apply_metadata
 
 TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin")
 

@@ -2,8 +2,8 @@
 
 from kvrelay.core.job import PlacedImage, Span
 from kvrelay.core.request import Image
-from kvrelay.prompt.tiles import Tiler
-from kvrelay.prompt.tokenizer import Tokenizer
+from kvrelay.prompt.images.tiles import Tiler
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
 
 class PromptBuilder:

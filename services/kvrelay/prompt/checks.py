@@ -6,8 +6,8 @@ from typing import get_args
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Image, Request, Role
-from kvrelay.prompt.image_file import check_image_bytes
-from kvrelay.prompt.tokenizer import require_unicode
+from kvrelay.prompt.images.picture import check_image_bytes
+from kvrelay.prompt.tokenizer.tokenizer import require_unicode
 
 
 def check_options(request: Request, vocab_size: int) -> None:

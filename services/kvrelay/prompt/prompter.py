@@ -11,12 +11,11 @@ from kvrelay.core.job import Job, PlacedImage, Prompt
 from kvrelay.core.request import Chat, Image, Request
 from kvrelay.prompt import checks
 from kvrelay.prompt.builder import PromptBuilder
-from kvrelay.prompt.chat_template import ChatTemplate
-from kvrelay.prompt.grammar import Grammars
-from kvrelay.prompt.settings import PromptSettings
-from kvrelay.prompt.text_stream import TextStream
-from kvrelay.prompt.tiles import Tiler
-from kvrelay.prompt.tokenizer import Tokenizer
+from kvrelay.prompt.chat.template import ChatTemplate
+from kvrelay.prompt.folder import PromptSettings
+from kvrelay.prompt.grammar.matcher import Grammars
+from kvrelay.prompt.images.tiles import Tiler
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
 _SEED_BITS = 53  # the most that survives every JSON parser
 _SLICE = 16_384  # characters tokenized at a time, to find out that a text is hopelessly long
@@ -55,8 +54,9 @@ class Prompter:
         return self._tiler is not None
 
     @property
-    def accepts_chat(self) -> bool:
-        return self._template is not None
+    def spaces_answers(self) -> bool:
+        """Whether the chat template puts a space before an answer that is sent back as history."""
+        return self._template is not None and self._template.spaces_answers
 
     def resolve(self, request: Request, prompt: Prompt | None = None) -> Job:
         """Raises InvalidRequestError for all that is wrong, short of damage inside an image.
@@ -81,12 +81,6 @@ class Prompter:
             logprobs=request.logprobs,
             constraint=request.constraint,
         )
-
-    def text_stream(self, request: Request) -> TextStream:
-        """A stream for one answer. A constraint has counted any leading space, so it stays."""
-        continues = not isinstance(request.input, Chat) or request.constraint is not None
-        spaced = self._template is not None and self._template.spaces_answers
-        return TextStream(self.tokenizer, request.stop, continues=continues, spaced=spaced)
 
     def prompt(self, input: Chat | str | tuple[int, ...], cache_salt: str = "") -> Prompt:
         """The input's tokens. There may be more than fit the context, unless hopelessly many."""

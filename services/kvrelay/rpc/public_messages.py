@@ -1,6 +1,5 @@
 """The public API's messages as core types, and back. Bad ones raise InvalidRequestError."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -109,19 +108,17 @@ def finish_reason_to_proto(reason: FinishReason | None) -> pb.FinishReason.Value
 
 
 def finish_reason_from_proto(number: pb.FinishReason.ValueType) -> FinishReason | None:
-    return known(_FINISH_REASONS, number, "the finish reason")
+    """A reason from a later release still ends the answer, and does not claim that it is whole."""
+    return _FINISH_REASONS.get(number, FinishReason.LENGTH)
 
 
-def logprobs_to_proto(
-    token_id: int, logprobs: Logprobs, piece: Callable[[int], bytes] = lambda _: b""
-) -> pb.PositionLogprobs:
-    """`piece` gives a token's bytes. Workers leave them out."""
-
-    def entry(token: int, logprob: float) -> pb.TokenLogprob:
-        return pb.TokenLogprob(token_id=token, logprob=logprob, piece=piece(token))
-
-    top = [entry(token, logprob) for token, logprob in logprobs.top]
-    return pb.PositionLogprobs(chosen=entry(token_id, logprobs.chosen), top=top)
+def logprobs_to_proto(token_id: int, logprobs: Logprobs) -> pb.PositionLogprobs:
+    """Without the tokens' bytes, which the gateway adds."""
+    chosen, *top = (
+        pb.TokenLogprob(token_id=token, logprob=logprob)
+        for token, logprob in ((token_id, logprobs.chosen), *logprobs.top)
+    )
+    return pb.PositionLogprobs(chosen=chosen, top=top)
 
 
 def logprobs_from_proto(logprobs: pb.PositionLogprobs) -> Logprobs:

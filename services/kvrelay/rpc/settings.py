@@ -1,7 +1,7 @@
 """Where a server listens and how it is secured. Light to import, for the command line."""
 
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.core.errors import KvrelayError
@@ -53,12 +53,3 @@ class ServerSettings:
     unread_seconds: float = 30.0
     ready_file: Path | None = None
     supervised: bool = False
-
-
-@dataclass(frozen=True)
-class WorkerSettings:
-    """`name` reaches clients in stats. An engine step longer than `hang_seconds` is a hang."""
-
-    name: str
-    server: ServerSettings = field(default_factory=ServerSettings)
-    hang_seconds: float = 60.0

@@ -15,17 +15,17 @@ if TYPE_CHECKING:
     from kvrelay.core.request import Image as Image
     from kvrelay.core.request import Message as Message
     from kvrelay.core.sampling import Constraint as Constraint
-    from kvrelay.core.stats import Stats as Stats
+    from kvrelay.engine.image_prefiller import ImagePrefiller as ImagePrefiller
+    from kvrelay.engine.text_prefiller import TextPrefiller as TextPrefiller
+    from kvrelay.engine.token_generator import TokenGenerator as TokenGenerator
     from kvrelay.models.backend import Backend as Backend
-    from kvrelay.runner.image_prefiller import ImagePrefiller as ImagePrefiller
-    from kvrelay.runner.local.config import GenerationConfig as GenerationConfig
-    from kvrelay.runner.local.interface import Generation as Generation
-    from kvrelay.runner.local.interface import Runner as Runner
-    from kvrelay.runner.local.llava import LlavaRunner as LlavaRunner
-    from kvrelay.runner.local.multimodal import MultimodalRunner as MultimodalRunner
-    from kvrelay.runner.local.text import TextLLMRunner as TextLLMRunner
-    from kvrelay.runner.text_prefiller import TextPrefiller as TextPrefiller
-    from kvrelay.runner.token_generator import TokenGenerator as TokenGenerator
+    from kvrelay.runner.config import GenerationConfig as GenerationConfig
+    from kvrelay.runner.interface import Generation as Generation
+    from kvrelay.runner.interface import Runner as Runner
+    from kvrelay.runner.llava import LlavaRunner as LlavaRunner
+    from kvrelay.runner.multimodal import MultimodalRunner as MultimodalRunner
+    from kvrelay.runner.stats import Stats as Stats
+    from kvrelay.runner.text import TextLLMRunner as TextLLMRunner
 
 _HOMES = {
     "Backend": "models.backend",
@@ -33,19 +33,19 @@ _HOMES = {
     "Chat": "core.request",
     "Constraint": "core.sampling",
     "Detail": "core.request",
-    "Generation": "runner.local.interface",
-    "GenerationConfig": "runner.local.config",
+    "Generation": "runner.interface",
+    "GenerationConfig": "runner.config",
     "Image": "core.request",
-    "ImagePrefiller": "runner.image_prefiller",
+    "ImagePrefiller": "engine.image_prefiller",
     "KvrelayError": "core.errors",
-    "LlavaRunner": "runner.local.llava",
+    "LlavaRunner": "runner.llava",
     "Message": "core.request",
-    "MultimodalRunner": "runner.local.multimodal",
-    "Runner": "runner.local.interface",
-    "Stats": "core.stats",
-    "TextLLMRunner": "runner.local.text",
-    "TextPrefiller": "runner.text_prefiller",
-    "TokenGenerator": "runner.token_generator",
+    "MultimodalRunner": "runner.multimodal",
+    "Runner": "runner.interface",
+    "Stats": "runner.stats",
+    "TextLLMRunner": "runner.text",
+    "TextPrefiller": "engine.text_prefiller",
+    "TokenGenerator": "engine.token_generator",
 }
 
 

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API: a translation to and from the gateway's request path."""
+"""The HTTP APIs: what they share, and a folder for each."""

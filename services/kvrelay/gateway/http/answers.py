@@ -1,21 +1,26 @@
 """Runs the answers of one HTTP request side by side, and merges their events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from kvrelay.core.request import Request
-from kvrelay.gateway.events import Delta, Summary
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.output.events import Delta, Summary
+
+# Each event with the index of its answer.
+Events = AsyncIterable[tuple[int, Delta | Summary]]
 
 # Past this many unsent events the answers pause, so that a slow reader holds back its workers.
 _MAX_UNSENT = 32
 
 
 @asynccontextmanager
-async def open_answers(gateway: Gateway, requests: Sequence[Request]) -> AsyncIterator["Answers"]:
+async def open_answers(
+    gateway: Gateway, requests: Sequence[Request]
+) -> AsyncIterator["MergedAnswers"]:
     """Start every request, or raise why one cannot start. Leaving the block stops them all."""
-    answers = Answers(gateway)
+    answers = MergedAnswers(gateway)
     try:
         # One after another, so that the later answers to a prompt find it in the cache.
         for request in requests:
@@ -25,7 +30,7 @@ async def open_answers(gateway: Gateway, requests: Sequence[Request]) -> AsyncIt
         await answers.stop()
 
 
-class Answers:
+class MergedAnswers:
     """Iterates over (choice index, event) until every answer has ended, or one has failed."""
 
     def __init__(self, gateway: Gateway) -> None:
@@ -49,7 +54,7 @@ class Answers:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def __aiter__(self) -> "Answers":
+    def __aiter__(self) -> "MergedAnswers":
         self._being_read = True
         return self
 

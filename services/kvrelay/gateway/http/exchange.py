@@ -1,18 +1,17 @@
 """Sends one reply, and stops the work on it as soon as the client hangs up."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.http.answers import open_answers
+from kvrelay.gateway.http.answers import Events, open_answers
 from kvrelay.gateway.http.errors import json_response, report
-from kvrelay.gateway.http.replies import Json, Reply
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +23,19 @@ _STREAM_HEADERS = [
 ]
 
 
+class Reply(Protocol):
+    """How one API writes the events of a request's answers."""
+
+    @property
+    def streamed(self) -> bool: ...
+
+    async def whole(self, events: Events) -> object:
+        """The JSON body."""
+
+    def stream(self, events: Events) -> AsyncIterator[str]:
+        """Server-sent events, each with its closing blank line. A fault must be one of them."""
+
+
 class Exchange(Response):
     """Does its work when it is sent, so that it can still choose its status.
 
@@ -31,21 +43,11 @@ class Exchange(Response):
     out queueing, prefill and every answer that is not streamed.
     """
 
-    def __init__(
-        self,
-        gateway: Gateway,
-        requests: Sequence[Request],
-        reply: Reply,
-        *,
-        stream: bool,
-        include_usage: bool,
-    ) -> None:
+    def __init__(self, gateway: Gateway, requests: Sequence[Request], reply: Reply) -> None:
         super().__init__()
         self._gateway = gateway
         self._requests = requests
         self._reply = reply
-        self._stream = stream
-        self._include_usage = include_usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._respond(scope, receive, send))
@@ -62,37 +64,24 @@ class Exchange(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with open_answers(self._gateway, self._requests) as answers:
-                if self._stream:
-                    chunks = self._reply.chunks(answers, include_usage=self._include_usage)
-                    await self._send_stream(chunks, send)
+                if self._reply.streamed:
+                    await self._send_stream(self._reply.stream(answers), send)
                     return
                 response = json_response(await self._reply.whole(answers))
         except Exception as error:
             response = report(error).response()
         await response(scope, receive, send)
 
-    async def _send_stream(self, chunks: AsyncIterator[Json], send: Send) -> None:
+    async def _send_stream(self, events: AsyncIterator[str], send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            async for data in _event_data(chunks):
+            async for event in events:
                 async with asyncio.timeout(self._gateway.settings.unread_seconds):
-                    await send(_body(f"data: {data}\n\n"))
+                    await send(_body(event))
             await send({**_body(""), "more_body": False})
         except OSError:
             # Left unfinished, the response is cut off, which no client takes for a whole answer.
             log.info("the HTTP client stopped reading")
-
-
-async def _event_data(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
-    """A stream that fails ends with an error object in place of [DONE], and the SDKs raise it."""
-    try:
-        async for chunk in chunks:
-            # ASCII, because some clients split lines at U+2028 and its like.
-            yield json.dumps(chunk, separators=(",", ":"))
-    except Exception as error:
-        yield json.dumps(report(error).body())
-    else:
-        yield "[DONE]"
 
 
 def _body(text: str) -> Message:

@@ -1,0 +1,89 @@
+"""`kvrelay gateway`: the public API, in front of workers that run elsewhere."""
+
+import re
+from typing import Annotated, Any
+
+from typer.core import TyperCommand
+
+from kvrelay.cli.options.gateway import GatewayOptions
+from kvrelay.cli.options.groups import with_option_groups
+from kvrelay.cli.options.server import (
+    Backend,
+    ListenOptions,
+    Model,
+    MutualTlsOptions,
+    Port,
+    exit_on_signals,
+    flag,
+    port_flag,
+)
+from kvrelay.core.bundle import DEFAULT_MODEL
+
+_ADDRESS_HELP = "workers: HOST:PORT for one, or dns:///NAME:PORT for every address of a name."
+
+
+class AddressListCommand(TyperCommand):
+    """Reads `--decode A B` as `--decode A --decode B`. An option otherwise takes one value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        expanded: list[str] = []
+        for arg in args:
+            listing = len(expanded) > 1 and expanded[-2] in ("--prefill", "--decode")
+            if listing and re.fullmatch(r"[^-].*:\d+", arg):
+                expanded.append(expanded[-2])
+            expanded.append(arg)
+        return super().parse_args(ctx, expanded)
+
+
+@with_option_groups
+def command(
+    *,
+    model: Model = DEFAULT_MODEL,
+    prefill: Annotated[
+        list[str] | None, flag("prefill", f"Prefill {_ADDRESS_HELP}", metavar="ADDR...")
+    ] = None,
+    decode: Annotated[list[str], flag("decode", f"Decode {_ADDRESS_HELP}", metavar="ADDR...")],
+    port: Port = 50051,
+    http_port: Annotated[
+        int | None, port_flag("http-port", "Also serve the OpenAI-compatible API here.")
+    ] = None,
+    backend: Backend = None,
+    listen: ListenOptions,
+    options: GatewayOptions,
+    mtls: MutualTlsOptions,
+) -> None:
+    """Serve the public API, and route requests to prefill and decode workers.
+
+    Without --prefill, the decode workers compute the prompts.
+
+    \b
+    Examples:
+      kvrelay gateway --prefill 127.0.0.1:50061 --decode 127.0.0.1:50071 127.0.0.1:50072
+      kvrelay gateway ./bundle --host 0.0.0.0 --api-key-file keys.txt \\
+        --prefill dns:///prefill:50061 --decode dns:///decode:50071
+    """
+    exit_on_signals()
+    import asyncio
+
+    from kvrelay.export.resolving import resolve_bundle
+    from kvrelay.gateway.fleet.discovery import WorkerAddress
+    from kvrelay.gateway.service import GatewayPlan, run_gateway
+    from kvrelay.rpc.logs import configure_logging
+    from kvrelay.rpc.ports import require_free
+
+    def targets(values: list[str]) -> list[WorkerAddress]:
+        return [WorkerAddress.parse(text.strip()) for value in values for text in value.split(",")]
+
+    configure_logging("gateway", listen.log_level)
+    plan = GatewayPlan(
+        prefill=targets(prefill or []),
+        decode=targets(decode),
+        server=listen.settings(port, options.tls()),
+        settings=options.settings(listen.unread_seconds),
+        keys=options.keys(),
+        worker_tls=mtls.tls(),
+        http_port=http_port,
+    )
+    for wanted in filter(None, (port, http_port, listen.health_port, listen.metrics_port)):
+        require_free(plan.server.host, wanted)
+    asyncio.run(run_gateway(resolve_bundle(model, backend), plan))

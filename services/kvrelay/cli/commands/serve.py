@@ -1,0 +1,160 @@
+"""`kvrelay serve`: a gateway and its workers on one host."""
+
+import os
+import socket
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Annotated
+
+from kvrelay.cli.options.export import ExportFlags
+from kvrelay.cli.options.gateway import KEYS_VARIABLE, SUPERVISED_FAILOVER_WAIT, GatewayOptions
+from kvrelay.cli.options.groups import with_option_groups
+from kvrelay.cli.options.server import ListenOptions, Model, Port, exit_on_signals, flag, port_flag
+from kvrelay.cli.options.worker import EngineOptions, LocalPrefillTokens
+from kvrelay.core.bundle import DEFAULT_MODEL
+from kvrelay.decode.settings import HandoffSettings
+from kvrelay.rpc.ports import require_free
+from kvrelay.rpc.settings import StartupError
+
+_HTTP_PORT = 8000
+_LOOPBACK = "127.0.0.1"
+_MAX_WORKERS = 256
+
+
+@with_option_groups
+def command(
+    model: Model = DEFAULT_MODEL,
+    *,
+    prefill: Annotated[
+        int,
+        flag(
+            "prefill", "Prefill workers. With 0, decode workers prefill.", min=0, max=_MAX_WORKERS
+        ),
+    ] = 1,
+    decode: Annotated[int, flag("decode", "Decode workers.", min=1, max=_MAX_WORKERS)] = 1,
+    port: Port = 50051,
+    http_port: Annotated[
+        int | None,
+        port_flag(
+            "http-port", f"The OpenAI-compatible port; by default {_HTTP_PORT} if it is free."
+        ),
+    ] = None,
+    http: Annotated[bool, flag("http/--no-http", "Serve the OpenAI-compatible API.")] = True,
+    worker_metrics_port: Annotated[
+        int | None, port_flag("worker-metrics-port", "The first of the workers' metrics ports.")
+    ] = None,
+    engine: EngineOptions,
+    export: ExportFlags,
+    local_prefill_tokens: LocalPrefillTokens = HandoffSettings.local_prefill_tokens,
+    listen: ListenOptions,
+    options: GatewayOptions,
+) -> None:
+    """Start a gateway and workers as separate processes, and restart those that fail.
+
+    The engine's flags apply to each worker. Unless --threads is given, the workers share the
+    cores evenly. They listen on loopback whatever --host is.
+
+    \b
+    Examples:
+      kvrelay serve
+      kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct --prefill 1 --decode 2
+      kvrelay serve ./bundle --prefill 0 --threads 2
+    """
+    exit_on_signals()
+    import asyncio
+
+    from kvrelay.cli.supervisor import Child, supervise
+    from kvrelay.core.cores import usable_cores
+    from kvrelay.export.resolving import resolve_bundle
+    from kvrelay.rpc.logs import configure_logging
+
+    configure_logging("serve", listen.log_level)
+    # The gateway would refuse these too, but only after the workers had loaded.
+    settings = listen.settings(port, options.tls())
+    host = settings.host
+    options.keys()
+    options.settings(listen.unread_seconds)
+    if options.failover_wait is None:
+        options = replace(options, failover_wait=SUPERVISED_FAILOVER_WAIT)
+    _require_ports(host, port, http_port if http else None, listen.health_port, listen.metrics_port)
+
+    bundle = str(resolve_bundle(model, engine.backend, export.options()).path.resolve())
+    threads = engine.threads or max(usable_cores() // (prefill + decode), 1)
+    worker_flags = _flags(**vars(replace(engine, threads=threads)), log_level=listen.log_level)
+    with ExitStack() as held:
+        workers: list[Child] = []
+        routes: list[str] = []
+        for role, count in ("prefill", prefill), ("decode", decode):
+            for index in range(count):
+                name, worker_port = f"{role}-{index}", _reserve_port(_LOOPBACK, held)
+                own = _flags(
+                    name=name,
+                    port=worker_port,
+                    metrics_port=worker_metrics_port and worker_metrics_port + len(workers),
+                    local_prefill_tokens=local_prefill_tokens if role == "decode" else None,
+                    drain_seconds=listen.drain_seconds,
+                )
+                workers.append(Child(name, [role, bundle, *worker_flags, *own], _environment()))
+                routes.append(f"--{role}={_LOOPBACK}:{worker_port}")
+        public = _flags(
+            port=port or _reserve_port(host, held),
+            http_port=_http_port(host, http_port, port, held) if http else None,
+            **vars(listen) | {"ready_file": None, "supervised": None},
+            **vars(options),
+        )
+        arguments = ["gateway", bundle, *routes, *public]
+        gateway = Child("gateway", arguments, _environment(KEYS_VARIABLE))
+        asyncio.run(supervise(workers, gateway, settings))
+
+
+def _flags(**values: object) -> list[str]:
+    """The command line that gives each named option its value. None leaves the default."""
+    flags = []
+    for name, value in values.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{name}" if value else f"--no-{name}")
+        elif value is not None:
+            flags.append(f"--{name}={value}")
+    return flags
+
+
+def _environment(*kept: str) -> dict[str, str]:
+    """Without the flags' variables: a child would take KVRELAY_PORT, say, for its own."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("KVRELAY_") or name in ("KVRELAY_CACHE", *kept)
+    }
+
+
+def _require_ports(host: str, *ports: int | None) -> None:
+    fixed = [port for port in ports if port]
+    for port in fixed:
+        if fixed.count(port) > 1:
+            raise StartupError(f"port {port} is given for two purposes")
+    for port in fixed or [0]:
+        require_free(host, port)
+
+
+def _http_port(host: str, wanted: int | None, grpc_port: int, held: ExitStack) -> int:
+    if wanted is not None:
+        return wanted or _reserve_port(host, held)
+    try:
+        _require_ports(host, _HTTP_PORT, grpc_port)
+    except StartupError as error:
+        print(f"kvrelay: {error}; HTTP takes a free port", file=sys.stderr)
+        return _reserve_port(host, held)
+    return _HTTP_PORT
+
+
+def _reserve_port(host: str, held: ExitStack) -> int:
+    """A free port. Linux lets it stay bound beside its listener, and so safe between restarts."""
+    holder = held.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    port: int = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return port

@@ -1,0 +1,83 @@
+"""The flags that say how a model is exported, shared by `export`, `run` and `serve`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay.core.bundle import BackendName
+from kvrelay.core.errors import ModelError, shorten
+from kvrelay.export.options import DEFAULT_CONTEXT, DType, ExportOptions
+
+# ExecuTorch's own scripts spell them so.
+_SHORT_DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}
+
+
+def _option(name: str, help: str, **details: Any) -> Any:
+    return typer.Option(f"--{name}", help=help, rich_help_panel="Export", **details)
+
+
+def _parse_dtype(text: str) -> DType:
+    if text not in (*_SHORT_DTYPES, *DType):
+        raise typer.BadParameter(f"{shorten(text)} is not one of {', '.join(DType)}")
+    return _SHORT_DTYPES.get(text) or DType(text)
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    max_seq_length: Annotated[
+        int | None,
+        _option(
+            "max-seq-length", "The context.", show_default=f"the model's, up to {DEFAULT_CONTEXT}"
+        ),
+    ] = None
+    params: Annotated[
+        Path | None,
+        _option(
+            "params", "A Meta checkpoint's params.json.", metavar="FILE", show_default="beside it"
+        ),
+    ] = None
+    tokenizer: Annotated[
+        Path | None,
+        _option(
+            "tokenizer",
+            "A tokenizer.json, tokenizer.model or tokenizer.bin.",
+            metavar="FILE",
+            show_default="beside the model",
+        ),
+    ] = None
+    metadata: Annotated[
+        str | None,
+        _option(
+            "metadata", """Overrides BOS and EOS, as in '{"get_bos_id": 1}'.""", metavar="JSON"
+        ),
+    ] = None
+    dtype: Annotated[
+        DType | None,
+        _option(
+            "dtype",
+            "The weights on the eager and exported backends: float32, bfloat16 or float16.",
+            parser=_parse_dtype,
+            metavar="TYPE",
+            show_default="float32",
+        ),
+    ] = None
+    text_only: Annotated[bool, _option("text-only", "Keep a vision model's decoder alone.")] = False
+
+    def options(self, backend: BackendName | None = None) -> ExportOptions:
+        fields: dict[str, Any] = vars(self) | {"metadata": _parse_metadata(self.metadata)}
+        return ExportOptions(backend or BackendName.EXECUTORCH, **fields)
+
+
+def _parse_metadata(text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise ModelError(f"--metadata must be a JSON object, not {shorten(text)}")
+    return fields

@@ -1,0 +1,71 @@
+"""The gateway's own flags, which `kvrelay gateway` and `kvrelay serve` share."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from kvrelay.cli.options.server import flag, seconds_flag
+from kvrelay.gateway.keys import ApiKeys
+from kvrelay.gateway.settings import GatewaySettings
+from kvrelay.rpc.settings import StartupError, Tls
+
+# No flag takes the keys themselves, since any user of a host can read its command lines.
+KEYS_VARIABLE = "KVRELAY_API_KEYS"
+# Under `serve` a lost worker is sure to return, once a freeze is noticed and the model is loaded.
+SUPERVISED_FAILOVER_WAIT = 120.0
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    tls_cert: Annotated[
+        Path | None, flag("tls-cert", "Serve clients over TLS with this PEM certificate.")
+    ] = None
+    tls_key: Annotated[Path | None, flag("tls-key", "The key of --tls-cert.")] = None
+    api_key_file: Annotated[
+        Path | None,
+        flag(
+            "api-key-file",
+            f"Require one of these keys, one a line. {KEYS_VARIABLE} can list more, with commas.",
+        ),
+    ] = None
+    max_requests: Annotated[
+        int, flag("max-requests", "Hold this many requests at once, and refuse the rest.", min=1)
+    ] = GatewaySettings.max_requests
+    max_retries: Annotated[
+        int, flag("max-retries", "Retry after this many faults with no token between them.", min=0)
+    ] = GatewaySettings.max_retries
+    worker_timeout: Annotated[
+        float, seconds_flag("worker-timeout", "Move streams off a worker that is silent this long.")
+    ] = GatewaySettings.worker_timeout
+    failover_wait: Annotated[
+        float | None,
+        seconds_flag(
+            "failover-wait",
+            "How long a stream waits for another decode worker.",
+            show_default=f"{GatewaySettings.failover_wait:g}, "
+            f"or {SUPERVISED_FAILOVER_WAIT:g} under serve",
+        ),
+    ] = None
+
+    def tls(self) -> Tls | None:
+        if self.tls_cert and self.tls_key:
+            return Tls(self.tls_cert, self.tls_key)
+        if self.tls_cert or self.tls_key:
+            raise StartupError("TLS needs both --tls-cert and --tls-key")
+        return None
+
+    def keys(self) -> ApiKeys:
+        return ApiKeys.load(self.api_key_file, os.environ.get(KEYS_VARIABLE))
+
+    def settings(self, unread_seconds: float) -> GatewaySettings:
+        if not self.worker_timeout or not unread_seconds:
+            raise StartupError("--worker-timeout and --unread-seconds must be above 0")
+        wait = self.failover_wait
+        return GatewaySettings(
+            max_requests=self.max_requests,
+            max_retries=self.max_retries,
+            unread_seconds=unread_seconds,
+            worker_timeout=self.worker_timeout,
+            failover_wait=GatewaySettings.failover_wait if wait is None else wait,
+        )

@@ -1,0 +1,132 @@
+"""The flags that describe one answer, shared by `generate`, `run` and `chat`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kvrelay.cli.options.input_files import read_image, read_prompt, read_schema
+from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.request import Chat, Detail, Image, Message, Request
+from kvrelay.core.sampling import Constraint, Sampling
+
+PromptArgument = Annotated[
+    str, Argument(metavar="PROMPT", help="What to ask. A single - reads standard input.")
+]
+
+
+@dataclass(frozen=True)
+class ConversationOptions:
+    """The flags that make sense for every turn of a conversation."""
+
+    system: Annotated[str | None, Option(help="A system message.")] = None
+    detail: Annotated[Detail, Option(help="How many tiles an image is cut into.")] = Detail.AUTO
+    max_tokens: Annotated[
+        int | None, Option(help="The most tokens to generate. Default: the rest of the context.")
+    ] = None
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0
+    seed: Annotated[int | None, Option(help="Repeats an answer. Default: a fresh one.")] = None
+    top_k: Annotated[int, Option(help="Keep the k likeliest tokens. 0 keeps all.")] = 0
+    top_p: Annotated[float, Option(help="Keep the likeliest tokens that add up to this.")] = 1.0
+    min_p: Annotated[float, Option(help="Drop tokens below this fraction of the likeliest.")] = 0.0
+    repetition_penalty: Annotated[float, Option(help="Above 1 discourages repeats.")] = 1.0
+    presence_penalty: Annotated[float, Option(help="Paid once by a token in the answer.")] = 0.0
+    frequency_penalty: Annotated[float, Option(help="Paid for each use of a token.")] = 0.0
+    stop: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="End the answer before this text. Repeatable."),
+    ] = None
+
+    def sampling(self, logit_bias: dict[int, float] | None = None) -> Sampling:
+        return Sampling(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=self.seed,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=logit_bias or {},
+        )
+
+    def opening(self) -> tuple[Message, ...]:
+        """The messages that come before the user's first."""
+        return () if self.system is None else (Message("system", (self.system,)),)
+
+
+@dataclass(frozen=True)
+class GenerationOptions(ConversationOptions):
+    """The flags of a single question."""
+
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A picture to ask about. Repeatable.")
+    ] = None
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Generate past end-of-sequence tokens.")
+    ] = False
+    logit_bias: Annotated[
+        list[str] | None, Option(metavar="ID=BIAS", help="Add to a token's logit. Repeatable.")
+    ] = None
+    json_schema: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="Hold the answer to this JSON Schema.")
+    ] = None
+    regex: Annotated[str | None, Option(help="Hold the answer to this pattern.")] = None
+    choice: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="Hold the answer to one of these. Repeatable."),
+    ] = None
+    logprobs: Annotated[
+        int | None,
+        Option(metavar="N", help="With --json: log probabilities, with N alternatives."),
+    ] = None
+    as_json: Annotated[
+        bool, Option("--json", help="Print one JSON object instead of streaming text.")
+    ] = False
+    stats: Annotated[
+        bool, Option("--stats", help="Print workers, counts and times to standard error.")
+    ] = False
+
+    def request(self, prompt: str) -> Request:
+        """Read the files and standard input that the flags name, and build the request."""
+        if self.logprobs is not None and not self.as_json:
+            raise InvalidRequestError("--logprobs are only printed with --json")
+        return Request(
+            sampling=self.sampling(dict(map(_parse_bias, self.logit_bias or ()))),
+            constraint=self._constraint(),
+            input=self._input(prompt),
+            max_tokens=self.max_tokens,
+            stop=tuple(self.stop or ()),
+            ignore_eos=self.ignore_eos,
+            logprobs=self.logprobs,
+        )
+
+    def _input(self, prompt: str) -> Chat | str:
+        if self.raw:
+            if self.image or self.system is not None:
+                raise InvalidRequestError("--image and --system need the chat template: drop --raw")
+            return read_prompt(prompt)
+        images = [Image(read_image(path), self.detail) for path in self.image or ()]
+        return Chat((*self.opening(), Message("user", (*images, read_prompt(prompt)))))
+
+    def _constraint(self) -> Constraint | None:
+        given = []
+        if self.json_schema is not None:
+            given.append(Constraint("json_schema", (read_schema(self.json_schema),)))
+        if self.regex is not None:
+            given.append(Constraint("regex", (self.regex,)))
+        if self.choice:
+            given.append(Constraint("choices", tuple(self.choice)))
+        if len(given) > 1:
+            raise InvalidRequestError("give only one of --json-schema, --regex and --choice")
+        return given[0] if given else None
+
+
+def _parse_bias(pair: str) -> tuple[int, float]:
+    token, _, bias = pair.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise InvalidRequestError(f"--logit-bias takes ID=BIAS, not {shorten(pair)}") from None

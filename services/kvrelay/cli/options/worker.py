@@ -1,0 +1,54 @@
+"""The workers' flags, which `kvrelay prefill`, `decode` and `serve` share."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from kvrelay.cli.options.server import Backend, flag, parse_size, seconds_flag
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.worker.settings import WorkerSettings
+
+Name = Annotated[
+    str | None,
+    flag("name", "The name in stats, status and logs.", show_default="the role and a random tag"),
+]
+LocalPrefillTokens = Annotated[
+    int,
+    flag(
+        "local-prefill-tokens",
+        "After a cache hit, compute up to this many text tokens on the decode worker. 0 is never.",
+        min=0,
+    ),
+]
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    backend: Backend = None
+    threads: Annotated[
+        int | None, flag("threads", "Compute threads.", min=1, show_default="the usable cores")
+    ] = None
+    kv_cache_size: Annotated[
+        int | None,
+        flag(
+            "kv-cache-size",
+            "Memory for the KV pool, such as 512MB. It must hold one full context.",
+            parser=parse_size,
+            metavar="SIZE",
+            show_default="up to 1GB, or one context if larger",
+        ),
+    ] = None
+    max_running: Annotated[int, flag("max-running", "Requests computed together.", min=1)] = (
+        EngineSettings.max_running
+    )
+    max_waiting: Annotated[
+        int, flag("max-waiting", "Requests that may queue before more are refused.", min=0)
+    ] = EngineSettings.max_waiting
+    chunk_size: Annotated[
+        int, flag("chunk-size", "Prompt positions computed in one step.", min=1)
+    ] = EngineSettings.chunk_size
+    prefix_cache: Annotated[
+        bool, flag("prefix-cache/--no-prefix-cache", "Reuse the KV of prompts that begin alike.")
+    ] = True
+    hang_seconds: Annotated[
+        float, seconds_flag("hang-seconds", "Report not serving when one step takes this long.")
+    ] = WorkerSettings.hang_seconds

@@ -1,0 +1,131 @@
+"""The loop behind `kvrelay chat`: reads lines, keeps the history and streams the answers."""
+
+import contextlib
+import shlex
+import sys
+from pathlib import Path
+
+from kvrelay.cli.options.client import start_answer
+from kvrelay.cli.options.generation import ConversationOptions
+from kvrelay.cli.options.input_files import read_image, standard_input
+from kvrelay.cli.terminal.printer import AnswerPrinter, describe
+from kvrelay.client import Client, ClientError, Stats
+from kvrelay.core.errors import InvalidRequestError, KvrelayError, shorten
+from kvrelay.core.request import Chat, Image, Message, Request
+
+_CONNECT_SECONDS = 10.0
+_HELP = """\
+/image FILE  attach a picture to your next message
+/undo        forget the last question and its answer
+/clear       start a new conversation
+/stats       show the workers and times of the last answer
+/exit        leave, as Ctrl-D does
+Ctrl-C stops an answer. Start a line with // to send a message that starts with /."""
+
+
+class ChatLoop:
+    """Answers go to standard output, and everything else to standard error."""
+
+    def __init__(self, client: Client, options: ConversationOptions) -> None:
+        self._client = client
+        self._options = options
+        self._sampling = options.sampling()
+        self._model = client.model_info(timeout=_CONNECT_SECONDS)
+        self._interactive = standard_input().isatty()
+        self._turns: list[Message] = []
+        self._attached: list[Image] = []
+        self._stats: Stats | None = None
+
+    def run(self) -> None:
+        """Talk until the input ends. At a terminal an error ends its turn; in a script, the run."""
+        if self._interactive:
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401  (importing it gives input() editing and history)
+            _say(f"Talking to {self._model.model}. /help lists the commands.")
+        while True:
+            try:
+                self._handle(input("> " if self._interactive else "").lstrip("\ufeff").strip())
+            except EOFError:
+                return
+            except UnicodeDecodeError:
+                raise InvalidRequestError("standard input is not UTF-8 text") from None
+            except KeyboardInterrupt:
+                if not self._interactive:
+                    raise
+                _say("\nCtrl-D or /exit leaves.")
+            except (ClientError, KvrelayError) as error:
+                if not self._interactive:
+                    raise
+                _say(f"kvrelay: {error}")
+
+    def _handle(self, line: str) -> None:
+        if line.startswith("/") and not line.startswith("//"):
+            name, _, argument = line.partition(" ")
+            self._command(name, argument.strip())
+        elif line:
+            self._ask(line.removeprefix("/"))
+
+    def _command(self, name: str, argument: str) -> None:
+        match name:
+            case "/image":
+                self._attach(argument)
+            case "/undo":
+                del self._turns[-2:]
+            case "/clear":
+                self._turns, self._attached = [], []
+            case "/stats":
+                _say(describe(self._stats) if self._stats else "No answer has finished yet.")
+            case "/help":
+                _say(_HELP)
+            case "/exit" | "/quit":
+                raise EOFError
+            case _:
+                raise InvalidRequestError(f"{shorten(name)} is not a command; /help lists them")
+
+    def _attach(self, argument: str) -> None:
+        if not self._model.accepts_images:
+            raise InvalidRequestError(f"{self._model.model} takes no images")
+        if not argument:
+            raise InvalidRequestError("/image needs the name of a file")
+        path = _dropped_path(argument)
+        image = Image(read_image(path), self._options.detail)
+        self._attached.append(image)
+        _say(f"{path.name} goes with your next message.")
+
+    def _ask(self, text: str) -> None:
+        # The images leave with the question, so that one that is refused cannot block the next.
+        question, self._attached = Message("user", (*self._attached, text)), []
+        request = Request(
+            Chat((*self._options.opening(), *self._turns, question)),
+            self._sampling,
+            max_tokens=self._options.max_tokens,
+            stop=tuple(self._options.stop or ()),
+        )
+        self._turns += [question, Message("assistant", (self._stream(request),))]
+
+    def _stream(self, request: Request) -> str:
+        """Show the answer, and return as much of it as was shown."""
+        with start_answer(self._client, request) as stream:
+            try:
+                with AnswerPrinter() as printer:
+                    for delta in stream:
+                        printer.text(delta.text)
+            except KeyboardInterrupt:
+                _say("Stopped.")
+            else:
+                self._stats = stream.answer.stats
+                if stream.answer.finish_reason == "length" and self._options.max_tokens is None:
+                    _say("The context is full; /clear starts a new conversation.")
+            return stream.text
+
+
+def _dropped_path(argument: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with contextlib.suppress(ValueError, OSError):
+        if not Path(argument).exists() and len(words := shlex.split(argument)) == 1:
+            return Path(words[0])
+    return Path(argument)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

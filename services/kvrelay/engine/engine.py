@@ -1,0 +1,211 @@
+"""The engine that every runner and worker drives: schedule, run, finish."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from kvrelay.backends.loading import load_backend
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.config import BLOCK_SIZE, ModelConfig
+from kvrelay.core.cores import usable_cores
+from kvrelay.core.errors import (
+    DamagedKVError,
+    InvalidRequestError,
+    KvrelayError,
+    ModelError,
+    PreemptedError,
+)
+from kvrelay.core.handoff import PrefillResult
+from kvrelay.core.job import Job, Token
+from kvrelay.engine.huge_pages import collapse_resident_memory
+from kvrelay.engine.image_prefiller import ImagePrefiller
+from kvrelay.engine.job_checks import check_job
+from kvrelay.engine.request_faults import request_fault
+from kvrelay.engine.scheduler import Plan, Scheduler
+from kvrelay.engine.sequence import Goal, Sequence
+from kvrelay.engine.settings import DEFAULT_KV_CACHE_BYTES, EngineSettings
+from kvrelay.engine.text_prefiller import TextPrefiller
+from kvrelay.engine.token_generator import TokenGenerator
+from kvrelay.kv.pool import KVPool, blocks_for
+from kvrelay.models.backend import Backend
+from kvrelay.models.cross_attention import cross_blocks, tile_slots
+from kvrelay.models.decoder import Decoder, Segment
+from kvrelay.prompt.prompter import Prompter
+
+# What a step did for a sequence: a prefill's count of filled positions, a token, or its end.
+Event = tuple[Sequence, int | Token | KvrelayError]
+
+
+@dataclass
+class Counters:
+    prompt_positions: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class Engine:
+    """Not thread-safe. Add a sequence to `scheduler`, give it a goal, and call `step`."""
+
+    def __init__(self, bundle: Bundle, backend: Backend, settings: EngineSettings) -> None:
+        config = bundle.config
+        self.bundle = bundle
+        self.numerics = backend.numerics
+        self.counters = Counters()
+        self.pool = KVPool(config.text, _pool_blocks(config, settings))
+        self.scheduler = Scheduler(config, self.pool.blocks, settings)
+        self.decoder = Decoder(config, backend, self.pool)
+        self.images = ImagePrefiller(bundle, backend, self.decoder.cross, settings.prefix_cache)
+        self.text = TextPrefiller(self.decoder, self.images)
+        self.tokens = TokenGenerator(
+            self.decoder, lambda: self.prompter.grammars, config.text.context
+        )
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        """Loaded on demand: a tokenizer is tens of megabytes, and only constraints need it."""
+        return Prompter.from_bundle(self.bundle)
+
+    @classmethod
+    def load(
+        cls,
+        bundle: Bundle,
+        settings: EngineSettings | None = None,
+        backend: Callable[[Bundle, int], Backend] = load_backend,
+    ) -> "Engine":
+        """Verify the bundle, load it (by default on its own backend) and warm it up."""
+        settings = settings or EngineSettings()
+        _pool_blocks(bundle.config, settings)  # refuse a small pool before the slow part
+        bundle.verify()
+        engine = cls(bundle, backend(bundle, settings.threads or usable_cores()), settings)
+        engine.decoder.logits(engine.decoder.forward([Segment([0, 0], start=0, blocks=[0])]))
+        collapse_resident_memory()
+        return engine
+
+    def sequence(self, job: Job, age: float = 0.0) -> Sequence:
+        """Check a job and make its sequence. This alone may be called from any thread."""
+        config = self.bundle.config
+        check_job(job, config, self.decoder.embedding_rows)
+        cross = cross_blocks(config, len(job.prompt.images))
+        needed = cross + blocks_for(min(len(job.prompt) + job.max_tokens, config.text.context))
+        if needed > self.pool.blocks:
+            raise InvalidRequestError(
+                f"the request needs {needed} KV blocks and the pool has {self.pool.blocks}; "
+                "send fewer images, lower max_tokens or raise --kv-cache-size"
+            )
+        return Sequence(job, time.monotonic() - age, cross)
+
+    def step(self) -> list[Event] | None:
+        """Do one batch of work, or return None if there is none."""
+        plan = self.scheduler.plan()
+        self.counters.preemptions += len(plan.preempted)
+        events: list[Event] = [
+            (sequence, PreemptedError("the KV pool is full, and an older request needs its blocks"))
+            for sequence in plan.preempted
+        ]
+        events += self._fill(plan)
+        events += self._sample()
+        if plan.encode:
+            events += self._encode(plan.encode)
+        return events if events or plan.work or plan.encode else None
+
+    @contextmanager
+    def hold(self, job: Job) -> Iterator[Sequence]:
+        """A sequence with its blocks, for a caller that has the engine to itself."""
+        sequence = self.sequence(job)
+        try:
+            if sequence not in self.scheduler.add(sequence):
+                raise InvalidRequestError("other sequences hold the KV blocks that this one needs")
+            yield sequence
+        finally:
+            self.scheduler.remove(sequence)
+
+    def generate(self, job: Job) -> Iterator[Token]:
+        """Run one job to its end, for a caller that has the engine to itself."""
+        with self.hold(job) as sequence:
+            sequence.goal = Goal.GENERATE
+            while (events := self.step()) is not None:
+                for _, event in events:
+                    if isinstance(event, KvrelayError):
+                        raise event
+                    if isinstance(event, Token):
+                        yield event
+
+    def result(self, sequence: Sequence) -> PrefillResult:
+        """What decoding needs, beside the KV, of a sequence whose prefill is complete."""
+        if sequence.hidden is None:
+            raise RuntimeError("the sequence has not been prefilled")
+        return PrefillResult(
+            sequence.filled, sequence.hidden.numpy().tobytes(), sequence.cross_mask
+        )
+
+    def check_result(self, sequence: Sequence, result: PrefillResult) -> None:
+        config = self.bundle.config
+        slots = tile_slots(config, len(sequence.job.prompt.images))
+        for name, actual, expected in (
+            ("positions", result.start_pos, sequence.length),
+            ("bytes in its hidden row", len(result.hidden), 4 * config.text.hidden_size),
+            ("entries in its cross-attention mask", len(result.cross_mask), slots),
+        ):
+            if actual != expected:
+                raise DamagedKVError(f"the handoff has {actual} {name}, not {expected}")
+
+    def accept(self, sequence: Sequence, result: PrefillResult) -> None:
+        """Take over a prefill that was done elsewhere, once its KV is written and checked."""
+        sequence.hidden = torch.tensor(np.frombuffer(result.hidden, np.float32))[None]
+        sequence.cross_mask = result.cross_mask
+        sequence.images_ready = True
+        self.scheduler.mark_filled(sequence, result.start_pos)
+
+    def _fill(self, plan: Plan) -> list[Event]:
+        if plan.work:
+            self.text.fill(plan.work)
+        for sequence, count in plan.work:
+            if sequence.sampler is None:
+                self.counters.prompt_positions += count
+            self.scheduler.mark_filled(sequence, sequence.filled + count)
+        return [(s, s.filled) for s, _ in plan.work if s.goal is Goal.PREFILL]
+
+    def _sample(self) -> list[Event]:
+        ready = [
+            sequence
+            for sequence in self.scheduler.running
+            if sequence.goal is Goal.GENERATE and sequence.hidden is not None
+        ]
+        results = self.tokens.generate(ready) if ready else []
+        for sequence, result in zip(ready, results, strict=True):
+            if isinstance(result, Token):
+                self.counters.generated_tokens += 1
+            else:
+                sequence.goal = Goal.HOLD
+        return list(zip(ready, results, strict=True))
+
+    def _encode(self, sequence: Sequence) -> list[Event]:
+        try:
+            self.images.advance(sequence)
+        except Exception as error:
+            sequence.goal, sequence.encoding = Goal.HOLD, None
+            return [(sequence, request_fault(error, "encoding an image"))]
+        return []
+
+
+def _pool_blocks(config: ModelConfig, settings: EngineSettings) -> int:
+    block_bytes = BLOCK_SIZE * config.text.kv_bytes_per_position
+    context = blocks_for(config.text.context)
+    if settings.kv_cache_bytes is None:
+        largest = context + cross_blocks(config, images=4)
+        return max(
+            largest, min(DEFAULT_KV_CACHE_BYTES // block_bytes, settings.max_running * largest)
+        )
+    least = context + cross_blocks(config, images=1)
+    if settings.kv_cache_bytes < least * block_bytes:
+        raise ModelError(
+            f"a KV pool of {settings.kv_cache_bytes:,} bytes is smaller than one context of "
+            f"{config.text.context} positions, which takes {least * block_bytes:,}; "
+            "raise --kv-cache-size, or export with a lower --max-seq-length"
+        )
+    return settings.kv_cache_bytes // block_bytes

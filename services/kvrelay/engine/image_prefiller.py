@@ -1,0 +1,119 @@
+"""Turns a sequence's images into what the decoder takes, a slice at a time."""
+
+from collections import OrderedDict
+from collections.abc import Generator
+
+import torch
+
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.job import PlacedImage
+from kvrelay.engine.sequence import Sequence
+from kvrelay.models.backend import Backend
+from kvrelay.models.cross_attention import CrossAttention, mask_at
+from kvrelay.models.families import family_named
+from kvrelay.models.family import ImageFeatures
+from kvrelay.prompt.images.tiles import Tiler
+
+FEATURE_CACHE_BYTES = 32 << 20
+
+
+class FeatureCache:
+    """The latest images' features. The newest is kept even if it alone is over the limit."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._entries: OrderedDict[tuple[str, bytes], ImageFeatures] = OrderedDict()
+        self._size = 0
+
+    def get(self, key: tuple[str, bytes]) -> ImageFeatures | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
+
+    def put(self, key: tuple[str, bytes], features: ImageFeatures) -> None:
+        if not self._limit or key in self._entries:
+            return
+        self._entries[key] = features
+        self._size += features.rows.nbytes
+        while self._size > self._limit and len(self._entries) > 1:
+            self._size -= self._entries.popitem(last=False)[1].rows.nbytes
+
+
+class ImagePrefiller:
+    def __init__(
+        self, bundle: Bundle, backend: Backend, cross: CrossAttention | None, cache: bool
+    ) -> None:
+        self._config = bundle.config
+        self._cross = cross
+        self._cache = FeatureCache(FEATURE_CACHE_BYTES if cache else 0)
+        tower = family_named(bundle.config.family).tower
+        self._vision = None
+        if tower and bundle.config.vision:
+            self._vision = Tiler.load(bundle.prompt_folder), tower(bundle.config, backend)
+        self.images_encoded = 0
+
+    def advance(self, sequence: Sequence) -> None:
+        """Do about one layer's work. Call it until the sequence no longer `needs_images`."""
+        sequence.encoding = sequence.encoding or self._prepare(sequence)
+        try:
+            next(sequence.encoding)
+        except StopIteration:
+            sequence.encoding = None
+            sequence.images_ready = True
+
+    def rows(self, sequence: Sequence, start: int, stop: int) -> list[tuple[int, torch.Tensor]]:
+        """The image rows that fall among these positions, each with its offset from `start`."""
+        found = []
+        for index, features in sequence.features.items():
+            spans = sequence.job.prompt.images[index].spans
+            for tile, span in enumerate(spans):
+                first, last = max(start, span.start), min(stop, span.stop)
+                if first < last:
+                    shift = tile * span.length - span.start
+                    found.append((first - start, features.rows[first + shift : last + shift]))
+        return found
+
+    def masks(self, sequence: Sequence, start: int, stop: int) -> list[bytes]:
+        """Each position's cross-attention mask. Past the prompt, the last row repeats."""
+        if not sequence.features:
+            return [sequence.cross_mask] * (stop - start)
+        images = [
+            (image.spans[0].start, sequence.features[index].tiles)
+            for index, image in enumerate(sequence.job.prompt.images)
+        ]
+        max_tiles = self._config.require_vision().options["max_tiles"]
+        return [mask_at(position, images, max_tiles) for position in range(start, stop)]
+
+    def _prepare(self, sequence: Sequence) -> Generator[None]:
+        prompt = sequence.job.prompt
+        for index in sequence.pending_images:
+            key = prompt.cache_salt, prompt.images[index].digest
+            features = self._cache.get(key)
+            if features is None:
+                features = yield from self._encode(prompt.images[index], f"image {index + 1}")
+                self._cache.put(key, features)
+            self._require_spans(prompt.images[index], features.tiles, f"image {index + 1}")
+            sequence.features[index] = features
+        if self._cross:
+            rows = torch.cat([sequence.features[i].rows for i in range(len(prompt.images))])
+            self._cross.clear(sequence.cross_blocks)
+            for layer in self._config.text.cross_layers:
+                self._cross.store(layer, rows, sequence.cross_blocks)
+                yield
+
+    def _encode(self, placed: PlacedImage, name: str) -> Generator[None, None, ImageFeatures]:
+        if self._vision is None:
+            raise InvalidRequestError(f"{name} was sent to a model that takes text only")
+        tiler, tower = self._vision
+        tiles = tiler.tiles(placed.image, name)
+        self._require_spans(placed, len(tiles.pixels), name)
+        features = yield from tower.encode(tiles)
+        self.images_encoded += 1
+        return features
+
+    def _require_spans(self, placed: PlacedImage, tiles: int, name: str) -> None:
+        if not self._cross and tiles != len(placed.spans):
+            raise InvalidRequestError(
+                f"{name} has {tiles} tiles, but the prompt has room for {len(placed.spans)}"
+            )

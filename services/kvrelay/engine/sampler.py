@@ -1,0 +1,129 @@
+"""Chooses each token as a function of the logits, the settings and the tokens so far.
+
+No generator state is kept: the noise for a position is a hash of the seed, the choice index and
+the position. So another worker that is given the same tokens continues in the same way.
+"""
+
+import hashlib
+import struct
+import time
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.core.errors import ComputeError
+from kvrelay.core.job import Job, Logprobs
+from kvrelay.core.sampling import Sampling
+from kvrelay.prompt.grammar.matcher import Matcher
+
+Row = NDArray[np.float32]
+
+
+class Sampler:
+    """For one job. It replays `job.generated` to rebuild penalties and the grammar's state."""
+
+    def __init__(self, job: Job, vocab_size: int, matcher: Matcher | None = None) -> None:
+        self.seconds = 0.0  # spent in `sample`
+        self._settings = job.sampling
+        self._matcher = matcher
+        self._position = len(job.prompt)
+        self._seen = {token for token in job.prompt.token_ids if token < vocab_size}
+        self._counts: Counter[int] = Counter()
+        for token in job.generated:
+            self._record(token)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the job's constraint allows nothing more."""
+        return self._matcher is not None and self._matcher.finished
+
+    def sample(self, logits: Row) -> int:
+        """Choose the next token. `logits` is left as it is."""
+        started = time.perf_counter()
+        if not np.isfinite(logits.max()):
+            raise ComputeError("the model's logits are not finite numbers")
+        logits = self._adjusted(logits)
+        if self._settings.temperature == 0:
+            token = int(logits.argmax())
+        else:
+            token = draw(logits, self._settings, noise(self._settings, self._position))
+        self._record(token)
+        self.seconds += time.perf_counter() - started
+        return token
+
+    def _record(self, token: int) -> None:
+        self._position += 1
+        self._seen.add(token)
+        self._counts[token] += 1
+        if self._matcher:
+            self._matcher.advance(token)
+
+    def _adjusted(self, logits: Row) -> Row:
+        settings = self._settings
+        logits = logits.copy()
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = np.fromiter(self._seen, np.intp)
+            logits[seen] = np.where(
+                logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty
+            )
+        if settings.presence_penalty or settings.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            penalties = settings.presence_penalty + settings.frequency_penalty * counts
+            logits[np.fromiter(self._counts, np.intp)] -= penalties
+        for token, bias in settings.logit_bias.items():
+            logits[token] += bias
+        if self._matcher:
+            self._matcher.mask(logits)
+        return logits
+
+
+def noise(settings: Sampling, position: int) -> float:
+    """Uniform in [0, 1)."""
+    key = struct.pack("<QIQ", settings.seed or 0, settings.choice_index, position)
+    return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little") >> 11) / 2**53
+
+
+def draw(logits: Row, settings: Sampling, uniform: float) -> int:
+    """Apply temperature, top-k, top-p and min-p in that order, and pick by `uniform`."""
+    # The bounds keep both the factor and its product with -inf meaningful in float32.
+    sharpness = np.float32(min(max(1 / settings.temperature, 1e-30), 1e30))
+    with np.errstate(over="ignore", under="ignore"):
+        weights = np.exp((logits - logits.max()) * sharpness)  # the likeliest weighs 1
+    tokens = likeliest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
+    if settings.top_p < 1:
+        tokens = _nucleus(logits, weights, tokens, settings.top_p)
+    if tokens is not None:
+        weights = weights[tokens]
+    if settings.min_p:
+        weights[weights < settings.min_p] = 0
+    totals = weights.cumsum(dtype=np.float64)
+    index = int(totals.searchsorted(uniform * totals[-1], side="right"))
+    return index if tokens is None else int(tokens[index])
+
+
+def likeliest(logits: Row, count: int) -> NDArray[np.intp]:
+    """The best tokens in order. A tie takes the lowest id."""
+    threshold = np.partition(logits, -count)[-count]
+    return _ranked(logits, np.flatnonzero(logits >= threshold))[:count]
+
+
+def _ranked(logits: Row, tokens: NDArray[np.intp]) -> NDArray[np.intp]:
+    return tokens[np.argsort(-logits[tokens], kind="stable")]
+
+
+def _nucleus(
+    logits: Row, weights: Row, ranked: NDArray[np.intp] | None, top_p: float
+) -> NDArray[np.intp]:
+    total = float((weights if ranked is None else weights[ranked]).sum(dtype=np.float64))
+    if ranked is None:
+        # Tokens this light cannot add up to 1 - top_p, so most of the vocabulary is never sorted.
+        ranked = _ranked(logits, np.flatnonzero(weights >= (1 - top_p) * total / len(weights)))
+    return ranked[: weights[ranked].cumsum(dtype=np.float64).searchsorted(top_p * total) + 1]
+
+
+def logprobs_of(logits: Row, token: int, alternatives: int) -> Logprobs:
+    shifted = logits - logits.max()
+    values = shifted - np.log(np.exp(shifted).sum(dtype=np.float64)).astype(np.float32)
+    top = likeliest(logits, min(alternatives, len(logits))) if alternatives else ()
+    return Logprobs(float(values[token]), tuple((int(each), float(values[each])) for each in top))

@@ -1,0 +1,83 @@
+"""One request's state inside an engine."""
+
+from collections.abc import Generator
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.job import Job
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvrelay.engine.sampler import Sampler
+    from kvrelay.models.family import ImageFeatures
+
+
+class Goal(Enum):
+    """What the engine is to do with a sequence that holds its blocks."""
+
+    HOLD = auto()
+    PREFILL = auto()
+    GENERATE = auto()
+
+
+class Sequence:
+    """The first `filled` of `token_ids` have their KV in `blocks`.
+
+    Once all do, `hidden` is the last one's final row, from which the next token is sampled.
+    `arrival` is on the monotonic clock, and earlier for a request that was resubmitted.
+    """
+
+    def __init__(self, job: Job, arrival: float = 0.0, cross_block_count: int = 0) -> None:
+        self.job = job
+        self.arrival = arrival
+        self.token_ids = [*job.prompt.token_ids, *job.generated]
+        self.goal = Goal.HOLD
+        self.paused = False
+
+        self.blocks: list[int] = []
+        self.block_keys: list[bytes] = []
+        self.indexed = 0  # leading blocks that the prefix index has been offered
+        self.cached = 0
+        self.filled = 0
+        self.turn = 0  # its place in the order of prefills
+        self.hidden: Tensor | None = None
+        self.sampler: Sampler | None = None
+
+        self.features: dict[int, ImageFeatures] = {}  # by the image's index in the prompt
+        self.encoding: Generator[None] | None = None
+        self.images_ready = False
+        self.cross_block_count = cross_block_count
+        self.cross_blocks: list[int] = []
+        self.cross_mask = b""  # of the last filled position
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def unfilled(self) -> int:
+        return len(self.token_ids) - self.filled
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.job.prompt)
+
+    @property
+    def cross_length(self) -> int:
+        """The size of its cross-attention blocks, counted in positions of the pool."""
+        return self.cross_block_count * BLOCK_SIZE
+
+    @property
+    def pending_images(self) -> list[int]:
+        """The images that the unfilled positions depend on."""
+        return [
+            index
+            for index, image in enumerate(self.job.prompt.images)
+            if self.cross_block_count or image.spans[-1].stop > self.filled
+        ]
+
+    @property
+    def needs_images(self) -> bool:
+        return not self.images_ready and bool(self.pending_images)

@@ -1,0 +1,39 @@
+"""Fills in the KV of a batch of positions."""
+
+from kvrelay.engine.image_prefiller import ImagePrefiller
+from kvrelay.engine.sequence import Sequence
+from kvrelay.models.cross_attention import CrossView
+from kvrelay.models.decoder import Decoder, Segment
+
+
+class TextPrefiller:
+    """A decoding step is a prefill of one position, so prompts and answers share each batch."""
+
+    def __init__(self, decoder: Decoder, images: ImagePrefiller) -> None:
+        self._decoder = decoder
+        self._images = images
+
+    def fill(self, work: list[tuple[Sequence, int]]) -> None:
+        """Compute each sequence's next positions. One that reaches its end gets its hidden row."""
+        segments = [self.segment(sequence, count) for sequence, count in work]
+        rows = iter(self._decoder.forward(segments).split(1))
+        for (sequence, _), segment in zip(work, segments, strict=True):
+            if segment.cross:
+                sequence.cross_mask = segment.cross.masks[-1]
+            if segment.outputs:
+                sequence.hidden = next(rows)
+                sequence.features.clear()
+
+    def segment(self, sequence: Sequence, count: int) -> Segment:
+        start, stop = sequence.filled, sequence.filled + count
+        cross = None
+        if sequence.cross_blocks:
+            cross = CrossView(sequence.cross_blocks, self._images.masks(sequence, start, stop))
+        return Segment(
+            sequence.token_ids[start:stop],
+            start,
+            sequence.blocks,
+            outputs=int(stop == sequence.length),
+            image_rows=() if cross else self._images.rows(sequence, start, stop),
+            cross=cross,
+        )

@@ -1,0 +1,53 @@
+"""Where exported bundles are kept between runs, under names that say what went into them."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from kvrelay.core.bundle import FORMAT_VERSION, BackendName
+from kvrelay.export.options import ExportOptions
+
+# Raise it whenever export would write other weights or programs for the same model.
+RECIPE_VERSION = 1
+
+# What export may read from beside a checkpoint or a tokenizer.
+_NEIGHBOURS = ("params.json", "*config.json", "tokenizer.*", "special_tokens_*", "chat_template.*")
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("KVRELAY_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
+
+
+def cached_bundle_path(model: str, options: ExportOptions) -> Path:
+    """A local file that has changed gives a new path. A Hub id keeps its first revision."""
+    source = Path(model)
+    identity = (
+        FORMAT_VERSION,
+        RECIPE_VERSION,
+        (BackendName(options.backend), options.max_seq_length),
+        _stamp(source) or model,
+        *replace(options, max_seq_length=None).flags(),
+        *(_stamp(Path(path)) for path in (options.params, options.tokenizer) if path),
+    )
+    name = re.sub(r"[^\w.-]+", "-", source.resolve().name)[:60]
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    return cache_folder() / "bundles" / f"{name}-{options.backend}-{digest}"
+
+
+def _stamp(source: Path) -> list[tuple[str, int, int]]:
+    return [
+        (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)
+        for file in sorted(_files_of(source))
+        if file.is_file()
+    ]
+
+
+def _files_of(source: Path) -> Iterable[Path]:
+    if not source.is_file():
+        return source.iterdir() if source.is_dir() else ()
+    return {source, *(file for pattern in _NEIGHBOURS for file in source.parent.glob(pattern))}

@@ -1,0 +1,60 @@
+"""What a user can choose about an export. Light to import, for the command line."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from kvrelay.core.bundle import BackendName
+from kvrelay.core.errors import ModelError
+
+DEFAULT_CONTEXT = 8192
+
+
+class DType(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """`max_seq_length` defaults to the model's own context, up to DEFAULT_CONTEXT.
+
+    `params` is a Meta checkpoint's params.json. It and `tokenizer` default to those beside the
+    model. `metadata` overrides the tokenizer's BOS and EOS. `dtype` is that of the linear layers,
+    float32 by default. `text_only` keeps a vision model's decoder alone.
+    """
+
+    backend: BackendName = BackendName.EXECUTORCH
+    max_seq_length: int | None = None
+    params: Path | None = None
+    tokenizer: Path | None = None
+    metadata: Mapping[str, Any] | None = None
+    dtype: DType | None = None
+    text_only: bool = False
+
+    def flags(self) -> list[str]:
+        """The flags of `kvrelay export` for each option that is set, apart from the backend."""
+        values = {
+            "max-seq-length": self.max_seq_length,
+            "params": self.params and Path(self.params).absolute(),
+            "tokenizer": self.tokenizer and Path(self.tokenizer).absolute(),
+            "metadata": json.dumps(dict(self.metadata), sort_keys=True) if self.metadata else None,
+            "dtype": self.dtype,
+        }
+        flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
+        return [*flags, "--text-only"] if self.text_only else flags
+
+    def check(self) -> None:
+        """Refuse what can be told to be wrong without opening the model."""
+        if self.backend == BackendName.EXECUTORCH and self.dtype not in (None, DType.FLOAT32):
+            raise ModelError(
+                f"--dtype {self.dtype} does not apply to the executorch backend, which has int8 "
+                "weights and float32 activations; add --backend exported or --backend eager"
+            )
+        for name, path in ("params", self.params), ("tokenizer", self.tokenizer):
+            if path and not Path(path).exists():
+                raise ModelError(f"--{name} names {path}, which does not exist")

@@ -1,0 +1,1 @@
+"""The workers that a gateway knows: discovery, health and routing."""

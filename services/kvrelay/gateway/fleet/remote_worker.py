@@ -1,0 +1,182 @@
+"""One worker as the gateway sees it: its channel, its last status and the calls that use it."""
+
+import asyncio
+import logging
+import time
+from typing import Protocol
+
+import grpc
+
+from kvrelay.core.errors import MismatchError
+from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.gateway.settings import GatewaySettings
+from kvrelay.rpc.worker_messages import fingerprint_from_proto
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2, worker_pb2_grpc
+
+logger = logging.getLogger(__name__)
+
+ROLE_NAMES = {pb.WORKER_ROLE_PREFILL: "prefill", pb.WORKER_ROLE_DECODE: "decode"}
+STATE_NAMES = {
+    pb.WORKER_STATE_READY: "ready",
+    pb.WORKER_STATE_DRAINING: "draining",
+    pb.WORKER_STATE_DOWN: "down",
+}
+_LAG_SECONDS = 1.0
+_LOOKUP_SECONDS = 0.25
+
+
+class Dependent(Protocol):
+    """A call that cannot go on without a worker."""
+
+    def cut(self, worker: "RemoteWorker") -> None: ...
+
+
+class RemoteWorker:
+    """Polls from its creation until `close`. `attempts` maps each call to its prefill work."""
+
+    def __init__(
+        self,
+        role: pb.WorkerRole.ValueType,
+        address: str,
+        channel: grpc.aio.Channel,
+        fingerprint: Fingerprint,
+        settings: GatewaySettings,
+    ) -> None:
+        self.role = role
+        self.address = address
+        self.listed = True
+        self.last_used = 0.0
+        self.attempts: dict[Dependent, int] = {}
+        self.mismatch: MismatchError | None = None
+        self.decoder = worker_pb2_grpc.DecodeServiceStub(channel)
+        self._stub = worker_pb2_grpc.WorkerServiceStub(channel)
+        self._channel = channel
+        self._fingerprint = fingerprint
+        self._settings = settings
+        self._info = pb.WorkerInfo(state=pb.WORKER_STATE_DOWN, reason="it has not answered yet")
+        # Other gateways' load. Ours is counted live, since a burst outruns the polls.
+        self._others_active = 0
+        self._others_backlog = 0
+        self._asked_at: float | None = None
+        self._poller = asyncio.create_task(self._keep_polling())
+
+    def __str__(self) -> str:
+        return f"the {ROLE_NAMES[self.role]} worker at {self.address}"
+
+    @property
+    def ready(self) -> bool:
+        # The channel learns of a crash at once, well before the next poll.
+        return (
+            self.listed
+            and self._info.state == pb.WORKER_STATE_READY
+            and self._channel.get_state() == grpc.ChannelConnectivity.READY
+        )
+
+    @property
+    def lagging(self) -> bool:
+        """Slow to answer a poll: perhaps frozen, but not yet for long enough to be down."""
+        return self._asked_at is not None and time.monotonic() - self._asked_at > _LAG_SECONDS
+
+    @property
+    def numerics(self) -> str:
+        return self._info.numerics
+
+    @property
+    def active(self) -> int:
+        return self._others_active + len(self.attempts)
+
+    @property
+    def waiting(self) -> int:
+        return self._info.waiting_requests
+
+    @property
+    def backlog(self) -> int:
+        return self._others_backlog + sum(self.attempts.values())
+
+    def describe(self) -> pb.WorkerInfo:
+        info = pb.WorkerInfo()
+        info.CopyFrom(self._info)
+        info.role, info.address = self.role, self.address
+        if not self.listed and info.state == pb.WORKER_STATE_READY:
+            info.state = pb.WORKER_STATE_DRAINING
+        return info
+
+    async def cached_positions(self, block_keys: list[bytes]) -> int:
+        """How much of a prompt it has. Only a hint, so a slow or failed answer counts as none."""
+        request = worker_pb2.LookupPrefixRequest(block_keys=block_keys)
+        try:
+            return (
+                await self._stub.LookupPrefix(request, timeout=_LOOKUP_SECONDS)
+            ).cached_positions
+        except grpc.aio.AioRpcError:
+            return 0
+
+    async def poll(self) -> None:
+        ours = len(self.attempts), sum(self.attempts.values())
+        timeout = self._settings.worker_timeout
+        try:
+            status = await self._stub.GetWorkerStatus(
+                worker_pb2.GetWorkerStatusRequest(), timeout=timeout
+            )
+        except grpc.aio.AioRpcError as error:
+            self.mismatch = None
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self.mark_down(f"it did not answer within {timeout:g} s")
+                self._cut_attempts()
+            else:
+                self.mark_down(f"it is unreachable: {(error.details() or '')[:200]}")
+        else:
+            self._others_active = max(status.info.active_requests - ours[0], 0)
+            self._others_backlog = max(status.pending_positions - ours[1], 0)
+            self._take_status(status)
+
+    def mark_down(self, reason: str) -> None:
+        """Send it nothing until a poll says otherwise."""
+        name, pid = self._info.name, self._info.pid
+        self._set(pb.WorkerInfo(name=name, pid=pid, state=pb.WORKER_STATE_DOWN, reason=reason))
+
+    def mark_draining(self) -> None:
+        self._info.state = pb.WORKER_STATE_DRAINING
+
+    async def close(self) -> None:
+        self._poller.cancel()
+        await asyncio.gather(self._poller, return_exceptions=True)
+        await self._channel.close()
+
+    def _take_status(self, status: worker_pb2.GetWorkerStatusResponse) -> None:
+        info = status.info
+        self.mismatch = None
+        try:
+            theirs = fingerprint_from_proto(status.fingerprint)
+            self._fingerprint.require_same(theirs, f"the {ROLE_NAMES[self.role]} worker")
+        except MismatchError as error:
+            self.mismatch = error
+            info.state, info.reason = pb.WORKER_STATE_DOWN, str(error)
+        if info.role != self.role:
+            info.state = pb.WORKER_STATE_DOWN
+            info.reason = f"it is not a {ROLE_NAMES[self.role]} worker"
+        if info.state not in STATE_NAMES:
+            info.state, info.reason = pb.WORKER_STATE_DOWN, "it reports an unknown state"
+        self._set(info)
+        if info.state == pb.WORKER_STATE_DOWN:
+            self._cut_attempts()  # a hung engine keeps its streams open and silent
+
+    def _set(self, info: pb.WorkerInfo) -> None:
+        if info.state != self._info.state:
+            if info.state == pb.WORKER_STATE_DOWN:
+                logger.warning("%s is down: %s", self, info.reason)
+            else:
+                logger.info("%s is %s", self, STATE_NAMES[info.state])
+        self._info = info
+
+    def _cut_attempts(self) -> None:
+        for attempt in list(self.attempts):
+            attempt.cut(self)
+
+    async def _keep_polling(self) -> None:
+        while True:
+            self._asked_at = time.monotonic()
+            await self.poll()
+            self._asked_at = None
+            await asyncio.sleep(self._settings.poll_interval)

@@ -1,0 +1,1 @@
+"""OpenAI's API: its request bodies, routes and replies."""

@@ -1,0 +1,85 @@
+"""/v1/completions: its request, and the shape of its choices."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from kvrelay.core.request import Request
+from kvrelay.gateway.http.errors import BadFieldError
+from kvrelay.gateway.http.openai.options import Input, Options
+from kvrelay.gateway.http.openai.replies import Json, json_logprob
+from kvrelay.output.events import PositionLogprobs, TokenLogprob
+
+# OpenAI's default on this endpoint, and on this one only.
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(Options):
+    switched_off: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **Options.switched_off,
+        "suffix": ("",),
+    }
+
+    prompt: Any
+    logprobs: int | None = None
+
+    def requests(self) -> list[Request]:
+        batch = isinstance(self.prompt, list) and self.prompt and type(self.prompt[0]) is not int
+        inputs = [_input(prompt) for prompt in (self.prompt if batch else [self.prompt])]
+        return self._requests(inputs, self.logprobs, DEFAULT_MAX_TOKENS)
+
+
+def _input(prompt: Any) -> Input:
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, list) and all(type(token) is int for token in prompt):
+        return tuple(prompt)
+    raise BadFieldError("prompt", "prompt must be a string, token ids, or a list of either")
+
+
+class CompletionShape:
+    """Renders one choice, and counts the characters of its tokens for `text_offset`."""
+
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters = 0
+
+    def opening(self) -> Json | None:
+        return None
+
+    def chunk(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json:
+        return {"text": text, "logprobs": self._logprobs(logprobs) if logprobs else None}
+
+    def whole(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json:
+        return self.chunk(text, logprobs)
+
+    def _logprobs(self, positions: Sequence[PositionLogprobs]) -> Json:
+        return {
+            "tokens": [_name(position.chosen) for position in positions],
+            "token_logprobs": [json_logprob(position.chosen) for position in positions],
+            "top_logprobs": [_alternatives(position) for position in positions],
+            "text_offset": [self._advance(position.chosen) for position in positions],
+        }
+
+    def _advance(self, token: TokenLogprob) -> int:
+        offset = self._characters
+        self._characters += len(self._decoder.decode(token.piece))
+        return offset
+
+
+def _alternatives(position: PositionLogprobs) -> dict[str, float]:
+    """The likeliest tokens and the chosen one. Of two that read the same, the likelier stays."""
+    found: dict[str, float] = {}
+    for token in (*position.top, position.chosen):
+        found.setdefault(_name(token), json_logprob(token))
+    return found
+
+
+def _name(token: TokenLogprob) -> str:
+    try:
+        return token.piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.piece)

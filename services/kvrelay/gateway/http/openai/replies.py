@@ -1,0 +1,127 @@
+"""Builds a response from the events of its answers: as one object, or as chunks."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Protocol
+
+from kvrelay.core.request import Request
+from kvrelay.gateway.http.answers import Events
+from kvrelay.gateway.http.errors import report
+from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
+from kvrelay.rpc.logs import request_id
+
+Json = dict[str, Any]
+
+# JSON has no infinity, and this is what OpenAI sends in its place.
+_LEAST_LOGPROB = -9999.0
+
+
+class Shape(Protocol):
+    """What differs between the endpoints. One instance renders one choice."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def opening(self) -> Json | None: ...
+    def chunk(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json: ...
+    def whole(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json: ...
+
+
+def json_logprob(token: TokenLogprob) -> float:
+    return max(_LEAST_LOGPROB, token.logprob)
+
+
+class OpenAiReply:
+    """The response to `requests`, whose order is that of its choices."""
+
+    def __init__(
+        self,
+        shape: Callable[[], Shape],
+        requests: Sequence[Request],
+        model: str,
+        *,
+        streamed: bool,
+        include_usage: bool,
+    ) -> None:
+        self.streamed = streamed
+        self._include_usage = include_usage
+        self._requests = requests
+        self._shapes = [shape() for _ in requests]
+        self._summaries: dict[int, Summary] = {}
+        self._head = {
+            "id": self._shapes[0].id_prefix + request_id(),
+            "created": int(time.time()),
+            "model": model,
+            "seed": requests[0].sampling.seed,
+        }
+
+    async def whole(self, events: Events) -> Json:
+        deltas: list[list[Delta]] = [[] for _ in self._shapes]
+        async for index, event in events:
+            if isinstance(event, Summary):
+                self._summaries[index] = event
+            else:
+                deltas[index].append(event)
+        choices = [self._whole_choice(index, each) for index, each in enumerate(deltas)]
+        kind = self._shapes[0].whole_object
+        return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+
+    async def stream(self, events: Events) -> AsyncIterator[str]:
+        """A stream that fails ends with an error in place of [DONE], and the SDKs raise it."""
+        try:
+            async for chunk in self._chunks(events):
+                # ASCII, because some clients split lines at U+2028 and its like.
+                yield _event(json.dumps(chunk, separators=(",", ":")))
+        except Exception as error:
+            yield _event(json.dumps(report(error).body()))
+        else:
+            yield _event("[DONE]")
+
+    async def _chunks(self, events: Events) -> AsyncIterator[Json]:
+        head = {**self._head, "object": self._shapes[0].chunk_object}
+        if self._include_usage:
+            head["usage"] = None
+        for index, shape in enumerate(self._shapes):
+            if opening := shape.opening():
+                yield {**head, "choices": [self._choice(index, opening)]}
+        async for index, event in events:
+            if isinstance(event, Summary):
+                self._summaries[index] = event
+                content = self._shapes[index].chunk("", ())
+            elif event.text or event.logprobs:
+                content = self._shapes[index].chunk(event.text, event.logprobs)
+            else:
+                continue
+            yield {**head, "choices": [self._choice(index, content)]}
+        if self._include_usage:
+            yield {**head, "choices": [], "usage": self._usage()}
+
+    def _whole_choice(self, index: int, deltas: list[Delta]) -> Json:
+        text = "".join(delta.text for delta in deltas)
+        logprobs = [position for delta in deltas for position in delta.logprobs]
+        return self._choice(index, self._shapes[index].whole(text, logprobs))
+
+    def _choice(self, index: int, content: Json) -> Json:
+        summary = self._summaries.get(index)
+        reason = str(summary.finish_reason) if summary else None
+        return {"index": index, **content, "finish_reason": reason}
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many answers it gets."""
+        usages = [self._summaries[index].usage for index in range(len(self._requests))]
+        pairs = zip(usages, self._requests, strict=True)
+        prompts = [usage for usage, request in pairs if request.sampling.choice_index == 0]
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.generated_tokens for usage in usages)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+        }
+
+
+def _event(data: str) -> str:
+    return f"data: {data}\n\n"

@@ -1,0 +1,73 @@
+"""The routes of OpenAI's API."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from fastapi import FastAPI, Request, Response
+
+from kvrelay.core import request as core
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.http.errors import json_response
+from kvrelay.gateway.http.exchange import Exchange
+from kvrelay.gateway.http.openai.chat import ChatBody, ChatShape
+from kvrelay.gateway.http.openai.completions import CompletionBody, CompletionShape
+from kvrelay.gateway.http.openai.replies import Json, OpenAiReply, Shape
+from kvrelay.gateway.http.uploads import Uploads
+
+Body = ChatBody | CompletionBody
+
+# A larger body is parsed on a thread, so that the streams beside it keep flowing.
+_PARSE_INLINE_BYTES = 1 << 16
+
+
+class OpenAiRoutes:
+    def __init__(self, gateway: Gateway, uploads: Uploads) -> None:
+        self._gateway = gateway
+        self._uploads = uploads
+        self._started = int(time.time())
+
+    def add_to(self, app: FastAPI) -> None:
+        app.post("/v1/chat/completions")(self.chat)
+        app.post("/v1/completions")(self.completions)
+        app.get("/v1/models")(self.models)
+        app.get("/v1/models/{name:path}")(self.model)
+
+    async def chat(self, request: Request) -> Response:
+        return await self._generate(request, ChatBody, ChatShape)
+
+    async def completions(self, request: Request) -> Response:
+        return await self._generate(request, CompletionBody, CompletionShape)
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._model()]})
+
+    async def model(self) -> Response:
+        """Any name stands for the one model that is loaded."""
+        return json_response(self._model())
+
+    async def _generate(
+        self, request: Request, kind: type[Body], shape: Callable[[], Shape]
+    ) -> Response:
+        async with self._uploads.read(request) as raw:
+            if len(raw) <= _PARSE_INLINE_BYTES:
+                body, requests = _parse(kind, raw)
+            else:
+                body, requests = await asyncio.to_thread(_parse, kind, raw)
+        reply = OpenAiReply(
+            shape,
+            requests,
+            self._gateway.bundle.model,
+            streamed=body.stream,
+            include_usage=body.stream_options.include_usage,
+        )
+        return Exchange(self._gateway, requests, reply)
+
+    def _model(self) -> Json:
+        name = self._gateway.bundle.model
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "kvrelay"}
+
+
+def _parse(kind: type[Body], raw: bytearray) -> tuple[Body, list[core.Request]]:
+    body = kind.from_json(raw)
+    return body, body.requests()

@@ -1,0 +1,128 @@
+"""Reads Meta's consolidated .pth under transformers' names and order of rotary channels."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvrelay.core.config import ModelConfig
+from kvrelay.core.errors import ModelError, shorten
+from kvrelay.models.checkpoints.checkpoint import Checkpoint
+from kvrelay.models.checkpoints.meta_params import read_params
+
+_EMBEDDINGS = "tok_embeddings.weight"
+_EXTRA_EMBEDDINGS = "learnable_embedding.weight"  # a vision model's last few tokens
+_OUTER = {
+    "model.embed_tokens": "tok_embeddings",
+    "model.norm": "norm",
+    "lm_head": "output",
+}
+_IN_A_LAYER = {
+    "input_layernorm": "attention_norm",
+    "self_attn.q_proj": "attention.wq",
+    "self_attn.k_proj": "attention.wk",
+    "self_attn.v_proj": "attention.wv",
+    "self_attn.o_proj": "attention.wo",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+}
+# Text alone skips the cross-attention layers, and the rest follows from the params.
+_UNUSED = re.compile(r"cross_attention_layers\.|.*(freqs(_cos|_sin|_cis)?|\.mask|_extra_state)$")
+_MOST_RESIDENT = 256 << 20
+
+
+class MetaCheckpoint(Checkpoint):
+    """A Llama, or the text decoder of a Llama 3.2 Vision. `config` is what `params` describe."""
+
+    def __init__(self, path: Path, params: Mapping[str, Any]) -> None:
+        self.files = [path]
+        self._mapped = zipfile.is_zipfile(path)  # torch's older format cannot be
+        self._tensors = _decoder_tensors(path, self._mapped)
+        self._resident = 0
+        self._interleaved = not params.get("use_hf_rope")
+        self.config = ModelConfig("llama", read_params(params, len(self._tensors[_EMBEDDINGS])))
+        self._sources = dict(self._match_names(path))
+
+    def names(self) -> Collection[str]:
+        return self._sources
+
+    def read(self, name: str) -> Tensor:
+        source = self._sources[name]
+        tensor = self._take(source)
+        if source == _EMBEDDINGS and _EXTRA_EMBEDDINGS in self._tensors:
+            return torch.cat([tensor, self._take(_EXTRA_EMBEDDINGS)])
+        if self._interleaved and source.endswith(("wq.weight", "wk.weight")):
+            return self._pairs_to_halves(tensor)
+        return tensor
+
+    def _match_names(self, path: Path) -> Iterator[tuple[str, str]]:
+        layers, width = self.config.text.layers, self.config.text.hidden_size
+        sources = _OUTER | {
+            f"model.layers.{index}.{ours}": f"layers.{index}.{theirs}"
+            for index in range(min(layers, len(self._tensors)))
+            for ours, theirs in _IN_A_LAYER.items()
+        }
+        known = {_EXTRA_EMBEDDINGS, *(f"{source}.weight" for source in sources.values())}
+        for name, tensor in self._tensors.items():
+            if name not in known and not _UNUSED.match(name):
+                raise ModelError(
+                    f"{path} has the tensor {shorten(name, 100)}, "
+                    f"which a plain Llama with n_layers={layers} has no use for"
+                )
+            if name in (_EMBEDDINGS, _EXTRA_EMBEDDINGS) and tensor.shape[1:] != (width,):
+                raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but dim is {width}")
+        for name, source in sources.items():
+            if f"{source}.weight" in self._tensors:
+                yield f"{name}.weight", f"{source}.weight"
+            elif name != "lm_head":  # which may be tied to the embeddings
+                raise ModelError(f"{path} has no tensor named {source}.weight")
+
+    def _take(self, source: str) -> Tensor:
+        # Mapping the file anew lets go of the pages that earlier layers made resident.
+        if self._mapped and self._resident > _MOST_RESIDENT:
+            self._tensors, self._resident = _decoder_tensors(self.files[0], mapped=True), 0
+        self._resident += self._tensors[source].nbytes
+        return self._tensors[source].detach().contiguous()
+
+    def _pairs_to_halves(self, weight: Tensor) -> Tensor:
+        """Meta turns neighbouring channels together; kvrelay turns channel i with i + half."""
+        size = self.config.text.head_dim
+        if weight.ndim != 2 or len(weight) % size:
+            return weight  # the caller's check of the shape names the fault
+        return weight.unflatten(0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _decoder_tensors(path: Path, mapped: bool) -> dict[str, Tensor]:
+    """Without the prefix that a vision model or torch.compile puts before their names."""
+    state = _load(path, mapped)
+    if isinstance(state, dict) and isinstance(state.get("model"), dict):
+        state = state["model"]
+    tensors = {
+        str(name): tensor
+        for name, tensor in (state.items() if isinstance(state, dict) else ())
+        if isinstance(tensor, Tensor) and tensor.ndim
+    }
+    embeddings = next((name for name in tensors if name.endswith(_EMBEDDINGS)), None)
+    if embeddings is None:
+        raise ModelError(f"{path} is not a Llama checkpoint in Meta's format: no {_EMBEDDINGS}")
+    prefix = embeddings.removesuffix(_EMBEDDINGS)
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def _load(path: Path, mapped: bool) -> object:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError as error:
+        raise ModelError(
+            f"{path} is not a checkpoint of tensors alone, and kvrelay runs no code from one"
+        ) from error
+    except Exception as error:  # a damaged file raises whatever its reader trips over
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise ModelError(f"cannot read the weights in {path}: {cause[:200]}") from error

@@ -1,0 +1,92 @@
+"""SmolVLM (Idefics3): a SigLIP tower whose patches are merged into Llama positions."""
+
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvrelay.core.config import ModelConfig
+from kvrelay.models.backend import Backend
+from kvrelay.models.checkpoints.checkpoint import Checkpoint
+from kvrelay.models.families.llama import read_text_config, text_parts
+from kvrelay.models.family import Family, ImageFeatures, Parts
+from kvrelay.models.folding import reading, rotate, writing
+from kvrelay.models.pieces import Affine, Piece
+from kvrelay.models.vision.encoder import (
+    Encoder,
+    encoder_parts,
+    patches,
+    read_layer,
+    read_vision_config,
+)
+from kvrelay.prompt.images.tiles import Tiles
+
+TOWER = "model.vision_model."
+
+
+def read_config(source: Mapping[str, Any]) -> ModelConfig:
+    vision, merge = source["vision_config"], source["scale_factor"]
+    positions = (vision["image_size"] // vision["patch_size"] // merge) ** 2
+    return ModelConfig(
+        "smolvlm",
+        read_text_config(source["text_config"]),
+        read_vision_config(vision, positions, merge=merge),
+    )
+
+
+def parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
+    vision = config.require_vision()
+    yield from text_parts(checkpoint, config.text, "model.text_model.", "lm_head")
+    weight, bias = checkpoint.affine(f"{TOWER}embeddings.patch_embedding")
+    yield (
+        "vision.patches",
+        Piece("projection", {"project": writing(Affine(weight.flatten(1), bias))}),
+    )
+    positions = checkpoint.tensor(f"{TOWER}embeddings.position_embedding.weight")
+    yield "vision.positions", rotate(positions)
+    yield from encoder_parts(
+        "vision",
+        vision.layers,
+        lambda i: read_layer(checkpoint, f"{TOWER}encoder.layers.{i}."),
+        vision,
+    )
+    yield "vision.connector", Piece("projection", {"project": _connector(checkpoint)}, max_rows=32)
+
+
+def _connector(checkpoint: Checkpoint) -> Affine:
+    """It takes several patches side by side, so the tower's last norm is folded into each part."""
+    weight = checkpoint.tensor("model.connector.modality_projection.proj.weight")
+    norm = checkpoint.affine(f"{TOWER}post_layernorm")
+    folded, bias = reading(Affine(weight.view(len(weight), -1, len(norm.weight))), norm)
+    return writing(
+        Affine(folded.flatten(1), None if bias is None else bias.double().sum(1).float())
+    )
+
+
+class Tower:
+    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+        self._config = config.require_vision()
+        self._embed = backend.piece("vision.patches")
+        self._positions = backend.table("vision.positions")
+        self._encoder = Encoder("vision", self._config.layers, self._config, backend)
+        self._connect = backend.piece("vision.connector")
+
+    def encode(self, tiles: Tiles) -> Generator[None, None, ImageFeatures]:
+        rows = []
+        for tile in tiles.pixels:
+            x = self._embed(patches(tile, self._config.patch_size))[0] + self._positions
+            for x in self._encoder.layers(x):  # noqa: B007, B020
+                yield
+            x = torch.nn.functional.layer_norm(x, x.shape[1:], eps=self._config.options["eps"])
+            rows.append(self._connect(self._merge(x))[0])
+        return ImageFeatures(torch.cat(rows), len(rows))
+
+    def _merge(self, x: Tensor) -> Tensor:
+        """Put each square of neighbouring patches side by side in one row."""
+        merge = self._config.options["merge"]
+        side = self._config.tile_size // self._config.patch_size // merge
+        return x.view(side, merge, side, merge, -1).transpose(1, 2).reshape(side * side, -1)
+
+
+FAMILY = Family("smolvlm", ("idefics3", "smolvlm"), read_config, parts, Tower)

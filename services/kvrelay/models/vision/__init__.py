@@ -1,0 +1,1 @@
+"""What vision towers are built from."""

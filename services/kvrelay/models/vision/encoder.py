@@ -1,0 +1,105 @@
+"""The vision transformer that every image family is built around."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay.core.config import BLOCK_SIZE, VisionConfig
+from kvrelay.kv.attention import Attention, Heads, Run
+from kvrelay.kv.pool import blocks_for
+from kvrelay.models.backend import Backend
+from kvrelay.models.checkpoints.checkpoint import Checkpoint
+from kvrelay.models.families.llama import require_attention_shape
+from kvrelay.models.family import Parts, require_supported
+from kvrelay.models.folding import reading, stacked, writing
+from kvrelay.models.pieces import ACTIVATIONS, Affine, Piece
+
+
+@dataclass(frozen=True)
+class EncoderLayer:
+    """A layer's linears, with its norms folded in."""
+
+    qkv: Affine
+    out: Affine
+    up: Affine
+    down: Affine
+
+
+def read_vision_config(
+    source: Mapping[str, Any], positions_per_tile: int, **options: Any
+) -> VisionConfig:
+    """From a SigLIP or CLIP config."""
+    heads = source["num_attention_heads"]
+    require_supported(source, "num_channels", 3)
+    require_attention_shape(heads, heads, source["hidden_size"] // heads)
+    options["activation"] = require_supported(source, "hidden_act", *ACTIVATIONS)
+    options["eps"] = source["layer_norm_eps"]
+    return VisionConfig(
+        hidden_size=source["hidden_size"],
+        layers=source["num_hidden_layers"],
+        heads=heads,
+        tile_size=source["image_size"],
+        patch_size=source["patch_size"],
+        positions_per_tile=positions_per_tile,
+        options=options,
+    )
+
+
+def read_layer(checkpoint: Checkpoint, layer: str) -> EncoderLayer:
+    """A SigLIP or CLIP layer."""
+    qkv = stacked(*(checkpoint.affine(f"{layer}self_attn.{name}_proj") for name in "qkv"))
+    return EncoderLayer(
+        qkv=reading(qkv, checkpoint.affine(f"{layer}layer_norm1")),
+        out=writing(checkpoint.affine(f"{layer}self_attn.out_proj")),
+        up=reading(checkpoint.affine(f"{layer}mlp.fc1"), checkpoint.affine(f"{layer}layer_norm2")),
+        down=writing(checkpoint.affine(f"{layer}mlp.fc2")),
+    )
+
+
+def encoder_parts(
+    name: str, layers: int, read: Callable[[int], EncoderLayer], config: VisionConfig
+) -> Parts:
+    eps = {"eps": config.options["eps"]}
+    options = {**eps, "activation": config.options["activation"]}
+    layer = read(0)
+    yield f"{name}.in", Piece("projection", {"project": layer.qkv}, {**eps, "centre": True})
+    for index in range(layers):
+        linears = {"out": layer.out, "up": layer.up, "down": layer.down}
+        if index + 1 < layers:
+            layer = read(index + 1)
+            linears["next"] = layer.qkv
+        yield f"{name}.{index}", Piece("plain_block", linears, options)
+
+
+def patches(tile: NDArray[np.float32], size: int) -> Tensor:
+    """A [3, height, width] tile as one row a patch, to go with a flattened convolution weight."""
+    grid = torch.from_numpy(tile).unfold(1, size, size).unfold(2, size, size)
+    return grid.permute(1, 2, 0, 3, 4).reshape(-1, 3 * size * size)
+
+
+class Encoder:
+    """Runs the pieces of `encoder_parts` on a rotated stream. Every row attends to all."""
+
+    def __init__(self, name: str, layers: int, config: VisionConfig, backend: Backend) -> None:
+        self._heads = Heads(config.heads, config.heads, config.hidden_size // config.heads)
+        self._parallel_for = backend.parallel_for
+        self._project = backend.piece(f"{name}.in")
+        self._layers = [backend.piece(f"{name}.{index}") for index in range(layers)]
+
+    def layers(self, x: Tensor, padding: int = 0) -> Iterator[Tensor]:
+        """Yield the stream after each layer. The last `padding` rows do not see one another."""
+        slabs = range(blocks_for(len(x)))
+        storage = np.empty((len(slabs), 2, x.shape[1], BLOCK_SIZE), np.float16)
+        real = len(x) - padding
+        runs = [Run(slabs, 0, real, visible=len(x)), Run(slabs, real, padding, visible=real)]
+        attention = Attention(self._heads, storage, runs, self._parallel_for)
+        qkv = self._project(x)
+        for finish in self._layers:
+            attention.store(qkv[0])
+            x, *qkv = finish(x, attention.attend(qkv[0]))
+            yield x

@@ -1,0 +1,1 @@
+"""From an answer's tokens to the events that every API sends."""

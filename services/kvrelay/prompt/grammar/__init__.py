@@ -1,0 +1,1 @@
+"""Constraints on an answer, compiled to token masks."""

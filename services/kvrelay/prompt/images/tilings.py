@@ -1,0 +1,177 @@
+"""How each vision family cuts a picture into tiles, and what stands for them in the prompt."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from PIL import Image as Pillow
+
+from kvrelay.core.request import Detail
+from kvrelay.prompt.folder import ImageSettings
+from kvrelay.prompt.images.picture import Picture, Size
+
+
+class Grid(NamedTuple):
+    rows: int
+    columns: int
+
+
+ONE_TILE = Grid(1, 1)
+
+
+class Tiling(ABC):
+    """At `high` detail, each gives exactly the pixels of its family's processor in transformers."""
+
+    def __init__(self, settings: ImageSettings) -> None:
+        self._settings = settings
+        self._tile = settings.tile_size
+
+    @abstractmethod
+    def grid(self, size: Size, detail: Detail) -> Grid: ...
+
+    @abstractmethod
+    def cut(self, picture: Picture, detail: Detail) -> list[Pillow.Image]:
+        """The square tiles, in the order that the model reads them."""
+
+    def markup(self, grid: Grid) -> str:
+        """The image's place in the prompt, with one image token for each span of positions."""
+        return self._settings.token
+
+    def aspect_ratio_id(self, grid: Grid) -> int:
+        return 0
+
+    def _resize(self, image: Pillow.Image, size: Size, exact: bool = True) -> Pillow.Image:
+        if image.size == size:
+            return image
+        return image.resize(size, self._settings.resample, reducing_gap=None if exact else 2.0)
+
+    def _canvas_size(self, grid: Grid) -> Size:
+        return grid.columns * self._tile, grid.rows * self._tile
+
+    def _split(self, canvas: Pillow.Image) -> list[Pillow.Image]:
+        return [
+            canvas.crop((left, top, left + self._tile, top + self._tile))
+            for top in range(0, canvas.height, self._tile)
+            for left in range(0, canvas.width, self._tile)
+        ]
+
+
+class SmolVlmTiling(Tiling):
+    """The picture is stretched over a grid, and follows its tiles as one more."""
+
+    _LONGEST_EDGE = 4096  # the processor's own cap
+
+    def grid(self, size: Size, detail: Detail) -> Grid:
+        fits = detail == Detail.AUTO and max(size) <= self._tile
+        if fits or detail == Detail.LOW or not self._settings.splits:
+            return ONE_TILE
+        edge = self._settings.edge
+        if detail == Detail.AUTO:
+            edge = min(edge, 2 * self._tile)
+        width, height = self._scaled(size, edge)
+        long = math.ceil(max(width, height) / self._tile)
+        # The order of these operations is the processor's: another can round to another grid.
+        ratio = width / height
+        short = int(long * self._tile / ratio if width >= height else long * self._tile * ratio)
+        across = max(1, math.ceil(short / self._tile))
+        return Grid(across, long) if width >= height else Grid(long, across)
+
+    def cut(self, picture: Picture, detail: Detail) -> list[Pillow.Image]:
+        grid = self.grid(picture.size, detail)
+        size = self._canvas_size(grid)
+        if detail == Detail.HIGH:
+            scaled = self._resize(picture.decode(), self._scaled(picture.size, self._settings.edge))
+            canvas = self._resize(scaled, size)
+        else:
+            canvas = self._resize(picture.decode(at_least=size), size, exact=False)
+        if grid == ONE_TILE:
+            return [canvas]
+        return [*self._split(canvas), self._resize(canvas, (self._tile, self._tile))]
+
+    def markup(self, grid: Grid) -> str:
+        token, border = self._settings.token, "<fake_token_around_image>"
+        whole = f"{border}<global-img>{token}{border}"
+        if grid == ONE_TILE:
+            return whole
+        lines = [
+            "".join(f"{border}<row_{row + 1}_col_{at + 1}>{token}" for at in range(grid.columns))
+            for row in range(grid.rows)
+        ]
+        return "\n".join([*lines, "", whole])
+
+    def _scaled(self, size: Size, edge: int) -> Size:
+        """The longer side becomes `edge`, and the shorter an even number."""
+        edge = min(edge, self._LONGEST_EDGE)
+        ratio = size[0] / size[1]
+        short = int(edge / ratio if ratio >= 1 else edge * ratio)
+        short = max(1, short + short % 2)
+        return (edge, short) if ratio >= 1 else (short, edge)
+
+
+class LlavaTiling(Tiling):
+    """One tile at every detail: the centre of the picture."""
+
+    _THIN = 32  # times as long as wide
+
+    def grid(self, size: Size, detail: Detail) -> Grid:
+        return ONE_TILE
+
+    def cut(self, picture: Picture, detail: Detail) -> list[Pillow.Image]:
+        image, edge = picture.decode(), self._settings.edge
+        width, height = (int(edge * side / min(image.size)) for side in image.size)
+        left, top = (width - self._tile) // 2, (height - self._tile) // 2
+        right, bottom = left + self._tile, top + self._tile
+        if max(width, height) <= self._THIN * edge:
+            return [self._resize(image, (width, height)).crop((left, top, right, bottom))]
+        # Enlarging all of a thin strip would take gigabytes. This differs only in rounding.
+        x, y = image.width, image.height
+        box = (left * x / width, top * y / height, right * x / width, bottom * y / height)
+        return [image.resize((self._tile, self._tile), self._settings.resample, box)]
+
+
+class MllamaTiling(Tiling):
+    """The picture keeps its shape, in the top left of the black canvas that suits it best."""
+
+    def __init__(self, settings: ImageSettings) -> None:
+        super().__init__(settings)
+        most = settings.max_tiles
+        self._grids = [
+            Grid(rows, columns)
+            for rows in range(1, most + 1)
+            for columns in range(1, most // rows + 1)
+        ]
+
+    def grid(self, size: Size, detail: Detail) -> Grid:
+        def cost(grid: Grid) -> tuple[bool, float, int]:
+            """Least enlargement, or failing that least shrinking; then fewest tiles."""
+            width, height = self._canvas_size(grid)
+            scale = min(width / size[0], height / size[1])
+            return scale < 1, scale if scale >= 1 else -scale, grid.rows * grid.columns
+
+        return ONE_TILE if detail == Detail.LOW else min(self._grids, key=cost)
+
+    def cut(self, picture: Picture, detail: Detail) -> list[Pillow.Image]:
+        canvas = Pillow.new("RGB", self._canvas_size(self.grid(picture.size, detail)))
+        size = self._fitted(picture.size, canvas.size)
+        exact = detail != Detail.LOW
+        canvas.paste(self._resize(picture.decode(None if exact else size), size, exact))
+        return self._split(canvas)
+
+    def aspect_ratio_id(self, grid: Grid) -> int:
+        return self._grids.index(grid) + 1
+
+    def _fitted(self, size: Size, canvas: Size) -> Size:
+        width, height = size
+        room_x = min(max(width, self._tile), canvas[0])
+        room_y = min(max(height, self._tile), canvas[1])
+        scale_x, scale_y = room_x / width, room_y / height
+        if scale_x < scale_y:
+            return room_x, min(max(1, int(height * scale_x)), room_y)
+        return min(max(1, int(width * scale_y)), room_x), room_y
+
+
+TILINGS: dict[str, type[Tiling]] = {
+    "smolvlm": SmolVlmTiling,
+    "llava": LlavaTiling,
+    "mllama": MllamaTiling,
+}

@@ -1,0 +1,102 @@
+"""Text to token ids and back, the same way for every tokenizer format."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kvrelay.core.errors import BundleError, InvalidRequestError
+from kvrelay.prompt.folder import VOCABULARY_FILES, PromptSettings, TokenizerSettings
+from kvrelay.prompt.tokenizer.vocabularies import Vocabulary, load_vocabulary
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, vocabulary: Vocabulary, settings: TokenizerSettings) -> None:
+        self._vocabulary = vocabulary
+        self._settings = settings
+        self.specials = settings.specials
+        self.bos_id = settings.bos_id
+        self.eos_ids = settings.eos_ids
+        self.adds_space = settings.space_prefix != "never"
+        self._names = {token_id: name for name, token_id in self.specials.items()}
+        longest_first = sorted(self.specials, key=len, reverse=True)
+        self._any_special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        """Read a bundle's prompt folder."""
+        settings = PromptSettings.read(folder).tokenizer
+        path = folder / VOCABULARY_FILES[settings.format]
+        try:
+            return cls(load_vocabulary(settings.format, path.read_bytes()), settings)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise BundleError(
+                f"{path} cannot be read ({error}); write the bundle again with: kvrelay export"
+            ) from error
+
+    def encode(
+        self, text: str, *, bos: int | None = None, eos: int | None = None, first: bool = True
+    ) -> list[int]:
+        """Encode a raw prompt, in which a special token's name means that token.
+
+        `bos` and `eos` count the tokens to put at the ends; None is the model's own habit. A BOS
+        that the text begins with counts as one. `first` is false for text that continues a prompt.
+        """
+        require_unicode(text, "the prompt")
+        ids: list[int] = []
+        for piece in self.split(text):
+            if isinstance(piece, int):
+                ids.append(piece)
+            else:
+                ids += self.encode_run(piece, first=first and not ids)
+        bos = self._settings.bos_count if bos is None else bos
+        eos = self._settings.eos_count if eos is None else eos
+        if (bos > 0 and self.bos_id is None) or (eos > 0 and not self.eos_ids):
+            raise InvalidRequestError("the tokenizer has no BOS or EOS token to add to the prompt")
+        if self.bos_id is not None:
+            ids[:0] = [self.bos_id] * (bos - (ids[:1] == [self.bos_id]))
+        return ids + list(self.eos_ids[:1]) * eos
+
+    def split(self, text: str) -> Iterator[str | int]:
+        """The special tokens that `text` names, as ids, and the runs of text between them."""
+        for index, piece in enumerate(self._any_special.split(text)):
+            if piece:
+                yield self.specials[piece] if index % 2 else piece
+
+    def encode_run(self, text: str, *, first: bool) -> list[int]:
+        """Encode plain text that opens the prompt, or else follows a special token."""
+        prefix = self._settings.space_prefix
+        spaced = prefix == "always" or (prefix == "first" and first)
+        if text.startswith((" ", "▁")) and not self._settings.space_doubles:
+            spaced = False
+        return self._vocabulary.encode(text, spaced) if text else []
+
+    def encode_exactly(self, text: str) -> list[int]:
+        """Encode plain text with no space added."""
+        return self._vocabulary.encode(text, False)
+
+    def is_special(self, token_id: int) -> bool:
+        """Whether the token is a signal rather than text."""
+        return token_id in self._names or token_id in self.eos_ids
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's bytes, or a special token's name. A padding row of the model has none."""
+        if token_id in self._names:
+            return self._names[token_id].encode()
+        return self._vocabulary.piece(token_id) if 0 <= token_id < self._vocabulary.size else b""
+
+    def decode(self, token_ids: Iterable[int], *, continues: bool = False) -> str:
+        """The text without special tokens. Text that `continues` other text keeps a first space."""
+        data = b"".join(self.token_bytes(id_) for id_ in token_ids if not self.is_special(id_))
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space and not continues else text
+
+
+def require_unicode(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{name} is not valid Unicode: character {error.start + 1} is half a surrogate pair"
+        ) from None

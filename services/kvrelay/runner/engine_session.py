@@ -1,0 +1,102 @@
+"""A runner's sequence in the engine that the workers use."""
+
+from collections.abc import Iterator
+
+from kvrelay.backends.loading import load_backend
+from kvrelay.core import limits
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.errors import KvrelayError
+from kvrelay.core.job import Job, Token
+from kvrelay.engine.engine import Engine, Event
+from kvrelay.engine.sequence import Goal
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.kv.pool import blocks_for
+from kvrelay.models.cross_attention import cross_blocks
+from kvrelay.models.family import ImageFeatures
+from kvrelay.runner.kv_file import KVState
+from kvrelay.runner.session import BackendFactory, Session
+
+
+class EngineSession(Session):
+    """Without `kv_cache`, every token is computed from position 0. Images are encoded once."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: BackendFactory | None,
+        threads: int | None,
+        chunk_size: int,
+        kv_cache: bool,
+    ) -> None:
+        super().__init__()
+        text = bundle.config.text
+        blocks = blocks_for(text.context) + cross_blocks(bundle.config, limits.MAX_IMAGES)
+        size = blocks * BLOCK_SIZE * text.kv_bytes_per_position
+        # A runner overwrites positions when it goes back, so its blocks must not be shared.
+        settings = EngineSettings(threads, size, chunk_size=chunk_size, prefix_cache=False)
+        self.engine = Engine.load(bundle, settings, backend or load_backend)
+        self.kv_cache = kv_cache
+        self._features: dict[int, ImageFeatures] = {}
+
+    def prefill(self, job: Job, reusable: int) -> Iterator[None]:
+        self._begin(job, reusable if self.kv_cache else 0)
+        self.sequence.goal = Goal.PREFILL
+        while self.sequence.unfilled:
+            self._step()
+            if not self.kv_cache and self.sequence.features:
+                self._features = dict(self.sequence.features)
+            yield
+
+    def generate(self) -> Iterator[Token]:
+        sequence = self.sequence
+        sequence.goal = Goal.GENERATE
+        while sequence.goal is Goal.GENERATE:
+            for _, event in self._step():
+                if isinstance(event, Token):
+                    if not self.kv_cache:
+                        sequence.filled, sequence.features = 0, dict(self._features)
+                    yield event
+
+    def state(self) -> KVState:
+        """A copy of the sequence, which `prefill` has completed."""
+        sequence, pool = self.sequence, self.engine.pool
+        cross = sequence.cross_length
+        return KVState(
+            sequence.job.prompt,
+            self.engine.result(sequence),
+            pool.read(sequence.blocks, 0, sequence.length),
+            pool.read(sequence.cross_blocks, 0, cross) if cross else b"",
+        )
+
+    def restore(self, state: KVState) -> None:
+        """Replace the sequence. A state that does not fit is refused before anything changes."""
+        engine, job = self.engine, Job(state.prompt)
+        trial = engine.sequence(job)
+        engine.check_result(trial, state.result)
+        state.check_sizes(engine.bundle.config.text.kv_bytes_per_position, trial.cross_length)
+        self._begin(job, reusable=0)
+        engine.pool.write(self.sequence.blocks, 0, state.kv)
+        if state.cross_kv:
+            engine.pool.write(self.sequence.cross_blocks, 0, state.cross_kv)
+        engine.accept(self.sequence, state.result)
+
+    def _begin(self, job: Job, reusable: int) -> None:
+        old, new = self.sequence, self.engine.sequence(job)
+        crossing = old.cross_block_count or new.cross_block_count
+        if crossing and old.job.prompt.images != job.prompt.images:
+            reusable = 0  # under cross-attention even the text before an image depends on it
+        keep = self._inherit(new, reusable)
+        if crossing and keep and keep > job.prompt.images[-1].spans[0].start:
+            new.images_ready, new.cross_mask = True, old.cross_mask
+        self.engine.scheduler.hand_over(old, new, keep)
+        self.sequence, self._features = new, {}
+
+    def _step(self) -> list[Event]:
+        events = self.engine.step()
+        if events is None:
+            raise RuntimeError("the engine is idle, though its one sequence is unfinished")
+        for _, event in events:
+            if isinstance(event, KvrelayError):
+                raise event
+        return events

@@ -1,1 +1,0 @@
-"""The runners: one conversation at a time, in the caller's process."""

@@ -1,0 +1,78 @@
+"""From a runner's arguments to its model, in two stages so that a bad prompt is refused early."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvrelay.core.bundle import BackendName, is_bundle, is_stock_program
+from kvrelay.core.cores import usable_cores
+from kvrelay.core.errors import ModelError
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.export.options import ExportOptions
+from kvrelay.export.resolving import resolve_bundle
+from kvrelay.prompt.prompter import Prompter
+from kvrelay.runner.session import BackendFactory, Session
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """`start` loads the weights."""
+
+    prompter: Prompter
+    start: Callable[[], Session]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """`kv_cache` is None to use one wherever the model can."""
+
+    model: str
+    backend: BackendName | BackendFactory | None
+    export: ExportOptions
+    engine: EngineSettings
+    kv_cache: bool | None
+
+    def open(self) -> OpenedModel:
+        path = Path(self.model)
+        return self._open_stock(path) if is_stock_program(path) else self._open_bundle(path)
+
+    def _open_bundle(self, path: Path) -> OpenedModel:
+        if callable(self.backend):
+            # The eager bundle is the one whose weights are plain tensors.
+            name, factory = None if is_bundle(path) else BackendName.EAGER, self.backend
+        else:
+            name, factory = self.backend, None
+        bundle = resolve_bundle(self.model, name, self.export)
+
+        def start() -> Session:
+            from kvrelay.runner.engine_session import EngineSession
+
+            threads, chunk_size = self.engine.threads, self.engine.chunk_size
+            return EngineSession(bundle, factory, threads, chunk_size, self.kv_cache is not False)
+
+        return OpenedModel(Prompter.from_bundle(bundle), start)
+
+    def _open_stock(self, path: Path) -> OpenedModel:
+        self._check_stock_options(path)
+        from kvrelay.backends.stock import load_stock_program
+        from kvrelay.runner.stock_session import StockSession, stock_prompter
+
+        program = load_stock_program(path, self.engine.threads or usable_cores())
+        if self.kv_cache and not program.has_cache:
+            raise ModelError(f"{path} was exported without a KV cache, so --kv-cache cannot apply")
+        prompter = stock_prompter(path, program, self.export)
+        kv_cache = self.kv_cache is not False
+        session = StockSession(program, prompter, self.engine.chunk_size, kv_cache)
+        return OpenedModel(prompter, lambda: session)
+
+    def _check_stock_options(self, path: Path) -> None:
+        if not path.is_file():
+            raise ModelError(f"{path} does not exist")
+        own = BackendName.EXECUTORCH if path.suffix.lower() == ".pte" else BackendName.EXPORTED
+        if self.backend not in (None, own):
+            raise ModelError(f"{path} is a finished program, and runs only on the {own} backend")
+        for name in "params", "dtype", "text_only":
+            if getattr(self.export, name):
+                flag = name.replace("_", "-")
+                raise ModelError(f"{path} is a finished program, so --{flag} cannot apply")
+        self.export.check()
