@@ -11,14 +11,17 @@ def bundle_of(model: Model) -> Bundle:
 
 
 def layer_weights(text: TextConfig) -> int:
-    attention = 2 * (text.heads + text.kv_heads) * text.head_dim
-    return text.layers * text.hidden_size * (attention + 3 * text.mlp_size)
+    return text.hidden_size * sum(
+        2 * (layer.heads.queries + layer.heads.kv) * layer.heads.size + 3 * layer.mlp_size
+        for layer in text.layers
+    )
 
 
 def prefill_operations(text: TextConfig, tokens: int) -> int:
     """Multiplications: every weight once a token, and scores and values for each causal pair."""
     pairs = tokens * (tokens + 1) // 2
-    return tokens * layer_weights(text) + pairs * 2 * text.layers * text.heads * text.head_dim
+    channels = sum(layer.heads.queries * layer.heads.size for layer in text.layers)
+    return tokens * layer_weights(text) + pairs * 2 * channels
 
 
 def bytes_per_token(text: TextConfig, context: int) -> int:

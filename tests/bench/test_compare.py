@@ -17,6 +17,7 @@ from benchmarks.compare.setup import BenchmarkError, Model, Setup
 from kvrelay.bench.timing import Timing
 from kvrelay.bench.workloads import Query
 from kvrelay.core.config import TextConfig
+from kvrelay.core.layers import AttentionLayer, Heads, Rotary
 
 
 def line(ours, theirs, **goal):
@@ -44,7 +45,8 @@ def test_overlapping_waits_count_once():
 
 
 def test_the_arithmetic_of_smollm2_135m():
-    text = TextConfig(576, 30, 9, 3, 64, 1536, 49152, 8192, 1e-5, 1e5)
+    layer = AttentionLayer(Heads(9, 3, 64), 1536, Rotary(1e5))
+    text = TextConfig(576, 49152, 8192, 1e-5, (layer,) * 30)
     published, norms = 134_515_008, 61 * 576
     assert arithmetic.bytes_per_token(text, context=2) == published - norms + 2 * 23_040
 

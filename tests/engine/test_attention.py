@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.kv.attention import Attention, Heads, Run
+from kvrelay.core.layers import Heads
+from kvrelay.kv.attention import Attention, Run
 from kvrelay.kv.pool import blocks_for
 from kvrelay.kv.threads import run_in_turn
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from kvrelay.core.config import BLOCK_SIZE, ModelConfig, TextConfig, VisionConfig
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.job import Job, PlacedImage, Prompt, Span
+from kvrelay.core.layers import AttentionLayer, Heads, Rotary
 from kvrelay.core.request import Image
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Goal, Sequence
@@ -14,7 +15,7 @@ from kvrelay.engine.settings import EngineSettings
 
 CONFIG = ModelConfig(
     "smolvlm",
-    TextConfig(64, 2, 4, 2, 16, 128, 512, 4096, 1e-5, 1e4),
+    TextConfig(64, 512, 4096, 1e-5, (AttentionLayer(Heads(4, 2, 16), 128, Rotary(1e4)),) * 2),
     VisionConfig(32, 2, 2, tile_size=512, patch_size=16, positions_per_tile=4),
 )
 

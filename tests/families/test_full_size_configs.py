@@ -2,7 +2,8 @@
 
 import transformers
 
-from kvrelay.core.config import BLOCK_SIZE, RopeScaling
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.layers import AttentionLayer, Heads, RopeScaling, Rotary
 from kvrelay.models.cross_attention import cross_blocks
 from kvrelay.models.families import family_of
 
@@ -20,7 +21,7 @@ def test_llava_7b():
         vision_config=tower
         | {"model_type": "clip_vision_model", "image_size": 336, "patch_size": 14},
     )
-    assert (config.text.layers, config.text.kv_heads, config.text.rope_theta) == (32, 32, 10000)
+    assert config.text.layers == (AttentionLayer(Heads(32, 32, 128), 11008, Rotary(10000)),) * 32
     assert (config.vision.layers, config.vision.positions_per_tile) == (23, 576)
 
 
@@ -38,6 +39,6 @@ def test_llama_vision_11b():
         vision_config={"image_size": 560},
     )
     text = config.text
-    assert (text.layers, len(text.cross_layers)) == (32, 8)
-    assert (text.rope_theta, text.rope_scaling) == (500000, RopeScaling(8))
+    assert (text.kv_shape.layers, len(text.cross_layers)) == (32, 8)
+    assert text.layers[0].rotary == Rotary(500000, RopeScaling(8))
     assert 205e6 < cross_blocks(config, images=1) * BLOCK_SIZE * text.kv_bytes_per_position < 220e6

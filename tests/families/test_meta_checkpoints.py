@@ -103,8 +103,9 @@ def test_the_rope_factor_can_be_overridden(model_of, tmp_path):
 def test_the_published_sizes(dim, layers, heads, multiplier, multiple, mlp_size, factor):
     params = {"dim": dim, "n_layers": layers, "n_heads": heads, "use_scaled_rope": bool(factor)}
     config = read_params(params | {"ffn_dim_multiplier": multiplier, "multiple_of": multiple}, 100)
-    assert config.mlp_size == mlp_size
-    assert (config.rope_scaling and config.rope_scaling.factor) == factor
+    (layer,) = set(config.layers)
+    assert layer.mlp_size == mlp_size
+    assert (layer.rotary.scaling and layer.rotary.scaling.factor) == factor
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,8 @@ def test_the_published_sizes(dim, layers, heads, multiplier, multiple, mlp_size,
         ({"n_heads": 0}, "n_heads in the params must be a positive number"),
         ({"n_layers": 1.5}, "n_layers in the params must be a whole number"),
         ({"n_layers": 1}, "layers.1.* n_layers=1"),
-        ({"n_layers": 10**12}, "no tensor named layers.2"),
+        ({"n_layers": 4096}, "no tensor named layers.2"),
+        ({"n_layers": 10**12}, "the limit is 4096"),
         ({"n_kv_heads": 4}, "k_proj.weight has shape"),
         ({"moe_args": {"num_experts": 16}}, "moe_args"),
         ({"use_qk_norm": True}, "use_qk_norm"),

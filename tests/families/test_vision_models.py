@@ -10,7 +10,6 @@ from kvrelay.core.errors import InvalidRequestError, ModelError
 from kvrelay.core.request import Chat, Message
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.source import open_source
-from kvrelay.models.families import family_named
 from kvrelay.prompt.prompter import Prompter
 from tests.families.variants import (
     MOST_KL,
@@ -135,7 +134,7 @@ def test_export_reads_one_layers_mlp_for_each_piece(model_of, family):
     source = open_source(str(model_of(family)), ExportOptions())
     read, names, mlps = source.checkpoint.read, [], []
     source.checkpoint.read = lambda name: names.append(name) or read(name)
-    for _ in family_named(source.config.family).parts(source.checkpoint, source.config):
+    for _ in source.parts():
         mlps.append(len({name.partition(".mlp.")[0] for name in names if ".mlp." in name}))
         names.clear()
     assert max(mlps) == 1

@@ -3,6 +3,8 @@
 import pytest
 
 from kvrelay.core.request import Chat, Message
+from kvrelay.export.source import read_config
+from kvrelay.prompt.assets import write_assets
 from tests.support.tiny_models import FAMILIES, VISION_FAMILIES
 
 SMOLLM = pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow)
@@ -26,3 +28,9 @@ TEXTS = [
 def chat(*turns):
     """Each turn is a role followed by its parts."""
     return Chat(tuple(Message(role, tuple(parts)) for role, *parts in turns))
+
+
+def write_model_assets(source, out, **options):
+    """The prompt folder of a Hugging Face model, with the image settings that its family reads."""
+    family, config = read_config(source)
+    write_assets(source, out, images=family.image_settings(source, config), **options)

@@ -10,6 +10,7 @@ from pytorch_tokenizers.llama2c import Llama2cTokenizer
 from kvrelay.prompt.assets import write_assets
 from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.prompter import Prompter
+from tests.prompt.cases import write_model_assets
 from tests.support.tiny_models import CONTEXT, FAMILIES, write_tiny_model
 from tests.support.tiny_tokenizers import VOCAB_SIZE, sentencepiece_model, write_tiktoken
 
@@ -68,7 +69,10 @@ def kit_of(tmp_path_factory, tokenizer_files):
             source = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja"]))
             config = transformers.AutoConfig.from_pretrained(source).get_text_config()
             context, vocab_size = config.max_position_embeddings, config.vocab_size
-        write_assets(source, folder, tokenizer=tokenizer_files.get(name))
+        if name in tokenizer_files:
+            write_assets(source, folder, tokenizer=source)
+        else:
+            write_model_assets(source, folder)
         return Kit(source, folder, Prompter(folder, context=context, vocab_size=vocab_size))
 
     return kit_of

@@ -13,7 +13,7 @@ from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.prompt.assets import write_assets
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
-from tests.prompt.cases import MODELS, TEXTS, chat
+from tests.prompt.cases import MODELS, TEXTS, chat, write_model_assets
 from tests.support.tiny_models import FAMILIES
 
 TURNS = [("system", "Be kind"), ("user", "Hello "), ("assistant", " Yes?"), ("user", "Goodbye")]
@@ -85,7 +85,7 @@ def test_llava_keeps_its_image_token_with_a_tokenizer_that_lacks_it(
     kit_of, tokenizer_files, tmp_path, name
 ):
     kit = kit_of("llava")
-    write_assets(kit.source, tmp_path, tokenizer=tokenizer_files[name])
+    write_model_assets(kit.source, tmp_path, tokenizer=tokenizer_files[name])
     assert Tokenizer.load(tmp_path).specials["<image>"] == kit.processor.image_token_id
 
 
@@ -135,7 +135,7 @@ def test_files_with_a_bom_and_crlf_give_the_same_bytes(kit_of, tmp_path, family)
     source = shutil.copytree(kit.source, tmp_path / "model")
     for path in [*source.glob("*.json"), *source.glob("*.jinja")]:
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    write_assets(source, tmp_path / "out")
+    write_model_assets(source, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(kit.folder)
 
 
@@ -166,7 +166,7 @@ def test_an_unsupported_image_setting_is_refused_by_name(kit_of, tmp_path):
     config["image_processor"]["do_center_crop"] = False
     (source / "processor_config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match="do_center_crop"):
-        write_assets(source, tmp_path / "out")
+        write_model_assets(source, tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", ["settings.json", "tokenizer.json"])

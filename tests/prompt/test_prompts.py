@@ -6,9 +6,8 @@ import pytest
 
 from kvrelay.core.errors import InvalidRequestError, ModelError
 from kvrelay.core.request import Detail, Image
-from kvrelay.prompt.assets import write_assets
 from kvrelay.prompt.prompter import Prompter
-from tests.prompt.cases import MODELS, TEXTS, VISION_MODELS, chat
+from tests.prompt.cases import MODELS, TEXTS, VISION_MODELS, chat, write_model_assets
 from tests.support.pictures import encoded, noise
 
 PICTURE = Image(encoded(noise(40, 30)))
@@ -135,7 +134,7 @@ def with_template(kit_of, tmp_path):
         (source / "chat_template.jinja").write_text(template)
         if not template:
             (source / "chat_template.jinja").unlink()
-        write_assets(source, tmp_path / "out")
+        write_model_assets(source, tmp_path / "out")
         return Prompter(tmp_path / "out", context=2048, vocab_size=512)
 
     return with_template

@@ -11,8 +11,9 @@ from typing import Any
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.stored_config import StoredConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read; `StoredConfig` chooses the one that is written
 MANIFEST = "kvrelay-bundle.json"
 PROMPT_FOLDER = "prompt"
 TABLES = "tables.safetensors"
@@ -68,22 +69,24 @@ class Bundle:
             bundle = cls(
                 path,
                 manifest["model"],
-                ModelConfig.from_json(manifest["config"]),
+                StoredConfig(manifest["format_version"], manifest["config"]).read(),
                 Fingerprint(**manifest["fingerprint"]),
                 manifest["pieces"],
                 {name: FileRecord(**record) for name, record in manifest["files"].items()},
                 manifest.get("export_flags", []),
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = " ".join(str(error).split())[:300]
             raise BundleError(
-                f"the bundle {path} has no readable {MANIFEST} ({error}); "
+                f"the bundle {path} has no readable {MANIFEST} ({cause}); "
                 f"write it again with: kvrelay export MODEL --out {shlex.quote(str(path))}"
             ) from error
         bundle._check_sizes()
         return bundle
 
     def write_manifest(self) -> None:
-        manifest = {"format_version": FORMAT_VERSION, **asdict(self)}
+        version, config = StoredConfig.of(self.config)
+        manifest = {"format_version": version, **asdict(self), "config": config}
         del manifest["path"]
         (self.path / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 

@@ -1,47 +1,59 @@
 """A model's shape, in the same words for every family."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, ModelError
+from kvrelay.core.layers import CrossAttentionLayer, Layer
 
 BLOCK_SIZE = 64  # positions in a KV block
 
 
-@dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's stretching of the slow rotary frequencies."""
+class KVShape(NamedTuple):
+    """What one position keeps: a key and a value for each of these layers and heads."""
 
-    factor: float
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_context: int = 8192
+    layers: int
+    heads: int
+    size: int
 
 
 @dataclass(frozen=True)
 class TextConfig:
-    """The decoder. `layers` counts self-attention layers; `cross_layers` index the full stack."""
+    """The decoder: a description of each layer, and what they share."""
 
     hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_size: int
     vocab_size: int
     context: int
     norm_eps: float
-    rope_theta: float
-    rope_scaling: RopeScaling | None = None
-    cross_layers: tuple[int, ...] = ()
+    layers: tuple[Layer, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.cross_layers) == len(self.layers):
+            raise ModelError("a decoder needs at least one self-attention layer")
+        if len({(layer.heads.kv, layer.heads.size) for layer in self.layers}) > 1:
+            raise ModelError("layers whose key-value heads differ cannot share a KV pool")
+
+    @cached_property
+    def cross_layers(self) -> tuple[int, ...]:
+        """The indices of the cross-attention layers."""
+        layers = enumerate(self.layers)
+        return tuple(index for index, layer in layers if isinstance(layer, CrossAttentionLayer))
+
+    @cached_property
+    def kv_shape(self) -> KVShape:
+        heads = self.layers[0].heads
+        return KVShape(len(self.layers) - len(self.cross_layers), heads.kv, heads.size)
 
     @property
     def kv_bytes_per_position(self) -> int:
-        return self.layers * self.kv_heads * self.head_dim * 2 * 2  # keys and values, float16
+        return math.prod(self.kv_shape) * 2 * 2  # keys and values, float16
 
     @property
     def kv_layout(self) -> str:
-        return f"v1:float16:{self.layers}x{self.kv_heads}x{self.head_dim}:block{BLOCK_SIZE}"
+        layers, heads, size = self.kv_shape
+        return f"v1:float16:{layers}x{heads}x{size}:block{BLOCK_SIZE}"
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,11 @@ class VisionConfig:
     positions_per_tile: int
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def max_tiles(self) -> int | None:
+        """The tile slots that every image takes, in a tower that pads them to one count."""
+        return self.options.get("max_tiles")
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -67,11 +84,3 @@ class ModelConfig:
         if self.vision is None:
             raise InvalidRequestError("this model takes text only, not images")
         return self.vision
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "ModelConfig":
-        text = {**fields["text"], "cross_layers": tuple(fields["text"]["cross_layers"])}
-        if text["rope_scaling"]:
-            text["rope_scaling"] = RopeScaling(**text["rope_scaling"])
-        vision = VisionConfig(**fields["vision"]) if fields["vision"] else None
-        return cls(fields["family"], TextConfig(**text), vision)

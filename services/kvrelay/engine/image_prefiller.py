@@ -10,9 +10,9 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import PlacedImage
 from kvrelay.engine.sequence import Sequence
 from kvrelay.models.backend import Backend
-from kvrelay.models.cross_attention import CrossAttention, mask_at
+from kvrelay.models.cross_attention import CrossAttention, mask_at, tile_slots
 from kvrelay.models.families import family_named
-from kvrelay.models.family import ImageFeatures
+from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.prompt.images.tiles import Tiler
 
 FEATURE_CACHE_BYTES = 32 << 20
@@ -47,10 +47,10 @@ class ImagePrefiller:
         self._config = bundle.config
         self._cross = cross
         self._cache = FeatureCache(FEATURE_CACHE_BYTES if cache else 0)
-        tower = family_named(bundle.config.family).tower
+        vision = family_named(bundle.config.family).vision
         self._vision = None
-        if tower and bundle.config.vision:
-            self._vision = Tiler.load(bundle.prompt_folder), tower(bundle.config, backend)
+        if vision and bundle.config.vision:
+            self._vision = Tiler.load(bundle.prompt_folder), vision.tower(bundle.config, backend)
         self.images_encoded = 0
 
     def advance(self, sequence: Sequence) -> None:
@@ -82,7 +82,7 @@ class ImagePrefiller:
             (image.spans[0].start, sequence.features[index].tiles)
             for index, image in enumerate(sequence.job.prompt.images)
         ]
-        max_tiles = self._config.require_vision().options["max_tiles"]
+        max_tiles = tile_slots(self._config, images=1)
         return [mask_at(position, images, max_tiles) for position in range(start, stop)]
 
     def _prepare(self, sequence: Sequence) -> Generator[None]:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvrelay.engine.sampler import Sampler
-    from kvrelay.models.family import ImageFeatures
+    from kvrelay.models.vision.tower import ImageFeatures
 
 
 class Goal(Enum):

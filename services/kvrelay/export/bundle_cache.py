@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from kvrelay.core.bundle import FORMAT_VERSION, BackendName
+from kvrelay.core.bundle import BackendName
 from kvrelay.export.options import ExportOptions
 
 # Raise it whenever export would write other weights or programs for the same model.
 RECIPE_VERSION = 1
+# Not the bundle format: any that this release can read may stay where it is.
+_NAMING_VERSION = 1
 
 # What export may read from beside a checkpoint or a tokenizer.
 _NEIGHBOURS = ("params.json", "*config.json", "tokenizer.*", "special_tokens_*", "chat_template.*")
@@ -27,7 +29,7 @@ def cached_bundle_path(model: str, options: ExportOptions) -> Path:
     """A local file that has changed gives a new path. A Hub id keeps its first revision."""
     source = Path(model)
     identity = (
-        FORMAT_VERSION,
+        _NAMING_VERSION,
         RECIPE_VERSION,
         (BackendName(options.backend), options.max_seq_length),
         _stamp(source) or model,

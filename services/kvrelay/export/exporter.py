@@ -3,24 +3,22 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 
 from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, Bundle, FileRecord, is_bundle
-from kvrelay.core.config import ModelConfig
 from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.stored_config import StoredConfig
 from kvrelay.export.bundle_cache import RECIPE_VERSION
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.source import Source, open_source
 from kvrelay.export.staging import lock_for, staged
 from kvrelay.export.writers import PieceWriter, writer_for
-from kvrelay.models.families import family_named
 from kvrelay.models.pieces import Piece
 
-# Told the piece in hand, how many are done, and about how many there are.
+# Told the piece in hand, how many are done, and how many there are.
 Progress = Callable[[str, int, int], None]
 
 
@@ -60,8 +58,9 @@ def _write(
         if path.is_file()
     }
     weights = [FileRecord.of(path).sha256 for path in source.checkpoint.files]
+    config = json.dumps(StoredConfig.of(source.config).fields, sort_keys=True)
     fingerprint = Fingerprint(
-        weights=_digest([json.dumps(asdict(source.config), sort_keys=True), *weights]),
+        weights=_digest([config, *weights]),
         quantization=f"{writer.quantization}:v{RECIPE_VERSION}",
         backend=str(options.backend),
         tokenizer=_digest(r.sha256 for n, r in files.items() if n.startswith(f"{PROMPT_FOLDER}/")),
@@ -77,10 +76,10 @@ def _write_parts(
 ) -> dict[str, dict[str, Any]]:
     pieces: dict[str, dict[str, Any]] = {}
     tables = {}
-    expected = _expected_pieces(source.config)
-    for name, part in family_named(source.config.family).parts(source.checkpoint, source.config):
+    expected = source.family.piece_count(source.config)
+    for name, part in source.parts():
         if isinstance(part, Piece):
-            progress(name, len(pieces), max(expected, len(pieces) + 1))
+            progress(name, len(pieces), expected)
             pieces[name] = writer.write(name, part, folder)
         else:
             tables[name] = part.to(writer.table_dtype).contiguous()
@@ -88,13 +87,6 @@ def _write_parts(
     save_file(tables, folder / TABLES)
     progress("done", len(pieces), len(pieces))
     return pieces
-
-
-def _expected_pieces(config: ModelConfig) -> int:
-    text = config.text.layers + 4 * len(config.text.cross_layers) + 2
-    if config.vision is None:
-        return text
-    return text + config.vision.layers + config.vision.options.get("global_layers", 0) + 3
 
 
 def _digest(parts: Iterable[str]) -> str:

@@ -9,14 +9,15 @@ import huggingface_hub
 from transformers import AutoConfig
 
 from kvrelay.core.config import ModelConfig, VisionConfig
+from kvrelay.core.config_files import read_json, require_supported
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.export.options import DEFAULT_CONTEXT, ExportOptions
-from kvrelay.models.checkpoints.checkpoint import Checkpoint, SafetensorsCheckpoint, read_json
+from kvrelay.models.checkpoints.checkpoint import Checkpoint, SafetensorsCheckpoint
 from kvrelay.models.checkpoints.meta import MetaCheckpoint
 from kvrelay.models.checkpoints.meta_params import LONGEST_CONTEXT
-from kvrelay.models.decoder_only import decoder_only
-from kvrelay.models.families import family_of
-from kvrelay.models.family import require_supported
+from kvrelay.models.families import family_named, family_of
+from kvrelay.models.family import Family
+from kvrelay.models.pieces import Parts
 from kvrelay.prompt.assets import write_assets
 from kvrelay.prompt.folder import ImageSettings, PromptSettings
 
@@ -26,9 +27,16 @@ _META_SHARDS = "consolidated.[0-9][0-9].pth"
 
 @dataclass(frozen=True)
 class Source:
-    config: ModelConfig
+    """`whole` describes the checkpoint, and `config` as much of it as is exported."""
+
+    family: Family
     checkpoint: Checkpoint
+    whole: ModelConfig
+    config: ModelConfig
     write_prompt_assets: Callable[[Path], None]
+
+    def parts(self) -> Parts:
+        return self.family.parts(self.checkpoint, self.whole, self.config)
 
 
 def open_source(model: str, options: ExportOptions) -> Source:
@@ -43,13 +51,15 @@ def open_source(model: str, options: ExportOptions) -> Source:
 def _open_hugging_face(model: str, options: ExportOptions) -> Source:
     local = Path(model).exists()
     # The config comes first, to refuse an unsupported model before its weights are fetched.
-    config = _read_config(Path(model) if local else _download(model, ["config.json"]))
-    config = _with_context(config, options.max_seq_length, config.text.context)
-    folder = Path(model) if local else _download(model, _WANTED_FILES)
-    checkpoint: Checkpoint = SafetensorsCheckpoint(folder)
+    family, whole = read_config(Path(model) if local else _download(model, ["config.json"]))
+    config = _with_context(whole, options.max_seq_length, whole.text.context)
     if options.text_only or config.vision is None:
-        config, checkpoint = decoder_only(config, checkpoint)
-    return Source(config, checkpoint, partial(_write_prompt_assets, folder, config, options))
+        config = family.without_images(config)
+    folder = Path(model) if local else _download(model, _WANTED_FILES)
+    checkpoint = SafetensorsCheckpoint(folder)
+    images = family.image_settings(folder, whole)
+    write = partial(_write_prompt_assets, folder, images, config, options)
+    return Source(family, checkpoint, whole, config, write)
 
 
 def _find_meta_checkpoint(model: str) -> Path | None:
@@ -80,14 +90,19 @@ def _open_meta(path: Path, options: ExportOptions) -> Source:
     checkpoint = MetaCheckpoint(path, read_json(params))
     # The format does not record the context that the model was trained for.
     config = _with_context(checkpoint.config, options.max_seq_length, LONGEST_CONTEXT)
-    return Source(config, checkpoint, partial(_write_prompt_assets, path, config, options))
+    write = partial(_write_prompt_assets, path, None, config, options)
+    return Source(family_named(config.family), checkpoint, config, config, write)
 
 
 def _write_prompt_assets(
-    source: Path, config: ModelConfig, options: ExportOptions, out: Path
+    source: Path,
+    images: ImageSettings | None,
+    config: ModelConfig,
+    options: ExportOptions,
+    out: Path,
 ) -> None:
     tokenizer = Path(options.tokenizer) if options.tokenizer else None
-    write_assets(source, out, tokenizer=tokenizer, metadata=options.metadata)
+    write_assets(source, out, tokenizer=tokenizer, metadata=options.metadata, images=images)
     settings = PromptSettings.read(out)
     if config.vision is None:
         replace(settings, images=None).write(out)
@@ -104,7 +119,7 @@ def _write_prompt_assets(
 def _require_same_tiles(images: ImageSettings, vision: VisionConfig) -> None:
     for name, theirs, ours in (
         ("tile size", images.tile_size, vision.tile_size),
-        ("max_image_tiles", images.max_tiles, vision.options.get("max_tiles", images.max_tiles)),
+        ("max_image_tiles", images.max_tiles, vision.max_tiles or images.max_tiles),
     ):
         if theirs != ours:
             raise ModelError(f"the image processor's {name} is {theirs}, but the model's is {ours}")
@@ -123,12 +138,12 @@ def _download(model: str, patterns: list[str]) -> Path:
         ) from error
 
 
-def _read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path) -> tuple[Family, ModelConfig]:
     fields = read_json(folder / "config.json")
     family = family_of(fields.get("model_type"))
     require_supported(fields, "quantization_config", None)
     try:
-        return family.read_config(AutoConfig.for_model(**fields).to_dict())
+        return family, family.read_config(AutoConfig.for_model(**fields).to_dict())
     except ModelError:
         raise
     except Exception as error:  # transformers' validators have error types of their own

@@ -9,15 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.layers import Heads
 from kvrelay.kv import kernel
 from kvrelay.kv.threads import ParallelFor
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    kv: int
-    size: int
 
 
 @dataclass(frozen=True)

@@ -24,29 +24,30 @@ class KVPool:
 
     def __init__(self, config: TextConfig, blocks: int) -> None:
         self.blocks = blocks
-        self._config = config
+        self._shape = config.kv_shape
+        self._position_bytes = config.kv_bytes_per_position
         # Anonymous pages cost nothing until they are written.
-        size = blocks * BLOCK_SIZE * config.kv_bytes_per_position
+        size = blocks * BLOCK_SIZE * self._position_bytes
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
             memory.madvise(mmap.MADV_HUGEPAGE)
-        self.data = np.frombuffer(memory, np.float16).reshape(blocks, config.layers, 2, -1)
+        self.data = np.frombuffer(memory, np.float16).reshape(blocks, self._shape.layers, 2, -1)
 
     def slabs(self, blocks: Sequence[int]) -> list[int]:
         """The slab of each block's first layer."""
-        layers = self._config.layers
+        layers = self._shape.layers
         return [block * layers for block in blocks]
 
     def all_slabs(self, blocks: Sequence[int]) -> list[int]:
         """Every slab of the blocks. Cross-attention spreads its own layers over them."""
         return [
-            first + layer for first in self.slabs(blocks) for layer in range(self._config.layers)
+            first + layer for first in self.slabs(blocks) for layer in range(self._shape.layers)
         ]
 
     def read(self, blocks: Sequence[int], start: int, count: int) -> bytes:
         if count == BLOCK_SIZE and start % BLOCK_SIZE == 0:
             return self.data[blocks[start // BLOCK_SIZE]].tobytes()
-        wire = np.empty(count * self._config.kv_bytes_per_position // 2, np.float16)
+        wire = np.empty(count * self._position_bytes // 2, np.float16)
         for stored, sent in self._pairs(blocks, start, wire):
             sent[...] = stored
         return wire.tobytes()
@@ -70,7 +71,7 @@ class KVPool:
             yield block_values[..., here, :], values[..., there, :]
 
     def _split(self, flat: NDArray[np.float16]) -> tuple[NDArray[np.float16], NDArray[np.float16]]:
-        layers, heads, size = self._config.layers, self._config.kv_heads, self._config.head_dim
+        layers, heads, size = self._shape
         keys = flat.reshape(layers, 2, heads, size, -1)[:, 0]
         values = flat.reshape(layers, 2, heads, -1, size)[:, 1]
         return keys, values

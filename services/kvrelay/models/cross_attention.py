@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.config import ModelConfig
-from kvrelay.kv.attention import Attention, Heads, Run
+from kvrelay.kv.attention import Attention, Run
 from kvrelay.kv.pool import KVPool, blocks_for
 from kvrelay.models.backend import Backend
 
@@ -29,13 +29,13 @@ class CrossView:
 def tile_slots(config: ModelConfig, images: int) -> int:
     if config.vision is None or not config.text.cross_layers:
         return 0
-    return images * int(config.vision.options["max_tiles"])
+    return images * (config.vision.max_tiles or 1)
 
 
 def cross_blocks(config: ModelConfig, images: int) -> int:
     """The pool blocks that hold every cross layer's KV for this many images."""
     keys = tile_slots(config, images) * (config.vision.positions_per_tile if config.vision else 0)
-    return -(-blocks_for(keys) * len(config.text.cross_layers) // config.text.layers)
+    return -(-blocks_for(keys) * len(config.text.cross_layers) // config.text.kv_shape.layers)
 
 
 def mask_at(position: int, images: Sequence[tuple[int, int]], max_tiles: int) -> bytes:
@@ -60,7 +60,8 @@ class CrossAttention:
     def __init__(self, config: ModelConfig, backend: Backend, pool: KVPool) -> None:
         text = config.text
         self._indices = text.cross_layers
-        self._heads = Heads(text.heads, text.kv_heads, text.head_dim)
+        self._heads = {i: text.layers[i].heads for i in self._indices}
+        self._head_size = text.kv_shape.size
         self._eps = text.norm_eps
         self._tile_keys = config.vision.positions_per_tile if config.vision else 0
         self._pool = pool
@@ -80,7 +81,7 @@ class CrossAttention:
         keys, values = self._image_kv[index](features)[0].chunk(2, dim=1)
         keys = (self._normalise(keys) * self._key_scales[index].float()).flatten(1)
         run = Run(self._slabs(index, blocks, len(features)), 0, len(features))
-        self._attention(run).store(torch.cat([keys, values], dim=1))
+        self._attention(index, run).store(torch.cat([keys, values], dim=1))
 
     def forward(self, index: int, x: Tensor, views: Sequence[CrossView]) -> Tensor:
         queries = self._normalise(self._queries[index](x)[0]).flatten(1)
@@ -98,10 +99,12 @@ class CrossAttention:
         hidden = np.repeat(np.frombuffer(mask, np.uint8) == 0, self._tile_keys)
         run = Run(self._slabs(index, blocks, len(hidden)), 0, len(queries), visible=len(hidden))
         # The model was trained so: a token that sees no image attends to all, and skips the MLP.
-        return self._attention(run).attend(queries, hidden_keys=hidden if any(mask) else None)
+        return self._attention(index, run).attend(
+            queries, hidden_keys=hidden if any(mask) else None
+        )
 
-    def _attention(self, run: Run) -> Attention:
-        return Attention(self._heads, self._pool.data, [run], self._parallel_for)
+    def _attention(self, index: int, run: Run) -> Attention:
+        return Attention(self._heads[index], self._pool.data, [run], self._parallel_for)
 
     def _slabs(self, index: int, blocks: Sequence[int], keys: int) -> list[int]:
         first = self._indices.index(index) * blocks_for(keys)
@@ -109,7 +112,7 @@ class CrossAttention:
 
     def _normalise(self, rows: Tensor) -> Tensor:
         """RMSNorm on each head. NumPy sums a row in one order, however many rows there are."""
-        heads = rows.reshape(len(rows), -1, self._heads.size).numpy()
+        heads = rows.reshape(len(rows), -1, self._head_size).numpy()
         return torch.from_numpy(
             heads / np.sqrt(np.square(heads).mean(-1, keepdims=True) + self._eps)
         )

@@ -1,5 +1,6 @@
 """The text decoder: one forward pass for prefill, decode and any mix of the two."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.config import ModelConfig
-from kvrelay.kv.attention import Attention, Heads, Run
+from kvrelay.core.layers import CrossAttentionLayer, Heads, Rotary
+from kvrelay.kv.attention import Attention, Run
 from kvrelay.kv.pool import KVPool
 from kvrelay.models.backend import Backend, PieceFunction
 from kvrelay.models.cross_attention import CrossAttention, CrossView
+from kvrelay.models.decoder_parts import has_own_input
 from kvrelay.models.rope import rope_table
 
 
@@ -31,34 +34,42 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class _SelfLayer:
+class _LoadedLayer:
+    """A self-attention layer, ready to run."""
+
     slot: int  # its place among the layers of a KV block
+    kind: int  # layers of one kind share a batch's plan for attention
     project: PieceFunction | None  # None where the layer before gives this one's QKV
     finish: PieceFunction
 
 
 class Decoder:
-    """Runs the backend's pieces, with attention over the pool between them."""
+    """Runs the backend's pieces, with what each layer's description says between them."""
 
     def __init__(self, config: ModelConfig, backend: Backend, pool: KVPool) -> None:
         text = config.text
-        self._heads = Heads(text.heads, text.kv_heads, text.head_dim)
         self._pool = pool
         self._parallel_for = backend.parallel_for
-        self._rope = rope_table(text)
         self._embeddings = backend.table("text.embeddings")
         self._head = backend.piece("text.head")
         self.cross = CrossAttention(config, backend, pool) if text.cross_layers else None
-        # A cross-attention layer appears as its index in the stack.
-        self._layers: list[_SelfLayer | int] = []
-        for index in range(text.layers + len(text.cross_layers)):
-            if index in text.cross_layers:
+        kinds: dict[tuple[Heads, Rotary | None], int] = {}
+        slots = itertools.count()
+        # A cross-attention layer appears as its index.
+        self._layers: list[_LoadedLayer | int] = []
+        for index, layer in enumerate(text.layers):
+            if isinstance(layer, CrossAttentionLayer):
                 self._layers.append(index)
                 continue
-            opens = index == 0 or index - 1 in text.cross_layers
-            slot = index - sum(cross < index for cross in text.cross_layers)
+            kind = kinds.setdefault((layer.heads, layer.rotary), len(kinds))
+            opens = has_own_input(text.layers, index)
             project = backend.piece(f"text.{index}.in") if opens else None
-            self._layers.append(_SelfLayer(slot, project, backend.piece(f"text.{index}.out")))
+            finish = backend.piece(f"text.{index}.out")
+            self._layers.append(_LoadedLayer(next(slots), kind, project, finish))
+        self._kinds = [
+            (heads, rope_table(rotary, heads.size, text.context) if rotary else None)
+            for heads, rotary in kinds
+        ]
 
     @property
     def embedding_rows(self) -> int:
@@ -68,7 +79,10 @@ class Decoder:
     def forward(self, segments: Sequence[Segment]) -> Tensor:
         """Fill in the segments' KV, and return their wanted hidden rows in order."""
         runs = [Run(self._pool.slabs(s.blocks), s.start, len(s.token_ids)) for s in segments]
-        attention = Attention(self._heads, self._pool.data, runs, self._parallel_for, self._rope)
+        plans = [
+            Attention(heads, self._pool.data, runs, self._parallel_for, rope)
+            for heads, rope in self._kinds
+        ]
         wanted = _wanted_rows(segments)
         x = self._embed(segments)
         qkv: Sequence[Tensor] = ()
@@ -77,6 +91,7 @@ class Decoder:
                 x = self._attend_to_images(layer, x, segments)
                 continue
             (rows,) = layer.project(x) if layer.project else qkv
+            attention = plans[layer.kind]
             attention.store(rows, layer.slot)
             if layer is self._layers[-1]:
                 # Nothing reads the other rows again: their KV was all that was needed of them.

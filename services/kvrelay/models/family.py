@@ -1,53 +1,60 @@
-"""What each model family provides."""
+"""What a family's one file provides, and what follows from that for every family alike."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from torch import Tensor
-
-from kvrelay.core.config import ModelConfig
-from kvrelay.core.errors import ModelError, shorten
-from kvrelay.models.backend import Backend
+from kvrelay.core.config import ModelConfig, TextConfig
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.pieces import Piece
-from kvrelay.prompt.images.tiles import Tiles
-
-# A model's pieces and tables by name, read lazily so that only one layer is in memory.
-Parts = Iterator[tuple[str, Piece | Tensor]]
-
-
-@dataclass(frozen=True)
-class ImageFeatures:
-    """An image as the decoder takes it: `positions_per_tile` rotated rows for each tile.
-
-    Under cross-attention the rows go on past the real `tiles`, up to the family's `max_tiles`.
-    """
-
-    rows: Tensor
-    tiles: int
-
-
-class VisionTower(Protocol):
-    def encode(self, tiles: Tiles) -> Generator[None, None, ImageFeatures]:
-        """Yields after each layer, so that other requests can run in between."""
+from kvrelay.models.decoder_parts import decoder_parts, piece_count
+from kvrelay.models.decoder_weights import DecoderWeights
+from kvrelay.models.pieces import Parts
+from kvrelay.models.vision.processor import read_processor
+from kvrelay.models.vision.tower import Vision
+from kvrelay.prompt.folder import ImageSettings
 
 
 @dataclass(frozen=True)
 class Family:
-    """`read_config` takes transformers' config as a dict, with its defaults filled in."""
+    """`read_text` maps a config onto layer descriptions, and `weights` maps tensor names onto them.
+
+    A config is transformers', as a dict with its defaults filled in. Bundles store `name`.
+    """
 
     name: str
     model_types: tuple[str, ...]
-    read_config: Callable[[Mapping[str, Any]], ModelConfig]
-    parts: Callable[[Checkpoint, ModelConfig], Parts]
-    tower: Callable[[ModelConfig, Backend], VisionTower] | None = None
+    read_text: Callable[[Mapping[str, Any]], TextConfig]
+    weights: Callable[[Checkpoint, TextConfig], DecoderWeights]
+    vision: Vision | None = None
+
+    def read_config(self, source: Mapping[str, Any]) -> ModelConfig:
+        text = self.read_text(source)
+        vision = self.vision.read_config(source) if self.vision else None
+        return ModelConfig(self.name, text, vision)
+
+    def image_settings(self, folder: Path, config: ModelConfig) -> ImageSettings | None:
+        if self.vision is None or config.vision is None:
+            return None
+        return read_processor(folder, self.vision.read_images)
+
+    def without_images(self, config: ModelConfig) -> ModelConfig:
+        """Leave out the vision tower, and the layers that text alone skips."""
+        layers = tuple(config.text.layers[index] for index in _text_layers(config.text))
+        name = self.vision.decoder_family if self.vision else self.name
+        return ModelConfig(name, replace(config.text, layers=layers))
+
+    def parts(self, checkpoint: Checkpoint, whole: ModelConfig, kept: ModelConfig) -> Parts:
+        """`whole` describes the checkpoint. `kept` is the same, or that `without_images`."""
+        sources = range(len(whole.text.layers)) if kept.vision else _text_layers(whole.text)
+        yield from decoder_parts(kept.text, self.weights(checkpoint, whole.text), sources)
+        if self.vision and kept.vision:
+            yield from self.vision.parts(checkpoint, kept)
+
+    def piece_count(self, config: ModelConfig) -> int:
+        tower = self.vision.piece_count(config.vision) if self.vision and config.vision else 0
+        return piece_count(config.text) + tower
 
 
-def require_supported(config: Mapping[str, Any], name: str, *supported: object) -> Any:
-    """A config value, which must be one of `supported`. An absent one counts as the first."""
-    value = config.get(name, supported[0])
-    if value not in supported:
-        choices = ", ".join(map(repr, supported))
-        raise ModelError(f"{name}={shorten(value)} is not supported; kvrelay runs {choices}")
-    return value
+def _text_layers(config: TextConfig) -> list[int]:
+    return [index for index in range(len(config.layers)) if index not in config.cross_layers]

@@ -6,7 +6,7 @@ layer of its shape. The arithmetic keeps to what XNNPACK runs in a single delega
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,6 +28,9 @@ class Affine(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None = None
+
+    def times(self, gain: float) -> "Affine":
+        return Affine(self.weight * gain, None if self.bias is None else self.bias * gain)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,10 @@ class Piece:
         names = [key.removesuffix(".weight") for key in tensors if key.endswith(".weight")]
         linears = {n: Affine(tensors[f"{n}.weight"], tensors.get(f"{n}.bias")) for n in names}
         return cls(kind, linears, options)
+
+
+# A model's pieces and tables by name, read lazily so that only one layer is in memory.
+Parts = Iterator[tuple[str, Piece | Tensor]]
 
 
 class Linear(nn.Linear):

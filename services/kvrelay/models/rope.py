@@ -5,15 +5,15 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.core.config import RopeScaling, TextConfig
+from kvrelay.core.layers import RopeScaling, Rotary
 
 
-def rope_table(config: TextConfig) -> NDArray[np.float32]:
+def rope_table(rotary: Rotary, head_dim: int, context: int) -> NDArray[np.float32]:
     """For each position, head_dim / 2 cosines and then as many sines."""
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    if config.rope_scaling:
-        frequencies = _stretch(frequencies, config.rope_scaling)
-    angles = np.outer(np.arange(config.context), frequencies)
+    frequencies = rotary.theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    if rotary.scaling:
+        frequencies = _stretch(frequencies, rotary.scaling)
+    angles = np.outer(np.arange(context), frequencies)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import ModelError
 from kvrelay.prompt.chat.standard_templates import standard_template
 from kvrelay.prompt.chat.template import ChatTemplate
@@ -15,8 +16,7 @@ from kvrelay.prompt.folder import (
     PromptSettings,
     TokenizerSettings,
 )
-from kvrelay.prompt.images.processor_files import read_image_settings
-from kvrelay.prompt.model_files import read_chat_template, read_json, read_token_names
+from kvrelay.prompt.model_files import read_chat_template, read_token_names
 from kvrelay.prompt.tokenizer.files import read_tokenizer_file
 from kvrelay.prompt.tokenizer.metadata import apply_metadata
 
@@ -33,11 +33,13 @@ def write_assets(
     *,
     tokenizer: Path | None = None,
     metadata: Mapping[str, Any] | None = None,
+    images: ImageSettings | None = None,
 ) -> None:
     """The same input always gives the same bytes.
 
     `source` is a Hugging Face folder, or a checkpoint or its folder. `tokenizer` replaces the one
     found there. A checkpoint takes its chat template from beside the tokenizer, if there is one.
+    `images` are a vision model's, as its family reads them.
     """
     folder = source if source.is_dir() else source.parent
     path = tokenizer or _find_tokenizer(folder)
@@ -46,9 +48,8 @@ def write_assets(
         path = _find_tokenizer(path)
     if not is_hugging_face:
         folder = path.parent
-    tokenizer_config = read_json(folder / "tokenizer_config.json")
+    tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     data, settings = read_tokenizer_file(path, tokenizer_config)
-    images = read_image_settings(folder) if is_hugging_face else None
     if images:
         settings = _with_image_token(settings, images, folder)
     names = read_token_names(folder)
@@ -76,7 +77,7 @@ def _find_tokenizer(folder: Path) -> Path:
 def _with_image_token(
     settings: TokenizerSettings, images: ImageSettings, folder: Path
 ) -> TokenizerSettings:
-    config = read_json(folder / "config.json")
+    config = read_json(folder / "config.json", optional=True)
     configured = config.get("image_token_id", config.get("image_token_index"))
     token_id = settings.specials.get(images.token) if configured is None else configured
     if token_id is None:
@@ -90,7 +91,9 @@ def _with_bos_and_eos(
     def ids_of(*tokens: str | None) -> list[int]:
         return [settings.specials[token] for token in tokens if token in settings.specials]
 
-    generation = read_json(folder / "generation_config.json") or read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json", optional=True) or read_json(
+        folder / "config.json", optional=True
+    )
     configured = generation.get("eos_token_id")
     eos = ids_of(names.get("eos_token"))
     eos += [configured] if isinstance(configured, int) else configured or []

@@ -1,23 +1,8 @@
 """Reads the small configuration files of a Hugging Face folder."""
 
-import json
 from pathlib import Path
-from typing import Any
 
-from kvrelay.core.errors import ModelError
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The file's object, or an empty one if there is no such file."""
-    if not path.is_file():
-        return {}
-    try:
-        fields = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{path} cannot be read: {error}") from error
-    if not isinstance(fields, dict):
-        raise ModelError(f"{path} does not hold a JSON object")
-    return fields
+from kvrelay.core.config_files import read_json
 
 
 def read_chat_template(folder: Path) -> str | None:
@@ -25,7 +10,7 @@ def read_chat_template(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
         return path.read_text(encoding="utf-8-sig")
     for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        template = read_json(folder / name).get("chat_template")
+        template = read_json(folder / name, optional=True).get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}
         if isinstance(template, dict):
@@ -37,8 +22,8 @@ def read_chat_template(folder: Path) -> str | None:
 
 def read_token_names(folder: Path) -> dict[str, str]:
     """The names of `bos_token`, `eos_token` and the like."""
-    fields = read_json(folder / "special_tokens_map.json")
-    fields |= read_json(folder / "tokenizer_config.json")
+    fields = read_json(folder / "special_tokens_map.json", optional=True)
+    fields |= read_json(folder / "tokenizer_config.json", optional=True)
     names = {
         role: token.get("content") if isinstance(token, dict) else token
         for role, token in fields.items()

@@ -13,7 +13,7 @@ from kvrelay.engine.sequence import Goal
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.kv.pool import blocks_for
 from kvrelay.models.cross_attention import cross_blocks
-from kvrelay.models.family import ImageFeatures
+from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.runner.kv_file import KVState
 from kvrelay.runner.session import BackendFactory, Session
 

@@ -1,14 +1,13 @@
 """Reads a model's source weights, one tensor at a time."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import ModelError
 from kvrelay.models.pieces import Affine
 
@@ -79,13 +78,3 @@ def _shard_names(folder: Path) -> list[str]:
     if not isinstance(shards, dict):
         raise ModelError(f"{index} has no weight_map")
     return sorted(set(map(str, shards.values())))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
-    if not isinstance(fields, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return fields

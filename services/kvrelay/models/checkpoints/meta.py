@@ -63,10 +63,10 @@ class MetaCheckpoint(Checkpoint):
         return tensor
 
     def _match_names(self, path: Path) -> Iterator[tuple[str, str]]:
-        layers, width = self.config.text.layers, self.config.text.hidden_size
+        layers, width = len(self.config.text.layers), self.config.text.hidden_size
         sources = _OUTER | {
             f"model.layers.{index}.{ours}": f"layers.{index}.{theirs}"
-            for index in range(min(layers, len(self._tensors)))
+            for index in range(layers)
             for ours, theirs in _IN_A_LAYER.items()
         }
         known = {_EXTRA_EMBEDDINGS, *(f"{source}.weight" for source in sources.values())}
@@ -93,7 +93,7 @@ class MetaCheckpoint(Checkpoint):
 
     def _pairs_to_halves(self, weight: Tensor) -> Tensor:
         """Meta turns neighbouring channels together; kvrelay turns channel i with i + half."""
-        size = self.config.text.head_dim
+        size = self.config.text.kv_shape.size
         if weight.ndim != 2 or len(weight) % size:
             return weight  # the caller's check of the shape names the fault
         return weight.unflatten(0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kvrelay.core.config import RopeScaling, TextConfig
+from kvrelay.core.config import TextConfig
+from kvrelay.core.config_files import require_supported
 from kvrelay.core.errors import ModelError, shorten
-from kvrelay.models.families.llama import require_attention_shape
-from kvrelay.models.family import require_supported
+from kvrelay.core.layers import AttentionLayer, Heads, RopeScaling, Rotary, layer_count
 
 LONGEST_CONTEXT = 131072  # of any Llama that this format holds
 
@@ -27,26 +27,25 @@ def read_params(params: Mapping[str, Any], embedding_rows: int) -> TextConfig:
     """`embedding_rows` is the vocabulary's size where the file leaves it open, as Llama 2's do."""
     _refuse_unknown(params)
     dim, heads = _whole(params, "dim"), _whole(params, "n_heads")
-    layers = _whole(params, "n_layers")
+    layers = layer_count(_whole(params, "n_layers"))
     theta = _number(params, "rope_theta", _number(params, "rope_freq_base", _LLAMA2_THETA))
     scaling = _scaling(params, (dim, layers)) if params.get("use_scaled_rope") else None
     usual_context = LONGEST_CONTEXT if scaling else 4096 if theta == _LLAMA2_THETA else 8192
     open_vocabulary = params.get("vocab_size") in (None, -1)
-    config = TextConfig(
+    kv_heads, head_dim = (
+        _whole(params, "n_kv_heads", heads),
+        _whole(params, "head_dim", dim // heads),
+    )
+    layer = AttentionLayer(
+        Heads(heads, kv_heads, head_dim), _mlp_size(params, dim), Rotary(theta, scaling)
+    )
+    return TextConfig(
         hidden_size=dim,
-        layers=layers,
-        heads=heads,
-        kv_heads=_whole(params, "n_kv_heads", heads),
-        head_dim=_whole(params, "head_dim", dim // heads),
-        mlp_size=_mlp_size(params, dim),
         vocab_size=embedding_rows if open_vocabulary else _whole(params, "vocab_size"),
         context=min(_whole(params, "max_seq_len", usual_context), LONGEST_CONTEXT),
         norm_eps=_number(params, "norm_eps", 1e-5),
-        rope_theta=theta,
-        rope_scaling=scaling,
+        layers=(layer,) * layers,
     )
-    require_attention_shape(config.heads, config.kv_heads, config.head_dim)
-    return config
 
 
 def _refuse_unknown(params: Mapping[str, Any]) -> None:

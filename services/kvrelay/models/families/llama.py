@@ -3,49 +3,42 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvrelay.core.config import ModelConfig, RopeScaling, TextConfig
-from kvrelay.core.errors import ModelError
+from torch import Tensor
+
+from kvrelay.core.config import TextConfig
+from kvrelay.core.config_files import require_supported
+from kvrelay.core.layers import AttentionLayer, Heads, RopeScaling, Rotary, layer_count
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.family import Family, Parts, require_supported
-from kvrelay.models.folding import balanced_mlp, reading, rotate, stacked, writing
-from kvrelay.models.pieces import Affine, Piece
-
-# Logits are wide, and a lowered program keeps room for its largest output.
-HEAD_ROWS = 16
+from kvrelay.models.decoder_weights import AttentionInput, Mlp, Output
+from kvrelay.models.family import Family
+from kvrelay.models.pieces import Affine
 
 
-def read_text_config(source: Mapping[str, Any]) -> TextConfig:
-    require_supported(source, "model_type", "llama", "mllama_text_model")
+def read_text(source: Mapping[str, Any]) -> TextConfig:
     require_supported(source, "hidden_act", "silu")
     require_supported(source, "attention_bias", False)
     require_supported(source, "mlp_bias", False)
     require_supported(source, "sliding_window", None)
-    heads = source["num_attention_heads"]
-    cross_layers = tuple(source.get("cross_attention_layers") or ())
-    rope = source["rope_parameters"]
-    config = TextConfig(
+    queries, rope = source["num_attention_heads"], source["rope_parameters"]
+    head_dim = source.get("head_dim") or source["hidden_size"] // queries
+    layer = AttentionLayer(
+        Heads(queries, source["num_key_value_heads"], head_dim),
+        source["intermediate_size"],
+        Rotary(float(rope["rope_theta"]), _read_rope_scaling(rope)),
+    )
+    return TextConfig(
         hidden_size=source["hidden_size"],
-        layers=source["num_hidden_layers"] - len(cross_layers),
-        heads=heads,
-        kv_heads=source["num_key_value_heads"],
-        head_dim=source.get("head_dim") or source["hidden_size"] // heads,
-        mlp_size=source["intermediate_size"],
         vocab_size=source["vocab_size"],
         context=source["max_position_embeddings"],
         norm_eps=source["rms_norm_eps"],
-        rope_theta=float(rope["rope_theta"]),
-        rope_scaling=_read_rope_scaling(rope),
-        cross_layers=cross_layers,
+        layers=(layer,) * layer_count(source["num_hidden_layers"]),
     )
-    require_attention_shape(config.heads, config.kv_heads, config.head_dim)
-    return config
 
 
-def require_attention_shape(heads: int, kv_heads: int, head_dim: int) -> None:
-    if head_dim % 8:
-        raise ModelError(f"head_dim={head_dim} is not supported; it must be a multiple of 8")
-    if heads % kv_heads:
-        raise ModelError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
+def read_inner_text(source: Mapping[str, Any]) -> TextConfig:
+    """The decoder of a vision model, whose config could name one of any family."""
+    require_supported(source["text_config"], "model_type", "llama")
+    return read_text(source["text_config"])
 
 
 def _read_rope_scaling(rope: Mapping[str, Any]) -> RopeScaling | None:
@@ -60,63 +53,55 @@ def _read_rope_scaling(rope: Mapping[str, Any]) -> RopeScaling | None:
     )
 
 
-def text_parts(checkpoint: Checkpoint, config: TextConfig, prefix: str, head: str) -> Parts:
-    """The decoder under `prefix`, apart from any cross-attention layers.
+class LlamaWeights:
+    """transformers' names, under whatever prefix the checkpoint gives its decoder."""
 
-    `head` names the output layer; if the checkpoint lacks it, it is tied to the embeddings.
-    """
-    eps = {"eps": config.norm_eps}
-    embeddings = f"{prefix}embed_tokens"
-    yield "text.embeddings", rotate(checkpoint.tensor(f"{embeddings}.weight"))
+    def __init__(self, checkpoint: Checkpoint, config: TextConfig) -> None:
+        self.checkpoint = checkpoint
+        self.config = config
+        self._prefix = checkpoint.prefix("embed_tokens.weight")
 
-    stack = [
-        i for i in range(config.layers + len(config.cross_layers)) if i not in config.cross_layers
-    ]
-    for index in stack:
-        layer = f"{prefix}layers.{index}."
-        if index - 1 not in stack:
-            qkv = _qkv(checkpoint, config, layer)
-            yield f"text.{index}.in", Piece("projection", {"project": qkv}, eps)
-        linears = mlp_linears(checkpoint, config, layer)
-        shape = config.hidden_size, config.heads * config.head_dim
-        linears["out"] = writing(checkpoint.affine(f"{layer}self_attn.o_proj", *shape))
-        if index + 1 in stack:
-            linears["next"] = _qkv(checkpoint, config, f"{prefix}layers.{index + 1}.")
-        yield f"text.{index}.out", Piece("gated_block", linears, eps)
+    def layer_name(self, index: int) -> str:
+        return f"{self._prefix}layers.{index}"
 
-    output = head if f"{head}.weight" in checkpoint.names() else embeddings
-    logits = checkpoint.affine(output, config.vocab_size, config.hidden_size)
-    linears = {"project": reading(logits, checkpoint.affine(f"{prefix}norm"))}
-    yield "text.head", Piece("projection", linears, eps, HEAD_ROWS)
+    def attention_name(self, index: int) -> str:
+        return f"{self.layer_name(index)}.self_attn"
 
+    def embeddings(self) -> Tensor:
+        return self.checkpoint.tensor(f"{self._prefix}embed_tokens.weight")
 
-def _qkv(checkpoint: Checkpoint, config: TextConfig, layer: str) -> Affine:
-    heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
-    linears = [
-        checkpoint.affine(f"{layer}self_attn.{name}_proj", n * config.head_dim, config.hidden_size)
-        for name, n in heads.items()
-    ]
-    return reading(stacked(*linears), checkpoint.affine(f"{layer}input_layernorm"))
+    def attention_input(self, index: int) -> AttentionInput:
+        name, heads = self.attention_name(index), self.config.layers[index].heads
+        linears = (
+            self.checkpoint.affine(
+                f"{name}.{kind}_proj", count * heads.size, self.config.hidden_size
+            )
+            for kind, count in (("q", heads.queries), ("k", heads.kv), ("v", heads.kv))
+        )
+        norm = self.checkpoint.affine(f"{self.layer_name(index)}.input_layernorm")
+        return AttentionInput(norm, *linears)
 
+    def attention_output(self, index: int) -> Affine:
+        heads = self.config.layers[index].heads
+        shape = self.config.hidden_size, heads.queries * heads.size
+        return self.checkpoint.affine(f"{self.attention_name(index)}.o_proj", *shape)
 
-def mlp_linears(
-    checkpoint: Checkpoint, config: TextConfig, layer: str, gain: float = 1.0
-) -> dict[str, Affine]:
-    """The gate, up and down layers of a GatedBlock, with the MLP's output scaled by `gain`."""
-    norm = checkpoint.affine(f"{layer}post_attention_layernorm")
-    shape = config.mlp_size, config.hidden_size
-    gate = reading(checkpoint.affine(f"{layer}mlp.gate_proj", *shape), norm)
-    up, down = balanced_mlp(
-        gate.weight,
-        reading(checkpoint.affine(f"{layer}mlp.up_proj", *shape), norm).weight,
-        checkpoint.tensor(f"{layer}mlp.down_proj.weight", *reversed(shape)),
-    )
-    return {"gate": gate, "up": Affine(up), "down": writing(Affine(down), gain)}
+    def mlp(self, index: int) -> Mlp:
+        name, read = self.layer_name(index), self.checkpoint.tensor
+        inner, width = self.config.layers[index].mlp_size, self.config.hidden_size
+        return Mlp(
+            self.checkpoint.affine(f"{name}.post_attention_layernorm"),
+            read(f"{name}.mlp.gate_proj.weight", inner, width),
+            read(f"{name}.mlp.up_proj.weight", inner, width),
+            read(f"{name}.mlp.down_proj.weight", width, inner),
+        )
+
+    def output(self) -> Output:
+        """A checkpoint with no head has it tied to the embeddings."""
+        heads = (name for name in self.checkpoint.names() if name.endswith("lm_head.weight"))
+        name = next(heads, f"{self._prefix}embed_tokens").removesuffix(".weight")
+        linear = self.checkpoint.affine(name, self.config.vocab_size, self.config.hidden_size)
+        return Output(self.checkpoint.affine(f"{self._prefix}norm"), linear)
 
 
-FAMILY = Family(
-    "llama",
-    ("llama",),
-    lambda source: ModelConfig("llama", read_text_config(source)),
-    lambda checkpoint, config: text_parts(checkpoint, config.text, "model.", "lm_head"),
-)
+FAMILY = Family("llama", ("llama",), read_text, LlamaWeights)

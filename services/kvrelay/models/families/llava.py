@@ -4,15 +4,17 @@ from collections.abc import Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvrelay.core.config import ModelConfig
+from PIL.Image import Resampling
+
+from kvrelay.core.config import ModelConfig, VisionConfig
+from kvrelay.core.config_files import require_supported
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.decoder_only import decoder_names
-from kvrelay.models.families.llama import read_text_config, text_parts
-from kvrelay.models.family import Family, ImageFeatures, Parts, require_supported
+from kvrelay.models.families import llama
+from kvrelay.models.family import Family
 from kvrelay.models.folding import reading, writing
-from kvrelay.models.pieces import ACTIVATIONS, Piece
+from kvrelay.models.pieces import ACTIVATIONS, Parts, Piece
 from kvrelay.models.vision.class_token import norm_table, normalised, patch_piece, with_class_row
 from kvrelay.models.vision.encoder import (
     Encoder,
@@ -21,10 +23,16 @@ from kvrelay.models.vision.encoder import (
     read_layer,
     read_vision_config,
 )
+from kvrelay.models.vision.processor import colors, require_switch, square_side
+from kvrelay.models.vision.tower import ImageFeatures, Vision
+from kvrelay.prompt.folder import ImageSettings
 from kvrelay.prompt.images.tiles import Tiles
 
+_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
-def read_config(source: Mapping[str, Any]) -> ModelConfig:
+
+def read_vision(source: Mapping[str, Any]) -> VisionConfig:
     tower = source["vision_config"]
     require_supported(tower, "model_type", "clip_vision_model")
     strategy = require_supported(source, "vision_feature_select_strategy", "default", "full")
@@ -33,9 +41,7 @@ def read_config(source: Mapping[str, Any]) -> ModelConfig:
         (tower["image_size"] // tower["patch_size"]) ** 2 + (strategy == "full"),
         projector_activation=require_supported(source, "projector_hidden_act", *ACTIVATIONS),
     )
-    layers = _layers_needed(source["vision_feature_layer"], vision.layers)
-    text = read_text_config(source["text_config"])
-    return ModelConfig("llava", text, replace(vision, layers=layers))
+    return replace(vision, layers=_layers_needed(source["vision_feature_layer"], vision.layers))
 
 
 def _layers_needed(feature_layer: object, layers: int) -> int:
@@ -48,11 +54,28 @@ def _layers_needed(feature_layer: object, layers: int) -> int:
     return feature_layer % (layers + 1)
 
 
-def parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
+def read_images(config: dict[str, Any], images: dict[str, Any]) -> ImageSettings:
+    require_switch(images, "do_center_crop", True)
+    require_switch(images, "do_pad", False)
+    tile, size = square_side(images["crop_size"]), images["size"]
+    edge = size if isinstance(size, int) else size["shortest_edge"]
+    if edge < tile:
+        raise ModelError(f"unsupported image setting: size {edge} is below crop_size {tile}")
+    patches = (tile // config["vision_config"].get("patch_size", 14)) ** 2
+    keeps_class_token = config.get("vision_feature_select_strategy") == "full"
+    return ImageSettings(
+        "llava",
+        "<image>",
+        tile,
+        positions_per_tile=patches + keeps_class_token,
+        edge=edge,
+        **colors({"image_mean": _CLIP_MEAN, "image_std": _CLIP_STD} | images, Resampling.BICUBIC),
+    )
+
+
+def tower_parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
     vision = config.require_vision()
     tower = checkpoint.prefix("embeddings.class_embedding")
-    yield from text_parts(checkpoint, config.text, *decoder_names(checkpoint))
-
     embeddings = f"{tower}embeddings."
     yield "vision.patches", patch_piece(checkpoint, f"{embeddings}patch_embedding", vision)
     shape = (vision.tile_size // vision.patch_size) ** 2 + 1, vision.hidden_size
@@ -75,7 +98,7 @@ def parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
     yield "vision.connector", Piece("projection", {"project": second})
 
 
-class Tower:
+class LlavaTower:
     def __init__(self, config: ModelConfig, backend: Backend) -> None:
         self._config = config.require_vision()
         self._embed = backend.piece("vision.patches")
@@ -96,4 +119,17 @@ class Tower:
         return ImageFeatures(self._connect(*self._widen(kept))[0], tiles=1)
 
 
-FAMILY = Family("llava", ("llava",), read_config, parts, Tower)
+FAMILY = Family(
+    "llava",
+    ("llava",),
+    llama.read_inner_text,
+    llama.LlamaWeights,
+    Vision(
+        decoder_family=llama.FAMILY.name,
+        read_config=read_vision,
+        read_images=read_images,
+        parts=tower_parts,
+        piece_count=lambda config: config.layers + 4,
+        tower=LlavaTower,
+    ),
+)

@@ -1,66 +1,97 @@
 """Llama 3.2 Vision (Mllama): a Llama with gated layers that attend to image features."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from kvrelay.core.config import ModelConfig, TextConfig
+from PIL.Image import Resampling
+
+from kvrelay.core.config import TextConfig, VisionConfig
 from kvrelay.core.errors import ModelError
-from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.decoder_only import decoder_names
-from kvrelay.models.families.llama import mlp_linears, read_text_config, text_parts
-from kvrelay.models.family import Family, Parts
-from kvrelay.models.folding import reading, stacked, writing
-from kvrelay.models.pieces import Piece
-from kvrelay.models.vision.mllama_tower import Tower, read_gate, read_tower_config, tower_parts
+from kvrelay.core.layers import CrossAttentionLayer
+from kvrelay.models.decoder_weights import AttentionInput, CrossAttentionInput, Mlp
+from kvrelay.models.families import llama
+from kvrelay.models.family import Family
+from kvrelay.models.pieces import Affine
+from kvrelay.models.vision.mllama_tower import (
+    MllamaTower,
+    read_gate,
+    read_tower_config,
+    tower_parts,
+)
+from kvrelay.models.vision.processor import colors, square_side
+from kvrelay.models.vision.tower import Vision
+from kvrelay.prompt.folder import ImageSettings
 
 
-def read_config(source: Mapping[str, Any]) -> ModelConfig:
+def read_text(source: Mapping[str, Any]) -> TextConfig:
     """From the whole model's config, or from that of a decoder saved alone."""
-    text = dict(source.get("text_config", source))
+    fields = source.get("text_config", source)
+    plain, listed = llama.read_text(fields), fields["cross_attention_layers"]
     # transformers ignores an index past the stack, and its default list has such in a small model.
-    listed = text["cross_attention_layers"]
-    text["cross_attention_layers"] = [i for i in range(text["num_hidden_layers"]) if i in listed]
-    if "vision_config" not in source:
-        return ModelConfig("mllama", read_text_config(text))
-    if not text["cross_attention_layers"]:
+    layers = tuple(
+        CrossAttentionLayer(layer.heads, layer.mlp_size) if index in listed else layer
+        for index, layer in enumerate(plain.layers)
+    )
+    if "vision_config" in source and layers == plain.layers:
         raise ModelError(f"cross_attention_layers={listed} leaves no layer that sees the images")
-    return ModelConfig("mllama", read_text_config(text), read_tower_config(source["vision_config"]))
+    return replace(plain, layers=layers)
 
 
-def parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
-    prefix, head = decoder_names(checkpoint)
-    yield from text_parts(checkpoint, config.text, prefix, head)
-    for index in config.text.cross_layers:
-        yield from _cross_parts(
-            checkpoint, config.text, f"{prefix}layers.{index}.", f"text.{index}"
-        )
-    yield from tower_parts(checkpoint, config)
+def read_vision(source: Mapping[str, Any]) -> VisionConfig | None:
+    return read_tower_config(source["vision_config"]) if "vision_config" in source else None
 
 
-def _cross_parts(checkpoint: Checkpoint, config: TextConfig, layer: str, name: str) -> Parts:
-    """What `CrossAttention` loads for one layer, with both gates folded in."""
-    attention, eps = f"{layer}cross_attn.", {"eps": config.norm_eps}
-    width, inner = config.hidden_size, config.heads * config.head_dim
-
-    queries = checkpoint.affine(f"{attention}q_proj", inner, width)
-    queries = reading(queries, checkpoint.affine(f"{layer}input_layernorm"))
-    yield f"{name}.in", Piece("projection", {"project": queries}, eps)
-
-    shape = config.kv_heads * config.head_dim, width
-    keys_values = stacked(*(checkpoint.affine(f"{attention}{kind}_proj", *shape) for kind in "kv"))
-    yield f"{name}.image_kv", Piece("projection", {"project": reading(keys_values)})
-    query_norm, key_norm = (
-        checkpoint.tensor(f"{attention}{kind}_norm.weight", config.head_dim) for kind in "qk"
+def read_images(config: dict[str, Any], images: dict[str, Any]) -> ImageSettings:
+    return ImageSettings(
+        "mllama",
+        "<|image|>",
+        square_side(images["size"]),
+        positions_per_tile=1,  # one position for the whole image
+        max_tiles=images.get("max_image_tiles", 4),
+        **colors(images, Resampling.BILINEAR),
     )
-    yield f"{name}.key_scale", query_norm * key_norm
-
-    mlp_gate = read_gate(checkpoint, f"{layer}cross_attn_mlp_gate")
-    linears = mlp_linears(checkpoint, config, layer, mlp_gate)
-    linears["out"] = writing(
-        checkpoint.affine(f"{attention}o_proj", width, inner),
-        read_gate(checkpoint, f"{layer}cross_attn_attn_gate"),
-    )
-    yield f"{name}.out", Piece("gated_block", linears, {**eps, "masked": True})
 
 
-FAMILY = Family("mllama", ("mllama", "mllama_text_model"), read_config, parts, Tower)
+class MllamaWeights(llama.LlamaWeights):
+    """A cross-attention layer has other names, norms on its heads, and a gate on each half."""
+
+    def attention_name(self, index: int) -> str:
+        if index in self.config.cross_layers:
+            return f"{self.layer_name(index)}.cross_attn"
+        return super().attention_name(index)
+
+    def attention_input(self, index: int) -> AttentionInput:
+        plain = super().attention_input(index)
+        if index not in self.config.cross_layers:
+            return plain
+        name, size = self.attention_name(index), self.config.layers[index].heads.size
+        norms = (self.checkpoint.tensor(f"{name}.{kind}_norm.weight", size) for kind in "qk")
+        return CrossAttentionInput(plain.norm, plain.query, plain.key, plain.value, *norms)
+
+    def attention_output(self, index: int) -> Affine:
+        return super().attention_output(index).times(self._gate(index, "attn"))
+
+    def mlp(self, index: int) -> Mlp:
+        return replace(super().mlp(index), gain=self._gate(index, "mlp"))
+
+    def _gate(self, index: int, half: str) -> float:
+        if index not in self.config.cross_layers:
+            return 1.0
+        return read_gate(self.checkpoint, f"{self.layer_name(index)}.cross_attn_{half}_gate")
+
+
+FAMILY = Family(
+    "mllama",
+    ("mllama", "mllama_text_model"),
+    read_text,
+    MllamaWeights,
+    Vision(
+        decoder_family=llama.FAMILY.name,
+        read_config=read_vision,
+        read_images=read_images,
+        parts=tower_parts,
+        piece_count=lambda config: config.layers + config.options["global_layers"] + 4,
+        tower=MllamaTower,
+    ),
+)

@@ -4,15 +4,16 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 import torch
+from PIL.Image import Resampling
 from torch import Tensor
 
-from kvrelay.core.config import ModelConfig
+from kvrelay.core.config import ModelConfig, VisionConfig
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.families.llama import read_text_config, text_parts
-from kvrelay.models.family import Family, ImageFeatures, Parts
+from kvrelay.models.families import llama
+from kvrelay.models.family import Family
 from kvrelay.models.folding import reading, rotate, writing
-from kvrelay.models.pieces import Affine, Piece
+from kvrelay.models.pieces import Affine, Parts, Piece
 from kvrelay.models.vision.encoder import (
     Encoder,
     encoder_parts,
@@ -20,24 +21,36 @@ from kvrelay.models.vision.encoder import (
     read_layer,
     read_vision_config,
 )
+from kvrelay.models.vision.processor import colors
+from kvrelay.models.vision.tower import ImageFeatures, Vision
+from kvrelay.prompt.folder import ImageSettings
 from kvrelay.prompt.images.tiles import Tiles
 
 TOWER = "model.vision_model."
 
 
-def read_config(source: Mapping[str, Any]) -> ModelConfig:
+def read_vision(source: Mapping[str, Any]) -> VisionConfig:
     vision, merge = source["vision_config"], source["scale_factor"]
     positions = (vision["image_size"] // vision["patch_size"] // merge) ** 2
-    return ModelConfig(
+    return read_vision_config(vision, positions, merge=merge)
+
+
+def read_images(config: dict[str, Any], images: dict[str, Any]) -> ImageSettings:
+    tile = images["max_image_size"]["longest_edge"]
+    side = tile // config["vision_config"].get("patch_size", 32) // config.get("scale_factor", 2)
+    return ImageSettings(
         "smolvlm",
-        read_text_config(source["text_config"]),
-        read_vision_config(vision, positions, merge=merge),
+        "<image>",
+        tile,
+        positions_per_tile=side**2,
+        edge=images["size"]["longest_edge"],
+        splits=images.get("do_image_splitting", True),
+        **colors(images, Resampling.LANCZOS),
     )
 
 
-def parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
+def tower_parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
     vision = config.require_vision()
-    yield from text_parts(checkpoint, config.text, "model.text_model.", "lm_head")
     weight, bias = checkpoint.affine(f"{TOWER}embeddings.patch_embedding")
     yield (
         "vision.patches",
@@ -64,7 +77,7 @@ def _connector(checkpoint: Checkpoint) -> Affine:
     )
 
 
-class Tower:
+class SmolVlmTower:
     def __init__(self, config: ModelConfig, backend: Backend) -> None:
         self._config = config.require_vision()
         self._embed = backend.piece("vision.patches")
@@ -89,4 +102,17 @@ class Tower:
         return x.view(side, merge, side, merge, -1).transpose(1, 2).reshape(side * side, -1)
 
 
-FAMILY = Family("smolvlm", ("idefics3", "smolvlm"), read_config, parts, Tower)
+FAMILY = Family(
+    "smolvlm",
+    ("idefics3", "smolvlm"),
+    llama.read_inner_text,
+    llama.LlamaWeights,
+    Vision(
+        decoder_family=llama.FAMILY.name,
+        read_config=read_vision,
+        read_images=read_images,
+        parts=tower_parts,
+        piece_count=lambda config: config.layers + 3,
+        tower=SmolVlmTower,
+    ),
+)

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.core.config import BLOCK_SIZE, VisionConfig
-from kvrelay.kv.attention import Attention, Heads, Run
+from kvrelay.core.config_files import require_supported
+from kvrelay.core.layers import Heads
+from kvrelay.kv.attention import Attention, Run
 from kvrelay.kv.pool import blocks_for
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.families.llama import require_attention_shape
-from kvrelay.models.family import Parts, require_supported
 from kvrelay.models.folding import reading, stacked, writing
-from kvrelay.models.pieces import ACTIVATIONS, Affine, Piece
+from kvrelay.models.pieces import ACTIVATIONS, Affine, Parts, Piece
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,9 @@ def read_vision_config(
     """From a SigLIP or CLIP config."""
     heads = source["num_attention_heads"]
     require_supported(source, "num_channels", 3)
-    require_attention_shape(heads, heads, source["hidden_size"] // heads)
     options["activation"] = require_supported(source, "hidden_act", *ACTIVATIONS)
     options["eps"] = source["layer_norm_eps"]
-    return VisionConfig(
+    config = VisionConfig(
         hidden_size=source["hidden_size"],
         layers=source["num_hidden_layers"],
         heads=heads,
@@ -48,6 +47,12 @@ def read_vision_config(
         positions_per_tile=positions_per_tile,
         options=options,
     )
+    _heads(config)  # refused now, before any weights are fetched
+    return config
+
+
+def _heads(config: VisionConfig) -> Heads:
+    return Heads(config.heads, config.heads, config.hidden_size // config.heads)
 
 
 def read_layer(checkpoint: Checkpoint, layer: str) -> EncoderLayer:
@@ -86,7 +91,7 @@ class Encoder:
     """Runs the pieces of `encoder_parts` on a rotated stream. Every row attends to all."""
 
     def __init__(self, name: str, layers: int, config: VisionConfig, backend: Backend) -> None:
-        self._heads = Heads(config.heads, config.heads, config.hidden_size // config.heads)
+        self._heads = _heads(config)
         self._parallel_for = backend.parallel_for
         self._project = backend.piece(f"{name}.in")
         self._layers = [backend.piece(f"{name}.{index}") for index in range(layers)]

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.core.config import ModelConfig, VisionConfig
+from kvrelay.core.config_files import require_supported
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.family import ImageFeatures, Parts, require_supported
 from kvrelay.models.folding import reading, rotate, stacked, unrotate, writing
-from kvrelay.models.pieces import Affine, Piece
+from kvrelay.models.pieces import Affine, Parts, Piece
 from kvrelay.models.vision.class_token import norm_table, normalised, patch_piece, with_class_row
 from kvrelay.models.vision.encoder import (
     Encoder,
@@ -28,6 +28,7 @@ from kvrelay.models.vision.encoder import (
     patches,
     read_vision_config,
 )
+from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.prompt.images.tiles import Tiles
 
 _ROW_MULTIPLE = 8
@@ -131,7 +132,7 @@ def _connector(checkpoint: Checkpoint, config: ModelConfig) -> Affine:
     return writing(Affine(rotate(streams).flatten(1), bias))
 
 
-class Tower:
+class MllamaTower:
     def __init__(self, config: ModelConfig, backend: Backend) -> None:
         self._config = vision = config.require_vision()
         self._embed = backend.piece("vision.patches")

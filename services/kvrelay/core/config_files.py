@@ -1,0 +1,30 @@
+"""Reads a model's JSON files, and refuses by name a setting that kvrelay cannot run."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kvrelay.core.errors import ModelError, shorten
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """The file's object. An `optional` file that is missing holds an empty one."""
+    if optional and not path.is_file():
+        return {}
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    if not isinstance(fields, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return fields
+
+
+def require_supported(config: Mapping[str, Any], name: str, *supported: object) -> Any:
+    """A config value, which must be one of `supported`. An absent one counts as the first."""
+    value = config.get(name, supported[0])
+    if value not in supported:
+        choices = ", ".join(map(repr, supported))
+        raise ModelError(f"{name}={shorten(value)} is not supported; kvrelay runs {choices}")
+    return value
