@@ -24,6 +24,7 @@ from kvrelay.core.request import Chat, Detail, Image, Message
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.scoring import prompt_logits
 from kvrelay.export.resolving import resolve_bundle
+from kvrelay.prompt.prompter import Prompter
 
 PROSE = Path(__file__).with_name("prose.txt")
 PHOTOS = ("chelsea", "astronaut", "coffee")
@@ -47,7 +48,7 @@ def kl_rows(reference: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
 
 
 def prose_tokens(engine: Engine) -> tuple[int, ...]:
-    return engine.prompter.prompt(PROSE.read_text(encoding="utf-8")).token_ids
+    return Prompter.from_bundle(engine.bundle).prompt(PROSE.read_text(encoding="utf-8")).token_ids
 
 
 @torch.no_grad()
@@ -82,7 +83,7 @@ def answer_kl(engine: Engine, reference: Any, model: str, photo: str) -> torch.T
     file = io.BytesIO()
     picture.save(file, "PNG")
     chat = Chat((Message("user", (Image(file.getvalue(), Detail.LOW), QUESTION)),))
-    prompt = engine.prompter.prompt(chat)
+    prompt = Prompter.from_bundle(engine.bundle).prompt(chat)
     if list(prompt.token_ids) != inputs["input_ids"][0].tolist():
         raise RuntimeError("kvrelay and transformers built different prompts")
     answer = tuple(out.sequences[0, len(prompt) : -1].tolist())
@@ -123,7 +124,7 @@ def main() -> None:
         print(f"{name}: mean KL {rows.mean():.2g} over {len(rows)} positions", flush=True)
 
     report("prose", text_kl(engine, reference, prose_tokens(engine)))
-    if engine.prompter.accepts_images:
+    if Prompter.from_bundle(engine.bundle).accepts_images:
         answers = [answer_kl(engine, reference, arguments.model, photo) for photo in PHOTOS]
         report("answers about images", torch.cat(answers))
     if arguments.peer:

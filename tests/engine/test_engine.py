@@ -14,6 +14,7 @@ from kvrelay.core.sampling import Sampling
 from kvrelay.engine.async_engine import MAX_UNREAD_TOKENS, AsyncEngine
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.prompt.prompter import Prompter
 from tests.support.reference import noise_image, question
 
 
@@ -26,7 +27,9 @@ def job_of(engine, seed, max_tokens=70):
     images = [noise_image(seed)] * (seed % 2)
     sampling = Sampling(temperature=seed % 3 / 2, seed=seed)
     chat = question(f"{seed} tell me more. " * (1 + 3 * seed), *images)
-    return engine.prompter.resolve(Request(chat, sampling, max_tokens, ignore_eos=True, logprobs=1))
+    return Prompter.from_bundle(engine.bundle).resolve(
+        Request(chat, sampling, max_tokens, ignore_eos=True, logprobs=1)
+    )
 
 
 async def answer(front, job):

@@ -8,6 +8,7 @@ import torch
 from kvrelay.core.job import Prompt
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.scoring import prompt_logits
+from kvrelay.prompt.prompter import Prompter
 from tests.support.reference import (
     load_reference,
     mean_kl,
@@ -40,7 +41,7 @@ def test_text_logits_match_transformers(model_of, bundle_of, family, backend):
 def test_image_logits_match_transformers(model_of, bundle_of, family, images, backend):
     engine = Engine.load(bundle_of(family, backend))
     chat = question("What is this?", *map(noise_image, range(images)))
-    prompt = engine.prompter.prompt(chat)
+    prompt = Prompter.from_bundle(engine.bundle).prompt(chat)
     ids, image_inputs = processed(model_of(family), chat)
     assert prompt.token_ids == ids
     expected = reference_logits(load_reference(model_of(family)), ids, **image_inputs)

@@ -10,6 +10,7 @@ from kvrelay.core.request import Detail, Request
 from kvrelay.core.sampling import Sampling
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.scoring import prompt_logits
+from kvrelay.prompt.prompter import Prompter
 from tests.support.reference import png, question
 
 pytestmark = pytest.mark.slow
@@ -41,5 +42,12 @@ def test_real_logits_are_bit_identical_in_any_chunks(exported):
 def test_the_default_model_sees_a_cat(exported):
     engine = Engine.load(exported(VISION))
     chat = question("What is in this picture?", png(skimage.data.chelsea(), Detail.AUTO))
-    tokens = engine.generate(engine.prompter.resolve(Request(chat, Sampling(temperature=0), 40)))
-    assert "cat" in engine.prompter.tokenizer.decode([token.id for token in tokens]).lower()
+    tokens = engine.generate(
+        Prompter.from_bundle(engine.bundle).resolve(Request(chat, Sampling(temperature=0), 40))
+    )
+    assert (
+        "cat"
+        in Prompter.from_bundle(engine.bundle)
+        .tokenizer.decode([token.id for token in tokens])
+        .lower()
+    )

@@ -31,7 +31,8 @@ def submit(scheduler, length, arrival=0, token=1, max_tokens=1, generated=(), im
 def run_step(scheduler):
     """Returns the plan, and the sequences that finished."""
     scheduler.admit()
-    plan, finished = scheduler.plan(), []
+    plan, finished = scheduler.schedule(), []
+    assert set(plan.sample) == {s for s, count in plan.work if count == s.unfilled}
     for sequence, count in plan.work:
         assert sequence.filled + count <= len(sequence.blocks) * BLOCK_SIZE
         scheduler.mark_filled(sequence, sequence.filled + count)

@@ -116,7 +116,7 @@ def test_mllama_text_before_an_image_is_not_shared_with_another_image(model_of, 
     engine, model = Engine.load(bundle_of("mllama", "eager")), model_of("mllama")
     for image in (WIDE, SQUARE, WIDE):
         chat = Chat((Message("user", (LONG, image, LONG)),))
-        job = job_for(engine.prompter.prompt(chat))
+        job = job_for(Prompter.from_bundle(engine.bundle).prompt(chat))
         steps = local_steps(engine.generate(job))
         error = mean_error(load_reference(model), job, processed(model, chat)[1], steps)
         assert error < MOST_MEAN_ERROR["eager"]

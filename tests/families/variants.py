@@ -10,6 +10,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.scoring import prompt_logits
 from kvrelay.export.exporter import export_bundle
 from kvrelay.export.options import ExportOptions
+from kvrelay.prompt.prompter import Prompter
 from tests.support.reference import (
     load_reference,
     mean_kl,
@@ -53,7 +54,7 @@ def text_kl(bundle, model, ids=IDS):
 
 def chat_kl(bundle, model, chat=ONE_IMAGE):
     engine = Engine.load(bundle)
-    prompt = engine.prompter.prompt(chat)
+    prompt = Prompter.from_bundle(engine.bundle).prompt(chat)
     ids, image_inputs = processed(model, chat)
     assert prompt.token_ids == ids
     expected = reference_logits(load_reference(model), ids, **image_inputs)

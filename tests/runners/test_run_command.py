@@ -12,6 +12,7 @@ from kvrelay.core.sampling import Sampling
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.models.decoder import Decoder
+from kvrelay.prompt.prompter import Prompter
 from tests.runners.cases import BACKENDS, PROMPT, kvrelay
 from tests.support.reference import noise_image, question
 
@@ -25,7 +26,9 @@ def test_run_gives_the_tokens_of_the_workers_engine(bundle_of, tmp_path):
     bundle, image = bundle_of("smolvlm"), noise_image(1)
     sampling = Sampling(top_p=0.9, seed=5, repetition_penalty=1.3)
     engine = Engine.load(bundle, EngineSettings(threads=1))
-    job = engine.prompter.resolve(Request(question(PROMPT, image), sampling, 12, logprobs=1))
+    job = Prompter.from_bundle(engine.bundle).resolve(
+        Request(question(PROMPT, image), sampling, 12, logprobs=1)
+    )
     tokens = list(engine.generate(job))
 
     (tmp_path / "image").write_bytes(image.data)

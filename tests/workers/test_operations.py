@@ -15,6 +15,7 @@ from kvrelay.decode.settings import HandoffSettings
 from kvrelay.engine.sampler import Sampler
 from kvrelay.prefill.servicer import prefill_worker
 from kvrelay.prompt.images.tiles import Tiler
+from kvrelay.prompt.prompter import Prompter
 from kvrelay.rpc.errors import DrainingError, error_from_rpc, prefill_at_fault
 from kvrelay.rpc.settings import ServerSettings
 from kvrelay.v1 import inference_pb2 as pb
@@ -75,7 +76,11 @@ async def test_an_unexpected_fault_in_one_request_spares_the_engine(fleet, monke
 
     fleet.family = "smolvlm"
     prefill, decode = await fleet.pair()
-    job = job_of(decode.engine.prompter.prompt(Chat((Message("user", (picture("red"),)),))))
+    job = job_of(
+        Prompter.from_bundle(decode.engine.bundle).prompt(
+            Chat((Message("user", (picture("red"),)),))
+        )
+    )
     with monkeypatch.context() as patch:
         patch.setattr(*((Tiler, "tiles") if stage == "image" else (Sampler, "sample")), fail)
         with pytest.raises(grpc.aio.AioRpcError) as caught:

@@ -1,4 +1,4 @@
-"""The engine that every runner and worker drives: schedule, run, finish."""
+"""The engine that every runner and worker drives: schedule, run, commit."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +26,7 @@ from kvrelay.engine.huge_pages import collapse_resident_memory
 from kvrelay.engine.image_prefiller import ImagePrefiller
 from kvrelay.engine.job_checks import check_job
 from kvrelay.engine.request_faults import request_fault
+from kvrelay.engine.sampler import Row
 from kvrelay.engine.scheduler import Plan, Scheduler
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import DEFAULT_KV_CACHE_BYTES, EngineSettings
@@ -35,7 +36,8 @@ from kvrelay.kv.pool import KVPool, blocks_for
 from kvrelay.models.backend import Backend
 from kvrelay.models.cross_attention import cross_blocks, tile_slots
 from kvrelay.models.decoder import Decoder, Segment
-from kvrelay.prompt.prompter import Prompter
+from kvrelay.prompt.grammar.matcher import Grammars
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
 # What a step did for a sequence: a prefill's count of filled positions, a token, or its end.
 Event = tuple[Sequence, int | Token | KvrelayError]
@@ -46,6 +48,14 @@ class Counters:
     prompt_positions: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+
+
+@dataclass
+class Outputs:
+    """What running a plan gave: logits for each sequence to sample, and its image's fault."""
+
+    logits: list[Row]
+    image_fault: KvrelayError | None = None
 
 
 class Engine:
@@ -61,14 +71,13 @@ class Engine:
         self.decoder = Decoder(config, backend, self.pool)
         self.images = ImagePrefiller(bundle, backend, self.decoder.cross, settings.prefix_cache)
         self.text = TextPrefiller(self.decoder, self.images)
-        self.tokens = TokenGenerator(
-            self.decoder, lambda: self.prompter.grammars, config.text.context
-        )
+        self.tokens = TokenGenerator(self.decoder, lambda: self._grammars, config.text.context)
 
     @cached_property
-    def prompter(self) -> Prompter:
+    def _grammars(self) -> Grammars:
         """Loaded on demand: a tokenizer is tens of megabytes, and only constraints need it."""
-        return Prompter.from_bundle(self.bundle)
+        tokenizer = Tokenizer.load(self.bundle.prompt_folder)
+        return Grammars(tokenizer, self.bundle.config.text.vocab_size)
 
     @classmethod
     def load(
@@ -101,16 +110,9 @@ class Engine:
 
     def step(self) -> list[Event] | None:
         """Do one batch of work, or return None if there is none."""
-        plan = self.scheduler.plan()
-        self.counters.preemptions += len(plan.preempted)
-        events: list[Event] = [
-            (sequence, PreemptedError("the KV pool is full, and an older request needs its blocks"))
-            for sequence in plan.preempted
-        ]
-        events += self._fill(plan)
-        events += self._sample()
-        if plan.encode:
-            events += self._encode(plan.encode)
+        plan = self.scheduler.schedule()
+        outputs = self._run(plan)
+        events = self._commit(plan, outputs)
         return events if events or plan.work or plan.encode else None
 
     @contextmanager
@@ -161,36 +163,47 @@ class Engine:
         sequence.images_ready = True
         self.scheduler.mark_filled(sequence, result.start_pos)
 
-    def _fill(self, plan: Plan) -> list[Event]:
+    def _run(self, plan: Plan) -> Outputs:
+        """All of a step's model work. It writes KV and rows, which do not count as done yet."""
         if plan.work:
             self.text.fill(plan.work)
-        for sequence, count in plan.work:
-            if sequence.sampler is None:
-                self.counters.prompt_positions += count
-            self.scheduler.mark_filled(sequence, sequence.filled + count)
-        return [(s, s.filled) for s, _ in plan.work if s.goal is Goal.PREFILL]
+        outputs = Outputs(self.tokens.logits(plan.sample))
+        if plan.encode:
+            try:
+                self.images.advance(plan.encode)
+            except Exception as error:
+                outputs.image_fault = request_fault(error, "encoding an image")
+        return outputs
 
-    def _sample(self) -> list[Event]:
-        ready = [
-            sequence
-            for sequence in self.scheduler.running
-            if sequence.goal is Goal.GENERATE and sequence.hidden is not None
+    def _commit(self, plan: Plan, outputs: Outputs) -> list[Event]:
+        """Only here do positions count as filled, blocks enter the cache and answers grow."""
+        self.counters.preemptions += len(plan.preempted)
+        events: list[Event] = [
+            (sequence, PreemptedError("the KV pool is full, and an older request needs its blocks"))
+            for sequence in plan.preempted
         ]
-        results = self.tokens.generate(ready) if ready else []
-        for sequence, result in zip(ready, results, strict=True):
-            if isinstance(result, Token):
-                self.counters.generated_tokens += 1
-            else:
-                sequence.goal = Goal.HOLD
-        return list(zip(ready, results, strict=True))
+        for sequence, count in plan.work:
+            self._commit_positions(sequence, count)
+        events += [(s, s.filled) for s, _ in plan.work if s.goal is Goal.PREFILL]
+        for sequence, logits in zip(plan.sample, outputs.logits, strict=True):
+            events.append((sequence, self._commit_token(sequence, logits)))
+        if plan.encode and outputs.image_fault:
+            plan.encode.goal, plan.encode.encoding = Goal.HOLD, None
+            events.append((plan.encode, outputs.image_fault))
+        return events
 
-    def _encode(self, sequence: Sequence) -> list[Event]:
-        try:
-            self.images.advance(sequence)
-        except Exception as error:
-            sequence.goal, sequence.encoding = Goal.HOLD, None
-            return [(sequence, request_fault(error, "encoding an image"))]
-        return []
+    def _commit_positions(self, sequence: Sequence, count: int) -> None:
+        if sequence.sampler is None:
+            self.counters.prompt_positions += count
+        self.scheduler.mark_filled(sequence, sequence.filled + count)
+
+    def _commit_token(self, sequence: Sequence, logits: Row) -> Token | KvrelayError:
+        result = self.tokens.commit(sequence, logits)
+        if isinstance(result, Token):
+            self.counters.generated_tokens += 1
+        else:
+            sequence.goal = Goal.HOLD
+        return result
 
 
 def _pool_blocks(config: ModelConfig, settings: EngineSettings) -> int:

@@ -18,9 +18,13 @@ PATIENCE = 4
 
 @dataclass
 class Plan:
-    """One step: positions to compute for each sequence, and at most one slice of image work."""
+    """One step: positions to compute for each sequence, and at most one slice of image work.
+
+    `sample` are the sequences that will have a last row to choose a token from.
+    """
 
     work: list[tuple[Sequence, int]] = field(default_factory=list)
+    sample: list[Sequence] = field(default_factory=list)
     encode: Sequence | None = None
     preempted: list[Sequence] = field(default_factory=list)
 
@@ -83,7 +87,7 @@ class Scheduler:
         self.remove(old)
         insort(self.running, new, key=_arrival)
 
-    def plan(self) -> Plan:
+    def schedule(self) -> Plan:
         """One position for every sequence that is decoding, and a chunk of prompts beside them."""
         plan = Plan()
         prompts = []
@@ -97,6 +101,13 @@ class Scheduler:
             else:
                 prompts.append(sequence)
         self._plan_prompts(plan, sorted(prompts, key=lambda sequence: sequence.turn))
+        completed = {sequence for sequence, count in plan.work if count == sequence.unfilled}
+        plan.sample = [
+            sequence
+            for sequence in self.running
+            if sequence.goal is Goal.GENERATE
+            and (sequence in completed or sequence.hidden is not None)
+        ]
         return plan
 
     def mark_filled(self, sequence: Sequence, filled: int) -> None:

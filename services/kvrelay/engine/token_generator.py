@@ -27,14 +27,21 @@ class TokenGenerator:
 
     def generate(self, sequences: list[Sequence]) -> list[Token | KvrelayError]:
         """Append one token to each. A row that fails gives its error and spares the others."""
+        return [self.commit(*pair) for pair in zip(sequences, self.logits(sequences), strict=True)]
+
+    def logits(self, sequences: list[Sequence]) -> list[Row]:
+        """Each sequence's row, from one call of the head. No sequence changes."""
+        if not sequences:
+            return []
         hidden = torch.cat([s.hidden for s in sequences if s.hidden is not None])
-        results: list[Token | KvrelayError] = []
-        for sequence, logits in zip(sequences, self._decoder.logits(hidden).numpy(), strict=True):
-            try:
-                results.append(self._next_token(sequence, logits))
-            except Exception as error:
-                results.append(request_fault(error, "sampling"))
-        return results
+        return list(self._decoder.logits(hidden).numpy())
+
+    def commit(self, sequence: Sequence, logits: Row) -> Token | KvrelayError:
+        """Choose a token and append it. Only here do penalties and the grammar move on."""
+        try:
+            return self._next_token(sequence, logits)
+        except Exception as error:
+            return request_fault(error, "sampling")
 
     def _next_token(self, sequence: Sequence, logits: Row) -> Token:
         job = sequence.job
