@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 
 from kvrelay.cli.main import app
 from kvrelay.core import limits
+from kvrelay.core.sampling import BIAS_RANGE, NUMBER_OPTIONS
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -21,7 +22,8 @@ Row = tuple[str, ...]
 INTRODUCTION = """\
 # Reference
 
-Every command, flag, variable and size limit. `make reference` writes this page from the code.
+Every command, flag, variable, sampling option and size limit. `make reference` writes this page
+from the code.
 
 Answers go to standard output, and progress and logs to standard error. The exit status is 0 for
 success, 1 for a failure, which one line explains, and 2 for a command line that cannot be parsed.
@@ -32,6 +34,10 @@ VARIABLES = {
     "KVRELAY_CACHE": "Where exported bundles are kept. Default: `kvrelay` in `$XDG_CACHE_HOME` or "
     "`~/.cache`.",
 }
+
+SAMPLING = """\
+Each has the same name in gRPC's `SamplingParams`, the Python client, an HTTP body and a runner's
+`GenerationConfig`, and as a flag with hyphens."""
 
 LIMITS = {
     "max_request_bytes": "One gRPC message or HTTP body. Base64 makes an image a third larger.",
@@ -75,6 +81,7 @@ def render() -> str:
         if len(names) > 1:
             blocks += [f"### {', '.join(names)}", _flag_table(rows)]
     blocks += ["## Other variables", _table(("Variable", "Meaning"), _quoted(VARIABLES.items()))]
+    blocks += ["## Sampling options", SAMPLING, _sampling_table()]
     sizes = [(name, f"{value:,}", LIMITS[name]) for name, value in limits.by_name().items()]
     blocks += [
         "## Limits",
@@ -100,6 +107,15 @@ def _command(name: str, command: Any, tables: dict[Row, list[Row]]) -> Iterator[
     ]
     if shared:
         yield f"Shared with other commands: {'; '.join(shared)}."
+
+
+def _sampling_table() -> str:
+    rows = [
+        (o.name, "" if o.default is None else f"`{o.default}`", o.allowed.words, o.meaning)
+        for o in NUMBER_OPTIONS
+    ]
+    rows.append(("logit_bias", "", f"each {BIAS_RANGE.words}", "Added to logits, by token id."))
+    return _table(("Option", "Default", "Allowed", "Meaning"), _quoted(rows))
 
 
 def _first_words(rows: list[Row]) -> list[str]:

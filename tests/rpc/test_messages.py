@@ -88,7 +88,9 @@ def test_a_bad_request_is_refused(message, cause):
 def test_a_job_survives_the_wire(constraint, logprobs):
     image = PlacedImage(Image(b"png", Detail.HIGH), (Span(0, 1), Span(2, 1)))
     # 0.1 is not a float32: a bias must not be rounded on its way, or `run` would differ.
-    sampling = Sampling(0.7, 5, 0.9, 0.1, 2**64 - 1, 3, 1.1, -0.3, 0.2, {4: 0.1})
+    cuts = {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1}
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": -0.3, "frequency_penalty": 0.2}
+    sampling = Sampling(**cuts, **penalties, seed=2**64 - 1, choice_index=3, logit_bias={4: 0.1})
     prompt = Prompt((1, 2, 3), (image,), "salt")
     job = Job(prompt, sampling, 9, frozenset({0, 2}), logprobs, constraint, (8,))
     request = worker_messages.decode_request(job, Fingerprint(*"abcde"))

@@ -1,46 +1,111 @@
-"""How tokens are chosen, and the shape that an answer can be held to."""
+"""How tokens are chosen, and the shape that an answer can be held to.
+
+A sampling option is declared here alone. The flags, the HTTP fields, the runners' config and the
+reference are all made from `SamplingOptions`.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """Sampler settings. An instance is always in range; `seed` is None until it is resolved."""
+class Allowed(NamedTuple):
+    """A range, in words and as a test. A test says what is allowed, so that NaN fails it."""
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    choice_index: int = 0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    words: str
+    holds: Callable[[Any], bool]
+
+
+def _between(low: float, high: float) -> Allowed:
+    return Allowed(f"from {low} to {high}", lambda value: low <= value <= high)
+
+
+def _unsigned(bits: int) -> Allowed:
+    return Allowed(f"from 0 to 2^{bits} - 1", lambda value: 0 <= value < 2**bits)
+
+
+def _option(default: Any, meaning: str, allowed: Allowed) -> Any:
+    return field(default=default, metadata={"meaning": meaning, "allowed": allowed})
+
+
+BIAS_RANGE = _between(-100, 100)
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingOptions:
+    """What a user can set, not yet checked."""
+
+    temperature: float = _option(
+        1.0,
+        "Divides the logits. 0 is greedy.",
+        Allowed("finite and at least 0", lambda value: 0 <= value < math.inf),
+    )
+    top_k: int = _option(
+        0, "Keep the k likeliest tokens. 0 keeps all.", Allowed("at least 0", lambda k: k >= 0)
+    )
+    top_p: float = _option(
+        1.0,
+        "Keep the likeliest tokens that add up to this.",
+        Allowed("above 0 and at most 1", lambda value: 0 < value <= 1),
+    )
+    min_p: float = _option(0.0, "Drop tokens below this fraction of the likeliest.", _between(0, 1))
+    seed: int | None = _option(
+        None, "Repeats an answer. Without one, a fresh seed is drawn and reported.", _unsigned(64)
+    )
+    repetition_penalty: float = _option(
+        1.0, "Above 1, discourages tokens of the prompt and the answer.", _between(0.01, 100)
+    )
+    presence_penalty: float = _option(0.0, "Paid once by a token in the answer.", _between(-2, 2))
+    frequency_penalty: float = _option(
+        0.0, "Paid for each use of a token in the answer.", _between(-2, 2)
+    )
+    # No single number, so each API spells it in its own way.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        # Each test says what is allowed, so that NaN fails all of them.
-        self._require("temperature", 0 <= self.temperature < math.inf, "finite and at least 0")
-        self._require("top_k", self.top_k >= 0, "at least 0")
-        self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
-        self._require("min_p", 0 <= self.min_p <= 1, "from 0 to 1")
-        self._require("seed", self.seed is None or 0 <= self.seed < 2**64, "from 0 to 2^64 - 1")
-        self._require("choice_index", 0 <= self.choice_index < 2**32, "from 0 to 2^32 - 1")
-        self._require("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "0.01 to 100")
-        self._require("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2")
-        self._require("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2")
-        self._check_logit_bias()
 
-    def _require(self, name: str, holds: bool, allowed: str) -> None:
-        if not holds:
-            value = shorten(getattr(self, name))
-            raise InvalidRequestError(f"{name} must be {allowed}, not {value}")
+class SamplingOption(NamedTuple):
+    name: str
+    type: Any
+    default: Any
+    meaning: str
+    allowed: Allowed
+
+
+# The options that are one number each.
+NUMBER_OPTIONS = tuple(
+    SamplingOption(each.name, each.type, each.default, **each.metadata)
+    for each in fields(SamplingOptions)
+    if each.metadata
+)
+
+
+def fresh_seed() -> int:
+    return secrets.randbits(53)  # the most that survives every JSON parser
+
+
+def numbers_of(source: object) -> dict[str, Any]:
+    """The values of NUMBER_OPTIONS, from anything that has them as attributes."""
+    return {option.name: getattr(source, option.name) for option in NUMBER_OPTIONS}
+
+
+@dataclass(kw_only=True, slots=True)
+class Sampling(SamplingOptions):
+    """One answer's options, checked when it is made. `seed` is None until it is resolved."""
+
+    choice_index: int = 0
+
+    def __post_init__(self) -> None:
+        for option in NUMBER_OPTIONS:
+            value = getattr(self, option.name)
+            if value is not None or option.default is not None:
+                _require(option.name, value, option.allowed)
+        _require("choice_index", self.choice_index, _unsigned(32))
+        self._check_logit_bias()
 
     def _check_logit_bias(self) -> None:
         if len(self.logit_bias) > limits.MAX_LOGIT_BIASES:
@@ -49,11 +114,12 @@ class Sampling:
                 f"the limit is {limits.MAX_LOGIT_BIASES}"
             )
         for token, bias in self.logit_bias.items():
-            if not -100 <= bias <= 100:
-                raise InvalidRequestError(
-                    f"logit_bias of token {shorten(token)} must be from -100 to 100, "
-                    f"not {shorten(bias)}"
-                )
+            _require(f"logit_bias of token {shorten(token)}", bias, BIAS_RANGE)
+
+
+def _require(name: str, value: object, allowed: Allowed) -> None:
+    if not allowed.holds(value):
+        raise InvalidRequestError(f"{name} must be {allowed.words}, not {shorten(value)}")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Turns a request into a job: checked, templated, tokenized, and with every default resolved."""
 
-import secrets
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Job, PlacedImage, Prompt
 from kvrelay.core.request import Chat, Image, Request
+from kvrelay.core.sampling import fresh_seed
 from kvrelay.prompt import checks
 from kvrelay.prompt.builder import PromptBuilder
 from kvrelay.prompt.chat.template import ChatTemplate
@@ -17,7 +17,6 @@ from kvrelay.prompt.grammar.matcher import Grammars
 from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
-_SEED_BITS = 53  # the most that survives every JSON parser
 _SLICE = 16_384  # characters tokenized at a time, to find out that a text is hopelessly long
 
 
@@ -72,7 +71,7 @@ class Prompter:
             self.grammars.check(request.constraint)
         sampling = request.sampling
         if sampling.seed is None:
-            sampling = replace(sampling, seed=secrets.randbits(_SEED_BITS))
+            sampling = replace(sampling, seed=fresh_seed())
         return Job(
             prompt,
             sampling,

@@ -1,6 +1,6 @@
 """The public API's messages as core types, and back. Bad ones raise InvalidRequestError."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from kvrelay.core import limits
@@ -80,8 +80,11 @@ def sampling_from_proto(params: pb.SamplingParams) -> Sampling:
 
 
 def sampling_to_proto(sampling: Sampling) -> pb.SamplingParams:
+    """Defaults are left out, so an older worker takes every request that uses no newer option."""
     # Any top_k past the vocabulary keeps every token, and HTTP allows larger ones than uint32.
-    return pb.SamplingParams(**vars(replace(sampling, top_k=min(sampling.top_k, 2**32 - 1))))
+    ours, default = replace(sampling, top_k=min(sampling.top_k, 2**32 - 1)), Sampling()
+    values = {each.name: getattr(ours, each.name) for each in fields(Sampling)}
+    return pb.SamplingParams(**{n: v for n, v in values.items() if v != getattr(default, n)})
 
 
 def constraint_from_proto(constraint: pb.Constraint) -> Constraint:

@@ -1,40 +1,32 @@
 """What one call of `generate` is asked to do."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Request
-from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.core.sampling import Constraint, Sampling, SamplingOptions
 
-_SAMPLING = [each.name for each in fields(Sampling) if each.name != "choice_index"]
+_SAMPLING = [each.name for each in fields(SamplingOptions)]
 
 
 @dataclass(kw_only=True, slots=True)
-class GenerationConfig:
+class GenerationConfig(SamplingOptions):
     """`num_bos` and `num_eos` are added around this call's inputs; None is the model's habit.
 
     `echo` sends the inputs' text to the token callback before the answer. A `warming` call makes
-    no callbacks and leaves the position where it was. A `temperature` of 0 is greedy.
+    no callbacks and leaves the position where it was. The sampling options are a cluster's.
     """
 
     echo: bool = True
     max_new_tokens: int | None = None
     seq_len: int | None = None
-    temperature: float = 0.8
+    temperature: float = 0.8  # ExecuTorch's default
     num_bos: int | None = None
     num_eos: int | None = None
     ignore_eos: bool = False
     warming: bool = False
 
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: str | Sequence[str] = ()
     logprobs: int | None = None
     constraint: Constraint | None = None

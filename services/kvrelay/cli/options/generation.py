@@ -1,23 +1,29 @@
 """The flags that describe one answer, shared by `generate`, `run` and `chat`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from kvrelay.cli.options.input_files import read_image, read_prompt, read_schema
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Detail, Image, Message, Request
-from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.core.sampling import NUMBER_OPTIONS, Constraint, Sampling, numbers_of
 
 PromptArgument = Annotated[
     str, Argument(metavar="PROMPT", help="What to ask. A single - reads standard input.")
 ]
 
+_SamplingFlags: Any = make_dataclass(
+    "_SamplingFlags",
+    [(o.name, Annotated[o.type, Option(help=o.meaning)], o.default) for o in NUMBER_OPTIONS],
+    frozen=True,
+)
+
 
 @dataclass(frozen=True)
-class ConversationOptions:
+class ConversationOptions(_SamplingFlags):  # type: ignore[misc]
     """The flags that make sense for every turn of a conversation."""
 
     system: Annotated[str | None, Option(help="A system message.")] = None
@@ -25,31 +31,13 @@ class ConversationOptions:
     max_tokens: Annotated[
         int | None, Option(help="The most tokens to generate. Default: the rest of the context.")
     ] = None
-    temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0
-    seed: Annotated[int | None, Option(help="Repeats an answer. Default: a fresh one.")] = None
-    top_k: Annotated[int, Option(help="Keep the k likeliest tokens. 0 keeps all.")] = 0
-    top_p: Annotated[float, Option(help="Keep the likeliest tokens that add up to this.")] = 1.0
-    min_p: Annotated[float, Option(help="Drop tokens below this fraction of the likeliest.")] = 0.0
-    repetition_penalty: Annotated[float, Option(help="Above 1 discourages repeats.")] = 1.0
-    presence_penalty: Annotated[float, Option(help="Paid once by a token in the answer.")] = 0.0
-    frequency_penalty: Annotated[float, Option(help="Paid for each use of a token.")] = 0.0
     stop: Annotated[
         list[str] | None,
         Option(metavar="TEXT", help="End the answer before this text. Repeatable."),
     ] = None
 
     def sampling(self, logit_bias: dict[int, float] | None = None) -> Sampling:
-        return Sampling(
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            seed=self.seed,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=logit_bias or {},
-        )
+        return Sampling(**numbers_of(self), logit_bias=logit_bias or {})
 
     def opening(self) -> tuple[Message, ...]:
         """The messages that come before the user's first."""

@@ -1,17 +1,16 @@
 """The fields that both completion endpoints take, and the core requests that they stand for."""
 
 import json
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, create_model
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Request
-from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.core.sampling import NUMBER_OPTIONS, Constraint, Sampling, fresh_seed, numbers_of
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields
 from kvrelay.prompt.checks import check_limit
@@ -63,7 +62,11 @@ class ResponseFormat(Fields):
         return Constraint("json_schema", (text,))
 
 
-class Options(Fields):
+_NUMBERS: dict[str, Any] = {each.name: (each.type, each.default) for each in NUMBER_OPTIONS}
+_SamplingFields: Any = create_model("_SamplingFields", __base__=Fields, **_NUMBERS)
+
+
+class Options(_SamplingFields):  # type: ignore[misc]
     """Only types are checked here. Ranges are checked where gRPC requests have theirs checked."""
 
     harmless = frozenset({"model", "user"})
@@ -83,14 +86,6 @@ class Options(Fields):
     stop: StopStrings = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: Annotated[dict[str, Any], BeforeValidator(_count_biases)] = Field(
         default_factory=dict
     )
@@ -133,21 +128,14 @@ class Options(Fields):
         return given.pop() if given else default
 
     def _sampling(self) -> Sampling:
-        # A fresh seed is short enough for JSON readers that keep numbers as doubles.
-        seed = secrets.randbits(53) if self.seed is None else self.seed
-        return Sampling(
-            temperature=self.temperature,
-            # Other servers write "all" as -1.
-            top_k=0 if self.top_k == -1 else self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            # OpenAI's seeds are signed.
-            seed=seed + 2**64 if -(2**63) <= seed < 0 else seed,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=dict(map(_bias, self.logit_bias.items())),
-        )
+        numbers = numbers_of(self)
+        if self.top_k == -1:  # other servers' way to write "all"
+            numbers["top_k"] = 0
+        if self.seed is None:  # drawn here, since all the answers to one request share it
+            numbers["seed"] = fresh_seed()
+        elif -(2**63) <= self.seed < 0:  # OpenAI's seeds are signed
+            numbers["seed"] += 2**64
+        return Sampling(**numbers, logit_bias=dict(map(_bias, self.logit_bias.items())))
 
     def _constraint(self) -> Constraint | None:
         given = [constraint] if (constraint := self.response_format.constraint()) else []
