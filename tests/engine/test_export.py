@@ -2,17 +2,24 @@
 
 import json
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from kvrelay.core.bundle import MANIFEST, BackendName, Bundle
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.job import Job, Prompt
 from kvrelay.engine.engine import Engine
-from kvrelay.export import executorch_writer
 from kvrelay.export.exporter import export_bundle
-from kvrelay.export.options import ExportOptions
+from kvrelay.export.options import DType, ExportOptions
+from kvrelay.export.program_cache import lowered_program
+from kvrelay.export.schemes.floats import FloatScheme
+from kvrelay.export.schemes.int8 import Int8Scheme
+from kvrelay.models.pieces import Affine, Piece
 
 EAGER = ExportOptions(BackendName.EAGER)
 
@@ -77,17 +84,54 @@ def test_a_folder_of_other_files_is_not_replaced(model_of, tmp_path):
     assert (tmp_path / "thesis.txt").read_text() == "mine"
 
 
-def test_a_layer_with_the_wrong_weights_fails_the_export(model_of, tmp_path, monkeypatch):
-    quantize = executorch_writer.quantized_bytes
+def test_a_layer_with_the_wrong_weights_fails_the_export(model_of, tmp_path):
+    class OneWrong(Int8Scheme):
+        def tensors(self, piece):
+            right = super().tensors(piece)
+            return right | ({"up.weight": right["gate.weight"]} if "gate" in piece.linears else {})
 
-    def with_one_wrong(piece):
-        tensors = quantize(piece)
-        return tensors | ({"up.weight": tensors["gate.weight"]} if "gate" in piece.linears else {})
-
-    monkeypatch.setattr(executorch_writer, "quantized_bytes", with_one_wrong)
     with pytest.raises(ModelError, match=r"text\.0\.out differs"):
-        export_bundle(str(model_of("llama")), tmp_path / "out")
+        export_bundle(str(model_of("llama")), tmp_path / "out", scheme=OneWrong())
     assert not (tmp_path / "out").exists()
+
+
+def test_the_scheme_that_the_exporter_is_given_decides_the_bundle(model_of, bundle_of, tmp_path):
+    scheme = FloatScheme(DType.BFLOAT16)
+    bundle = export_bundle(str(model_of("llama")), tmp_path / "out", EAGER, scheme=scheme)
+    assert (
+        load_file(bundle.path / "text.head.safetensors")["project.weight"].dtype == torch.bfloat16
+    )
+    usual = bundle_of("llama", "eager").fingerprint
+    assert bundle.fingerprint == replace(usual, quantization="bfloat16:v1")
+
+
+@pytest.mark.parametrize(
+    ("backend", "scheme"), [("eager", Int8Scheme()), ("executorch", FloatScheme(DType.FLOAT32))]
+)
+def test_a_scheme_that_the_backend_cannot_run_is_refused(model_of, tmp_path, backend, scheme):
+    options = ExportOptions(BackendName(backend))
+    with pytest.raises(ModelError, match=f"{backend} backend cannot run {scheme.name}"):
+        export_bundle(str(model_of("llama")), tmp_path / "out", options, scheme=scheme)
+
+
+def test_a_program_is_lowered_once_for_each_shape_and_scheme(tmp_path, monkeypatch):
+    lowered = []
+
+    def lower(piece, scheme, folder):
+        time.sleep(0.05)  # long enough for the other threads to come asking
+        lowered.append((len(piece.linears["project"].weight), scheme.name))
+
+    def program(rows, name):
+        piece = Piece("projection", {"project": Affine(torch.randn(rows, 8))})
+        return lowered_program(piece, Int8Scheme(name))
+
+    monkeypatch.setenv("KVRELAY_CACHE", str(tmp_path))
+    monkeypatch.setattr("kvrelay.export.lowering.lower", lower)
+    kinds = [(4, "one"), (4, "other"), (6, "one")]
+    with ThreadPoolExecutor(9) as pool:
+        folders = list(pool.map(lambda kind: program(*kind), kinds * 3))
+    assert sorted(lowered) == kinds
+    assert len(set(folders)) == 3
 
 
 @pytest.mark.parametrize(

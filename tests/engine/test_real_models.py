@@ -42,12 +42,6 @@ def test_real_logits_are_bit_identical_in_any_chunks(exported):
 def test_the_default_model_sees_a_cat(exported):
     engine = Engine.load(exported(VISION))
     chat = question("What is in this picture?", png(skimage.data.chelsea(), Detail.AUTO))
-    tokens = engine.generate(
-        Prompter.from_bundle(engine.bundle).resolve(Request(chat, Sampling(temperature=0), 40))
-    )
-    assert (
-        "cat"
-        in Prompter.from_bundle(engine.bundle)
-        .tokenizer.decode([token.id for token in tokens])
-        .lower()
-    )
+    prompter = Prompter.from_bundle(engine.bundle)
+    tokens = engine.generate(prompter.resolve(Request(chat, Sampling(temperature=0), 40)))
+    assert "cat" in prompter.tokenizer.decode([token.id for token in tokens]).lower()

@@ -14,49 +14,38 @@ from torch.export import Dim, ExportedProgram
 from kvrelay.backends.eager import load_piece
 from kvrelay.backends.exported import Programs
 from kvrelay.export.checking import check_piece
-from kvrelay.export.options import DType
+from kvrelay.export.schemes.scheme import Scheme
 from kvrelay.models.pieces import Piece, PieceModule
 
-_TOLERANCES = {DType.FLOAT32: 1e-3, DType.FLOAT16: 0.02, DType.BFLOAT16: 0.05}
 
+class EagerWriter:
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
 
-class _FloatWriter:
-    def __init__(self, dtype: DType) -> None:
-        self.quantization = str(dtype)
-        # Tables are only looked up, so of the two small types they take the more precise.
-        self.table_dtype = torch.float32 if dtype == DType.FLOAT32 else torch.float16
-        self._dtype: torch.dtype = getattr(torch, dtype)
-        self._tolerance = _TOLERANCES[dtype]
-
-    def _tensors(self, piece: Piece) -> dict[str, Tensor]:
-        return {name: t.to(self._dtype).contiguous() for name, t in piece.tensors().items()}
-
-
-class EagerWriter(_FloatWriter):
     def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
         weights = f"{name}.safetensors"
-        save_file(self._tensors(piece), folder / weights)
+        save_file(self._scheme.tensors(piece), folder / weights)
         entry = {"kind": piece.kind, "options": piece.options, "weights": weights}
-        check_piece(name, piece, load_piece(folder, entry), self._tolerance)
+        check_piece(name, piece, load_piece(folder, entry), self._scheme.tolerance)
         return entry
 
 
-class ExportedWriter(_FloatWriter):
+class ExportedWriter:
     """Each shape of piece is exported once, as a program that is given its weights."""
 
-    def __init__(self, dtype: DType) -> None:
-        super().__init__(dtype)
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
         self._programs = Programs()
 
     def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
-        module = Piece.from_tensors(piece.kind, self._tensors(piece), piece.options).module()
+        module = Piece.from_tensors(piece.kind, self._scheme.tensors(piece), piece.options).module()
         tensors = dict(sorted(module.state_dict().items()))
         program, weights = _program_name(piece), f"{name}.safetensors"
         if not (folder / program).exists():
             torch.export.save(_export(module, tensors), folder / program)
         save_file(tensors, folder / weights)
         entry = {"program": program, "weights": weights, "arguments": list(tensors)}
-        check_piece(name, piece, self._programs.piece(folder, entry), self._tolerance)
+        check_piece(name, piece, self._programs.piece(folder, entry), self._scheme.tolerance)
         return entry
 
 

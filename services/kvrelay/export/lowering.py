@@ -11,32 +11,40 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.passes.external_constants_pass import (
     delegate_external_constants_pass_unlifted,
 )
-from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerAxis, quantize_
+from torch.export import Dim, ExportedProgram
 
 from kvrelay.core.errors import ModelError
-from kvrelay.export.tracing import trace
+from kvrelay.export.schemes.scheme import LoweredScheme
 from kvrelay.models.pieces import Affine, Piece
 
 _TAG = "weights"
 
 
-def lower(piece: Piece, folder: Path) -> None:
+def lower(piece: Piece, scheme: LoweredScheme, folder: Path) -> None:
     """Write program.pte, and keys.json with the source of each key that the program looks up.
 
     A source is the name of one of the piece's own tensors, or of a constant's file in `folder`.
     """
     module = _with_random_weights(piece).module()
-    config = Int8DynamicActivationIntxWeightConfig(torch.int8, weight_granularity=PerAxis(0))
-    quantize_(module, config)
-    graph = trace(module, module.input_widths, piece.max_rows).run_decompositions({}).module()
+    placeholders = {
+        tensor.detach().numpy().tobytes(): name for name, tensor in scheme.quantize(module).items()
+    }
+    graph = _trace(module, module.input_widths, piece.max_rows).run_decompositions({}).module()
     delegate_external_constants_pass_unlifted(graph, lambda _: _TAG)
     edge = to_edge_transform_and_lower(
-        trace(graph, module.input_widths, piece.max_rows), partitioner=[XnnpackPartitioner()]
+        _trace(graph, module.input_widths, piece.max_rows), partitioner=[XnnpackPartitioner()]
     )
     program = edge.to_executorch()
     (folder / "program.pte").write_bytes(program.buffer)
-    sources = _find_sources(program._named_data, _placeholders(module, piece), folder)
+    sources = _find_sources(program._named_data, placeholders, folder)
     (folder / "keys.json").write_text(json.dumps(sources))
+
+
+def _trace(module: torch.nn.Module, widths: tuple[int, ...], max_rows: int) -> ExportedProgram:
+    """Capture a graph that takes any number of rows."""
+    rows = Dim("rows", min=1, max=max_rows)
+    example = tuple(torch.ones(3, width) for width in widths)
+    return torch.export.export(module, example, dynamic_shapes=[{0: rows}] * len(widths))
 
 
 def _with_random_weights(piece: Piece) -> Piece:
@@ -51,17 +59,6 @@ def _with_random_weights(piece: Piece) -> Piece:
         for name, (weight, bias) in sorted(piece.linears.items())
     }
     return replace(piece, linears=linears)
-
-
-def _placeholders(module: torch.nn.Module, piece: Piece) -> dict[bytes, str]:
-    tensors = {}
-    for name in piece.linears:
-        linear: Any = module.get_submodule(name)
-        tensors[f"{name}.weight"] = linear.weight.qdata
-        tensors[f"{name}.scale"] = linear.weight.scale
-        if linear.bias is not None:
-            tensors[f"{name}.bias"] = linear.bias
-    return {tensor.detach().numpy().tobytes(): name for name, tensor in tensors.items()}
 
 
 def _find_sources(data: Any, placeholders: dict[bytes, str], folder: Path) -> dict[str, str]:

@@ -1,28 +1,34 @@
-"""How a piece is stored for each backend."""
+"""Which scheme an export takes, and what stores its pieces for the backend."""
 
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
-
 from kvrelay.core.bundle import BackendName
+from kvrelay.core.errors import ModelError
 from kvrelay.export.float_writers import EagerWriter, ExportedWriter
 from kvrelay.export.options import DType, ExportOptions
+from kvrelay.export.schemes.floats import FloatScheme
+from kvrelay.export.schemes.int8 import Int8Scheme
+from kvrelay.export.schemes.scheme import LoweredScheme, Scheme
 from kvrelay.models.pieces import Piece
 
 
 class PieceWriter(Protocol):
-    quantization: str
-    table_dtype: torch.dtype
-
     def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
         """Store the piece under `folder`, and return its entry for the manifest."""
 
 
-def writer_for(options: ExportOptions) -> PieceWriter:
+def scheme_for(options: ExportOptions) -> Scheme:
     if options.backend == BackendName.EXECUTORCH:
+        return Int8Scheme()
+    return FloatScheme(DType(options.dtype or DType.FLOAT32))
+
+
+def writer_for(backend: BackendName, scheme: Scheme) -> PieceWriter:
+    if (backend == BackendName.EXECUTORCH) != isinstance(scheme, LoweredScheme):
+        raise ModelError(f"the {backend} backend cannot run {scheme.name} weights")
+    if isinstance(scheme, LoweredScheme):
         from kvrelay.export.executorch_writer import ExecuTorchWriter
 
-        return ExecuTorchWriter()
-    writer = ExportedWriter if options.backend == BackendName.EXPORTED else EagerWriter
-    return writer(DType(options.dtype or DType.FLOAT32))
+        return ExecuTorchWriter(scheme)
+    return ExportedWriter(scheme) if backend == BackendName.EXPORTED else EagerWriter(scheme)

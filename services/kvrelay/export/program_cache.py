@@ -1,0 +1,37 @@
+"""Lowering takes seconds, so each shape of piece is lowered once for each scheme, and kept."""
+
+import hashlib
+import json
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from kvrelay.export.bundle_cache import RECIPE_VERSION, cache_folder
+from kvrelay.export.schemes.scheme import LoweredScheme
+from kvrelay.export.staging import lock_for
+from kvrelay.models.pieces import Piece
+
+
+def program_folder(piece: Piece, scheme: LoweredScheme) -> Path:
+    """Named after all that the program depends on, which its weights' values are not."""
+    shapes = sorted((name, tuple(tensor.shape)) for name, tensor in piece.tensors().items())
+    identity = [RECIPE_VERSION, version("executorch"), scheme.name]
+    text = json.dumps([*identity, piece.options, piece.max_rows, shapes], sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return cache_folder() / "programs" / f"{piece.kind}-{digest}"
+
+
+def lowered_program(piece: Piece, scheme: LoweredScheme) -> Path:
+    """The folder that `lower` wrote for pieces like this one. Exports wait for each other's."""
+    folder = program_folder(piece, scheme)
+    if folder.exists():
+        return folder
+    from kvrelay.export.lowering import lower
+
+    with lock_for(folder), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        if not folder.exists():
+            draft = Path(scratch) / "draft"
+            draft.mkdir()
+            lower(piece, scheme, draft)
+            draft.rename(folder)
+    return folder

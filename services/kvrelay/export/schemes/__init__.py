@@ -1,0 +1,1 @@
+"""How weights are rounded and stored: one file for each scheme."""
