@@ -3,6 +3,12 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 
+# Each process takes a run of neighbouring tests, which share their models and clusters.
+FAST_TESTS = $(BIN)/pytest -m "not slow and not large" -n 2 --dist worksteal
+# The tests of the core that start no server process.
+QUICK := tests/engine tests/release tests/prompt tests/gateway/test_failover.py \
+	tests/rpc/test_kv_codec.py tests/client/test_reference.py -k "not exported"
+
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,7 +16,8 @@ unexport PYTHONDONTWRITEBYTECODE
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: install demo reference stubs check-stubs lint test test-slow chaos test-network bench
+.PHONY: install demo reference stubs check-stubs lint test-quick test test-slow test-models \
+	chaos test-network bench
 
 install: $(INSTALLED)
 
@@ -42,11 +49,18 @@ lint: check-stubs
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
 
+test-quick: install
+	$(BIN)/ruff check .
+	$(FAST_TESTS) --no-lowering $(QUICK)
+
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(FAST_TESTS)
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-models: install
+	$(BIN)/pytest -m large
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(if $(MODEL),"$(MODEL)")

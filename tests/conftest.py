@@ -10,15 +10,43 @@ from filelock import FileLock
 from kvrelay.core.bundle import BackendName
 from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.export.options import ExportOptions
+from tests.support.lowering import SLOW_TO_LOWER, program_or_skip, programs_name
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-lowering", action="store_true", help="skip a test whose programs are not lowered yet"
+    )
+
+
+def pytest_configure():
+    # Tests run two at a time, and a thread that spins as it waits would hold up the other one.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.name.partition("[")[2].removesuffix("]").split("-")
+        is_stored = item.path.parent.name == "release"  # whose programs are lowered already
+        if "executorch" in parameters and set(parameters) & set(SLOW_TO_LOWER) and not is_stored:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def scratch(tmp_path_factory):
+def scratch(request, tmp_path_factory, worker_id):
     """Keeps tests out of the user's cache. KVRELAY_TEST_CACHE names a folder to reuse instead."""
-    folder = Path(os.environ.get("KVRELAY_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    shared = base if worker_id == "master" else base.parent
+    folder = Path(os.environ.get("KVRELAY_TEST_CACHE") or shared / "cache")
     folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "programs.lock"):
+        if not (folder / "programs").exists():
+            (folder / "programs").symlink_to(request.config.cache.mkdir(programs_name()))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVRELAY_CACHE", str(folder))
+        if request.config.getoption("--no-lowering"):
+            patch.setattr("kvrelay.export.executorch_writer.lowered_program", program_or_skip)
         yield folder
 
 

@@ -70,6 +70,7 @@ def test_every_option_survives_the_death_of_the_decode_worker(fleet):
     assert row.state == "down" and "unreachable" in row.reason
 
 
+@pytest.mark.slow
 def test_a_stream_leaves_a_frozen_decode_worker(fleet):
     expected = fleet.client.generate("Go on", **LONG)
 

@@ -56,6 +56,7 @@ def interrupted(client, number):
     return stream.answer
 
 
+@pytest.mark.slow
 def test_serve_answers_restarts_a_worker_and_stops_cleanly_under_load(bundle, tmp_path):
     env = {"KVRELAY_MAX_RUNNING": "7", "KVRELAY_PREFILL": "1"}
     with serving(bundle, tmp_path, "--drain-seconds", PATIENCE, env=env) as (serve, client):

@@ -143,6 +143,7 @@ def test_a_damaged_bundle_names_the_flags_that_made_it(model_of, tmp_path):
         Bundle.open(bundle.path)
 
 
+@pytest.mark.slow
 def test_export_without_out_fills_the_cache_with_every_flag_applied(meta_vision):
     _, checkpoint, files = meta_vision
     options = ExportOptions(BackendName.EAGER, 128, dtype=DType.BFLOAT16, text_only=True, **files)

@@ -89,6 +89,6 @@ class Bench:
 async def bench(bundle_of):
     """After every test, however its requests ended, nothing may still be held."""
     async with AsyncExitStack() as stack:
-        bench = Bench(bundle_of("llama"), stack)
+        bench = Bench(bundle_of("llama", "eager"), stack)
         yield bench
         await bench.until_idle()

@@ -57,6 +57,7 @@ async def test_a_second_interrupt_cuts_the_drain_short():
         assert await process.wait() == 0
 
 
+@pytest.mark.slow
 async def test_keepalives_tell_a_frozen_peer_from_a_quiet_one():
     # Each case is mostly waiting, so they share the wait.
     await asyncio.gather(frozen_server(), frozen_caller(), quiet_server())

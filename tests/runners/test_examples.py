@@ -22,10 +22,11 @@ FAMILIES = {
 }
 
 
-def test_the_examples_with_bundles(bundle_of, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("backend", ["eager", pytest.param("executorch", marks=pytest.mark.slow)])
+def test_the_examples_with_bundles(bundle_of, backend, tmp_path, monkeypatch, capsys):
     code = "\n".join(block for block in BLOCKS if ".pte" not in block)
     for name, family in FAMILIES.items():
-        code = code.replace(name, str(bundle_of(family).path))
+        code = code.replace(name, str(bundle_of(family, backend).path))
     monkeypatch.chdir(tmp_path)
     Path("cat.jpg").write_bytes(noise_image(1).data)
     exec(code, {})

@@ -61,9 +61,11 @@ def test_llava_puts_one_bos_the_preset_and_the_images_before_the_text(runner_of,
     assert chosen_logprobs(answer) == pytest.approx(expected, abs=0.01)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_llavas_three_calls_add_up_to_generate_and_can_go_back(runner_of, backend, monkeypatch):
-    runner, config = runner_of("llava", backend), greedy(logprobs=0)
+@pytest.mark.parametrize(("family", "backend"), [("llava", backend) for backend in BACKENDS])
+def test_llavas_three_calls_add_up_to_generate_and_can_go_back(
+    runner_of, family, backend, monkeypatch
+):
+    runner, config = runner_of(family, backend), greedy(logprobs=0)
     red = runner.generate([RED, "What?"], config)
     runner.reset()
     blue = runner.generate([BLUE, "What?"], config)
@@ -188,6 +190,7 @@ def test_images_need_a_runner_and_a_model_that_take_them(bundle_of):
         MultimodalRunner(bundle_of("llama", "eager").path).generate([RED])
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_exported_raises_the_cause(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
     with pytest.raises(ModelError, match="mamba"):

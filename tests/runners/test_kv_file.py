@@ -56,6 +56,7 @@ def test_another_runner_continues_with_no_prefill(runner_of, family, backend, pa
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_another_process_continues_an_answer(runner_of, bundle_of, path):
     runner = runner_of("mllama", "executorch")
     runner.generate(inputs_for("mllama"), greedy())
@@ -70,6 +71,7 @@ def test_another_process_continues_an_answer(runner_of, bundle_of, path):
     assert tuple(json.loads(output)) == runner.generate(config=SAMPLED).token_ids
 
 
+@pytest.mark.slow
 def test_a_loaded_conversation_takes_another_image(runner_of, path):
     saver, loader = (
         runner_of("mllama", "executorch"),

@@ -10,6 +10,7 @@ from kvrelay.core.job import Prompt
 from kvrelay.core.request import Detail
 from kvrelay.decode.settings import HandoffSettings
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
+from tests.support.lowering import on_executorch
 from tests.support.tiny_models import VISION_FAMILIES
 from tests.workers.fleet import job_of, picture, text
 
@@ -61,7 +62,7 @@ async def test_lookup_says_what_each_worker_holds(fleet):
             assert reply.cached_positions == held
 
 
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.mark.parametrize("family", on_executorch(VISION_FAMILIES))
 async def test_images_are_told_apart(fleet, family):
     fleet.family = family
     prefill, decode = await fleet.pair()
@@ -80,6 +81,7 @@ async def test_images_are_told_apart(fleet, family):
     assert cached == [0, 0, 64, 0, 0, 0]
 
 
+@pytest.mark.slow
 async def test_a_hit_can_end_inside_an_image(fleet):
     fleet.family = "llava"
     prefill = await fleet.prefill()

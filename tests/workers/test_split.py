@@ -14,6 +14,7 @@ from kvrelay.core.sampling import Constraint, Sampling
 from kvrelay.rpc.kv_codec import KVEncoder
 from kvrelay.rpc.worker_messages import prompt_from_proto
 from kvrelay.v1 import inference_pb2, kv_pb2
+from tests.support.lowering import on_executorch
 from tests.support.tiny_models import CONTEXT, FAMILIES, VISION_FAMILIES
 from tests.workers.fleet import CHUNK, failure_of, job_of, picture, text
 
@@ -81,7 +82,7 @@ async def test_kv_is_sent_while_prefill_goes_on(fleet):
     call.cancel()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", on_executorch(FAMILIES))
 async def test_every_family_gives_the_same_tokens_split_and_colocated(fleet, family):
     fleet.family = family
     prefill, decode = await fleet.pair(prefix_cache=False)
@@ -97,6 +98,7 @@ async def test_every_family_gives_the_same_tokens_split_and_colocated(fleet, fam
     assert (colocated.started.prefill_worker, colocated.started.kv_bytes) == ("decode-1", 0)
 
 
+@pytest.mark.slow
 async def test_cross_attention_needs_its_kv_and_its_mask_row(fleet):
     fleet.family = "mllama"
     prefill, decode = await fleet.pair(prefix_cache=False)

@@ -1,0 +1,36 @@
+"""Keeps the time that tests spend on lowering ExecuTorch programs low."""
+
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+import kvrelay.export
+
+# Lowering one of these families' towers takes half a minute, and no other model shares it.
+SLOW_TO_LOWER = ("llava", "mllama")
+# All that decides a lowered program, beside what the program cache's own key holds.
+LOWERING_SOURCES = ("export/lowering.py", "export/schemes/*.py", "models/pieces.py")
+
+
+def on_executorch(families):
+    """As the parameters of a test that has no `backend`, and so is not marked by its name."""
+    return [pytest.param(f, marks=[pytest.mark.slow] * (f in SLOW_TO_LOWER)) for f in families]
+
+
+def programs_name():
+    """Programs outlive a run, in pytest's cache, until the code that lowers them changes."""
+    root = Path(kvrelay.export.__file__).parents[1]
+    digest = hashlib.sha256(f"{version('torch')} {version('torchao')}".encode())
+    for path in sorted(path for pattern in LOWERING_SOURCES for path in root.glob(pattern)):
+        digest.update(path.read_bytes())
+    return f"programs-{digest.hexdigest()[:12]}"
+
+
+def program_or_skip(piece, scheme):
+    from kvrelay.export.program_cache import program_folder
+
+    if not (folder := program_folder(piece, scheme)).exists():
+        pytest.skip("its programs are not lowered yet: `make test` does that")
+    return folder
