@@ -32,9 +32,7 @@ def _ratios(lines: list[Line]) -> Figure:
         ratios = [ratio for ratio in line.ratios if 0 < ratio < math.inf] or [line.ratio]
         axes.barh(at, line.ratio - 1, 0.6, left=1, color=_BLUE if line.ratio >= 1 else _ORANGE)
         axes.hlines(at, min(ratios), max(ratios), color="black", linewidth=1)
-        if target := line.goal.at_least:
-            axes.plot(target, at, "D", color="white", markeredgecolor="black", markersize=5)
-        right = max(*ratios, target or 1, 1)
+        right = max(*ratios, 1)
         label = f"{number(line.ratio)}x"
         axes.annotate(label, (right, at), (7, 0), textcoords="offset points", va="center")
         reach += [right, min(ratios)]
@@ -46,7 +44,7 @@ def _ratios(lines: list[Line]) -> Figure:
     axes.minorticks_off()
     axes.set_yticks(range(len(lines)), [line.title for line in lines])
     axes.invert_yaxis()
-    axes.set_xlabel("median of paired runs; line: range; diamond: target")
+    axes.set_xlabel("median of paired runs; line: range")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle("kvrelay's gain over llama-server, on the same cores")
     return figure
