@@ -124,7 +124,7 @@ def main() -> None:
         print(f"{name}: mean KL {rows.mean():.2g} over {len(rows)} positions", flush=True)
 
     report("prose", text_kl(engine, reference, prose_tokens(engine)))
-    if Prompter.from_bundle(engine.bundle).accepts_images:
+    if engine.bundle.config.vision:
         answers = [answer_kl(engine, reference, arguments.model, photo) for photo in PHOTOS]
         report("answers about images", torch.cat(answers))
     if arguments.peer:

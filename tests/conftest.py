@@ -41,8 +41,10 @@ def scratch(request, tmp_path_factory, worker_id):
     folder = Path(os.environ.get("KVRELAY_TEST_CACHE") or shared / "cache")
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "programs.lock"):
-        if not (folder / "programs").exists():
-            (folder / "programs").symlink_to(request.config.cache.mkdir(programs_name()))
+        link, programs = folder / "programs", request.config.cache.mkdir(programs_name())
+        if link.resolve() != programs.resolve():
+            link.unlink(missing_ok=True)
+            link.symlink_to(programs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVRELAY_CACHE", str(folder))
         if request.config.getoption("--no-lowering"):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import fields
+from dataclasses import FrozenInstanceError, fields
 from unittest import mock
 
 import pytest
@@ -89,3 +89,11 @@ def test_zero_is_not_taken_for_unset_on_the_wire(option):
     assert (
         pb.SamplingParams.DESCRIPTOR.fields_by_name[option.name].has_presence or not option.default
     )
+
+
+def test_checked_options_cannot_change_and_a_runners_config_can():
+    with pytest.raises(FrozenInstanceError):
+        Sampling().top_p = 9
+    config = GenerationConfig()
+    config.top_p = 0.5
+    assert config.request((), 1).sampling.top_p == 0.5

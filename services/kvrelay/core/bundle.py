@@ -75,7 +75,9 @@ class Bundle:
                 {name: FileRecord(**record) for name, record in manifest["files"].items()},
                 manifest.get("export_flags", []),
             )
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except BundleError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, ModelError) as error:
             cause = " ".join(str(error).split())[:300]
             raise BundleError(
                 f"the bundle {path} has no readable {MANIFEST} ({cause}); "

@@ -68,11 +68,6 @@ class VisionConfig:
     positions_per_tile: int
     options: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def max_tiles(self) -> int | None:
-        """The tile slots that every image takes, in a tower that pads them to one count."""
-        return self.options.get("max_tiles")
-
 
 @dataclass(frozen=True)
 class ModelConfig:

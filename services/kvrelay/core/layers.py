@@ -22,7 +22,7 @@ class Heads:
     def __post_init__(self) -> None:
         if self.size % 8:
             raise ModelError(f"head_dim={self.size} is not supported; it must be a multiple of 8")
-        if self.queries % self.kv:
+        if self.kv < 1 or self.queries % self.kv:
             raise ModelError(
                 f"{self.queries} attention heads cannot share {self.kv} key-value heads"
             )

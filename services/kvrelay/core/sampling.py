@@ -7,7 +7,7 @@ reference are all made from `SamplingOptions`.
 import math
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from kvrelay.core import limits
@@ -68,7 +68,7 @@ class SamplingOptions:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
-class SamplingOption(NamedTuple):
+class NumberOption(NamedTuple):
     name: str
     type: Any
     default: Any
@@ -78,7 +78,7 @@ class SamplingOption(NamedTuple):
 
 # The options that are one number each.
 NUMBER_OPTIONS = tuple(
-    SamplingOption(each.name, each.type, each.default, **each.metadata)
+    NumberOption(each.name, each.type, each.default, **each.metadata)
     for each in fields(SamplingOptions)
     if each.metadata
 )
@@ -95,7 +95,7 @@ def numbers_of(source: object) -> dict[str, Any]:
 
 @dataclass(kw_only=True, slots=True)
 class Sampling(SamplingOptions):
-    """One answer's options, checked when it is made. `seed` is None until it is resolved."""
+    """One answer's options. An instance is always in range; `seed` is None until it is resolved."""
 
     choice_index: int = 0
 
@@ -106,6 +106,12 @@ class Sampling(SamplingOptions):
                 _require(option.name, value, option.allowed)
         _require("choice_index", self.choice_index, _unsigned(32))
         self._check_logit_bias()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Not `frozen`, which the runners' config would inherit through the same base.
+        if hasattr(self, name):
+            raise FrozenInstanceError(f"cannot assign to field {name!r}")
+        object.__setattr__(self, name, value)
 
     def _check_logit_bias(self) -> None:
         if len(self.logit_bias) > limits.MAX_LOGIT_BIASES:

@@ -26,6 +26,10 @@ _LAYER_KINDS: dict[str, Any] = {
 }
 # Format 1's fields are spelled out, since one more would change every released fingerprint.
 _SHARED = ("hidden_size", "vocab_size", "context", "norm_eps")
+_UNIFORM = (
+    *("layers", "heads", "kv_heads", "head_dim", "mlp_size"),
+    *("rope_theta", "rope_scaling", "cross_layers"),
+)
 _SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_context")
 _VISION = (
     *("hidden_size", "layers", "heads", "tile_size", "patch_size"),
@@ -73,6 +77,8 @@ def _write_uniform(config: ModelConfig) -> Json | None:
 
 def _read_uniform(fields: Json) -> ModelConfig:
     text, vision = fields["text"], fields["vision"]
+    if unknown := text.keys() - {*_SHARED, *_UNIFORM}:
+        raise ValueError(f"format 1 has no field {min(unknown)!r}")
     heads = Heads(text["heads"], text["kv_heads"], text["head_dim"])
     scaling = RopeScaling(**text["rope_scaling"]) if text["rope_scaling"] else None
     own = AttentionLayer(heads, text["mlp_size"], Rotary(text["rope_theta"], scaling))

@@ -119,7 +119,7 @@ def _write_prompt_assets(
 def _require_same_tiles(images: ImageSettings, vision: VisionConfig) -> None:
     for name, theirs, ours in (
         ("tile size", images.tile_size, vision.tile_size),
-        ("max_image_tiles", images.max_tiles, vision.max_tiles or images.max_tiles),
+        ("max_image_tiles", images.max_tiles, vision.options.get("max_tiles", images.max_tiles)),
     ):
         if theirs != ours:
             raise ModelError(f"the image processor's {name} is {theirs}, but the model's is {ours}")

@@ -29,7 +29,7 @@ class CrossView:
 def tile_slots(config: ModelConfig, images: int) -> int:
     if config.vision is None or not config.text.cross_layers:
         return 0
-    return images * (config.vision.max_tiles or 1)
+    return images * int(config.vision.options["max_tiles"])
 
 
 def cross_blocks(config: ModelConfig, images: int) -> int:

@@ -56,7 +56,7 @@ def _qkv(source: AttentionInput) -> Affine:
 
 def _block_linears(weights: DecoderWeights, index: int) -> dict[str, Affine]:
     mlp = weights.mlp(index)
-    gate = reading(Affine(mlp.gate), mlp.norm)
+    gate = reading(mlp.gate, mlp.norm)
     up, down = balanced_mlp(gate.weight, reading(Affine(mlp.up), mlp.norm).weight, mlp.down)
     return {
         "gate": gate,
@@ -67,5 +67,5 @@ def _block_linears(weights: DecoderWeights, index: int) -> dict[str, Affine]:
 
 
 def _head(weights: DecoderWeights) -> Affine:
-    output = weights.output()
-    return reading(output.linear, output.norm)
+    source = weights.unembedding()
+    return reading(source.linear, source.norm)

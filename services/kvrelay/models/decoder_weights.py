@@ -31,14 +31,14 @@ class Mlp:
     """A norm and a SwiGLU, whose output is multiplied by `gain`."""
 
     norm: Affine
-    gate: Tensor
+    gate: Affine
     up: Tensor
     down: Tensor
     gain: float = 1.0
 
 
 @dataclass(frozen=True)
-class Output:
+class Unembedding:
     """The last norm, and the linear layer that gives the logits."""
 
     norm: Affine
@@ -56,4 +56,4 @@ class DecoderWeights(Protocol):
 
     def mlp(self, index: int) -> Mlp: ...
 
-    def output(self) -> Output: ...
+    def unembedding(self) -> Unembedding: ...

@@ -47,9 +47,12 @@ class ChatSettings:
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """`edge` is the longest side before tiling (SmolVLM) or the shortest before a crop (LLaVA)."""
+    """`edge` is the longest side before tiling (SmolVLM) or the shortest before a crop (LLaVA).
 
-    family: Literal["smolvlm", "llava", "mllama"]
+    `family` names one of the TILINGS, after the first family to use it. Others may share it.
+    """
+
+    family: str
     token: str
     tile_size: int
     positions_per_tile: int

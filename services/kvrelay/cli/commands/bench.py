@@ -154,15 +154,15 @@ def command(
 
     latency = Limits(load.first_token_limit, load.gap_limit)
     plan = workload.build(load.requests)
-    test = Measurement(plan, latency, load.requests, load.seed, connection.timeout)
+    measurement = Measurement(plan, latency, load.requests, load.seed, connection.timeout)
 
     async def run() -> tuple[dict[str, Any], str, bool]:
         async with _open_target(url, model, connection) as target:
-            await test.warm_up(target)
-            return await (_search if load.goodput else _measure)(test, target, load)
+            await measurement.warm_up(target)
+            return await (_search if load.goodput else _measure)(measurement, target, load)
 
     figures, table, succeeded = asyncio.run(run())
-    print(json.dumps({**asdict(test), **figures}) if as_json else table)
+    print(json.dumps({**asdict(measurement), **figures}) if as_json else table)
     if not succeeded:
         raise Exit(1)
 
@@ -185,21 +185,21 @@ async def _open_target(
 
 
 async def _measure(
-    test: "Measurement", target: "Target", load: LoadOptions
+    measurement: "Measurement", target: "Target", load: LoadOptions
 ) -> tuple[dict[str, Any], str, bool]:
     from kvrelay.bench.tables import summary_table
 
     if load.rate:
         pace = {"rate": load.rate}
-        summary = await test.at_rate(target, load.rate)
+        summary = await measurement.at_rate(target, load.rate)
     else:
         pace = {"concurrency": (concurrency := load.concurrency or _DEFAULT_CONCURRENCY)}
-        summary = await test.at_concurrency(target, concurrency)
-    return pace | asdict(summary), summary_table(summary, test.limits), not summary.failed
+        summary = await measurement.at_concurrency(target, concurrency)
+    return pace | asdict(summary), summary_table(summary, measurement.limits), not summary.failed
 
 
 async def _search(
-    test: "Measurement", target: "Target", load: LoadOptions
+    measurement: "Measurement", target: "Target", load: LoadOptions
 ) -> tuple[dict[str, Any], str, bool]:
     """A search overloads the server on purpose, so refusals are listed but are no failure."""
     from kvrelay.bench.tables import TRIAL_HEADINGS, goodput_line, trial_row
@@ -207,7 +207,7 @@ async def _search(
     def progress(trial: "Trial") -> None:
         print(f"{trial.rate:.3g} requests/s: {'pass' if trial.passed else 'miss'}", file=sys.stderr)
 
-    result = await test.goodput(target, load.rate or 1.0, load.trials, progress)
+    result = await measurement.goodput(target, load.rate or 1.0, load.trials, progress)
     rows = map(trial_row, result.trials)
-    table = "\n".join([TRIAL_HEADINGS, *rows, "", goodput_line(result, test.limits)])
+    table = "\n".join([TRIAL_HEADINGS, *rows, "", goodput_line(result, measurement.limits)])
     return result.to_json(), table, result.goodput is not None

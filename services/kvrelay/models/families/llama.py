@@ -9,7 +9,7 @@ from kvrelay.core.config import TextConfig
 from kvrelay.core.config_files import require_supported
 from kvrelay.core.layers import AttentionLayer, Heads, RopeScaling, Rotary, layer_count
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.decoder_weights import AttentionInput, Mlp, Output
+from kvrelay.models.decoder_weights import AttentionInput, Mlp, Unembedding
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Affine
 
@@ -91,17 +91,17 @@ class LlamaWeights:
         inner, width = self.config.layers[index].mlp_size, self.config.hidden_size
         return Mlp(
             self.checkpoint.affine(f"{name}.post_attention_layernorm"),
-            read(f"{name}.mlp.gate_proj.weight", inner, width),
+            self.checkpoint.affine(f"{name}.mlp.gate_proj", inner, width),
             read(f"{name}.mlp.up_proj.weight", inner, width),
             read(f"{name}.mlp.down_proj.weight", width, inner),
         )
 
-    def output(self) -> Output:
+    def unembedding(self) -> Unembedding:
         """A checkpoint with no head has it tied to the embeddings."""
         heads = (name for name in self.checkpoint.names() if name.endswith("lm_head.weight"))
         name = next(heads, f"{self._prefix}embed_tokens").removesuffix(".weight")
         linear = self.checkpoint.affine(name, self.config.vocab_size, self.config.hidden_size)
-        return Output(self.checkpoint.affine(f"{self._prefix}norm"), linear)
+        return Unembedding(self.checkpoint.affine(f"{self._prefix}norm"), linear)
 
 
 FAMILY = Family("llama", ("llama",), read_text, LlamaWeights)
