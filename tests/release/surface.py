@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import re
 import typing
 from enum import Enum, EnumType
@@ -22,7 +23,9 @@ from kvrelay.gateway.http.openai.chat import ChatBody
 from kvrelay.gateway.http.openai.completions import CompletionBody
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
+from kvrelay.rpc import errors as rpc_errors
 from kvrelay.rpc.calls import Calls
+from kvrelay.rpc.logs import REQUEST_ID_KEY
 from kvrelay.worker.metrics import WorkerMetrics
 
 # Public beside the three packages: what the docs, the examples and the script import.
@@ -44,6 +47,7 @@ def describe():
         "variables": {name: {} for name in _variables()},
         "http": dict(_http()),
         "metrics": dict(_metrics()),
+        "statuses": dict(_statuses()),
         "limits": {name: {"max": value} for name, value in limits.by_name().items()},
     }
 
@@ -77,6 +81,10 @@ def _more(old, new):
     return set(old or ()) <= set(new or ())
 
 
+def _more_or_any(old, new):
+    return new is None or (old is not None and _more(old, new))
+
+
 def _was_absent(old, new):
     return old is None
 
@@ -84,16 +92,19 @@ def _was_absent(old, new):
 # The changes to a fact that harm nobody. Any other change is a break.
 _WIDENED = {
     "bases": _more,
-    "choices": lambda old, new: new is None or (old is not None and _more(old, new)),
-    "default": _was_absent,
+    "choices": _more_or_any,
+    "default": _was_absent,  # only what was required, or merely accepted, has none
     "labels": _more,
     "max": lambda old, new: new is None or (old is not None and new > old),
     "min": lambda old, new: new is None or (old is not None and new < old),
+    "off": _more_or_any,
     "position": _was_absent,
+    "position_only": lambda old, new: not new,
     "repeats": _was_absent,
     "required": lambda old, new: not new,
     "spellings": _more,
     "to_implement": lambda old, new: _more(new, old),
+    "trailers": _more,
     "types": _more,
     "variable": _was_absent,
 }
@@ -134,9 +145,14 @@ def _class(name, cls):
         yield from _arguments(name, cls)
     for member in members:
         value = getattr(cls, member, None)
-        facts = _facts(value=value.value if isinstance(value, Enum) else None)
-        yield f"{name}.{member}", facts | _facts(awaited=inspect.iscoroutinefunction(value) or None)
-        if (inspect.isfunction(value) or inspect.ismethod(value)) and not member.startswith("_"):
+        called = inspect.isfunction(value) or inspect.ismethod(value)
+        facts = _facts(
+            value=value.value if isinstance(value, Enum) else None,
+            called=called or None,
+            awaited=inspect.iscoroutinefunction(value) or None,
+        )
+        yield f"{name}.{member}", facts
+        if called and not member.startswith("_"):
             yield from _arguments(f"{name}.{member}", value)
 
 
@@ -156,6 +172,7 @@ def _arguments(name, function):
         required = not stars and parameter.default is parameter.empty
         facts = _facts(
             position=None if stars or parameter.kind is parameter.KEYWORD_ONLY else index,
+            position_only=parameter.kind is parameter.POSITIONAL_ONLY or None,
             required=required or None,
             default=None if stars or required else repr(_default(function, parameter)),
         )
@@ -175,13 +192,12 @@ def _commands(command, name):
     for parameter in command.params:
         is_argument = parameter in arguments
         key = f"argument-{arguments.index(parameter)}" if is_argument else parameter.opts[0]
-        default = parameter.default
         facts = _facts(
             spellings=None if is_argument else parameter.opts[1:] + parameter.secondary_opts,
             switch=getattr(parameter, "is_flag", False) or None,
             repeats=parameter.multiple or None,
             required=parameter.required or None,
-            default=default.value if isinstance(default, Enum) else default,
+            default=None if parameter.required else _plain(parameter.default),
             variable=parameter.envvar,
             min=getattr(parameter, "min", None),
             max=getattr(parameter, "max", None),
@@ -190,6 +206,11 @@ def _commands(command, name):
         yield f"{name} {key}", facts
     for each, subcommand in getattr(command, "commands", {}).items():
         yield from _commands(subcommand, f"{name} {each}")
+
+
+def _plain(default):
+    """A default as text, so that None can be told from there being none. An object has its own."""
+    return "{}" if isinstance(default, BaseModel) else json.dumps(default)
 
 
 def _variables():
@@ -209,14 +230,17 @@ def _http():
 def _body(name, model):
     # Of these it is promised only that they are accepted.
     for accepted in sorted({*model.harmless, *model.switched_off}):
-        yield f"{name} {accepted}", {}
+        off = [json.dumps(value) for value in model.switched_off.get(accepted, ())]
+        yield f"{name} {accepted}", _facts(off=off)
     for key, field in model.model_fields.items():
         alias = field.validation_alias
         spellings = alias.choices if isinstance(alias, AliasChoices) else [alias or key]
         facts = _facts(
             spellings=spellings[1:],
             required=field.is_required() or None,
-            default=field.default if isinstance(field.default, int | float | str) else None,
+            default=None
+            if field.is_required()
+            else _plain(field.get_default(call_default_factory=True)),
             **_values(field.annotation),
         )
         yield f"{name} {spellings[0]}", facts
@@ -238,6 +262,17 @@ def _parts(annotation):
     yield annotation
     for argument in typing.get_args(annotation):
         yield from _parts(argument)
+
+
+def _statuses():
+    """How each error ends a call. Clients act on the code, and services on the trailers too."""
+    kinds = [kind for kind in vars(rpc_errors).values() if isinstance(kind, type)]
+    for kind in sorted(
+        filter(lambda kind: issubclass(kind, Exception), kinds), key=lambda kind: kind.__name__
+    ):
+        code, _, trailers = rpc_errors.status_of(kind(errors.UnavailableError("the cause")))
+        yield kind.__name__, {"code": code.name, "trailers": list(map("=".join, trailers))}
+    yield REQUEST_ID_KEY, {}
 
 
 def _metrics():

@@ -10,14 +10,16 @@ from safetensors.torch import load_file
 
 from kvrelay.core.bundle import MANIFEST, Bundle
 from kvrelay.export.bundle_cache import cached_bundle_path
-from kvrelay.runner import MultimodalRunner
+from kvrelay.models.pieces import Piece
+from kvrelay.runner import BundleBackend, MultimodalRunner
 from tests.release.cases import CASES, forced_logprobs, results_of
 
 STORED = [case for case in CASES if case.stored]
 # These models' shapes are their own, so each would be lowered for this one test.
 EXPORTS = [pytest.param(c, marks=[pytest.mark.slow] * (c.backend != "eager")) for c in CASES]
-# CPUs round differently, and under int8 a last bit can move an activation by a whole step.
-TOLERANCES = {"eager": 0.005, "exported": 0.005, "executorch": 0.1}
+# CPUs round differently, and under int8 a last bit can move an activation by a whole step:
+# between AVX2 and AVX-512, that changes these log probabilities by up to 0.05.
+TOLERANCES = {"eager": 0.005, "exported": 0.005, "executorch": 0.15}
 
 
 def assert_continues_as_released(runner, release, case):
@@ -103,6 +105,19 @@ def test_an_eager_bundle_lists_its_weights_for_a_backend_of_ones_own(release, tm
         assert ours.keys() == theirs.keys()
         for name, tensor in theirs.items():
             np.testing.assert_allclose(ours[name], tensor, atol=1e-5)
+
+
+def test_a_backend_of_ones_own_runs_a_released_bundle(release):
+    class Own(BundleBackend):
+        def piece(self, name):
+            entry = self.bundle.pieces[name]
+            tensors = load_file(self.bundle.path / entry["weights"])
+            return Piece.from_tensors(entry["kind"], tensors, entry["options"]).module()
+
+    case = CASES[0]
+    runner = MultimodalRunner(release / "bundles" / str(case), backend=Own, threads=1)
+    runner.prefill(case.chat(release))
+    assert_continues_as_released(runner, release, case)
 
 
 def test_no_fixture_names_a_folder_of_the_machine_that_wrote_it(release):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from kvrelay.runner import GenerationConfig
 from tests.release.cases import RELEASES
 from tests.release.surface import breaks, describe
 
@@ -28,6 +29,25 @@ def test_nothing_released_is_removed_or_narrowed(release, current):
     assert breaks(json.loads((release / "surface.json").read_text()), current) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [
+        ("temperature", 0, 1e308),
+        ("top_k", 0, 2**64),
+        ("top_p", 5e-324, 1),
+        ("min_p", 0, 1),
+        ("seed", 0, 2**64 - 1),
+        ("repetition_penalty", 0.01, 100),
+        ("presence_penalty", -2, 2),
+        ("frequency_penalty", -2, 2),
+        ("logit_bias", {0: -100}, {0: 100}),
+    ],
+)
+def test_a_sampling_option_takes_all_that_it_took(name, least, most):
+    for value in least, most:
+        assert getattr(GenerationConfig(**{name: value}).request((), 1).sampling, name) == value
+
+
 def test_the_protos_break_no_released_client(release):
     buf = Path(sys.executable).with_name("buf")
     command = [buf, "breaking", ROOT / "protos", "--against", release / "protos.binpb"]
@@ -46,6 +66,11 @@ def test_the_protos_break_no_released_client(release):
         ("python", f"{RUNNER}.extra text", {"required": True}, False),
         ("python", "kvrelay.runner.BundleBackend", {"to_implement": ["extra", "piece"]}, True),
         ("python", "kvrelay.core.errors.BundleError", {"bases": ["Exception"]}, True),
+        ("python", "kvrelay.runner.Stats.total_ms", {"called": True}, True),
+        ("python", f"{RUNNER}.save_kv path", {"position_only": True}, True),
+        ("commands", "kvrelay run --max-tokens", {"default": "16"}, True),
+        ("http", "POST /v1/completions best_of", {"off": ["2"]}, True),
+        ("statuses", "DrainingError", {"trailers": ["kvrelay-origin=server"]}, True),
         ("commands", "kvrelay serve --decode", None, True),
         ("commands", "kvrelay serve --decode", {"max": 8}, True),
         ("commands", "kvrelay serve --decode", {"max": 1024, "min": 0}, False),
@@ -55,7 +80,12 @@ def test_the_protos_break_no_released_client(release):
         ("variables", "KVRELAY_CACHE", None, True),
         ("http", "GET /health", None, True),
         ("http", "POST /v1/completions regex", {"spellings": []}, True),
-        ("http", "POST /v1/completions best_of", {"default": 1, "types": ["int"]}, False),
+        (
+            "http",
+            "POST /v1/completions best_of",
+            {"off": None, "default": "1", "types": ["int"]},
+            False,
+        ),
         ("metrics", "kvrelay_gateway_workers", {"labels": ["role"]}, True),
         ("limits", "max_images", {"max": 4}, True),
         ("limits", "max_images", {"max": 400}, False),
