@@ -7,10 +7,12 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 
 import grpc
 import pytest
 
+from kvrelay.cli.terminal.ctrl_c import CtrlC
 from kvrelay.core import limits
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -178,3 +180,16 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(scripted):
         os.close(ours)
         os.close(theirs)
     assert turns(scripted.requests[1]) == [["first"], ["\x1b[2Jone"], ["second"]]
+
+
+def test_ctrl_c_is_not_raised_into_the_code_that_it_interrupts():
+    outer, acted = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Event()
+    try:
+        with CtrlC() as ctrl_c:
+            signal.raise_signal(signal.SIGINT)
+            ctrl_c.calls(acted.set)
+            assert acted.wait(30) and ctrl_c.pressed
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, outer)

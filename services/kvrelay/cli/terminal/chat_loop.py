@@ -8,6 +8,7 @@ from pathlib import Path
 from kvrelay.cli.options.client import start_answer
 from kvrelay.cli.options.generation import ConversationOptions
 from kvrelay.cli.options.input_files import read_image, standard_input
+from kvrelay.cli.terminal.ctrl_c import CtrlC
 from kvrelay.cli.terminal.printer import AnswerPrinter, describe
 from kvrelay.client import Client, ClientError, Stats
 from kvrelay.core.errors import InvalidRequestError, KvrelayError, shorten
@@ -105,18 +106,18 @@ class ChatLoop:
 
     def _stream(self, request: Request) -> str:
         """Show the answer, and return as much of it as was shown."""
-        with start_answer(self._client, request) as stream:
-            try:
-                with AnswerPrinter() as printer:
-                    for delta in stream:
-                        printer.text(delta.text)
-            except KeyboardInterrupt:
-                _say("Stopped.")
-            else:
-                self._stats = stream.answer.stats
-                if stream.answer.finish_reason == "length" and self._options.max_tokens is None:
-                    _say("The context is full; /clear starts a new conversation.")
-            return stream.text
+        with CtrlC() as ctrl_c, start_answer(self._client, request) as stream:
+            ctrl_c.calls(stream.cancel)
+            with AnswerPrinter() as printer:
+                for delta in stream:
+                    printer.text(delta.text)
+        if ctrl_c.pressed:
+            _say("Stopped.")
+        else:
+            self._stats = stream.answer.stats
+            if stream.answer.finish_reason == "length" and self._options.max_tokens is None:
+                _say("The context is full; /clear starts a new conversation.")
+        return stream.text
 
 
 def _dropped_path(argument: str) -> Path:
