@@ -6,8 +6,8 @@ PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 # Each process takes a run of neighbouring tests, which share their models and clusters.
 FAST_TESTS = $(BIN)/pytest -m "not slow and not large" -n 2 --dist worksteal
 # The tests of the core that start no server process.
-QUICK := tests/engine tests/release tests/prompt tests/gateway/test_failover.py \
-	tests/rpc/test_kv_codec.py tests/client/test_reference.py -k "not exported"
+QUICK := tests/engine tests/release tests/prompt tests/rpc/test_kv_codec.py \
+	-k "not (exported or test_export or test_grammar or test_limits)"
 
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE

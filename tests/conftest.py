@@ -27,10 +27,16 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        parameters = item.name.partition("[")[2].removesuffix("]").split("-")
+        names = parameters_of(item)
         is_stored = item.path.parent.name == "release"  # whose programs are lowered already
-        if "executorch" in parameters and set(parameters) & set(SLOW_TO_LOWER) and not is_stored:
+        if names & {"executorch", "exported"} and names & set(SLOW_TO_LOWER) and not is_stored:
             item.add_marker(pytest.mark.slow)
+    # The first process starts by lowering programs. The second should not wait for it.
+    items.sort(key=lambda item: "executorch" in parameters_of(item))
+
+
+def parameters_of(item):
+    return set(item.name.partition("[")[2].removesuffix("]").split("-"))
 
 
 @pytest.fixture(scope="session", autouse=True)

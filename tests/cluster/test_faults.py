@@ -80,6 +80,7 @@ def test_a_stream_leaves_a_frozen_decode_worker(fleet):
     assert answer.stats.migrations == 1 and answer.stats.decode_worker != victim.name
 
 
+@pytest.mark.slow
 def test_a_stream_moves_off_a_decode_worker_that_is_told_to_stop(fleet):
     expected = fleet.client.generate("Go on", **LONG)
 
@@ -90,9 +91,8 @@ def test_a_stream_moves_off_a_decode_worker_that_is_told_to_stop(fleet):
     assert victim.wait_exit() == 0
 
 
-@pytest.mark.parametrize(
-    "harm", [Service.kill, pytest.param(Service.freeze, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("harm", [Service.kill, Service.freeze])
 def test_a_prompt_outlives_its_prefill_worker(fleet, harm):
     expected = fleet.client.generate("A prompt for the prefill worker", **SHORT)
 
@@ -105,6 +105,7 @@ def test_a_prompt_outlives_its_prefill_worker(fleet, harm):
     assert stats.migrations == 1 and stats.prefill_worker == stats.decode_worker
 
 
+@pytest.mark.slow
 def test_a_worker_that_returns_is_used_again(fleet):
     wait_until(
         lambda: fleet.client.generate("Hi", **SHORT).stats.prefill_worker == "prefill-0",

@@ -88,6 +88,7 @@ def test_workers_with_other_weights_are_refused_by_name(cluster, bundle_of):
     assert caught.value.__context__.code() == grpc.StatusCode.FAILED_PRECONDITION
 
 
+@pytest.mark.slow
 def test_ten_times_capacity_and_a_client_that_never_reads(cluster):
     flags = "--max-requests", 3, "--unread-seconds", 2
     # A small fixed window, so that the answer cannot hide in the client's buffers.

@@ -8,7 +8,7 @@ import pytest
 
 import kvrelay.export
 
-# Lowering one of these families' towers takes half a minute, and no other model shares it.
+# No other model shares these families' towers, so each is traced and lowered for its own tests.
 SLOW_TO_LOWER = ("llava", "mllama")
 # All that decides a lowered program, beside what the program cache's own key holds.
 LOWERING_SOURCES = ("export/lowering.py", "export/schemes/*.py", "models/pieces.py")

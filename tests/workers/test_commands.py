@@ -38,6 +38,7 @@ async def running(*arguments, **variables):
         await process.wait()
 
 
+@pytest.mark.slow
 async def test_two_processes_answer_log_one_id_and_exit_cleanly(fleet, tmp_path):
     files = tmp_path / "prefill.json", tmp_path / "decode.json"
     common = {"port": 0, "threads": 1, "kv_cache_size": "4MB"}
@@ -89,7 +90,7 @@ def refusal(*arguments):
         (["--allow-prefill", "example"], "--allow-prefill takes networks"),
         (["--mtls-cert", "only.pem"], "needs all of"),
         (["--drain-seconds", "nan"], "not a number of seconds"),
-        (["--kv-cache-size", "1KB"], "context"),
+        pytest.param(["--kv-cache-size", "1KB"], "context", marks=pytest.mark.slow),
     ],
 )
 def test_bad_flags_are_refused(bundle_of, flags, cause):
