@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: install demo reference stubs check-stubs lint test-quick test test-slow test-models \
+.PHONY: install demo reference stubs check-stubs lint test-quick test test-fast test-slow test-models \
 	chaos test-network bench
 
 install: $(INSTALLED)
@@ -51,10 +51,14 @@ lint: check-stubs
 
 test-quick: install
 	$(BIN)/ruff check .
-	$(FAST_TESTS) --no-lowering $(QUICK)
+	$(FAST_TESTS) --lowering never $(QUICK)
 
-test: lint
-	$(FAST_TESTS)
+# Side by side, since the linters use one core.
+test: install
+	$(MAKE) --no-print-directory -j 2 lint test-fast
+
+test-fast: install
+	$(FAST_TESTS) --lowering first
 
 test-slow: install
 	$(BIN)/pytest -m slow

@@ -10,12 +10,15 @@ from filelock import FileLock
 from kvrelay.core.bundle import BackendName
 from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.export.options import ExportOptions
-from tests.support.lowering import SLOW_TO_LOWER, program_or_skip, programs_name
+from tests.support.lowering import SLOW_TO_LOWER, lower_pieces, program_or_skip, programs_name
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--no-lowering", action="store_true", help="skip a test whose programs are not lowered yet"
+        "--lowering",
+        choices=("on-demand", "first", "never"),
+        default="on-demand",
+        help="when tiny models' programs are lowered; with never, a test that needs one is skipped",
     )
 
 
@@ -27,16 +30,10 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        names = parameters_of(item)
+        names = set(item.name.partition("[")[2].removesuffix("]").split("-"))
         is_stored = item.path.parent.name == "release"  # whose programs are lowered already
         if names & {"executorch", "exported"} and names & set(SLOW_TO_LOWER) and not is_stored:
             item.add_marker(pytest.mark.slow)
-    # The first process starts by lowering programs. The second should not wait for it.
-    items.sort(key=lambda item: "executorch" in parameters_of(item))
-
-
-def parameters_of(item):
-    return set(item.name.partition("[")[2].removesuffix("]").split("-"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,7 +50,7 @@ def scratch(request, tmp_path_factory, worker_id):
             link.symlink_to(programs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVRELAY_CACHE", str(folder))
-        if request.config.getoption("--no-lowering"):
+        if request.config.getoption("--lowering") == "never":
             patch.setattr("kvrelay.export.executorch_writer.lowered_program", program_or_skip)
         yield folder
 
@@ -70,6 +67,13 @@ def model_of(scratch):
         return folder
 
     return model_of
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lowered_first(request, worker_id):
+    """Two processes start from opposite ends of the model, so that neither waits for the other."""
+    if request.config.getoption("--lowering") == "first":
+        lower_pieces(request.getfixturevalue("model_of")("smolvlm"), backwards=worker_id == "gw1")
 
 
 @pytest.fixture(scope="session")

@@ -34,3 +34,16 @@ def program_or_skip(piece, scheme):
     if not (folder := program_folder(piece, scheme)).exists():
         pytest.skip("its programs are not lowered yet: `make test` does that")
     return folder
+
+
+def lower_pieces(model, backwards):
+    from kvrelay.export.options import ExportOptions
+    from kvrelay.export.program_cache import lowered_program
+    from kvrelay.export.schemes.int8 import Int8Scheme
+    from kvrelay.export.source import open_source
+    from kvrelay.models.pieces import Piece
+
+    parts = open_source(str(model), ExportOptions()).parts()
+    pieces = [part for _, part in parts if isinstance(part, Piece)]
+    for piece in reversed(pieces) if backwards else pieces:
+        lowered_program(piece, Int8Scheme())
