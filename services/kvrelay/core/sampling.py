@@ -120,12 +120,17 @@ class Sampling(SamplingOptions):
                 f"the limit is {limits.MAX_LOGIT_BIASES}"
             )
         for token, bias in self.logit_bias.items():
-            _require(f"logit_bias of token {shorten(token)}", bias, BIAS_RANGE)
+            if not BIAS_RANGE.holds(bias):
+                raise _out_of_range(f"logit_bias of token {shorten(token)}", bias, BIAS_RANGE)
 
 
 def _require(name: str, value: object, allowed: Allowed) -> None:
     if not allowed.holds(value):
-        raise InvalidRequestError(f"{name} must be {allowed.words}, not {shorten(value)}")
+        raise _out_of_range(name, value, allowed)
+
+
+def _out_of_range(name: str, value: object, allowed: Allowed) -> InvalidRequestError:
+    return InvalidRequestError(f"{name} must be {allowed.words}, not {shorten(value)}")
 
 
 @dataclass(frozen=True)

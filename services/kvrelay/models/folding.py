@@ -54,12 +54,10 @@ def reading(linear: Affine, norm: Affine | None = None) -> Affine:
     return Affine(rotate(weight * norm.weight), bias)
 
 
-def writing(linear: Affine, gain: Tensor | float = 1.0) -> Affine:
+def writing(linear: Affine, gain: float = 1.0) -> Affine:
     """`linear` times `gain`, giving the rotated stream."""
-    weight, bias = linear
-    return Affine(
-        rotate(weight.T * gain).T.contiguous(), None if bias is None else rotate(bias * gain)
-    )
+    weight, bias = linear.times(gain)
+    return Affine(rotate(weight.T).T.contiguous(), None if bias is None else rotate(bias))
 
 
 def stacked(*linears: Affine) -> Affine:

@@ -1,7 +1,6 @@
-"""The engine and the runners built on it. Nothing here knows of gRPC.
+"""The runners: one conversation at a time, in the caller's process.
 
-The names below are imported on first use, so that the command line can read `settings` without
-waiting for torch.
+The names below are imported on first use, so that a bad prompt is refused before torch loads.
 """
 
 from importlib import import_module

@@ -61,13 +61,13 @@ def read_images(config: dict[str, Any], images: dict[str, Any]) -> ImageSettings
     edge = size if isinstance(size, int) else size["shortest_edge"]
     if edge < tile:
         raise ModelError(f"unsupported image setting: size {edge} is below crop_size {tile}")
-    patches = (tile // config["vision_config"].get("patch_size", 14)) ** 2
+    positions = (tile // config["vision_config"].get("patch_size", 14)) ** 2
     keeps_class_token = config.get("vision_feature_select_strategy") == "full"
     return ImageSettings(
         "llava",
         "<image>",
         tile,
-        positions_per_tile=patches + keeps_class_token,
+        positions_per_tile=positions + keeps_class_token,
         edge=edge,
         **colors({"image_mean": _CLIP_MEAN, "image_std": _CLIP_STD} | images, Resampling.BICUBIC),
     )
