@@ -50,10 +50,13 @@ LIMITS = {
     "max_parts": "Text and image parts in a conversation.",
     "max_stop_strings": "Stop strings in a request.",
     "max_stop_characters": "One stop string.",
+    "max_stop_token_ids": "Entries in `stop_token_ids`.",
     "max_logit_biases": "Entries in `logit_bias`.",
     "max_top_logprobs": "Alternatives reported for each token.",
     "max_constraint_characters": "A schema, a regex, or all the choices together.",
     "max_schema_depth": "Nested JSON objects and arrays in a schema.",
+    "max_number_digits": "Digits on each side of the point, in a number that a schema leaves "
+    "unbounded.",
     "max_salt_characters": "`cache_salt`.",
     "max_http_answers": "`n` times the number of prompts in one HTTP request.",
     "max_http_json_values": "Values in an HTTP body, counted as its commas and opening brackets.",
