@@ -41,9 +41,24 @@ Each has the same name in gRPC's `SamplingParams`, the Python client, an HTTP bo
 
 LIMITS = {
     "max_request_bytes": "One gRPC message or HTTP body. Base64 makes an image a third larger.",
+    "max_small_request_bytes": "A request that is let in even when the memory for uploads or "
+    "prompts is full.",
+    "max_upload_seconds": "The arrival of one whole message or body.",
+    "max_parse_seconds": "CPU time to parse one large message or body.",
+    "max_parse_memory_bytes": "Memory to parse it.",
+    "max_idle_seconds": "A connection with no request, or with only part of a header.",
+    "max_idle_http_connections": "HTTP connections that have not sent a whole request. Past this, "
+    "the one that has been silent longest is closed.",
+    "max_grpc_connections": "Connections to a gateway's gRPC port.",
+    "max_grpc_handshake_seconds": "A gRPC connection that has not begun to speak HTTP/2.",
+    "max_overtaken_seconds": "How long younger requests can keep a worker's oldest from its KV "
+    "blocks.",
     "max_image_bytes": "One image file.",
     "max_image_pixels": "One image's width times its height, as its header gives them.",
     "max_image_side": "One image's width or height.",
+    "max_image_header_seconds": "CPU time to read one image's header.",
+    "max_image_seconds": "CPU time to decode and resize one image.",
+    "max_image_memory_bytes": "Memory of the process that does so. A worker decodes two at a time.",
     "max_images": "Images in a prompt.",
     "max_prompt_characters": "All the text of a prompt. Its tokens must also fit the context.",
     "max_messages": "Messages in a conversation.",
@@ -54,6 +69,9 @@ LIMITS = {
     "max_logit_biases": "Entries in `logit_bias`.",
     "max_top_logprobs": "Alternatives reported for each token.",
     "max_constraint_characters": "A schema, a regex, or all the choices together.",
+    "max_grammar_seconds": "CPU time to compile a schema or a regex.",
+    "max_grammar_memory_bytes": "Memory to compile it.",
+    "max_mask_seconds": "CPU time to find the tokens that a constraint allows next.",
     "max_schema_depth": "Nested JSON objects and arrays in a schema.",
     "max_number_digits": "Digits on each side of the point, in a number that a schema leaves "
     "unbounded.",

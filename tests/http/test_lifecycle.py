@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+from prometheus_client import CollectorRegistry
 
 from kvrelay.core import limits
 from kvrelay.core.errors import KvrelayError, OverloadedError, UnavailableError
@@ -15,6 +16,7 @@ from kvrelay.core.job import FinishReason
 from kvrelay.gateway.http.server import serve_http
 from kvrelay.gateway.http.uploads import Uploads
 from kvrelay.gateway.keys import ApiKeys
+from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.output.events import Delta, Summary, Usage
 from kvrelay.rpc.errors import DeadlineError
@@ -26,9 +28,11 @@ class ScriptedGateway:
     """`before` and `after` the texts: None, an error to raise, or "hang"."""
 
     bundle = SimpleNamespace(model="scripted")
+    prompter = SimpleNamespace(accepts_images=False)
     settings = GatewaySettings()
 
     def __init__(self):
+        self.metrics = GatewayMetrics(CollectorRegistry())
         self.before = self.after = None
         self.texts = ["one", " two"]
         self.room = nullcontext()

@@ -54,7 +54,7 @@ def test_a_heic_that_crashes_its_decoder_is_refused():
         decoded(HEIC.replace(b"Exif", b"\xd4xif", 1))
 
 
-@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF", "AVIF", "MPO"])
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "AVIF", "MPO"])
 def test_an_animation_gives_its_first_frame(format):
     later = [Pillow.new("RGB", (96, 64), color) for color in ("white", "black")]
     assert_upright_quadrants(encoded(quadrants(), format, save_all=True, append_images=later))

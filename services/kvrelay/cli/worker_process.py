@@ -70,6 +70,7 @@ def run_worker(
         max_waiting=options.max_waiting,
         chunk_size=options.chunk_size,
         prefix_cache=options.prefix_cache,
+        spare_rows=options.spare_rows,
     )
     engine = Engine.load(bundle, engine_settings)
     # A full collection would otherwise walk all of torch's objects between two tokens.

@@ -11,6 +11,7 @@ from kvrelay.core.handoff import Region
 from kvrelay.core.job import Prompt
 from kvrelay.decode.dialer import Dialer
 from kvrelay.engine.sequence import Sequence
+from kvrelay.rpc.callers import CALLER_KEY
 from kvrelay.rpc.errors import DeadlineError, PrefillFailedError, error_from_rpc, status_of
 from kvrelay.rpc.kv_codec import KVDecoder
 from kvrelay.rpc.logs import request_metadata
@@ -75,7 +76,8 @@ class Handoff:
         )
         async with self._dialer.channel(source) as channel:
             stub = PrefillServiceStub(channel)
-            call = stub.Prefill(request, timeout=timeout, metadata=request_metadata())
+            metadata = (*request_metadata(), (CALLER_KEY, sequence.caller))
+            call = stub.Prefill(request, timeout=timeout, metadata=metadata)
             try:
                 return await self._receive(sequence, prompt, aiter(call))
             finally:

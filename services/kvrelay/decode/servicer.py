@@ -11,6 +11,7 @@ from kvrelay.decode.dialer import Dialer
 from kvrelay.decode.handoff import Filled, Handoff
 from kvrelay.decode.settings import HandoffSettings
 from kvrelay.engine.engine import Engine
+from kvrelay.rpc.callers import caller_of
 from kvrelay.rpc.calls import Context
 from kvrelay.rpc.worker_messages import fingerprint_from_proto, job_from_proto, token_to_proto
 from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
@@ -27,6 +28,7 @@ async def decode_worker(
     engine: Engine, settings: WorkerSettings, handoff: HandoffSettings
 ) -> AsyncIterator[WorkerServer]:
     """Serve until the block is left."""
+    engine.grammars.load()  # now, since loading holds the GIL and would stop every stream
     worker = WorkerServer("decode", engine, settings)
     dialer = Dialer(handoff.allow_prefill, settings.server.tls)
     servicer = DecodeServicer(worker, Handoff(worker, dialer, handoff.local_prefill_tokens))
@@ -50,7 +52,9 @@ class DecodeServicer:
             job = self._checked_job(request)
             prompt = job.prompt.followed_by(job.generated)
             # Reserve first: a prefill that no decoder can hold is wasted work.
-            async with self._engine.reserve(job, age=request.age_seconds) as sequence:
+            async with self._engine.reserve(
+                job, request.age_seconds, caller_of(context)
+            ) as sequence:
                 queued = watch.lap()
                 filled = await self._handoff.fill(
                     sequence, prompt, request.prefill_address, context.time_remaining()

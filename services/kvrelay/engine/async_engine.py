@@ -1,13 +1,16 @@
 """An engine for many asyncio tasks at once."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import DamagedKVError, KvrelayError, OverloadedError, UnavailableError
+from kvrelay.core.fairness import has_room
 from kvrelay.core.handoff import PrefillResult, Region
 from kvrelay.core.job import Job, Token
 from kvrelay.engine.engine import Engine, Event
@@ -51,12 +54,14 @@ class AsyncEngine:
         self._dead = False
 
     async def __aenter__(self) -> Self:
+        self.engine.errands.wake = self._wake
         self._thread.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self._fail_all()
         await asyncio.to_thread(self._thread.stop, timeout=5)
+        self.engine.errands.wake = None
 
     def healthy(self, hang_seconds: float) -> bool:
         """False once the engine has died, and while one step has taken this long."""
@@ -83,17 +88,21 @@ class AsyncEngine:
         return len(self._scheduler.allocator.index.match(block_keys)) * BLOCK_SIZE
 
     @asynccontextmanager
-    async def reserve(self, job: Job, age: float = 0.0) -> AsyncIterator[Sequence]:
+    async def reserve(
+        self, job: Job, age: float = 0.0, caller: str = ""
+    ) -> AsyncIterator[Sequence]:
         """Wait for blocks for the whole prompt. However the block is left, they come back."""
         if self._dead:
             raise _stopped()
         # The scheduler has the last word, but would not give it until the current step ends.
-        if len(self._inboxes) >= self._scheduler.capacity:
+        held = Counter(sequence.caller for sequence in self._inboxes)
+        if not has_room(held, caller, self._scheduler.capacity):
             raise OverloadedError(f"the worker is full: it holds {len(self._inboxes)} requests")
-        sequence = self.engine.sequence(job, age)
+        sequence = self.engine.sequence(job, age, caller)
         self._inboxes[sequence] = asyncio.Queue()
-        self._thread.submit(lambda: self._add(sequence))
         try:
+            await self._prepare(sequence)
+            self._thread.submit(lambda: self._add(sequence))
             await self._next(sequence)
             self._cached_positions += sequence.cached
             yield sequence
@@ -142,11 +151,26 @@ class AsyncEngine:
             token = await self._next(sequence)
             if sequence.paused and self._inboxes[sequence].qsize() < MAX_UNREAD_TOKENS // 2:
                 sequence.paused = False
-                self._thread.submit(lambda: None)  # wakes an idle engine
+                self._wake()
             if isinstance(token, Token):
                 yield token
                 if token.finish_reason:
                     return
+
+    async def _prepare(self, sequence: Sequence) -> None:
+        """Do on other threads what the engine's would do at its first need."""
+        job = sequence.job
+        if images := job.prompt.images:
+            await asyncio.to_thread(lambda: [image.digest for image in images])
+        if job.constraint:
+            grammars, size = self.engine.grammars, sum(map(len, job.constraint.values))
+            work = partial(grammars.compile, job.constraint)
+            sequence.grammar = grammars.compiled(job.constraint) or await asyncio.wrap_future(
+                self.engine.errands.start("grammars", size, work)
+            )
+
+    def _wake(self) -> None:
+        self._thread.submit(lambda: None)
 
     async def _next(self, sequence: Sequence) -> int | Token:
         event = await self._inboxes[sequence].get()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ from kvrelay.core.errors import (
 )
 from kvrelay.core.handoff import PrefillResult
 from kvrelay.core.job import Job, Token
+from kvrelay.engine.errands import Errands
 from kvrelay.engine.huge_pages import collapse_resident_memory
 from kvrelay.engine.image_prefiller import ImagePrefiller
 from kvrelay.engine.job_checks import check_job
@@ -36,11 +38,15 @@ from kvrelay.kv.pool import KVPool, blocks_for
 from kvrelay.models.backend import Backend
 from kvrelay.models.cross_attention import cross_blocks, tile_slots
 from kvrelay.models.decoder import Decoder, Segment
-from kvrelay.prompt.grammar.matcher import Grammars
+from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
 # What a step did for a sequence: a prefill's count of filled positions, a token, or its end.
 Event = tuple[Sequence, int | Token | KvrelayError]
+
+# A step waits for its token masks for this share of its own time, and then goes on without them.
+_MASK_GRACE = 0.25
+_LEAST_MASK_GRACE_SECONDS = 0.002
 
 
 @dataclass
@@ -69,12 +75,15 @@ class Engine:
         self.pool = KVPool(config.text, _pool_blocks(config, settings))
         self.scheduler = Scheduler(config, self.pool.blocks, settings)
         self.decoder = Decoder(config, backend, self.pool)
-        self.images = ImagePrefiller(bundle, backend, self.decoder.cross, settings.prefix_cache)
+        self.errands = Errands()
+        self.images = ImagePrefiller(
+            bundle, backend, self.decoder.cross, settings.prefix_cache, self.errands
+        )
         self.text = TextPrefiller(self.decoder, self.images)
-        self.tokens = TokenGenerator(self.decoder, lambda: self._grammars, config.text.context)
+        self.tokens = TokenGenerator(self.decoder, lambda: self.grammars, config.text.context)
 
     @cached_property
-    def _grammars(self) -> Grammars:
+    def grammars(self) -> Grammars:
         """Loaded on demand: a tokenizer is tens of megabytes, and only constraints need it."""
         tokenizer = Tokenizer.load(self.bundle.prompt_folder)
         return Grammars(tokenizer, self.bundle.config.text.vocab_size)
@@ -95,7 +104,7 @@ class Engine:
         collapse_resident_memory()
         return engine
 
-    def sequence(self, job: Job, age: float = 0.0) -> Sequence:
+    def sequence(self, job: Job, age: float = 0.0, caller: str = "") -> Sequence:
         """Check a job and make its sequence. This alone may be called from any thread."""
         config = self.bundle.config
         check_job(job, config, self.decoder.embedding_rows)
@@ -106,13 +115,14 @@ class Engine:
                 f"the request needs {needed} KV blocks and the pool has {self.pool.blocks}; "
                 "send fewer images, lower max_tokens or raise --kv-cache-size"
             )
-        return Sequence(job, time.monotonic() - age, cross)
+        return Sequence(job, time.monotonic() - age, cross, caller)
 
     def step(self) -> list[Event] | None:
         """Do one batch of work, or return None if there is none."""
-        plan = self.scheduler.schedule()
+        plan, started = self.scheduler.schedule(), time.perf_counter()
         outputs = self._run(plan)
-        events = self._commit(plan, outputs)
+        grace = max(_MASK_GRACE * (time.perf_counter() - started), _LEAST_MASK_GRACE_SECONDS)
+        events = self._commit(plan, outputs) + self._commit_constrained(grace)
         return events if events or plan.work or plan.encode else None
 
     @contextmanager
@@ -186,7 +196,10 @@ class Engine:
             self._commit_positions(sequence, count)
         events += [(s, s.filled) for s, _ in plan.work if s.goal is Goal.PREFILL]
         for sequence, logits in zip(plan.sample, outputs.logits, strict=True):
-            events.append((sequence, self._commit_token(sequence, logits)))
+            if sequence.job.constraint:
+                self.tokens.start_commit(sequence, logits, self.errands)
+            else:
+                events.append(self._counted(sequence, self.tokens.commit(sequence, logits)))
         if plan.encode and outputs.image_fault:
             plan.encode.goal, plan.encode.encoding = Goal.HOLD, None
             events.append((plan.encode, outputs.image_fault))
@@ -197,13 +210,19 @@ class Engine:
             self.counters.prompt_positions += count
         self.scheduler.mark_filled(sequence, sequence.filled + count)
 
-    def _commit_token(self, sequence: Sequence, logits: Row) -> Token | KvrelayError:
-        result = self.tokens.commit(sequence, logits)
+    def _commit_constrained(self, grace: float) -> list[Event]:
+        """A sequence whose mask is late sits out the steps until it has its token."""
+        errands = {s: s.choosing for s in self.scheduler.running if s.choosing}
+        if quick := [e for s, e in errands.items() if not (s.grammar and s.grammar.slow)]:
+            wait(quick, grace)
+        return [self._counted(s, self.tokens.end_commit(s)) for s, e in errands.items() if e.done()]
+
+    def _counted(self, sequence: Sequence, result: Token | KvrelayError) -> Event:
         if isinstance(result, Token):
             self.counters.generated_tokens += 1
         else:
             sequence.goal = Goal.HOLD
-        return result
+        return sequence, result
 
 
 def _pool_blocks(config: ModelConfig, settings: EngineSettings) -> int:

@@ -1,19 +1,24 @@
 """Turns a sequence's images into what the decoder takes, a slice at a time."""
 
 from collections import OrderedDict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TypeVar
 
 import torch
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import PlacedImage
+from kvrelay.engine.errands import Errands, Kind
 from kvrelay.engine.sequence import Sequence
 from kvrelay.models.backend import Backend
 from kvrelay.models.cross_attention import CrossAttention, mask_at, tile_slots
 from kvrelay.models.families import family_named
 from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.prompt.images.tiles import Tiler
+
+T = TypeVar("T")
 
 FEATURE_CACHE_BYTES = 32 << 20
 
@@ -42,16 +47,27 @@ class FeatureCache:
 
 class ImagePrefiller:
     def __init__(
-        self, bundle: Bundle, backend: Backend, cross: CrossAttention | None, cache: bool
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        cross: CrossAttention | None,
+        cache: bool,
+        errands: Errands | None = None,
     ) -> None:
         self._config = bundle.config
         self._cross = cross
+        self._errands = errands or Errands()
         self._cache = FeatureCache(FEATURE_CACHE_BYTES if cache else 0)
         vision = family_named(bundle.config.family).vision
         self._vision = None
         if vision and bundle.config.vision:
             self._vision = Tiler.load(bundle.prompt_folder), vision.tower(bundle.config, backend)
         self.images_encoded = 0
+
+    def warm(self) -> None:
+        """Start the process that reads image files, so that the first one need not wait."""
+        if self._vision:
+            self._vision[0].warm()
 
     def advance(self, sequence: Sequence) -> None:
         """Do about one layer's work. Call it until the sequence no longer `needs_images`."""
@@ -88,11 +104,7 @@ class ImagePrefiller:
     def _prepare(self, sequence: Sequence) -> Generator[None]:
         prompt = sequence.job.prompt
         for index in sequence.pending_images:
-            key = prompt.cache_salt, prompt.images[index].digest
-            features = self._cache.get(key)
-            if features is None:
-                features = yield from self._encode(prompt.images[index], f"image {index + 1}")
-                self._cache.put(key, features)
+            features = yield from self._features(sequence, index)
             self._require_spans(prompt.images[index], features.tiles, f"image {index + 1}")
             sequence.features[index] = features
         if self._cross:
@@ -102,15 +114,35 @@ class ImagePrefiller:
                 self._cross.store(layer, rows, sequence.cross_blocks)
                 yield
 
-    def _encode(self, placed: PlacedImage, name: str) -> Generator[None, None, ImageFeatures]:
+    def _features(self, sequence: Sequence, index: int) -> Generator[None, None, ImageFeatures]:
+        placed, name = sequence.job.prompt.images[index], f"image {index + 1}"
+        key = sequence.job.prompt.cache_salt, placed.digest
+        if features := self._cache.get(key):
+            return features
         if self._vision is None:
             raise InvalidRequestError(f"{name} was sent to a model that takes text only")
         tiler, tower = self._vision
-        tiles = tiler.tiles(placed.image, name)
+        # A file of 38 bytes can hold 64 megapixels, so only its header tells what it will cost.
+        size, read = len(placed.image.data), partial(tiler.size, placed.image, name)
+        width, height = yield from self._await(sequence, "headers", size, read)
+        size, read_tiles = size + width * height, partial(tiler.tiles, placed.image, name)
+        tiles = yield from self._await(sequence, "pixels", size, read_tiles)
         self._require_spans(placed, len(tiles.pixels), name)
-        features = yield from tower.encode(tiles)
-        self.images_encoded += 1
+        if not (features := self._cache.get(key)):  # another request may have been quicker
+            features = yield from tower.encode(tiles)
+            self.images_encoded += 1
+            self._cache.put(key, features)
         return features
+
+    def _await(
+        self, sequence: Sequence, kind: Kind, size: int, work: Callable[[], T]
+    ) -> Generator[None, None, T]:
+        """The scheduler passes over the sequence until the errand is done."""
+        sequence.reading = errand = self._errands.start(kind, size, work)
+        while not errand.done():
+            yield
+        sequence.reading = None
+        return errand.result()
 
     def _require_spans(self, placed: PlacedImage, tiles: int, name: str) -> None:
         if not self._cross and tiles != len(placed.spans):

@@ -1,18 +1,24 @@
 """Decides who holds KV blocks and what each step computes. It never touches a tensor."""
 
+import time
 from bisect import insort
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvrelay.core import limits
 from kvrelay.core.block_keys import extend_keys
 from kvrelay.core.config import BLOCK_SIZE, ModelConfig
 from kvrelay.core.errors import OverloadedError
+from kvrelay.core.fairness import has_room
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.turns import decoding_turns, prompt_turns
 from kvrelay.kv.allocator import BlockAllocator
 from kvrelay.kv.pool import blocks_for
 
-# Shorter prompts go first, but a prompt is overtaken only until this many times its own work
-# has been done for others.
+# Shorter prompts go first. Once younger ones have done this many times a prompt's own work ahead
+# of it, it gets two parts in three of all further work.
 PATIENCE = 4
 
 
@@ -32,20 +38,31 @@ class Plan:
 class Scheduler:
     """A sequence gets blocks for its whole prompt at once, or waits holding nothing."""
 
-    def __init__(self, config: ModelConfig, blocks: int, settings: EngineSettings) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        blocks: int,
+        settings: EngineSettings,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.allocator = BlockAllocator(blocks)
         self.waiting: list[Sequence] = []  # oldest first, as is `running`
         self.running: list[Sequence] = []
         self.capacity = settings.max_running + settings.max_waiting
         self._config = config
         self._settings = settings
-        self._work_done = 0
+        self._clock = clock
+        self._steps = 0
+        self._worth_trying = False  # whether anything has changed that could admit a sequence
 
     def add(self, sequence: Sequence) -> list[Sequence]:
         """Queue a sequence, and return all that are admitted as a result."""
         insort(self.waiting, sequence, key=_arrival)
+        self._worth_trying = True
         admitted = self.admit()
-        if sequence in self.waiting and len(self.waiting) > self._settings.max_waiting:
+        others = Counter(s.caller for s in self.waiting if s is not sequence)
+        can_wait = has_room(others, sequence.caller, self._settings.max_waiting)
+        if sequence in self.waiting and not can_wait:
             self.waiting.remove(sequence)
             raise OverloadedError(
                 f"the worker is full: {len(self.running)} requests running, "
@@ -54,13 +71,19 @@ class Scheduler:
         return admitted
 
     def admit(self) -> list[Sequence]:
-        """Strictly in order of age, so that a long prompt is not starved of memory."""
+        """Every sequence that fits, oldest first. None goes ahead of one that is overdue."""
         admitted = []
-        while self.waiting and len(self.running) < self._settings.max_running:
-            if not self._reserve(self.waiting[0]):
-                break
-            admitted.append(self.waiting.pop(0))
-            insort(self.running, admitted[-1], key=_arrival)
+        callers = Counter(sequence.caller for sequence in self.running)
+        for sequence in list(self.waiting) if self._worth_trying else ():
+            if has_room(callers, sequence.caller, self._settings.max_running):
+                if self._reserve(sequence):
+                    self.waiting.remove(sequence)
+                    insort(self.running, sequence, key=_arrival)
+                    admitted.append(sequence)
+                    callers[sequence.caller] += 1
+                elif sequence is self._overdue():
+                    break
+        self._worth_trying = False
         return admitted
 
     def remove(self, sequence: Sequence) -> None:
@@ -70,6 +93,8 @@ class Scheduler:
                 queue.remove(sequence)
         self.allocator.release(sequence.cross_blocks + sequence.blocks)
         sequence.blocks, sequence.cross_blocks = [], []
+        sequence.cancel_errands()
+        self._worth_trying = True
 
     def hand_over(self, old: Sequence, new: Sequence, keep: int) -> None:
         """Put `new` in the place of `old`, with the KV of its first `keep` positions.
@@ -88,19 +113,17 @@ class Scheduler:
         insort(self.running, new, key=_arrival)
 
     def schedule(self) -> Plan:
-        """One position for every sequence that is decoding, and a chunk of prompts beside them."""
+        """One position for each decoding sequence whose turn it is, and a chunk of prompts."""
         plan = Plan()
-        prompts = []
-        for sequence in list(self.running):
-            if sequence.goal is Goal.HOLD or sequence.paused or not sequence.unfilled:
-                continue
-            if not self._grow(sequence, plan.preempted):
-                continue
-            if sequence.unfilled == 1 and not sequence.needs_images:
-                plan.work.append((sequence, 1))
-            else:
-                prompts.append(sequence)
-        self._plan_prompts(plan, sorted(prompts, key=lambda sequence: sequence.turn))
+        self._steps += 1
+        self._make_way(plan.preempted)
+        ready = [s for s in list(self.running) if s.runnable and self._grow(s, plan.preempted)]
+        decoding = [s for s in ready if s.unfilled == 1 and not s.needs_images]
+        for sequence in decoding_turns(decoding, self._settings.spare_rows):
+            sequence.last_step = self._steps
+            plan.work.append((sequence, 1))
+        prompts = [s for s in ready if s.unfilled > 1 or s.needs_images]
+        self._plan_prompts(plan, prompt_turns(prompts, self.cost))
         completed = {sequence for sequence, count in plan.work if count == sequence.unfilled}
         plan.sample = [
             sequence
@@ -119,6 +142,7 @@ class Scheduler:
             for index in range(sequence.indexed, full):
                 self.allocator.index.add(keys[index], sequence.blocks[index])
             sequence.indexed = full
+            self._worth_trying = True
 
     def cost(self, sequence: Sequence) -> int:
         """The work left on a prompt, in positions. A vision patch costs about as much as one."""
@@ -136,30 +160,65 @@ class Scheduler:
             if sequence.needs_images:
                 if rank == 0:
                     plan.encode = sequence
-                    self._work_done += chunk
-                return
+                    _charge(sequence, chunk, prompts)
+                    return
+                continue
+            # Part of a longer prompt would only delay the first token of those that end here.
+            if rank and sequence.unfilled > budget:
+                continue
             count = min(sequence.unfilled, budget)
             plan.work.append((sequence, count))
-            self._work_done += count
+            _charge(sequence, count, prompts)
             if not (budget := budget - count):
                 return
 
     def _reserve(self, sequence: Sequence) -> bool:
+        fresh, hits = self._needs(sequence)
+        if not self.allocator.can_allocate(fresh, hits):
+            return False
+        blocks, own = self.allocator.allocate(fresh, hits), blocks_for(sequence.length)
+        sequence.blocks, sequence.cross_blocks = blocks[:own], blocks[own:]
+        sequence.indexed = len(hits)
+        sequence.cached = sequence.filled = len(hits) * BLOCK_SIZE
+        sequence.patience = PATIENCE * self.cost(sequence)
+        return True
+
+    def _needs(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """The count of fresh blocks, and the cached blocks, that a waiting sequence would take."""
         hits: list[int] = []
         if self._settings.prefix_cache:
             # One position is always left to compute, since sampling needs its hidden row.
             usable = (sequence.length - 1) // BLOCK_SIZE
             hits = self.allocator.index.match(self._keys(sequence)[:usable])
-        own = blocks_for(sequence.length)
-        fresh = own - len(hits) + sequence.cross_block_count
-        if not self.allocator.can_allocate(fresh, hits):
-            return False
-        blocks = self.allocator.allocate(fresh, hits)
-        sequence.blocks, sequence.cross_blocks = blocks[:own], blocks[own:]
-        sequence.indexed = len(hits)
-        sequence.cached = sequence.filled = len(hits) * BLOCK_SIZE
-        sequence.turn = self._work_done + PATIENCE * self.cost(sequence)
-        return True
+        return blocks_for(sequence.length) - len(hits) + sequence.cross_block_count, hits
+
+    def _overdue(self) -> Sequence | None:
+        """The oldest waiting sequence, if younger ones alone have long kept it from blocks."""
+        if not self.waiting or not self.running:
+            return None
+        oldest = self.waiting[0]
+        older = [s for s in self.running if s.arrival <= oldest.arrival]
+        callers = Counter(sequence.caller for sequence in self.running)
+        if len(older) == len(self.running) or not has_room(
+            callers, oldest.caller, self._settings.max_running
+        ):
+            return None
+        fresh, hits = self._needs(oldest)
+        taken = set(hits).union(*(s.blocks + s.cross_blocks for s in older))
+        if fresh + len(taken) > self.allocator.total:
+            return None
+        oldest.passed_at = self._clock() if oldest.passed_at is None else oldest.passed_at
+        waited = self._clock() - oldest.passed_at
+        return oldest if waited >= limits.MAX_OVERTAKEN_SECONDS else None
+
+    def _make_way(self, preempted: list[Sequence]) -> None:
+        if oldest := self._overdue():
+            for sequence in self.running[::-1]:
+                if self.allocator.can_allocate(*self._needs(oldest)):
+                    return
+                if sequence.arrival > oldest.arrival and sequence.goal is not Goal.PREFILL:
+                    preempted.append(sequence)
+                    self.remove(sequence)
 
     def _grow(self, sequence: Sequence, preempted: list[Sequence]) -> bool:
         """Make room for every token, at the cost of the youngest sequences, itself included."""
@@ -179,6 +238,14 @@ class Scheduler:
     def _keys(self, sequence: Sequence) -> list[bytes]:
         extend_keys(sequence.block_keys, sequence.token_ids, sequence.job.prompt, self._config)
         return sequence.block_keys
+
+
+def _charge(served: Sequence, work: int, prompts: list[Sequence]) -> None:
+    if served.patience < 0:
+        served.patience += work // 2 + 1
+    for sequence in prompts:
+        if sequence.arrival < served.arrival:
+            sequence.patience -= work
 
 
 def _arrival(sequence: Sequence) -> float:

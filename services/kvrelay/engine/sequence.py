@@ -1,17 +1,19 @@
 """One request's state inside an engine."""
 
 from collections.abc import Generator
+from concurrent.futures import Future
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.core.job import Job
+from kvrelay.core.job import Job, Logprobs
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from kvrelay.engine.sampler import Sampler
     from kvrelay.models.vision.tower import ImageFeatures
+    from kvrelay.prompt.grammar.matcher import Grammar
 
 
 class Goal(Enum):
@@ -29,9 +31,12 @@ class Sequence:
     `arrival` is on the monotonic clock, and earlier for a request that was resubmitted.
     """
 
-    def __init__(self, job: Job, arrival: float = 0.0, cross_block_count: int = 0) -> None:
+    def __init__(
+        self, job: Job, arrival: float = 0.0, cross_block_count: int = 0, caller: str = ""
+    ) -> None:
         self.job = job
         self.arrival = arrival
+        self.caller = caller
         self.token_ids = [*job.prompt.token_ids, *job.generated]
         self.goal = Goal.HOLD
         self.paused = False
@@ -41,16 +46,33 @@ class Sequence:
         self.indexed = 0  # leading blocks that the prefix index has been offered
         self.cached = 0
         self.filled = 0
-        self.turn = 0  # its place in the order of prefills
+        self.passed_at: float | None = None  # since when only younger ones keep it waiting
+        self.patience = 0  # work that younger prompts may still do ahead of it
+        self.last_step = 0  # in which it had a decoding row
         self.hidden: Tensor | None = None
         self.sampler: Sampler | None = None
+        self.grammar: Grammar | None = None
+        self.choosing: Future[tuple[int, Logprobs | None]] | None = None  # its next token
 
         self.features: dict[int, ImageFeatures] = {}  # by the image's index in the prompt
         self.encoding: Generator[None] | None = None
+        self.reading: Future[Any] | None = None  # the image file that `encoding` waits for
         self.images_ready = False
         self.cross_block_count = cross_block_count
         self.cross_blocks: list[int] = []
         self.cross_mask = b""  # of the last filled position
+
+    def cancel_errands(self) -> None:
+        for errand in (self.choosing, self.reading):
+            if errand:
+                errand.cancel()
+        self.choosing = self.reading = None
+
+    @property
+    def runnable(self) -> bool:
+        """Whether it has positions to fill, and nothing to wait for."""
+        resting = self.goal is Goal.HOLD or self.paused or not self.unfilled
+        return not resting and (self.reading is None or self.reading.done())
 
     @property
     def length(self) -> int:

@@ -12,6 +12,7 @@ class EngineSettings:
     """`threads` defaults to every usable CPU. The pool defaults to 1 GiB, or one context if larger.
 
     `chunk_size` is the most prompt positions in one step; 1 is sequential prefill.
+    `spare_rows` are the answers in a step beyond an equal number for each caller.
     """
 
     threads: int | None = None
@@ -20,9 +21,10 @@ class EngineSettings:
     max_waiting: int = 64
     chunk_size: int = 128
     prefix_cache: bool = True
+    spare_rows: int = 8
 
     def __post_init__(self) -> None:
-        least = {"threads": 1, "max_running": 1, "max_waiting": 0, "chunk_size": 1}
+        least = {"threads": 1, "max_running": 1, "max_waiting": 0, "chunk_size": 1, "spare_rows": 0}
         for name, bound in least.items():
             value = getattr(self, name)
             if value is not None and value < bound:

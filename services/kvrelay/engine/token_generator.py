@@ -6,11 +6,15 @@ from typing import Protocol
 import torch
 
 from kvrelay.core.errors import KvrelayError
-from kvrelay.core.job import FinishReason, Token
+from kvrelay.core.job import FinishReason, Logprobs, Token
+from kvrelay.engine.errands import Errands
 from kvrelay.engine.request_faults import request_fault
 from kvrelay.engine.sampler import Row, Sampler, logprobs_of
 from kvrelay.engine.sequence import Goal, Sequence
-from kvrelay.prompt.grammar.matcher import Grammars
+from kvrelay.prompt.grammar.grammars import Grammars
+from kvrelay.prompt.grammar.matcher import Matcher
+
+Choice = tuple[int, Logprobs | None]
 
 
 class Head(Protocol):
@@ -38,26 +42,46 @@ class TokenGenerator:
 
     def commit(self, sequence: Sequence, logits: Row) -> Token | KvrelayError:
         """Choose a token and append it. Only here do penalties and the grammar move on."""
-        try:
-            return self._next_token(sequence, logits)
-        except Exception as error:
-            return request_fault(error, "sampling")
+        return self._append(sequence, lambda: self._choose(sequence, logits))
 
-    def _next_token(self, sequence: Sequence, logits: Row) -> Token:
+    def start_commit(self, sequence: Sequence, logits: Row, errands: Errands) -> None:
+        """`commit` as an errand, for a constraint. Call `end_commit` once `choosing` is done."""
+        slow = sequence.grammar is not None and sequence.grammar.slow
+        spent = sequence.sampler.seconds / (sequence.generated or 1) if sequence.sampler else 0
+        sequence.hidden = None
+        sequence.choosing = errands.start(
+            "slow masks" if slow else "masks", spent, lambda: self._choose(sequence, logits)
+        )
+
+    def end_commit(self, sequence: Sequence) -> Token | KvrelayError:
+        choosing, sequence.choosing = sequence.choosing, None
+        assert choosing is not None
+        return self._append(sequence, choosing.result)
+
+    def _choose(self, sequence: Sequence, logits: Row) -> Choice:
+        """Touches nothing of the sequence but its sampler, so it may run on another thread."""
         job = sequence.job
         if sequence.sampler is None:
-            matcher = self._grammars().matcher(job.constraint) if job.constraint else None
+            matcher = None
+            if job.constraint:
+                matcher = Matcher(sequence.grammar or self._grammars().compile(job.constraint))
             sequence.sampler = Sampler(job, len(logits), matcher)
         token = sequence.sampler.sample(logits)
+        return token, None if job.logprobs is None else logprobs_of(logits, token, job.logprobs)
+
+    def _append(self, sequence: Sequence, choose: Callable[[], Choice]) -> Token | KvrelayError:
+        try:
+            token, logprobs = choose()
+        except Exception as error:
+            return request_fault(error, "sampling")
         sequence.token_ids.append(token)
         sequence.hidden = None
 
-        reason = None
-        if token in job.stop_token_ids or sequence.sampler.finished:
+        job, reason = sequence.job, None
+        if token in job.stop_token_ids or (sequence.sampler and sequence.sampler.finished):
             reason = FinishReason.STOP
         elif sequence.generated >= job.max_tokens or sequence.length >= self._context:
             reason = FinishReason.LENGTH
         if reason:
             sequence.goal = Goal.HOLD
-        logprobs = None if job.logprobs is None else logprobs_of(logits, token, job.logprobs)
         return Token(token, reason, logprobs)

@@ -1,31 +1,69 @@
 """Bounds the requests that the gateway holds, and refuses the rest at once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
-from kvrelay.core.errors import OverloadedError
+from kvrelay.core import limits
+from kvrelay.core.fairness import has_room
+from kvrelay.gateway.refusals import NoMemoryError, SlowUploadError, TooManyRequestsError
+from kvrelay.rpc.callers import current_caller
+
+# An upload that has taken this long keeps its place only while nobody else needs it.
+UPLOAD_GRACE_SECONDS = 10.0
 
 
 class Admission:
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self._max_requests = max_requests
         self._max_bytes = max_bytes
+        self._small_bytes = min(limits.MAX_SMALL_REQUEST_BYTES, max_bytes // max_requests)
         self._bytes = 0
+        self._held: Counter[str] = Counter()
+        self._uploads: dict[asyncio.Timeout, float] = {}  # when each began, oldest first
         self.active = 0
 
     @contextmanager
     def place(self, size: int) -> Iterator[None]:
         """Hold a place for a request of `size` bytes."""
-        if self.active >= self._max_requests:
-            raise OverloadedError(
+        caller = current_caller()
+        if size > self._small_bytes and self._bytes + size > self._max_bytes:
+            raise NoMemoryError("the gateway's memory for prompts is full; try again later")
+        if not has_room(self._held, caller, self._max_requests) and not self._end_a_slow_upload():
+            raise TooManyRequestsError(
                 f"the gateway is at its limit of {self._max_requests} requests; try again later"
             )
-        if self._bytes + size > self._max_bytes:
-            raise OverloadedError("the gateway's memory for prompts is full; try again later")
+        self._held[caller] += 1
         self.active += 1
         self._bytes += size
         try:
             yield
         finally:
+            self._held -= Counter([caller])  # which also forgets a caller that holds nothing
             self.active -= 1
             self._bytes -= size
+
+    @asynccontextmanager
+    async def upload(self) -> AsyncIterator[None]:
+        """Hold a place while a request's bytes arrive, so that an overload reads none of them."""
+        limit, began = asyncio.timeout(limits.MAX_UPLOAD_SECONDS), time.monotonic()
+        try:
+            with self.place(0):
+                async with limit:
+                    self._uploads[limit] = began
+                    yield
+        except TimeoutError:
+            waited = time.monotonic() - began
+            raise SlowUploadError(f"the request had not arrived after {waited:.0f} s") from None
+        finally:
+            self._uploads.pop(limit, None)
+
+    def _end_a_slow_upload(self) -> bool:
+        limit, began = next(iter(self._uploads.items()), (None, 0.0))
+        if limit is None or limit.expired() or time.monotonic() - began < UPLOAD_GRACE_SECONDS:
+            return False
+        del self._uploads[limit]
+        limit.reschedule(0)
+        return True

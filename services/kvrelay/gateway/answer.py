@@ -42,6 +42,10 @@ class AnswerStream:
         self._first_at = self._last_at = 0.0
         self._unread_since: float | None = None
 
+    @property
+    def started(self) -> bool:
+        return bool(self._tokens.starts)
+
     async def start(self) -> None:
         await self._tokens.start()
         self._metrics.prompt_tokens.inc(len(self._job.prompt))

@@ -12,6 +12,7 @@ from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.job import Job, Token
 from kvrelay.gateway.fleet.remote_worker import ROLE_NAMES, RemoteWorker
 from kvrelay.gateway.fleet.routing import Route
+from kvrelay.rpc.callers import CALLER_KEY
 from kvrelay.rpc.errors import DeadlineError, DrainingError, error_from_rpc, prefill_at_fault
 from kvrelay.rpc.logs import REQUEST_ID_KEY
 from kvrelay.rpc.worker_messages import decode_request, token_from_proto
@@ -25,6 +26,7 @@ class Ticket:
     request_id: str
     arrival: float
     deadline: float | None = None
+    caller: str = ""
 
     def time_left(self) -> float | None:
         """Seconds until the deadline, if there is one. Raises DeadlineError once it has passed."""
@@ -57,8 +59,9 @@ class Attempt:
         )
         self._route = route
         self._cut: AttemptError | None = None
+        metadata = (REQUEST_ID_KEY, ticket.request_id), (CALLER_KEY, ticket.caller)
         self._call = route.decode.decoder.Decode(
-            request, timeout=ticket.time_left(), metadata=((REQUEST_ID_KEY, ticket.request_id),)
+            request, timeout=ticket.time_left(), metadata=metadata
         )
         for worker, work in (route.decode, 0), (route.prefill, route.work):
             if worker:

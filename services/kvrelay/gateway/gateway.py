@@ -4,20 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import TypeVar
 
-from kvrelay.core.errors import OverloadedError, UnavailableError
+from kvrelay.core.errors import UnavailableError
+from kvrelay.core.lanes import Lanes
 from kvrelay.core.limits import MAX_REQUEST_BYTES
 from kvrelay.core.request import Chat, Image, Request
+from kvrelay.core.sampling import Constraint
 from kvrelay.gateway.admission import Admission
 from kvrelay.gateway.answer import AnswerStream
 from kvrelay.gateway.attempt import Ticket
 from kvrelay.gateway.failover import Dispatch, Failover
 from kvrelay.output.reader import AnswerReader
 from kvrelay.prompt.prompter import Prompter
+from kvrelay.rpc.callers import current_caller
 from kvrelay.rpc.calls import Calls
 from kvrelay.rpc.errors import DrainingError, status_of
 from kvrelay.rpc.logs import request_id, request_scope
@@ -29,6 +31,7 @@ Input = Chat | str | tuple[int, ...]
 
 # Up to this size, tokenizing costs less than the switch to a thread and back.
 _INLINE_BYTES = 2048
+_INLINE_PARTS = 16
 
 
 class Gateway:
@@ -42,30 +45,20 @@ class Gateway:
         self.settings = dispatch.settings
         self._dispatch = dispatch
         self._calls = calls
-        self._admission = Admission(self.settings.max_requests, self.settings.max_held_bytes)
-        # Not the loop's own pool: large prompts must not hold up DNS, nor take every core.
-        self._prompt_threads = ThreadPoolExecutor(2, "prompt")
-        # Checking a constraint can take seconds, which other requests should not wait for.
-        self._grammar_threads = ThreadPoolExecutor(2, "grammar")
-        self.metrics.active.set_function(lambda: self._admission.active)
+        self.admission = Admission(self.settings.max_requests, self.settings.max_held_bytes)
+        # Apart, since an image's header or a constraint can take seconds, and text should not wait.
+        self._texts = Lanes("prompt")
+        self._images = Lanes("image")
+        self._grammars = Lanes("grammar")
+        self.metrics.active.set_function(lambda: self.admission.active)
 
     @property
     def ready(self) -> bool:
         return not self._calls.draining and bool(self.fleet.decode.ready())
 
-    @contextmanager
-    def receiving(self) -> Iterator[None]:
-        """Hold a place while a request's bytes arrive, so that an overload reads none of them."""
-        try:
-            with self._admission.place(0):
-                yield
-        except OverloadedError:
-            self.metrics.requests.labels("resource_exhausted").inc()
-            raise
-
     async def tokenize(self, input: Input) -> tuple[int, ...]:
-        with self._admission.place(_size(input)):
-            prompt = await _run(self._threads_for(input), partial(self.prompter.prompt, input))
+        with self.admission.place(_size(input)):
+            prompt = await self._run(input, partial(self.prompter.prompt, input))
         return prompt.token_ids
 
     @asynccontextmanager
@@ -80,12 +73,13 @@ class Gateway:
         arrival = time.monotonic()
         with ExitStack() as scope:
             name = request_id() if request_id() != "-" else scope.enter_context(request_scope())
-            ticket = Ticket(name, arrival, None if timeout is None else arrival + timeout)
+            deadline = None if timeout is None else arrival + timeout
+            ticket = Ticket(name, arrival, deadline, current_caller())
             answers = scope.enter_context(self._recorded())
             if self._calls.draining:
                 raise DrainingError("the gateway is shutting down")
             held = scope.enter_context(ExitStack())
-            held.enter_context(self._admission.place(_size(request.input)))
+            held.enter_context(self.admission.place(_size(request.input)))
             answer, tokens = await self._prepare(request, ticket)
             answers.append(answer)
             held.callback(tokens.close)
@@ -94,15 +88,28 @@ class Gateway:
             yield answer
 
     async def _prepare(self, request: Request, ticket: Ticket) -> tuple[AnswerStream, Failover]:
-        threads = self._grammar_threads if request.constraint else self._threads_for(request.input)
-        job = await _run(threads, partial(self.prompter.resolve, request))
+        if request.constraint:
+            await self._check(request.constraint)
+        job = await self._run(request.input, partial(self.prompter.resolve, request))
         self._dispatch.quarantine.check(job)
         tokens = Failover(job, ticket, self._dispatch)
         reader = AnswerReader(self.prompter, request)
         return AnswerStream(job, ticket, tokens, reader, self.metrics), tokens
 
-    def _threads_for(self, input: Input) -> ThreadPoolExecutor | None:
-        return None if _is_light(input) else self._prompt_threads
+    async def _check(self, constraint: Constraint) -> None:
+        """Done first, so that resolving the request finds the verdict in the cache."""
+        grammars = self.prompter.grammars
+        if not grammars.checks_at_once(constraint):
+            size, work = sum(map(len, constraint.values)), partial(grammars.check, constraint)
+            await asyncio.wrap_future(self._grammars.submit(size, work))
+
+    async def _run(self, input: Input, work: Callable[[], T]) -> T:
+        parts, size = _parts(input), _size(input)
+        if any(isinstance(part, Image) for part in parts):
+            return await asyncio.wrap_future(self._images.submit(size, work))
+        if len(parts) <= _INLINE_PARTS and size <= _INLINE_BYTES:
+            return work()
+        return await asyncio.wrap_future(self._texts.submit(size, work))
 
     async def _guard(self, answer: AnswerStream, tokens: Failover, held: ExitStack) -> None:
         """Take back what an answer holds when its reader stalls or a drain runs out of time."""
@@ -117,23 +124,22 @@ class Gateway:
     def _recorded(self) -> Iterator[list[AnswerStream]]:
         """Count and log how a request ends. The caller adds its answer, once there is one."""
         answers: list[AnswerStream] = []
-        outcome = "cancelled"
+        failure = None
         try:
             yield answers
         except Exception as error:
-            outcome = status_of(error).code.name.lower()
+            failure = error
             raise
         finally:
+            outcome = status_of(failure).code.name.lower() if failure else "cancelled"
             if answers:
                 outcome = answers[0].outcome or outcome
                 logger.info("%s: %s", outcome, answers[0].account())
-            self.metrics.requests.labels(outcome).inc()
-
-
-async def _run(threads: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
-    if threads is None:
-        return work()
-    return await asyncio.get_running_loop().run_in_executor(threads, work)
+            if failure and not (answers and answers[0].started):
+                self.metrics.count_failure(failure)
+            else:
+                self.metrics.requests.labels(outcome).inc()
+            del failure  # or it would keep this frame, and so the request, in a cycle
 
 
 def _parts(input: Input) -> list[str | Image | tuple[int, ...]]:
@@ -146,9 +152,3 @@ def _size(input: Input) -> int:
     """Capped, so that a request too large on its own is refused as invalid and not as overload."""
     size = sum(len(part.data if isinstance(part, Image) else part) for part in _parts(input))
     return min(size, MAX_REQUEST_BYTES)
-
-
-def _is_light(input: Input) -> bool:
-    parts = _parts(input)
-    plain = len(parts) <= 16 and not any(isinstance(part, Image) for part in parts)
-    return plain and _size(input) <= _INLINE_BYTES

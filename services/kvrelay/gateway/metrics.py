@@ -2,6 +2,9 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from kvrelay.gateway.refusals import cause_of
+from kvrelay.rpc.errors import status_of
+
 _WAITS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 _GAPS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
@@ -10,6 +13,10 @@ class GatewayMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self.registry = registry
         self.requests = self._counter("requests", "Requests that ended, by outcome.", "outcome")
+        self.refusals = self._counter("refusals", "Requests turned away, by cause.", "cause")
+        self.connections_closed = self._counter(
+            "connections_closed", "Idle HTTP connections closed, by the limit passed.", "limit"
+        )
         self.migrations = self._counter(
             "migrations", "Moves to another worker, by stage and cause.", "stage", "cause"
         )
@@ -22,6 +29,12 @@ class GatewayMetrics:
         self.first_token = self._histogram("first_token", "From arrival to first token.", _WAITS)
         self.token_gap = self._histogram("token_gap", "Between an answer's tokens.", _GAPS)
         self.duration = self._histogram("request", "From arrival to summary.", _WAITS)
+
+    def count_failure(self, error: Exception) -> None:
+        """For a request that ends before it has an answer."""
+        self.requests.labels(status_of(error).code.name.lower()).inc()
+        if cause := cause_of(error):
+            self.refusals.labels(cause).inc()
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"kvrelay_gateway_{name}", text, labels, registry=self.registry)

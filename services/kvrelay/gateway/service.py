@@ -28,6 +28,9 @@ from kvrelay.v1 import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
+# A connection's calls past its requests and these wait in the client, and not ahead of others'.
+_SPARE_STREAMS = 64
+
 
 @dataclass(frozen=True)
 class GatewayPlan:
@@ -59,11 +62,18 @@ async def run_gateway(bundle: Bundle, plan: GatewayPlan) -> None:
 async def open_gateway(
     bundle: Bundle, prompter: Prompter, plan: GatewayPlan
 ) -> AsyncIterator[RunningGateway]:
-    checks = [KeyCheck(plan.keys)] if plan.keys.required else []
-    server = Server("gateway", plan.server, public=True, interceptors=checks)
+    key_check = KeyCheck(plan.keys, lambda error: gateway.metrics.count_failure(error))
+    server = Server(
+        "gateway",
+        plan.server,
+        public=True,
+        interceptors=[key_check] if plan.keys.required else [],
+        max_streams=plan.settings.max_requests + _SPARE_STREAMS,
+    )
+    prompter.warm()
     fleet = _make_fleet(bundle, plan)
     dispatch = Dispatch(bundle, fleet, plan.settings, GatewayMetrics(server.registry), Quarantine())
-    gateway = Gateway(prompter, dispatch, server.calls)
+    gateway: Gateway = Gateway(prompter, dispatch, server.calls)
     servicer = InferenceServicer(gateway, server.calls)
     server.add(InferenceServicer.add_to, servicer, SERVICE.full_name)
     async with AsyncExitStack() as stack:

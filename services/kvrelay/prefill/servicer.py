@@ -10,6 +10,7 @@ from kvrelay.core.handoff import Region
 from kvrelay.core.job import Job, Prompt
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Sequence
+from kvrelay.rpc.callers import caller_of
 from kvrelay.rpc.calls import Context, Send
 from kvrelay.rpc.kv_codec import KVEncoder
 from kvrelay.rpc.strict import refuse_unknown_fields
@@ -48,7 +49,7 @@ class PrefillServicer:
         async with self._worker.server.calls.stream(context) as send:
             watch = Stopwatch()
             prompt = self._checked_prompt(request)
-            async with self._engine.reserve(Job(prompt)) as sequence:
+            async with self._engine.reserve(Job(prompt), caller=caller_of(context)) as sequence:
                 queued = watch.lap()
                 read = partial(self._engine.read_kv, sequence)
                 encoder = KVEncoder(prompt, self._worker.position_bytes, read)

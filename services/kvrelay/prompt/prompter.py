@@ -13,7 +13,7 @@ from kvrelay.prompt import checks
 from kvrelay.prompt.builder import PromptBuilder
 from kvrelay.prompt.chat.template import ChatTemplate
 from kvrelay.prompt.folder import PromptSettings
-from kvrelay.prompt.grammar.matcher import Grammars
+from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
@@ -56,6 +56,11 @@ class Prompter:
     def spaces_answers(self) -> bool:
         """Whether the chat template puts a space before an answer that is sent back as history."""
         return self._template is not None and self._template.spaces_answers
+
+    def warm(self) -> None:
+        """Start the process that reads image headers, so that the first need not wait for it."""
+        if self._tiler:
+            self._tiler.warm()
 
     def resolve(self, request: Request, prompt: Prompt | None = None) -> Job:
         """Raises InvalidRequestError for all that is wrong, short of damage inside an image.

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from kvrelay.core.errors import PreemptedError, UnavailableError
 from kvrelay.rpc.errors import DrainingError, status_of
-from kvrelay.rpc.logs import REQUEST_ID_KEY, request_scope
+from kvrelay.rpc.logs import REQUEST_ID_KEY, request_scope, without_quotes
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Calls:
             except grpc.aio.AbortError:
                 raise
             except Exception as error:
-                await _abort(context, error)
+                await abort(context, error)
 
     @asynccontextmanager
     async def stream(self, context: Context) -> AsyncIterator[Send]:
@@ -115,13 +115,13 @@ class Calls:
         return UnavailableError(f"the {self._role} is down: {self.fault}")
 
 
-async def _abort(context: Context, error: Exception) -> None:
+async def abort(context: Context, error: Exception) -> None:
+    """Log `error`, and end the call with its status."""
     status = status_of(error)
     if status.code is grpc.StatusCode.UNKNOWN:
         log.error("unexpected fault", exc_info=error)
     elif status.code is grpc.StatusCode.INVALID_ARGUMENT:
-        # The message may quote the prompt.
-        log.info("refused as invalid")
+        log.info("refused as invalid: %s", without_quotes(str(error)))
     else:
         log.info("ended with %s: %s", status.code.name, status.message)
     await context.abort(*status)

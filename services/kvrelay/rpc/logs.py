@@ -11,6 +11,8 @@ REQUEST_ID_KEY = "x-request-id"
 
 _request_id: ContextVar[str] = ContextVar("request_id", default="-")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+# From the first quote that opens to the last that closes or was cut short.
+_QUOTED = re.compile(r"""(?:(?<!\w)b?'|")(?:.*(?:['"]|\.\.\.)|.*)""", re.DOTALL)
 
 
 @contextmanager
@@ -34,6 +36,11 @@ def request_id() -> str:
 def request_metadata() -> tuple[tuple[str, str], ...]:
     """The metadata that carries the current request's id to the next service."""
     return ((REQUEST_ID_KEY, request_id()),)
+
+
+def without_quotes(message: str) -> str:
+    """An error's cause, fit for a log. Whatever a user wrote is in quotes in a message."""
+    return " ".join(_QUOTED.sub("[...]", message, count=1).split())[:300]
 
 
 def configure_logging(service: str, level: str = "info") -> None:

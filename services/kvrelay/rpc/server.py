@@ -26,7 +26,7 @@ class Server:
     """Create it in the event loop, `add` the services, and serve with `async with`.
 
     `role` names it in messages, such as "decode worker". A `public` server faces clients and
-    not other services.
+    not other services. `max_streams` bounds the calls open on one connection.
     """
 
     def __init__(
@@ -36,6 +36,7 @@ class Server:
         *,
         public: bool = False,
         interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+        max_streams: int | None = None,
     ) -> None:
         self.role = role
         self.settings = settings
@@ -47,7 +48,8 @@ class Server:
         self.metrics_port = settings.metrics_port
         self._public = public
         self._grpc = grpc.aio.server(
-            interceptors=interceptors, options=server_options(public=public)
+            interceptors=interceptors,
+            options=server_options(public=public, max_streams=max_streams),
         )
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []

@@ -2,6 +2,7 @@
 
 import grpc
 
+from kvrelay.core import limits
 from kvrelay.core.limits import MAX_REQUEST_BYTES, MIB
 from kvrelay.rpc.settings import Tls
 
@@ -15,10 +16,12 @@ PING_TIMEOUT_MS = 6_000
 PUBLIC_PING_EVERY_MS = 20_000
 PUBLIC_PING_TIMEOUT_MS = 40_000
 
+_INT_MAX = 2**31 - 1
+
 Options = list[tuple[str, int | str]]
 
 
-def server_options(*, public: bool) -> Options:
+def server_options(*, public: bool, max_streams: int | None = None) -> Options:
     pings = (
         _keepalive(PUBLIC_PING_EVERY_MS, PUBLIC_PING_TIMEOUT_MS)
         if public
@@ -26,6 +29,12 @@ def server_options(*, public: bool) -> Options:
     )
     return [
         *pings,
+        *(_connection_limits() if public else ()),
+        *([("grpc.max_concurrent_streams", min(max_streams, _INT_MAX))] if max_streams else ()),
+        # By default gRPC cancels calls itself once 1,000 wait for us, unseen and with no cause.
+        ("grpc.server.max_pending_requests", _INT_MAX),
+        ("grpc.server.max_pending_requests_hard_limit", _INT_MAX),
+        ("grpc.http.overload_protection", 0),
         # By default a second server on a port silently takes half of the connections.
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", MAX_REQUEST_BYTES if public else MAX_INTERNAL_BYTES),
@@ -65,6 +74,15 @@ def server_credentials(tls: Tls) -> grpc.ServerCredentials:
         root_certificates=tls.ca.read_bytes() if tls.ca else None,
         require_client_auth=tls.ca is not None,
     )
+
+
+def _connection_limits() -> Options:
+    return [
+        ("grpc.max_allowed_incoming_connections", limits.MAX_GRPC_CONNECTIONS),
+        ("grpc.server_handshake_timeout_ms", limits.MAX_GRPC_HANDSHAKE_SECONDS * 1000),
+        # A client is told first, and connects again at its next call.
+        ("grpc.max_connection_idle_ms", limits.MAX_IDLE_SECONDS * 1000),
+    ]
 
 
 def _keepalive(every_ms: int, timeout_ms: int) -> Options:

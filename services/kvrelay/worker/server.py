@@ -28,6 +28,7 @@ class WorkerServer:
         self.name = settings.name
         self.fingerprint = engine.bundle.fingerprint
         self.position_bytes = engine.bundle.config.text.kv_bytes_per_position
+        engine.images.warm()
         self.engine = AsyncEngine(engine)
         self.server = Server(f"{role} worker", settings.server)
         self.metrics = WorkerMetrics(self.engine.status, self.server.registry)

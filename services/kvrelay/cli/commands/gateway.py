@@ -1,6 +1,8 @@
 """`kvrelay gateway`: the public API, in front of workers that run elsewhere."""
 
 import re
+import resource
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer.core import TyperCommand
@@ -86,4 +88,12 @@ def command(
     )
     for wanted in filter(None, (port, http_port, listen.health_port, listen.metrics_port)):
         require_free(plan.server.host, wanted)
+    _allow_many_connections()
     asyncio.run(run_gateway(resolve_bundle(model, backend), plan))
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is below the gateway's own on connections."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS has a lower limit than the one that it reports
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

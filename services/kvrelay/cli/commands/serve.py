@@ -115,6 +115,8 @@ def _flags(**values: object) -> list[str]:
         name = name.replace("_", "-")
         if isinstance(value, bool):
             flags.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            flags += [f"--{name}={each}" for each in value]
         elif value is not None:
             flags.append(f"--{name}={value}")
     return flags

@@ -1,11 +1,13 @@
 """The gateway's own flags, which `kvrelay gateway` and `kvrelay serve` share."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from kvrelay.cli.options.server import flag, seconds_flag
+from kvrelay.core.errors import shorten
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.rpc.settings import StartupError, Tls
@@ -27,6 +29,15 @@ class GatewayOptions:
         flag(
             "api-key-file",
             f"Require one of these keys, one a line. {KEYS_VARIABLE} can list more, with commas.",
+        ),
+    ] = None
+    cors_origin: Annotated[
+        list[str] | None,
+        flag(
+            "cors-origin",
+            "Let pages from this origin, such as https://example.com, call the HTTP API. "
+            "Repeat it for more; * is every origin.",
+            metavar="ORIGIN",
         ),
     ] = None
     max_requests: Annotated[
@@ -68,4 +79,22 @@ class GatewayOptions:
             unread_seconds=unread_seconds,
             worker_timeout=self.worker_timeout,
             failover_wait=GatewaySettings.failover_wait if wait is None else wait,
+            cors_origins=tuple(
+                _origin(text)
+                for value in self.cors_origin or ()
+                for text in value.split(",")
+                if text
+            ),
         )
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it, since any other spelling would silently match nothing."""
+    origin = re.sub(
+        r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.strip().lower().rstrip("/")
+    )
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[][a-z0-9._:-]+", origin):
+        raise StartupError(
+            f"--cors-origin takes * or SCHEME://HOST[:PORT], with no path; not {shorten(text)}"
+        )
+    return origin

@@ -43,6 +43,15 @@ class EngineOptions:
     max_waiting: Annotated[
         int, flag("max-waiting", "Requests that may queue before more are refused.", min=0)
     ] = EngineSettings.max_waiting
+    spare_rows: Annotated[
+        int,
+        flag(
+            "spare-rows",
+            "Answers in a step beyond an equal number for each client connection. "
+            "More favours total throughput over a light caller's speed.",
+            min=0,
+        ),
+    ] = EngineSettings.spare_rows
     chunk_size: Annotated[
         int, flag("chunk-size", "Prompt positions computed in one step.", min=1)
     ] = EngineSettings.chunk_size

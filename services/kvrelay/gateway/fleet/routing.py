@@ -12,6 +12,7 @@ from kvrelay.core.config import ModelConfig
 from kvrelay.core.job import Prompt
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
 
+_INLINE_POSITIONS = 8192  # whose keys take under a millisecond
 _TILE_COST = 512  # the vision tower's work on one tile
 _RUNNING_COST = 256  # sharing each decode step with one more stream
 _WAITING_COST = 8192  # queueing behind a request that is itself waiting for KV memory
@@ -46,8 +47,8 @@ async def find_cached(
     workers = [worker for pool in pools if len(pool) > 1 for worker in pool if not worker.lagging]
     if not workers:
         return {}
-    if prompt.images:
-        keys = await asyncio.to_thread(prompt_keys, prompt, config)  # hashes the image files
+    if prompt.images or len(prompt) > _INLINE_POSITIONS:
+        keys = await asyncio.to_thread(prompt_keys, prompt, config)  # hashes the image files too
     else:
         keys = prompt_keys(prompt, config)
     if not keys:

@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 
 from kvrelay.gateway.keys import ApiKeys
-from kvrelay.rpc.calls import Context
-from kvrelay.rpc.errors import UnauthenticatedError, status_of
+from kvrelay.rpc.calls import Context, abort
+from kvrelay.rpc.errors import UnauthenticatedError
 
 # Probes carry no key, and reflection only repeats the published protos.
 _OPEN = ("/grpc.health.v1.Health/", "/grpc.reflection.")
@@ -16,9 +16,10 @@ _OPEN = ("/grpc.health.v1.Health/", "/grpc.reflection.")
 class KeyCheck(grpc.aio.ServerInterceptor):
     """Acts on the headers, so a stranger's request is never read, let alone parsed."""
 
-    def __init__(self, keys: ApiKeys) -> None:
+    def __init__(self, keys: ApiKeys, on_refusal: Callable[[Exception], None]) -> None:
         self._keys = keys
-        self._refusal: Any = grpc.stream_stream_rpc_method_handler(_refuse)
+        self._on_refusal = on_refusal
+        self._refusal: Any = grpc.stream_stream_rpc_method_handler(self._refuse)
 
     async def intercept_service(
         self,
@@ -31,7 +32,8 @@ class KeyCheck(grpc.aio.ServerInterceptor):
             return await continuation(handler_call_details)
         return self._refusal
 
-
-async def _refuse(_: object, context: Context) -> None:
-    message = "a valid API key is needed, as the metadata `authorization: Bearer KEY`"
-    await context.abort(*status_of(UnauthenticatedError(message)))
+    async def _refuse(self, _: object, context: Context) -> None:
+        message = "a valid API key is needed, as the metadata `authorization: Bearer KEY`"
+        error = UnauthenticatedError(message)
+        self._on_refusal(error)
+        await abort(context, error)

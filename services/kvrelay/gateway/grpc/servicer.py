@@ -2,36 +2,39 @@
 
 import asyncio
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, KvrelayError
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.grpc.parsing import parse_generate, parse_tokenize
+from kvrelay.gateway.parsing import Parsers
 from kvrelay.output.events import Delta, PositionLogprobs, Summary
+from kvrelay.rpc.callers import caller_scope
 from kvrelay.rpc.calls import Calls, Context, Send
-from kvrelay.rpc.errors import DeadlineError
 from kvrelay.rpc.public_messages import (
     finish_reason_to_proto,
-    input_from_proto,
-    request_from_proto,
 )
 from kvrelay.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
-_UPLOAD_SECONDS = 120
 
-M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 
 class InferenceServicer:
     def __init__(self, gateway: Gateway, calls: Calls) -> None:
         self._gateway = gateway
         self._calls = calls
+        self._parsers = Parsers(parse_generate.__module__, warm=gateway.prompter.accepts_images)
         self._model_info = _describe_model(gateway)
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -53,7 +56,8 @@ class InferenceServicer:
     async def Generate(self, _: object, context: Context) -> None:
         async with self._calls.stream(context) as send:
             try:
-                await self._answer(context, send)
+                with caller_scope(context.peer()):
+                    await self._answer(context, send)
             except (KvrelayError, asyncio.CancelledError) as error:
                 # The status waits for as long as the client does not read. The images must not.
                 _release_frames(error)
@@ -61,8 +65,9 @@ class InferenceServicer:
 
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._calls.unary(context):
-            input = input_from_proto(await self._read(pb.TokenizeRequest, context))
-            return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(input))
+            with caller_scope(context.peer()), self._counted():
+                input = await self._read(parse_tokenize, context)
+                return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(input))
 
     async def GetModelInfo(self, _: object, context: Context) -> pb.GetModelInfoResponse:
         return self._model_info
@@ -73,25 +78,27 @@ class InferenceServicer:
             return pb.GetClusterStatusResponse(workers=self._gateway.fleet.describe())
 
     async def _answer(self, context: Context, send: Send) -> None:
-        request = request_from_proto(await self._read(pb.GenerateRequest, context))
+        with self._counted():
+            request = await self._read(parse_generate, context)
         async with self._gateway.generate(request, context.time_remaining()) as answer:
             async for event in answer:
                 await send(_delta(event) if isinstance(event, Delta) else _summary(event))
 
-    async def _read(self, kind: type[M], context: Context) -> M:
-        try:
-            with self._gateway.receiving():
-                async with asyncio.timeout(_UPLOAD_SECONDS):
-                    data = await context.read()
+    async def _read(self, parse: Callable[[bytes], T], context: Context) -> T:
+        async with self._gateway.admission.upload():
+            data = await context.read()
             if not isinstance(data, bytes):
                 raise InvalidRequestError("the call ended without a request")
-            return kind.FromString(data)
-        except TimeoutError:
-            raise DeadlineError(f"the request took over {_UPLOAD_SECONDS} s to arrive") from None
-        except DecodeError:
-            raise InvalidRequestError(
-                f"the request is not a well-formed {kind.__name__}, or holds text that is not UTF-8"
-            ) from None
+            return await self._parsers.parse(len(data), partial(parse, data))
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        """For what fails outside `Gateway.generate`, which counts its own."""
+        try:
+            yield
+        except Exception as error:
+            self._gateway.metrics.count_failure(error)
+            raise
 
 
 def _release_frames(error: BaseException | None) -> None:

@@ -1,8 +1,12 @@
 """The HTTP application: each API's routes, and the two that belong to none."""
 
+import logging
+from functools import partial
+
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from kvrelay.core.errors import shorten
 from kvrelay.gateway.gateway import Gateway
@@ -11,12 +15,25 @@ from kvrelay.gateway.http.guard import Guard
 from kvrelay.gateway.http.openai.routes import OpenAiRoutes
 from kvrelay.gateway.http.uploads import Uploads
 from kvrelay.gateway.keys import ApiKeys
+from kvrelay.gateway.metrics import GatewayMetrics
+from kvrelay.rpc.logs import REQUEST_ID_KEY
+
+log = logging.getLogger(__name__)
 
 
 def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, keys=keys)
-    app.exception_handler(HTTPException)(_no_such_route)
+    app.add_middleware(Guard, keys=keys, metrics=gateway.metrics)
+    if gateway.settings.cors_origins:
+        # Outside the guard: a preflight has no key, and a page must be able to read an error.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=gateway.settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID_KEY, "retry-after"],
+        )
+    app.exception_handler(HTTPException)(partial(_no_such_route, gateway.metrics))
     OpenAiRoutes(gateway, Uploads(gateway.settings.unread_seconds)).add_to(app)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -32,10 +49,15 @@ def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
     return app
 
 
-async def _no_such_route(request: Request, error: HTTPException) -> Response:
+async def _no_such_route(
+    metrics: GatewayMetrics, request: Request, error: HTTPException
+) -> Response:
+    metrics.refusals.labels("no_route").inc()
+    hint = "; --cors-origin lets a page call this server" if request.method == "OPTIONS" else ""
+    log.info("HTTP %d: no such route%s", error.status_code, hint)
     message = (
         f"there is no {request.method} {shorten(request.scope['path'])}; this server has POST "
-        f"/v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
+        f"/v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics{hint}"
     )
     response = Failure(error.status_code, "invalid_request_error", "no_route", message).response()
     response.headers.update(error.headers or {})

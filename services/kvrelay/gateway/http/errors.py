@@ -8,6 +8,7 @@ from fastapi import Response
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.rpc.errors import status_of
+from kvrelay.rpc.logs import without_quotes
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,10 @@ class BadFieldError(InvalidRequestError):
     def __init__(self, param: str, message: str) -> None:
         super().__init__(message)
         self.param = param
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A large body is parsed in a child process, which sends its error back."""
+        return type(self), (self.param, str(self))
 
 
 class Failure(NamedTuple):
@@ -58,8 +63,8 @@ def report(error: Exception) -> Failure:
     if code.name == "UNKNOWN":
         log.error("unexpected fault", exc_info=error)
     else:
-        # An invalid request's message may quote the prompt.
-        log.info("HTTP %d: %s", kind[0], "invalid" if kind[0] == 400 else message)
+        cause = without_quotes(str(error)) if kind[0] == 400 else message
+        log.info("HTTP %d: %s", kind[0], cause)
     return Failure(*kind, message, error.param if isinstance(error, BadFieldError) else None)
 
 

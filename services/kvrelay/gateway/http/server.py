@@ -7,15 +7,15 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import uvicorn
+from starlette.types import ASGIApp
 
+from kvrelay.core import limits
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.app import build_app
+from kvrelay.gateway.http.connections import Listener
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.rpc.ports import cannot_listen, require_free
 
-# Longer than clients and load balancers keep an idle connection, so that they close it first
-# and never send a request into one that is closing.
-_IDLE_SECONDS = 75
 # The gateway has drained its answers by then, and only their last bytes are left to send.
 _SHUTDOWN_SECONDS = 3
 
@@ -31,8 +31,23 @@ async def serve_http(
     key: Path | None = None,
 ) -> AsyncIterator[int]:
     """Serve until the block ends, with TLS if `cert` is given. Yields the bound port."""
+    with Listener(_listen(host, port)) as listener:
+        app = listener.watching(build_app(gateway, keys))
+        server = _EmbeddedServer(_configure(app, cert, key))
+        # The socket listens already, so a connection made before the task runs just waits.
+        serving = asyncio.create_task(server.serve([listener]))
+        closing_idle = asyncio.create_task(listener.keep_closing_idle(gateway.metrics))
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            closing_idle.cancel()
+            server.should_exit = True
+            await serving
+
+
+def _configure(app: ASGIApp, cert: Path | None, key: Path | None) -> uvicorn.Config:
     config = uvicorn.Config(
-        build_app(gateway, keys),
+        app,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -41,19 +56,11 @@ async def serve_http(
         proxy_headers=False,
         ssl_certfile=cert,
         ssl_keyfile=key,
-        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_keep_alive=limits.MAX_IDLE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     config.load()
-    server = _EmbeddedServer(config)
-    with _listen(host, port) as listener:
-        # The socket listens already, so a connection made before the task runs just waits.
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            server.should_exit = True
-            await serving
+    return config
 
 
 class _EmbeddedServer(uvicorn.Server):

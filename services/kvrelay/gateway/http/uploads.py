@@ -1,4 +1,4 @@
-"""Reads request bodies, within limits on their size, their pauses and the memory for them all."""
+"""Reads request bodies, within limits on their size, their time and the memory for them all."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 from fastapi import Request
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError, OverloadedError
-from kvrelay.rpc.errors import DeadlineError
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.gateway.refusals import NoMemoryError, SlowUploadError
 
-# Uploads come before the gateway's admission, so they need a bound of their own.
+# Uploads come before the gateway's admission, so they need a bound of their own. Small ones are
+# bounded by the number of connections.
 MAX_UPLOADING_BYTES = 8 * limits.MAX_REQUEST_BYTES
 
 
@@ -18,6 +19,7 @@ class Uploads:
     def __init__(self, pause_seconds: float, budget: int = MAX_UPLOADING_BYTES) -> None:
         self._pause_seconds = pause_seconds
         self._room = budget
+        self._small_bytes = min(limits.MAX_SMALL_REQUEST_BYTES, budget // 2)
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
@@ -26,11 +28,12 @@ class Uploads:
             raise InvalidRequestError("a compressed body (Content-Encoding) is not supported")
         _check_size(int(request.headers.get("content-length", 0)))
         body, chunks = bytearray(), request.stream()
+        deadline = asyncio.get_running_loop().time() + limits.MAX_UPLOAD_SECONDS
         try:
-            while chunk := await self._next_chunk(chunks):
+            while chunk := await self._next_chunk(chunks, deadline):
                 _check_size(len(body) + len(chunk))
-                if len(chunk) > self._room:
-                    raise OverloadedError("the gateway's memory for uploads is full; try again")
+                if len(chunk) > self._room and len(body) + len(chunk) > self._small_bytes:
+                    raise NoMemoryError("the gateway's memory for uploads is full; try again")
                 self._room -= len(chunk)
                 body += chunk
             yield body
@@ -38,13 +41,16 @@ class Uploads:
             self._room += len(body)
             body.clear()
 
-    async def _next_chunk(self, chunks: AsyncIterator[bytes]) -> bytes:
+    async def _next_chunk(self, chunks: AsyncIterator[bytes], deadline: float) -> bytes:
+        left = deadline - asyncio.get_running_loop().time()
         try:
-            async with asyncio.timeout(self._pause_seconds):
+            async with asyncio.timeout(min(left, self._pause_seconds)):
                 return await anext(chunks, b"")
         except TimeoutError:
-            raise DeadlineError(
-                f"no more of the body arrived for {self._pause_seconds:g} seconds"
+            raise SlowUploadError(
+                f"the body took over {limits.MAX_UPLOAD_SECONDS} seconds to arrive"
+                if left < self._pause_seconds
+                else f"no more of the body arrived for {self._pause_seconds:g} seconds"
             ) from None
 
 

@@ -1,4 +1,7 @@
-"""Reads an encoded picture: its upright size from the header, its pixels only when asked."""
+"""Reads an encoded picture: its upright size from the header, its pixels only when asked.
+
+A file can make either take minutes or crash, so the Tiler does both in a child process.
+"""
 
 import io
 import re
@@ -7,12 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-import numpy as np
 from PIL import ExifTags, ImageFile
 from PIL import Image as Pillow
+from PIL.TiffImagePlugin import TiffImageFile
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.prompt.images.colour import to_srgb
 
 Size = tuple[int, int]  # width, height
 
@@ -26,8 +30,9 @@ _FORMATS = {
     "BMP": (rb"BM", "PIL.BmpImagePlugin", "BmpImageFile"),
     "TIFF": (rb"II[*+]\0|MM\0[*+]", "PIL.TiffImagePlugin", "TiffImageFile"),
     "AVIF": (rb"....ftyp(....){0,8}?avi[fs]", "PIL.AvifImagePlugin", "AvifImageFile"),
-    "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "kvrelay.prompt.images.heic", "HeicImageFile"),
+    "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif", "HeifImageFile"),
 }
+_THUMBNAIL_OR_MASK = 0b101
 _TURNS = {
     2: Pillow.Transpose.FLIP_LEFT_RIGHT,
     3: Pillow.Transpose.ROTATE_180,
@@ -46,16 +51,17 @@ class Picture:
         check_image_bytes(data, name)
         self._name = name
         self._format = _format_of(data, name)
-        _, module, reader = _FORMATS[self._format]
-        open_file = getattr(import_module(module), reader)
+        open_file = _reader(self._format, name)
         with self._reading():
             self._file: ImageFile.ImageFile = open_file(io.BytesIO(data))
         _check_size(self._file.size, name)
+        if self._format == "TIFF":
+            self._require_one_page()
         self._orientation = self._read_orientation(data)
         self.size = self._turned(self._file.size)
 
     def decode(self, at_least: Size | None = None) -> Pillow.Image:
-        """The first frame, upright, in RGB on white. Call it once.
+        """The first frame, upright, in sRGB on white. Call it once.
 
         With `at_least`, a large JPEG is decoded at a fraction of its size, several times faster.
         """
@@ -66,8 +72,22 @@ class Picture:
             self._file.load()
             if self._file.size != promised:
                 raise ValueError("its size is not the one in its header")
-            image = _to_rgb(self._file)
+            image = to_srgb(self._file)
         return image.transpose(_TURNS[self._orientation]) if self._orientation > 1 else image
+
+    def _require_one_page(self) -> None:
+        """Unlike an animation's frames, each page of a scan says something of its own."""
+        pages, file = 1, self._file
+        assert isinstance(file, TiffImageFile)
+        with self._reading():
+            for frame in range(1, file.n_frames):
+                file.seek(frame)
+                pages += not file.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
+            file.seek(0)
+        if pages > 1:
+            raise InvalidRequestError(
+                f"{self._name} is a TIFF of {pages} pages; send each page as an image of its own"
+            )
 
     def _turned(self, size: Size) -> Size:
         return (size[1], size[0]) if self._orientation >= 5 else size
@@ -88,6 +108,8 @@ class Picture:
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except MemoryError:
+            raise
         except Pillow.DecompressionBombError as error:
             raise InvalidRequestError(
                 f"{self._name} has too many pixels; the limit is {limits.MAX_IMAGE_PIXELS}"
@@ -97,6 +119,10 @@ class Picture:
             raise InvalidRequestError(
                 f"{self._name} is a damaged or unsupported {self._format} file: {cause}"
             ) from error
+
+
+def upright_size(data: bytes, name: str) -> Size:
+    return Picture(data, name).size
 
 
 def check_image_bytes(data: bytes, name: str) -> None:
@@ -113,6 +139,18 @@ def _format_of(data: bytes, name: str) -> str:
         if re.match(signature, data, re.DOTALL):
             return kind
     raise InvalidRequestError(f"{name} is not in a supported format ({', '.join(_FORMATS)})")
+
+
+def _reader(kind: str, name: str) -> type[ImageFile.ImageFile]:
+    _, module, reader = _FORMATS[kind]
+    try:
+        library = import_module(module)
+    except ModuleNotFoundError:  # only HEIC's reader is optional
+        raise InvalidRequestError(
+            f"{name} is a {kind} file, which needs the extra: pip install 'kvrelay[heic]' wherever "
+            "kvrelay runs, or send a JPEG"
+        ) from None
+    return getattr(library, reader)
 
 
 def _check_size(size: Size, name: str) -> None:
@@ -137,30 +175,3 @@ def _png_exif(data: bytes) -> bytes | None:
     end = at + 4 + int.from_bytes(data[at - 4 : at])
     is_chunk = data[end : end + 4] == zlib.crc32(data[at:end]).to_bytes(4)
     return data[at + 4 : end] if is_chunk else None
-
-
-def _to_rgb(image: Pillow.Image) -> Pillow.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    if image.has_transparency_data:
-        white = Pillow.new("RGBA", image.size, "white")
-        image = Pillow.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(image: Pillow.Image) -> Pillow.Image:
-    """Scale deep greys, which Pillow's own conversion would clip to white."""
-    stored = np.asarray(image)
-    values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
-    if image.mode.startswith("I;16"):
-        bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
-        white = 2.0**bits - 1
-    else:
-        # 32-bit files do not say what white is: take the smallest usual range that fits.
-        peak = float(values.max())
-        white = next((top for top in (1.0, 255.0, 65535.0) if peak <= top), peak)
-    values *= 255 / white
-    grey = values.round(out=values).clip(0, 255, out=values).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[stored == image.info["transparency"]] = 255
-    return Pillow.fromarray(grey)

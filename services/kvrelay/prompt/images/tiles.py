@@ -1,16 +1,22 @@
 """From an encoded image to the tiles that a vision tower takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.core.errors import ModelError
+from kvrelay.core import limits
+from kvrelay.core.children import BoundError, Children
+from kvrelay.core.errors import InvalidRequestError, ModelError
 from kvrelay.core.request import Image
 from kvrelay.prompt.folder import ImageSettings, PromptSettings
-from kvrelay.prompt.images.picture import Picture
-from kvrelay.prompt.images.tilings import TILINGS
+from kvrelay.prompt.images.picture import Size, check_image_bytes, upright_size
+from kvrelay.prompt.images.tilings import TILINGS, cut_image
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,15 @@ class Tiles:
 
 
 class Tiler:
-    """Safe to share between threads. A bad image raises InvalidRequestError under its `name`."""
+    """Safe to share between threads. A bad image raises InvalidRequestError under its `name`.
+
+    Files are read in child processes, under the limits on time and memory.
+    """
 
     def __init__(self, settings: ImageSettings) -> None:
         self.settings = settings
         self._tiling = TILINGS[settings.family](settings)
+        self._children = Children(limits.MAX_IMAGE_MEMORY_BYTES, [cut_image.__module__])
         # A channel has 256 possible values, so normalising is a look-up.
         levels = (np.arange(256) * settings.scale).astype(np.float32)
         self._tables = [
@@ -48,18 +58,33 @@ class Tiler:
             raise ModelError(f"{folder} belongs to a model that takes no images")
         return cls(settings)
 
+    def warm(self) -> None:
+        self._children.warm()
+
+    def size(self, image: Image, name: str) -> Size:
+        """The upright size. Reads only the header."""
+        check_image_bytes(image.data, name)
+        return self._call(name, limits.MAX_IMAGE_HEADER_SECONDS, upright_size, image.data)
+
     def markup(self, image: Image, name: str = "image 1") -> str:
         """The image's place in a prompt, with one image token a span. Reads only the header."""
-        size = Picture(image.data, name).size
-        return self._tiling.markup(self._tiling.grid(size, image.detail))
+        return self._tiling.markup(self._tiling.grid(self.size(image, name), image.detail))
 
     def tiles(self, image: Image, name: str = "image 1") -> Tiles:
-        picture = Picture(image.data, name)
-        grid = self._tiling.grid(picture.size, image.detail)
-        tiles = self._tiling.cut(picture, image.detail)
+        grid, tiles = self._call(name, limits.MAX_IMAGE_SECONDS, cut_image, self.settings, image)
         size = self.settings.tile_size
         pixels = np.empty((len(tiles), 3, size, size), np.float32)
-        for tile, planes in zip(tiles, pixels, strict=True):
-            for band, table, plane in zip(tile.split(), self._tables, planes, strict=True):
-                table.take(np.asarray(band), out=plane, mode="clip")  # "raise" would buffer
+        for bands, planes in zip(tiles, pixels, strict=True):
+            for band, table, plane in zip(bands, self._tables, planes, strict=True):
+                levels = np.frombuffer(band, np.uint8).reshape(size, size)
+                table.take(levels, out=plane, mode="clip")  # "raise" would buffer
         return Tiles(pixels, grid.rows, grid.columns, self._tiling.aspect_ratio_id(grid))
+
+    def _call(self, name: str, seconds: float, read: Callable[..., T], *arguments: object) -> T:
+        try:
+            return self._children.call(seconds, read, *arguments, name)
+        except BoundError as error:
+            raise InvalidRequestError(
+                f"{name} is a damaged or too demanding file: decoding it {error}; "
+                "scale it down, or save it again as a plain JPEG or PNG"
+            ) from None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from PIL import Image as Pillow
 
-from kvrelay.core.request import Detail
+from kvrelay.core.request import Detail, Image
 from kvrelay.prompt.folder import ImageSettings
 from kvrelay.prompt.images.picture import Picture, Size
 
@@ -17,10 +17,14 @@ class Grid(NamedTuple):
 
 
 ONE_TILE = Grid(1, 1)
+_ALWAYS_WHOLE_PIXELS = 16_000_000
 
 
 class Tiling(ABC):
-    """At `high` detail, each gives exactly the pixels of its family's processor in transformers."""
+    """At `high` detail, each gives the pixels of its family's processor in transformers.
+
+    They are exact, except for rounding in a JPEG of over 16 megapixels.
+    """
 
     def __init__(self, settings: ImageSettings) -> None:
         self._settings = settings
@@ -80,8 +84,8 @@ class SmolVlmTiling(Tiling):
         grid = self.grid(picture.size, detail)
         size = self._canvas_size(grid)
         if detail == Detail.HIGH:
-            scaled = self._resize(picture.decode(), self._scaled(picture.size, self._settings.edge))
-            canvas = self._resize(scaled, size)
+            scaled = self._scaled(picture.size, self._settings.edge)
+            canvas = self._resize(self._resize(_decode_for(picture, scaled), scaled), size)
         else:
             canvas = self._resize(picture.decode(at_least=size), size, exact=False)
         if grid == ONE_TILE:
@@ -117,8 +121,9 @@ class LlavaTiling(Tiling):
         return ONE_TILE
 
     def cut(self, picture: Picture, detail: Detail) -> list[Pillow.Image]:
-        image, edge = picture.decode(), self._settings.edge
-        width, height = (int(edge * side / min(image.size)) for side in image.size)
+        edge = self._settings.edge
+        width, height = (int(edge * side / min(picture.size)) for side in picture.size)
+        image = _decode_for(picture, (width, height))
         left, top = (width - self._tile) // 2, (height - self._tile) // 2
         right, bottom = left + self._tile, top + self._tile
         if max(width, height) <= self._THIN * edge:
@@ -154,7 +159,8 @@ class MllamaTiling(Tiling):
         canvas = Pillow.new("RGB", self._canvas_size(self.grid(picture.size, detail)))
         size = self._fitted(picture.size, canvas.size)
         exact = detail != Detail.LOW
-        canvas.paste(self._resize(picture.decode(None if exact else size), size, exact))
+        image = _decode_for(picture, size) if exact else picture.decode(at_least=size)
+        canvas.paste(self._resize(image, size, exact))
         return self._split(canvas)
 
     def aspect_ratio_id(self, grid: Grid) -> int:
@@ -170,8 +176,22 @@ class MllamaTiling(Tiling):
         return min(max(1, int(width * scale_y)), room_x), room_y
 
 
+def _decode_for(picture: Picture, size: Size) -> Pillow.Image:
+    """Whole, or if very large with enough pixels that only rounding shows at `size`."""
+    if picture.size[0] * picture.size[1] <= _ALWAYS_WHOLE_PIXELS:
+        return picture.decode()
+    return picture.decode(at_least=(4 * size[0], 4 * size[1]))
+
+
 TILINGS: dict[str, type[Tiling]] = {
     "smolvlm": SmolVlmTiling,
     "llava": LlavaTiling,
     "mllama": MllamaTiling,
 }
+
+
+def cut_image(settings: ImageSettings, image: Image, name: str) -> tuple[Grid, list[list[bytes]]]:
+    """The image's grid, and the red, green and blue bytes of each tile."""
+    tiling, picture = TILINGS[settings.family](settings), Picture(image.data, name)
+    tiles = [[band.tobytes() for band in t.split()] for t in tiling.cut(picture, image.detail)]
+    return tiling.grid(picture.size, image.detail), tiles

@@ -1,8 +1,9 @@
 """The routes of OpenAI's API."""
 
-import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from fastapi import FastAPI, Request, Response
 
@@ -14,17 +15,22 @@ from kvrelay.gateway.http.openai.chat import ChatBody, ChatShape
 from kvrelay.gateway.http.openai.completions import CompletionBody, CompletionShape
 from kvrelay.gateway.http.openai.replies import Json, OpenAiReply, Shape
 from kvrelay.gateway.http.uploads import Uploads
+from kvrelay.gateway.parsing import Parsers
 
 Body = ChatBody | CompletionBody
 
-# A larger body is parsed on a thread, so that the streams beside it keep flowing.
-_PARSE_INLINE_BYTES = 1 << 16
+
+class _Parsed(NamedTuple):
+    requests: list[core.Request]
+    streamed: bool
+    include_usage: bool
 
 
 class OpenAiRoutes:
     def __init__(self, gateway: Gateway, uploads: Uploads) -> None:
         self._gateway = gateway
         self._uploads = uploads
+        self._parsers = Parsers(__name__, warm=gateway.prompter.accepts_images)
         self._started = int(time.time())
 
     def add_to(self, app: FastAPI) -> None:
@@ -50,24 +56,21 @@ class OpenAiRoutes:
         self, request: Request, kind: type[Body], shape: Callable[[], Shape]
     ) -> Response:
         async with self._uploads.read(request) as raw:
-            if len(raw) <= _PARSE_INLINE_BYTES:
-                body, requests = _parse(kind, raw)
-            else:
-                body, requests = await asyncio.to_thread(_parse, kind, raw)
+            parsed = await self._parsers.parse(len(raw), partial(_parse, kind, raw))
         reply = OpenAiReply(
             shape,
-            requests,
+            parsed.requests,
             self._gateway.bundle.model,
-            streamed=body.stream,
-            include_usage=body.stream_options.include_usage,
+            streamed=parsed.streamed,
+            include_usage=parsed.include_usage,
         )
-        return Exchange(self._gateway, requests, reply)
+        return Exchange(self._gateway, parsed.requests, reply)
 
     def _model(self) -> Json:
         name = self._gateway.bundle.model
         return {"id": name, "object": "model", "created": self._started, "owned_by": "kvrelay"}
 
 
-def _parse(kind: type[Body], raw: bytearray) -> tuple[Body, list[core.Request]]:
+def _parse(kind: type[Body], raw: bytearray) -> _Parsed:
     body = kind.from_json(raw)
-    return body, body.requests()
+    return _Parsed(body.requests(), body.stream, body.stream_options.include_usage)

@@ -1,0 +1,160 @@
+"""Child processes for work whose cost a caller chooses, so that it can be bounded and killed.
+
+A thread would not do: it cannot be stopped, its memory cannot be capped, a crash in a native
+library would take the service with it, and much of this work holds the GIL.
+"""
+
+import os
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+from kvrelay.core.errors import OverloadedError
+
+T = TypeVar("T")
+
+# The model's threads come first, and a child still gets a quarter of a contested core.
+_NICENESS = 5
+# A bound on CPU time holds alike on a busy host. This catches a child that is stopped or starved.
+_WALL_FACTOR = 15
+_MAX_IDLE = 2
+
+
+class BoundError(Exception):
+    """The work passed a bound or crashed. The message completes "doing it ..."."""
+
+
+class Children:
+    """Safe to share between threads: each call has a process to itself, which is then kept.
+
+    `modules` are imported as a child starts, outside any call's time.
+    """
+
+    def __init__(self, memory_bytes: int, modules: Sequence[str]) -> None:
+        self._memory_bytes = memory_bytes
+        self._modules = modules
+        self._idle: list[_Child] = []
+
+    def warm(self) -> None:
+        """Start a child now, so that the first call need not wait for one."""
+        self._idle.append(self._take())
+
+    def call(self, seconds: float, function: Callable[..., T], *arguments: object) -> T:
+        """What `function` returns or raises within `seconds` of CPU time, or BoundError."""
+        child = self._take()
+        try:
+            value, error = child.call(seconds, function, arguments)
+        except BaseException:
+            child.stop()
+            raise
+        if len(self._idle) < _MAX_IDLE and not isinstance(error, MemoryError):
+            self._idle.append(child)
+        else:
+            child.stop()
+        if isinstance(error, MemoryError):
+            raise BoundError(f"needs more than the limit of {self._memory_bytes} bytes of memory")
+        if error:
+            raise error
+        return value
+
+    def _take(self) -> "_Child":
+        while True:
+            try:
+                child = self._idle.pop()
+            except IndexError:
+                return _Child(self._memory_bytes, self._modules)
+            if child.process.poll() is None:
+                return child
+
+
+class _Child:
+    def __init__(self, memory_bytes: int, modules: Sequence[str]) -> None:
+        self._pipe, theirs = Pipe()
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(memory_bytes)]
+        # BLAS would start a thread for each core, and their buffers count as memory.
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        with theirs:
+            # Libraries print what they were given, which must stay out of the log.
+            self.process = subprocess.Popen(
+                [*command, *modules],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=env,
+            )
+        self.stop = weakref.finalize(self, _stop, self.process, self._pipe)
+
+    def call(self, seconds: float, *task: object) -> tuple[Any, Exception | None]:
+        try:
+            _send(self._pipe, (seconds, *task))
+            if not self._pipe.poll(seconds * _WALL_FACTOR):
+                raise OverloadedError("the host is too busy to read the request; try again later")
+            return _receive(self._pipe)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = self.process.wait()
+        if status == -signal.SIGPROF:
+            raise BoundError(f"takes more than the limit of {seconds:g} s")
+        if status > 0:  # Python itself gave up, as on a broken installation
+            raise RuntimeError(f"a helper process exited with status {status}")
+        raise BoundError("crashes, or runs out of memory")
+
+
+def _stop(process: subprocess.Popen[bytes], pipe: Connection) -> None:
+    process.kill()
+    process.wait()
+    pipe.close()
+
+
+def _send(pipe: Connection, value: object) -> None:
+    # Connection's own reading would allocate the whole message again for each piece of it.
+    with open(pipe.fileno(), "wb", closefd=False) as file:
+        pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+
+
+def _receive(pipe: Connection) -> Any:
+    with open(pipe.fileno(), "rb", closefd=False) as file:
+        return pickle.load(file)
+
+
+def _serve(pipe: Connection, memory_bytes: int, modules: Sequence[str]) -> None:
+    """The child. It ends when its parent does, since the pipe then closes."""
+    # These reach a whole process group or unit, whose service then drains and still needs us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    os.nice(_NICENESS)
+    _lower(resource.RLIMIT_CORE, 0)
+    if sys.platform == "linux":  # macOS refuses a limit below what it has already mapped
+        _lower(resource.RLIMIT_DATA, memory_bytes)
+    for module in modules:
+        import_module(module)
+    while True:
+        _send(pipe, _run(*_receive(pipe)))
+
+
+def _run(seconds: float, function: Callable[..., object], arguments: Any) -> tuple[Any, Any]:
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
+    try:
+        return function(*arguments), None
+    except Exception as error:
+        return None, error
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _lower(limit: int, value: int) -> None:
+    _, hard = resource.getrlimit(limit)
+    if hard == resource.RLIM_INFINITY or value < hard:
+        resource.setrlimit(limit, (value, value))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3:])

@@ -1,0 +1,36 @@
+"""Whose rows go into a step, when more could than should."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from kvrelay.engine.sequence import Sequence
+
+
+def decoding_turns(sequences: list[Sequence], spare_rows: int) -> list[Sequence]:
+    """Each caller gets as many rows as the one that wants fewest, and all share `spare_rows` more.
+
+    A step takes longer with each row, so one caller's crowd would slow another's single answer.
+    """
+    wanted = Counter(sequence.caller for sequence in sequences)
+    if len(wanted) < 2:
+        return sequences
+    rows = min(wanted.values()) * len(wanted) + spare_rows
+    longest_rested = sorted(sequences, key=lambda sequence: sequence.last_step)
+    chosen = set(_by_turns(longest_rested)[:rows])
+    return [sequence for sequence in sequences if sequence in chosen]
+
+
+def prompt_turns(sequences: list[Sequence], cost: Callable[[Sequence], int]) -> list[Sequence]:
+    """Any whose patience has run out, and then each caller's shortest prompt, and then its next."""
+    overdue = [sequence for sequence in sequences if sequence.patience < 0][:1]
+    return overdue + _by_turns(sorted((s for s in sequences if s not in overdue), key=cost))
+
+
+def _by_turns(sequences: list[Sequence]) -> list[Sequence]:
+    """Every caller's first, then every caller's second, and so on."""
+    seen: Counter[str] = Counter()
+    turns = {}
+    for sequence in sequences:
+        turns[sequence] = seen[sequence.caller]
+        seen[sequence.caller] += 1
+    return sorted(sequences, key=turns.__getitem__)

@@ -1,0 +1,81 @@
+"""Turns a constraint into llguidance's grammar, and tries it out. Both run in a child process.
+
+llguidance's own limits leave gaps: a long chain of `$ref` overflows its stack, and thousands of
+optional parts keep it busy for minutes.
+"""
+
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.sampling import Constraint
+from kvrelay.prompt.grammar.json_schema import parse_schema
+
+NAMES = {"json_schema": "the JSON Schema", "regex": "the regex", "choices": "the list of choices"}
+
+_STACK_BYTES = 1 << 20  # well under any thread's, so that what passes here is safe on all of them
+# Room for an object of 3,000 optional properties, where llguidance's defaults stop at 500.
+_MAX_ITEMS_IN_A_ROW = 12_100
+_MAX_ITEMS_IN_A_STEP = 300_000
+
+
+def grammar_of(constraint: Constraint) -> str:
+    values = constraint.values
+    if constraint.kind == "regex":
+        if (len(values[0]) - len(values[0].rstrip("\\"))) % 2:
+            raise InvalidRequestError("the regex ends with a lone backslash")
+        # Whoever writes \d means 0 to 9, not every script's digits.
+        return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(values[0], 'd') or '()'}/")
+    if constraint.kind == "choices":
+        options = " | ".join(json.dumps(value, ensure_ascii=False) for value in values)
+        options = options.replace("\x7f", r"\u007f")  # JSON leaves it bare, and Lark refuses that
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
+    schema = json.dumps(parse_schema(values[0]), ensure_ascii=False)
+    # Given free whitespace, a small model can fill its whole budget with it.
+    layout = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    try:
+        return LLMatcher.grammar_from_json_schema(schema, overrides=layout)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise InvalidRequestError(f"the JSON Schema cannot be used: {error!a:.200}") from error
+
+
+def try_out(constraint: Constraint) -> None:
+    """Raises InvalidRequestError if it cannot be compiled. It may also crash, or never end."""
+    grammar, name = grammar_of(constraint), NAMES[constraint.kind]
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(compile_grammar, LLTokenizer("byte"), grammar, name).result()
+
+
+def compile_grammar(tokens: LLTokenizer, grammar: str, name: str) -> LLMatcher:
+    bounds = LLParserLimits(
+        max_items_in_row=_MAX_ITEMS_IN_A_ROW,
+        step_max_items=_MAX_ITEMS_IN_A_STEP,
+        verbose_errors=False,
+    )
+    matcher = LLMatcher(tokens, grammar, log_level=0, limits=bounds)
+    if warnings := matcher.get_grammar_warnings():
+        raise _unusable(name, warnings[0])
+    require_sound(matcher, name)
+    # A constraint that nothing satisfies shows only when it is asked for a first token.
+    matcher.compute_bitmask()
+    require_sound(matcher, name)
+    return matcher
+
+
+def require_sound(matcher: LLMatcher, name: str) -> None:
+    if matcher.is_error():
+        raise _unusable(name, matcher.get_error())
+
+
+def _unusable(name: str, message: str) -> InvalidRequestError:
+    """llguidance repeats the grammar, which may be long, around the cause, and at times in it."""
+    if cause := re.search(r"^error: (.*)", message, re.MULTILINE):
+        message = cause[1]
+    text = ascii(" ".join(message.split()))
+    text = text if len(text) <= 240 else f"{text[:120]} ... {text[-115:]}"
+    return InvalidRequestError(f"{name} cannot be used: {text}")
