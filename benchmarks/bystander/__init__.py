@@ -1,0 +1,1 @@
+"""What one caller's costly input does to another caller."""
