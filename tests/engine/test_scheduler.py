@@ -1,9 +1,13 @@
 """The scheduler, driven with made-up tokens in place of a model."""
 
+import itertools
+from collections import Counter
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrelay.core import limits
 from kvrelay.core.config import BLOCK_SIZE, ModelConfig, TextConfig, VisionConfig
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.job import Job, PlacedImage, Prompt, Span
@@ -20,9 +24,9 @@ CONFIG = ModelConfig(
 )
 
 
-def submit(scheduler, length, arrival=0, token=1, max_tokens=1, generated=(), images=()):
+def submit(scheduler, length, arrival=0, token=1, max_tokens=1, generated=(), images=(), caller=""):
     job = Job(Prompt((token,) * length, images), max_tokens=max_tokens, generated=generated)
-    sequence = Sequence(job, arrival)
+    sequence = Sequence(job, arrival, caller=caller)
     sequence.goal = Goal.GENERATE
     scheduler.add(sequence)
     return sequence
@@ -55,9 +59,11 @@ def run_step(scheduler):
     st.booleans(),
 )
 def test_a_tight_pool_finishes_every_request_and_leaks_nothing(requests, chunk, cache):
-    scheduler = Scheduler(CONFIG, 6, EngineSettings(chunk_size=chunk, prefix_cache=cache))
+    options = EngineSettings(chunk_size=chunk, prefix_cache=cache, spare_rows=0)
+    # Each look at the clock is a second, so that overtaking often runs out of time.
+    scheduler = Scheduler(CONFIG, 6, options, clock=itertools.count().__next__)
     for arrival, (length, max_tokens, token) in enumerate(requests):
-        submit(scheduler, length, arrival, token, max_tokens)
+        submit(scheduler, length, arrival, token, max_tokens, caller=str(token))
     done = {}
     for _ in range(30_000):
         if len(done) == len(requests):
@@ -67,11 +73,14 @@ def test_a_tight_pool_finishes_every_request_and_leaks_nothing(requests, chunk, 
         assert sum(count for _, count in plan.work if count > 1) <= chunk
         written = [s.blocks[(s.filled - 1) // BLOCK_SIZE] for s, _ in plan.work if s.blocks]
         assert len(written) == len(set(written))
-        done |= {sequence.arrival: sequence.generated for sequence in finished}
         for victim in plan.preempted:
             assert victim.arrival > min(set(range(len(requests))) - set(done), default=-1)
             length, max_tokens, token = requests[victim.arrival]
-            submit(scheduler, length, victim.arrival, token, max_tokens, (7,) * victim.generated)
+            generated = (7,) * victim.generated
+            submit(
+                scheduler, length, victim.arrival, token, max_tokens, generated, (), victim.caller
+            )
+        done |= {sequence.arrival: sequence.generated for sequence in finished}
         assert not any(sequence.blocks for sequence in scheduler.waiting)
     assert done == {arrival: request[1] for arrival, request in enumerate(requests)}
     assert scheduler.allocator.in_use == 0
@@ -110,3 +119,84 @@ def test_a_cache_hit_leaves_one_position_to_compute(length, cached):
     submit(scheduler, 200)
     run_step(scheduler)
     assert submit(scheduler, length).cached == cached
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def test_what_fits_goes_ahead_of_long_prompts_however_long_they_have_waited():
+    clock = Clock()
+    scheduler = Scheduler(CONFIG, 5 * 20 + 3, EngineSettings(), clock)
+    for arrival in range(10):
+        submit(scheduler, 20 * BLOCK_SIZE - 1, arrival, token=arrival)
+    for arrival in range(10, 200):
+        if not scheduler.running:
+            break
+        clock.now += limits.MAX_OVERTAKEN_SECONDS
+        short = submit(scheduler, 10, arrival)
+        plan, finished = run_step(scheduler)
+        assert short in finished
+        assert [s for s, _ in plan.work if s not in finished] == []  # no part of a long prompt
+        assert not run_step(scheduler)[0].preempted
+    assert not scheduler.waiting and not scheduler.running
+
+
+def test_the_oldest_gets_its_blocks_from_those_that_overtook_it_once_its_time_is_up():
+    clock = Clock()
+    scheduler = Scheduler(CONFIG, 8, EngineSettings(prefix_cache=False), clock)
+    first = submit(scheduler, 3 * BLOCK_SIZE, arrival=0)
+    oldest = submit(scheduler, 7 * BLOCK_SIZE - 1, arrival=1)
+    young = [submit(scheduler, 2, arrival, max_tokens=50) for arrival in (2, 3)]
+    while first in scheduler.running:
+        run_step(scheduler)
+    run_step(scheduler)
+
+    clock.now += limits.MAX_OVERTAKEN_SECONDS - 1
+    young.append(submit(scheduler, 2, arrival=4, max_tokens=50))
+    assert not run_step(scheduler)[0].preempted and scheduler.running == young
+
+    clock.now += 1
+    too_late = submit(scheduler, 2, arrival=5)
+    assert scheduler.waiting == [oldest, too_late]
+    assert run_step(scheduler)[0].preempted == [young[2], young[1]]
+    assert scheduler.admit() == [oldest]
+
+
+def test_a_step_deep_in_a_prompt_has_fewer_rows():
+    scheduler = Scheduler(CONFIG, 64, EngineSettings())
+    sequence, rows = submit(scheduler, 3072), {}
+    while not sequence.generated:
+        start = sequence.filled
+        ((_, rows[start]),) = run_step(scheduler)[0].work
+    assert (rows[0], rows[896], rows[1024], rows[2048]) == (128, 128, 64, 32)
+
+
+def test_a_caller_with_every_place_leaves_room_and_speed_for_another():
+    scheduler = Scheduler(CONFIG, 200, EngineSettings(spare_rows=4))
+    crowd = [submit(scheduler, 8, n, max_tokens=50, caller="crowd") for n in range(128)]
+    with pytest.raises(OverloadedError):
+        submit(scheduler, 8, 128, caller="crowd")
+    other = submit(scheduler, 30, 129, max_tokens=50, caller="other")
+    assert other in run_step(scheduler)[0].sample
+    while not all(sequence.generated for sequence in crowd[:64]):
+        run_step(scheduler)
+
+    steps = [run_step(scheduler)[0].sample for _ in range(26)]
+    assert all(other in step and len(step) == 1 + 1 + 4 for step in steps)
+    turns = Counter(sequence for step in steps for sequence in step)
+    assert {turns[sequence] for sequence in crowd[:64]} == {2, 3}
+
+    scheduler.remove(other)
+    assert len(run_step(scheduler)[0].sample) == 64
+
+
+@pytest.mark.parametrize("callers", [1, 2, 16])
+def test_equal_callers_keep_the_whole_batch(callers):
+    scheduler = Scheduler(CONFIG, 64, EngineSettings())
+    for arrival in range(32):
+        submit(scheduler, 1, arrival, max_tokens=5, caller=str(arrival % callers))
+    assert len(run_step(scheduler)[0].sample) == 32

@@ -48,6 +48,7 @@ class Bench:
         opened = open_gateway(self.bundle, self.prompter, plan)
         running = await self._stack.enter_async_context(opened)
         self.gateway, self.server = running.gateway, running.server
+        self.http_port = running.http_port
         self.client = await self._stack.enter_async_context(AsyncClient(self.server.address))
         await self.until(lambda: not any("yet" in row.reason for row in self.rows()))
 

@@ -12,14 +12,14 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import llguidance
 import psutil
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Chat, Image, Message, Request
 from kvrelay.core.sampling import Constraint, Sampling
-from kvrelay.prompt.images.picture import Picture
+from kvrelay.prompt.grammar import grammars
+from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 from tests.support.pictures import encoded, png_claiming, quadrants
@@ -92,8 +92,8 @@ def count_work(work):
         setattr(owner, name, watched)
 
     watch(Tokenizer, "encode_run", lambda args: len(args[1]))
-    watch(Picture, "decode", lambda args: 1)
-    watch(llguidance, "LLTokenizer", lambda args: 1)
+    watch(Tiler, "tiles", lambda args: 1)
+    watch(grammars, "LLTokenizer", lambda args: 1)
 
 
 def main():

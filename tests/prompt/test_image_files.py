@@ -2,21 +2,24 @@
 
 import io
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image as Pillow
-from PIL import ImageFile, ImageOps
+from PIL import ImageCms, ImageFile, ImageOps, TiffImagePlugin
 
+from kvrelay.core.children import Children
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Image
 from kvrelay.prompt.images.picture import Picture
 from tests.prompt.cases import chat
+from tests.support import profiles
 from tests.support.pictures import QUADRANT_COLORS, encoded, noise, png_chunk, quadrants
 
-# `quadrants()` stored on its side with EXIF orientation 6, as phones do. It is a file because the
-# HEIC library that kvrelay uses cannot write one.
+# `quadrants()` stored on its side with EXIF orientation 6, as phones do. It is a file so that
+# another library than the reader wrote it.
 HEIC = Path(__file__).with_name("quadrants_turned.heic").read_bytes()
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
 
@@ -49,9 +52,87 @@ def test_heic_is_turned_once():
     assert_upright_quadrants(HEIC)
 
 
-def test_a_heic_that_crashes_its_decoder_is_refused():
-    with pytest.raises(InvalidRequestError, match="image 1 is a damaged"):
-        decoded(HEIC.replace(b"Exif", b"\xd4xif", 1))
+def test_a_heic_that_crashed_an_earlier_decoder_is_read(kit_of):
+    tiler, damaged = kit_of("smolvlm").tiler, HEIC.replace(b"Exif", b"\xd4xif", 1)
+    assert tiler.size(Image(damaged), "image 1") == (96, 64)
+    assert_upright_quadrants(damaged)
+
+
+def test_heic_without_its_decoder_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(InvalidRequestError, match=r"image 1 is a HEIC .*kvrelay\[heic\]"):
+        decoded(HEIC)
+
+
+def test_a_tiff_of_several_pages_is_refused_with_their_count():
+    pages = encoded(quadrants(), "TIFF", save_all=True, append_images=[noise(9, 9)] * 2)
+    with pytest.raises(InvalidRequestError, match="image 1 is a TIFF of 3 pages"):
+        decoded(pages)
+
+
+def test_a_tiffs_thumbnail_is_not_a_page():
+    file = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(file) as writer:
+        for picture, kind in (quadrants(), 0), (noise(9, 9), 1):
+            picture.save(writer, "TIFF", tiffinfo={254: kind})
+            writer.newFrame()
+    assert Pillow.open(io.BytesIO(file.getvalue())).n_frames == 2
+    assert_upright_quadrants(file.getvalue())
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("space", [(profiles.PROPHOTO, 1.8), (profiles.DISPLAY_P3, 2.2)])
+def test_red_in_another_colour_space_is_red(format, space):
+    stored = Pillow.new("RGB", (16, 16), profiles.srgb_red_in(*space))
+    options = {"icc_profile": profiles.rgb_profile(*space), "quality": 100, "lossless": True}
+    if format == "TIFF":
+        del options["quality"]
+    assert stored.getpixel((0, 0))[1] > 50
+    # Near zero, sRGB's curve turns one level of the file into several.
+    np.testing.assert_allclose(
+        decoded(encoded(stored, format, **options))[8, 8], (255, 0, 0), atol=12
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "profile", "expected"),
+    [
+        (Pillow.new("L", (4, 4), 128), profiles.grey_profile(1.0), (188,) * 3),
+        (Pillow.new("I;16", (4, 4), 0x8080), profiles.grey_profile(1.0), (188,) * 3),
+        (
+            Pillow.new("CMYK", (4, 4), (255, 0, 0, 0)),
+            profiles.colourless_cmyk_profile(),
+            (119,) * 3,
+        ),
+        (Pillow.new("RGBA", (4, 4), 0), profiles.rgb_profile(profiles.PROPHOTO, 1.8), (255,) * 3),
+    ],
+    ids=["grey", "deep grey", "cmyk", "clear"],
+)
+def test_profiles_of_other_kinds_of_pixel_are_applied(image, profile, expected):
+    pixels = decoded(encoded(image, "TIFF", icc_profile=profile))
+    np.testing.assert_allclose(pixels[0, 0], expected, atol=2)
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        b"not a profile",
+        profiles.rgb_profile(profiles.PROPHOTO, 1.8)[:200],
+        profiles.grey_profile(1.0),
+        ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(),
+    ],
+    ids=["text", "cut short", "for grey", "sRGB"],
+)
+def test_a_profile_that_is_damaged_or_says_nothing_changes_no_pixel(profile):
+    picture = noise(40, 30)
+    np.testing.assert_array_equal(decoded(encoded(picture, icc_profile=profile)), picture)
+
+
+def test_a_tall_clear_picture_is_composited_as_if_whole():
+    picture = noise(5, 600)
+    picture.putalpha(noise(5, 600, seed=1).convert("L"))
+    expected = Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture)
+    np.testing.assert_array_equal(decoded(encoded(picture)), expected.convert("RGB"))
 
 
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "AVIF", "MPO"])
@@ -177,5 +258,7 @@ def test_a_prompt_reads_only_the_header(kit_of, monkeypatch, format):
     image, prompter = Image(encoded(quadrants(), format)), kit_of("smolvlm").prompter
     loads = []
     monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", loads.append)
+    # Here and not in a child, so that a load is seen.
+    monkeypatch.setattr(Children, "call", lambda _, seconds, work, *given: work(*given))
     assert len(prompter.prompt(chat(("user", image))).images[0].spans) == 5
     assert not loads

@@ -23,7 +23,7 @@ def test_refused_with_the_limit_named_and_little_work(report, name):
     assert re.search(r"limit (on a side )?is \d+|context of 2048|from 0 to 20", case["refusal"])
     assert len(case["refusal"]) < 200
     assert case.get("encode_run", 0) <= 20_000  # characters
-    assert "decode" not in case
+    assert "tiles" not in case
     assert "LLTokenizer" not in case
 
 

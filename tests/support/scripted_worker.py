@@ -37,6 +37,7 @@ class ScriptedWorker:
         self.name, self.fingerprint = name, fingerprint
         self.cues, self.says = deque(), None
         self.requests, self.request_ids, self.timeouts = [], [], []
+        self.metadata = []
         self.cached = self.pending = self.lookups = self.open_calls = 0
         self.awake = asyncio.Event()
         self.awake.set()
@@ -64,6 +65,7 @@ class ScriptedWorker:
             self.requests.append(request)
             self.request_ids.append(request_id())
             self.timeouts.append(context.time_remaining())
+            self.metadata.append(dict(context.invocation_metadata()))
             self.open_calls += 1
             try:
                 await self._answer(request, self.cues.popleft() if self.cues else None, send)

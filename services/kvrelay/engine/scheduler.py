@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.core import limits
 from kvrelay.core.block_keys import extend_keys
-from kvrelay.core.config import BLOCK_SIZE, ModelConfig
+from kvrelay.core.config import BLOCK_SIZE, ModelConfig, TextConfig
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.fairness import has_room
 from kvrelay.engine.sequence import Goal, Sequence
@@ -20,6 +20,8 @@ from kvrelay.kv.pool import blocks_for
 # Shorter prompts go first. Once younger ones have done this many times a prompt's own work ahead
 # of it, it gets two parts in three of all further work.
 PATIENCE = 4
+_ATTENTION_SLOWNESS = 3  # of a float32 product, beside an int8 one
+_LEAST_EVEN_DEPTH = 1024  # for any model small enough to have less, a step is short anyway
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Scheduler:
         self.capacity = settings.max_running + settings.max_waiting
         self._config = config
         self._settings = settings
+        self._even_depth = _even_depth(config.text)
         self._clock = clock
         self._steps = 0
         self._worth_trying = False  # whether anything has changed that could admit a sequence
@@ -166,11 +169,16 @@ class Scheduler:
             # Part of a longer prompt would only delay the first token of those that end here.
             if rank and sequence.unfilled > budget:
                 continue
-            count = min(sequence.unfilled, budget)
+            count = min(sequence.unfilled, budget, self._longest_chunk(sequence))
             plan.work.append((sequence, count))
             _charge(sequence, count, prompts)
             if not (budget := budget - count):
                 return
+
+    def _longest_chunk(self, sequence: Sequence) -> int:
+        """Rows deep in a prompt cost several times more, and everyone waits for a step to end."""
+        cost = 1 + sequence.filled / self._even_depth
+        return -(-self._settings.chunk_size // (4 if cost >= 3 else 2 if cost >= 2 else 1))
 
     def _reserve(self, sequence: Sequence) -> bool:
         fresh, hits = self._needs(sequence)
@@ -238,6 +246,16 @@ class Scheduler:
     def _keys(self, sequence: Sequence) -> list[bytes]:
         extend_keys(sequence.block_keys, sequence.token_ids, sequence.job.prompt, self._config)
         return sequence.block_keys
+
+
+def _even_depth(text: TextConfig) -> float:
+    """The position at which a row's attention takes as long as its linear layers."""
+    linear = attention = 0
+    for layer in text.layers:
+        queries, kv = layer.heads.queries * layer.heads.size, layer.heads.kv * layer.heads.size
+        linear += text.hidden_size * (2 * queries + 2 * kv + 3 * layer.mlp_size)
+        attention += 2 * queries * _ATTENTION_SLOWNESS
+    return max(linear / attention, _LEAST_EVEN_DEPTH)
 
 
 def _charge(served: Sequence, work: int, prompts: list[Sequence]) -> None:
