@@ -79,6 +79,8 @@ LIMITS = {
     "max_http_answers": "`n` times the number of prompts in one HTTP request.",
     "max_http_json_values": "Values in an HTTP body, counted as its commas and opening brackets.",
     "max_http_json_keys": "Keys in an HTTP body, counted as its colons.",
+    "max_template_kwargs_characters": "`chat_template_kwargs`, written as JSON.",
+    "max_template_kwargs_depth": "Nested objects and arrays in `chat_template_kwargs`.",
 }
 
 

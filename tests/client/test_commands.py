@@ -70,6 +70,15 @@ def test_generate_sends_every_flag(scripted, tmp_path):
     )
 
 
+@pytest.mark.parametrize("command", [["generate", "hi"], ["chat"]], ids=lambda words: words[0])
+def test_stop_tokens_and_template_variables_are_sent(scripted, command):
+    flags = ["--stop-token-id=7", "--stop-token-id=9", '--chat-template-kwargs={"a": 1}']
+    kvrelay(*command, *flags, "--min-tokens=2", "--target", scripted.address, stdin=b"hi\n")
+    (request,) = scripted.requests
+    assert (request.stop_token_ids, request.sampling.min_tokens) == ([7, 9], 2)
+    assert json.loads(request.chat.chat_template_kwargs) == {"a": 1}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_bom_and_crlf_are_cleaned_from_input_and_schema(scripted, tmp_path, encoding):
     (tmp_path / "schema.json").write_bytes("{\r\n}".encode(encoding))

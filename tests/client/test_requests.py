@@ -21,10 +21,10 @@ def wire(prompt, **options):
 
 
 def test_every_field_of_the_proto_has_an_option():
-    messages = (pb.GenerateRequest, pb.SamplingParams, pb.Constraint)
+    messages = (pb.GenerateRequest, pb.SamplingParams, pb.Constraint, pb.Chat)
     fields = {name for message in messages for name in message.DESCRIPTOR.fields_by_name}
     assert fields - GenerateOptions.__annotations__.keys() == {
-        *("text", "token_ids", "chat"),
+        *("text", "token_ids", "chat", "messages"),
         *("sampling", "constraint"),
     }
 
@@ -57,6 +57,19 @@ def test_parts_keep_their_order_and_detail():
     ]
 
 
+def test_a_whole_float_is_an_integer():
+    def options(number):
+        names = "max_tokens", "min_tokens", "top_k", "seed", "logprobs", "choice_index"
+        lists = {"stop_token_ids": [number], "logit_bias": {number: 1}}
+        return dict.fromkeys(names, number) | lists
+
+    assert wire([4.0], **options(4.0)) == wire([4], **options(4))
+
+
+def test_original_detail_is_high():
+    assert Image(b"x", "original").to_proto() == Image(b"x", "high").to_proto()
+
+
 def test_an_empty_constraint_reaches_the_server_to_be_judged():
     assert wire("hi", choices=[])["constraint"] == {"choices": {}}
     assert wire("hi", regex="")["constraint"] == {"regex": ""}
@@ -66,6 +79,11 @@ def test_an_empty_constraint_reaches_the_server_to_be_judged():
     ("prompt", "options", "named"),
     [
         ("hi", {"max_tokens": -1}, "max_tokens"),
+        ("hi", {"max_tokens": 4.5}, "max_tokens"),
+        ("hi", {"stop_token_ids": [4.5]}, "stop_token_ids"),
+        ("hi", {"continue_final_message": True, "raw": True}, "continue_final_message needs"),
+        ([5], {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs needs"),
+        ("hi", {"chat_template_kwargs": {"a": object()}}, "chat_template_kwargs"),
         ("hi", {"seed": 2**64}, "seed"),
         ("hi", {"temperature": "hot" * 50_000}, "temperature"),
         ("hi", {"stop": ["\ud83d"]}, "stop"),

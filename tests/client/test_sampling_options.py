@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
-from kvrelay.client import GenerateOptions
+from kvrelay.client import ClientError, GenerateOptions
 from kvrelay.client.requests import generate_request
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.sampling import NUMBER_OPTIONS, Sampling
@@ -73,6 +73,22 @@ def test_a_value_out_of_range_is_refused_in_the_same_words(way, option, value):
     words = f"{option.name} must be {option.allowed.words}, not {value}"
     with pytest.raises(InvalidRequestError, match=f"^{re.escape(words)}$"):
         way(**{option.name: value})
+
+
+@pytest.mark.parametrize(
+    "option", [o for o in NUMBER_OPTIONS if o.type is not float], ids=lambda o: o.name
+)
+@pytest.mark.parametrize("way", [by_grpc, by_http, by_runner])
+def test_a_whole_float_is_an_integer_and_no_other_is(way, option):
+    value = getattr(way(**{option.name: 4.0}), option.name)
+    assert (value, type(value)) == (4, int)
+    with pytest.raises((InvalidRequestError, ClientError), match=option.name):
+        way(**{option.name: 4.5})
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_top_p_may_be_zero(way):
+    assert way(top_p=0).top_p == 0
 
 
 @each_option

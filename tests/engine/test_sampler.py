@@ -59,7 +59,10 @@ def test_noise_is_uniform_and_depends_on_seed_choice_and_position():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": 1e-40}, {"temperature": 5e-324}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}],
+    [
+        *({"temperature": 1e-40}, {"temperature": 5e-324}, {"top_p": 1e-9}, {"top_p": 0}),
+        *({"top_k": 1}, {"min_p": 1}),
+    ],
 )
 def test_extreme_settings_are_greedy(settings):
     assert {sampler(seed=seed, **settings).sample(LOGITS) for seed in range(20)} == {
@@ -97,6 +100,41 @@ def test_repetition_penalty_matches_transformers():
 def test_penalties_count_the_answer_and_not_the_prompt(settings, expected):
     ours = sampler(prompt=(0,), temperature=0, **settings)
     assert [ours.sample(np.array([2, 1.5, -5], np.float32)) for _ in expected] == expected
+
+
+@pytest.mark.parametrize("window", [1, 2, 5, 99])
+def test_a_window_shows_the_penalty_only_the_latest_tokens(window):
+    ids = [int(token) for token in np.argsort(-LOGITS)[:3]]
+    ours = sampler(tuple(ids), temperature=0, repetition_penalty=9.0, penalty_window=window)
+    processor = transformers.RepetitionPenaltyLogitsProcessor(9.0)
+    for _ in range(15):
+        scores = processor(torch.tensor([ids[-window:]]), torch.tensor(LOGITS)[None])
+        ids.append(int(scores.argmax()))
+        assert ours.sample(LOGITS) == ids[-1]
+
+
+def test_a_use_that_has_left_the_window_costs_nothing():
+    ours = sampler(temperature=0, frequency_penalty=0.4, penalty_window=2)
+    assert [ours.sample(np.array([2, 1.5], np.float32)) for _ in range(6)] == [0, 0, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("handed_over", range(5))
+def test_min_tokens_matches_transformers_from_wherever_an_answer_is_taken_over(handed_over):
+    best, second, third = (int(token) for token in np.argsort(-LOGITS)[:3])
+    processor = transformers.MinNewTokensLengthLogitsProcessor(1, 4, [best, second])
+    ids = [1]
+    while ids[-1] != best:
+        ids.append(int(processor(torch.tensor([ids]), torch.tensor(LOGITS)[None]).argmax()))
+    assert ids[1:] == [third] * 4 + [best]
+
+    job = Job(Prompt((1,)), Sampling(temperature=0, min_tokens=4), 99, frozenset({best, second}))
+    ours = Sampler(replace(job, generated=(third,) * handed_over), len(LOGITS))
+    assert [ours.sample(LOGITS) for _ in range(5 - handed_over)] == ids[1 + handed_over :]
+
+
+def test_min_tokens_gives_way_when_only_a_stop_token_is_allowed():
+    job = Job(Prompt((1,)), Sampling(seed=1, min_tokens=4), 99, frozenset({2, 77}))
+    assert Sampler(job, 3).sample(np.array([-np.inf, -np.inf, 0], np.float32)) == 2
 
 
 def test_a_new_sampler_continues_from_the_tokens_alone():

@@ -1,14 +1,16 @@
 """Defaults, and requests that are refused."""
 
+from dataclasses import replace
+
 import pytest
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.request import Chat, Image, Request
+from kvrelay.core.request import Chat, Image, Request, SharedPrompt
 from kvrelay.core.sampling import Constraint, Sampling
 from tests.prompt.cases import chat
 from tests.support.pictures import encoded, quadrants
-from tests.support.tiny_models import CONTEXT
+from tests.support.tiny_models import CONTEXT, VISION_FAMILIES
 
 
 @pytest.fixture
@@ -29,6 +31,32 @@ def test_options_reach_the_job(prompter):
     assert job.stop_token_ids == {prompter.tokenizer.specials["<end_of_utterance>"]}
     assert not prompter.resolve(Request("Hi", ignore_eos=True)).stop_token_ids
     assert prompter.prompt(chat(("user", "Hi")), "pepper").cache_salt == "pepper"
+
+
+def test_stop_tokens_are_added_to_the_models_own(prompter):
+    request = Request("Hi", stop_token_ids=(7,))
+    assert prompter.resolve(request).stop_token_ids == {7, *prompter.tokenizer.eos_ids}
+    assert prompter.resolve(replace(request, ignore_eos=True)).stop_token_ids == {7}
+
+
+def test_a_top_p_of_zero_is_sent_as_the_greedy_that_released_workers_take(prompter):
+    job = prompter.resolve(Request("Hi", Sampling(top_p=0, seed=1)))
+    assert job.sampling == Sampling(temperature=0, seed=1)
+
+
+def test_the_answers_to_one_prompt_share_its_tokens_and_its_images_digests(prompter):
+    request = Request(chat(("user", Image(encoded(quadrants())))), shared_prompt=SharedPrompt())
+    first = prompter.resolve(request).prompt
+    assert prompter.resolve(replace(request, sampling=Sampling(choice_index=1))).prompt is first
+    assert prompter.resolve(replace(request, shared_prompt=SharedPrompt())).prompt is not first
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_the_ids_of_an_image_are_refused_without_it(kit_of, family):
+    prompter = kit_of(family).prompter
+    ids = prompter.prompt(chat(("user", Image(encoded(quadrants())), "Hi"))).token_ids
+    with pytest.raises(InvalidRequestError, match="stands for an image"):
+        prompter.resolve(Request(ids))
 
 
 @pytest.mark.parametrize(
@@ -78,6 +106,11 @@ def test_a_long_text_of_few_tokens_is_not_taken_for_hopeless(kit_of):
         (Request("Hi", cache_salt="\ud83d"), "surrogate"),
         (Request("Hi", stop=("a", "")), "stop string 2 is empty"),
         (Request("Hi", max_tokens=0), "max_tokens"),
+        (Request("Hi", Sampling(min_tokens=5), 4), "min_tokens is 5, but max_tokens is only 4"),
+        (Request("Hi", Sampling(min_tokens=CONTEXT)), "min_tokens .* the context has room"),
+        (Request("Hi", stop_token_ids=(512,)), "stop_token_ids has the token id 512"),
+        (Request("Hi", stop_token_ids=(1,) * (limits.MAX_STOP_TOKEN_IDS + 1)), "limit is 1024"),
+        (Request("Describe <image>"), "stands for an image"),
         (Request("Hi", logprobs=-1), "logprobs"),
         (Request("Hi", logprobs=limits.MAX_TOP_LOGPROBS + 1), "logprobs"),
         (Request("Hi", Sampling(logit_bias={512: 1})), "logit_bias"),
@@ -97,6 +130,7 @@ def test_requests_at_the_limits_are_accepted(prompter):
     request = Request(
         chat(("user", *images, *[""] * (limits.MAX_PARTS - len(images)))),
         stop=("s" * limits.MAX_STOP_CHARACTERS,) * limits.MAX_STOP_STRINGS,
+        stop_token_ids=(1,) * limits.MAX_STOP_TOKEN_IDS,
         logprobs=limits.MAX_TOP_LOGPROBS,
         cache_salt="s" * limits.MAX_SALT_CHARACTERS,
     )

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.core.job import Token
 from kvrelay.core.request import Request
-from kvrelay.core.sampling import Constraint
+from kvrelay.core.sampling import Constraint, Sampling
 from kvrelay.output.reader import AnswerReader
 from kvrelay.output.text_stream import TextStream
 from tests.prompt.cases import MODELS, TEXTS, TOKENIZERS, chat
@@ -80,6 +82,42 @@ def test_stop_strings(kit_of, name, stop, expected):
     assert stream.stopped == (stop == "wo th")
 
 
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|im_start|>", "one\n"),
+        ("\n<|im_start|>", "one"),
+        ("<|im_start|>user", "one\n"),
+        ("r<|endoftext|>", "one\nuse"),
+        ("<|im_start|>system", None),
+        ("two<|im_start|>", None),
+        ("start", None),
+        ("<|", None),
+    ],
+)
+def test_a_special_token_meets_only_a_stop_string_that_spells_it(kit_of, stop, expected):
+    tokenizer = kit_of("llama").tokenizer
+    stream = TextStream(tokenizer, [stop])
+    text = "".join(pieces(stream, tokenizer.encode("one\n<|im_start|>user<|endoftext|> two")))
+    assert (text, stream.stopped) == (expected or "one\nuser two", expected is not None)
+
+
+def test_a_special_tokens_name_also_stops_when_it_is_written_out(kit_of):
+    tokenizer = kit_of("llama").tokenizer
+    ids = tokenizer.encode_exactly("one<|im_start|>two")
+    assert "".join(pieces(TextStream(tokenizer, ["<|im_start|>"]), ids)) == "one"
+
+
+@pytest.mark.parametrize(
+    ("min_tokens", "expected"), [(0, "x"), (2, "x"), (3, "xaby"), (5, "xaby"), (6, "xabyabz")]
+)
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(kit_of, min_tokens, expected):
+    prompter = kit_of("llama").prompter
+    ids = [prompter.tokenizer.encode_exactly(char)[0] for char in "xabyabz"]
+    request = Request("Hi", Sampling(min_tokens=min_tokens), stop=("ab",))
+    assert read(prompter, request, ids) == expected
+
+
 def test_text_is_held_only_while_it_could_begin_a_stop(kit_of):
     tokenizer = kit_of("llama").tokenizer
     ids = [tokenizer.encode_exactly(char)[0] for char in "xabx"]
@@ -98,6 +136,7 @@ def test_sentencepieces_first_space_is_dropped_only_from_a_free_chat_answer(kit_
     for request, expected in [
         (Request(chat(("user", "Hello"))), "world"),
         (Request(chat(("user", "Hello")), constraint=Constraint("regex", (" .*",))), " world"),
+        (Request(replace(chat(("assistant", "Hello")), continue_final_message=True)), " world"),
         (Request("Hello"), " world"),
         (Request((1, 2)), " world"),
     ]:

@@ -10,10 +10,15 @@ from kvrelay.client.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 
 Role = Literal["system", "user", "assistant"]
-Detail = Literal["auto", "low", "high"]
+Detail = Literal["auto", "low", "high", "original"]
 
 _ROLES = {"system": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT}
-_DETAILS = {"auto": pb.IMAGE_DETAIL_AUTO, "low": pb.IMAGE_DETAIL_LOW, "high": pb.IMAGE_DETAIL_HIGH}
+_DETAILS = {
+    "auto": pb.IMAGE_DETAIL_AUTO,
+    "low": pb.IMAGE_DETAIL_LOW,
+    "high": pb.IMAGE_DETAIL_HIGH,
+    "original": pb.IMAGE_DETAIL_HIGH,
+}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict, TypeVar, cast
 
@@ -19,11 +19,13 @@ _Proto = TypeVar("_Proto", bound=ProtoMessage)
 
 
 class PromptOptions(TypedDict, total=False):
-    """How a prompt that is a string becomes a conversation. `raw` skips the chat template."""
+    """How a prompt becomes a conversation, and is rendered. `raw` skips the chat template."""
 
     system: str | None
     images: ImageSource | Sequence[ImageSource] | None
     raw: bool
+    continue_final_message: bool
+    chat_template_kwargs: str | Mapping[str, Any] | None
 
 
 class GenerateOptions(PromptOptions, total=False):
@@ -31,9 +33,11 @@ class GenerateOptions(PromptOptions, total=False):
 
     max_tokens: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool
     logprobs: int | None
     cache_salt: str | None
+    cache_prompt: bool | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -43,6 +47,8 @@ class GenerateOptions(PromptOptions, total=False):
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    penalty_window: int | None
+    min_tokens: int | None
     logit_bias: Mapping[int, float] | None
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
@@ -73,6 +79,11 @@ def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
 
 
 def _one_option(name: str, value: Any) -> pb.GenerateRequest:
+    value = _int_if_whole(value)
+    if name == "stop_token_ids":
+        value = _token_ids(value)
+    if name == "logit_bias":
+        value = dict(zip(_token_ids(value), dict(value).values(), strict=True))
     if name in ("max_tokens", "top_k"):
         # Both are upper bounds, so a value too large for the wire means the same as the largest.
         value = min(value, _UINT32_MAX)
@@ -94,20 +105,32 @@ def _with_input(build: Callable[..., _Proto], prompt: Prompt, options: PromptOpt
     system, images = options.get("system"), _images(options)
     opening = [] if system is None else [Message("system", system)]
     if isinstance(prompt, str) and not options.get("raw"):
-        return build(chat=_chat([*opening, Message("user", [*map(as_image, images), prompt])]))
+        question = Message("user", [*map(as_image, images), prompt])
+        return build(chat=_chat([*opening, question], options))
     if images:
         raise InvalidRequestError("images go with a templated string prompt, or inside a Message")
     if not isinstance(prompt, str) and all(isinstance(item, Message) for item in prompt):
         if options.get("raw"):
             raise InvalidRequestError("raw takes a string, not messages")
-        return build(chat=_chat([*opening, *cast("Sequence[Message]", prompt)]))
+        return build(chat=_chat([*opening, *cast("Sequence[Message]", prompt)], options))
     if opening:
         raise InvalidRequestError("system needs the chat template, which this prompt skips")
+    for name in "continue_final_message", "chat_template_kwargs":
+        if options.get(name):
+            raise InvalidRequestError(f"{name} needs the chat template, which this prompt skips")
     if isinstance(prompt, str):
         return build(text=checked_text("the prompt", prompt))
     with _naming("the prompt (a string, Message objects or token ids)"):
-        ids = [operator.index(token) for token in cast("Sequence[int]", prompt)]
-        return build(token_ids=pb.TokenIds(ids=ids))
+        return build(token_ids=pb.TokenIds(ids=_token_ids(prompt)))
+
+
+def _token_ids(values: Iterable[Any]) -> list[int]:
+    return [operator.index(_int_if_whole(value)) for value in values]
+
+
+def _int_if_whole(value: Any) -> Any:
+    """Options that were read from a file or worked out often have 4.0 for 4."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _images(options: PromptOptions) -> Sequence[ImageSource]:
@@ -118,8 +141,16 @@ def _images(options: PromptOptions) -> Sequence[ImageSource]:
     return cast("Sequence[ImageSource]", images if many else [images])
 
 
-def _chat(messages: Sequence[Message]) -> pb.Chat:
-    return pb.Chat(messages=[message.to_proto() for message in messages])
+def _chat(messages: Sequence[Message], options: PromptOptions) -> pb.Chat:
+    chat = pb.Chat(messages=[message.to_proto() for message in messages])
+    with _naming("continue_final_message"):
+        chat.continue_final_message = options.get("continue_final_message") or False
+    if variables := options.get("chat_template_kwargs"):
+        with _naming("chat_template_kwargs"):
+            if not isinstance(variables, str):
+                variables = json.dumps(dict(variables), ensure_ascii=False, separators=(",", ":"))
+            chat.chat_template_kwargs = variables
+    return chat
 
 
 @contextmanager

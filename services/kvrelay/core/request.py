@@ -1,8 +1,9 @@
 """A request as its author gave it: not yet checked against a model, templated or tokenized."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from kvrelay.core.sampling import Constraint, Sampling
 
@@ -33,7 +34,18 @@ class Message:
 
 @dataclass(frozen=True)
 class Chat:
+    """With `continue_final_message` the answer goes on with the last message, and is no new turn.
+
+    `chat_template_kwargs` are further variables for the model's template, as JSON values.
+    """
+
     messages: tuple[Message, ...]
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+class SharedPrompt:
+    """Held by requests that differ only in their choice index, so their prompt is built once."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +60,6 @@ class Request:
     logprobs: int | None = None
     constraint: Constraint | None = None
     cache_salt: str = ""
+    stop_token_ids: tuple[int, ...] = ()
+    cache_prompt: bool = True
+    shared_prompt: SharedPrompt | None = field(default=None, compare=False, repr=False)

@@ -4,6 +4,7 @@ A sampling option is declared here alone. The flags, the HTTP fields, the runner
 reference are all made from `SamplingOptions`.
 """
 
+import copy
 import math
 import secrets
 from collections.abc import Callable, Mapping
@@ -49,9 +50,7 @@ class SamplingOptions:
         0, "Keep the k likeliest tokens. 0 keeps all.", Allowed("at least 0", lambda k: k >= 0)
     )
     top_p: float = _option(
-        1.0,
-        "Keep the likeliest tokens that add up to this.",
-        Allowed("above 0 and at most 1", lambda value: 0 < value <= 1),
+        1.0, "Keep the likeliest tokens that add up to this. 0 is greedy.", _between(0, 1)
     )
     min_p: float = _option(0.0, "Drop tokens below this fraction of the likeliest.", _between(0, 1))
     seed: int | None = _option(
@@ -63,6 +62,12 @@ class SamplingOptions:
     presence_penalty: float = _option(0.0, "Paid once by a token in the answer.", _between(-2, 2))
     frequency_penalty: float = _option(
         0.0, "Paid for each use of a token in the answer.", _between(-2, 2)
+    )
+    penalty_window: int = _option(
+        0, "The penalties count only this many of the latest tokens. 0 counts all.", _unsigned(32)
+    )
+    min_tokens: int = _option(
+        0, "No stop token or stop string ends the answer within this many tokens.", _unsigned(32)
     )
     # No single number, so each API spells it in its own way.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -88,6 +93,11 @@ def fresh_seed() -> int:
     return secrets.randbits(53)  # the most that survives every JSON parser
 
 
+def int_if_whole(value: Any) -> Any:
+    """4.0 as 4, since many languages have one type of number. Anything else stays as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def numbers_of(source: object) -> dict[str, Any]:
     """The values of NUMBER_OPTIONS, from anything that has them as attributes."""
     return {option.name: getattr(source, option.name) for option in NUMBER_OPTIONS}
@@ -102,6 +112,9 @@ class Sampling(SamplingOptions):
     def __post_init__(self) -> None:
         for option in NUMBER_OPTIONS:
             value = getattr(self, option.name)
+            if isinstance(value, float) and option.type is not float:
+                _require(option.name, value, Allowed("a whole number", float.is_integer))
+                object.__setattr__(self, option.name, int(value))
             if value is not None or option.default is not None:
                 _require(option.name, value, option.allowed)
         _require("choice_index", self.choice_index, _unsigned(32))
@@ -112,6 +125,13 @@ class Sampling(SamplingOptions):
         if hasattr(self, name):
             raise FrozenInstanceError(f"cannot assign to field {name!r}")
         object.__setattr__(self, name, value)
+
+    def for_choice(self, index: int) -> "Sampling":
+        """Another answer under the same options, which are not checked all over again."""
+        _require("choice_index", index, _unsigned(32))
+        sampling = copy.copy(self)
+        object.__setattr__(sampling, "choice_index", index)
+        return sampling
 
     def _check_logit_bias(self) -> None:
         if len(self.logit_bias) > limits.MAX_LOGIT_BIASES:

@@ -27,7 +27,10 @@ class Sampler:
         self.seconds = 0.0  # spent in `sample`
         self._settings = job.sampling
         self._matcher = matcher
-        self._position = len(job.prompt)
+        self._vocab_size = vocab_size
+        self._stop_ids = [token for token in job.stop_token_ids if token < vocab_size]
+        self._prompt = job.prompt.token_ids
+        self._answer: list[int] = []
         self._seen = {token for token in job.prompt.token_ids if token < vocab_size}
         self._counts: Counter[int] = Counter()
         for token in job.generated:
@@ -47,13 +50,14 @@ class Sampler:
         if self._settings.temperature == 0:
             token = int(logits.argmax())
         else:
-            token = draw(logits, self._settings, noise(self._settings, self._position))
+            position = len(self._prompt) + len(self._answer)
+            token = draw(logits, self._settings, noise(self._settings, position))
         self._record(token)
         self.seconds += time.perf_counter() - started
         return token
 
     def _record(self, token: int) -> None:
-        self._position += 1
+        self._answer.append(token)
         self._seen.add(token)
         self._counts[token] += 1
         if self._matcher:
@@ -62,20 +66,37 @@ class Sampler:
     def _adjusted(self, logits: Row) -> Row:
         settings = self._settings
         logits = logits.copy()
+        tokens, uses = self._penalized()
         if (penalty := settings.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, np.intp)
+            seen = np.fromiter(tokens, np.intp)
             logits[seen] = np.where(
                 logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty
             )
         if settings.presence_penalty or settings.frequency_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
+            counts = np.fromiter(uses.values(), np.float32)
             penalties = settings.presence_penalty + settings.frequency_penalty * counts
-            logits[np.fromiter(self._counts, np.intp)] -= penalties
+            logits[np.fromiter(uses, np.intp)] -= penalties
         for token, bias in settings.logit_bias.items():
             logits[token] += bias
         if self._matcher:
             self._matcher.mask(logits)
+        if len(self._answer) < settings.min_tokens:
+            self._forbid_stopping(logits)
         return logits
+
+    def _penalized(self) -> tuple[set[int], Counter[int]]:
+        """Within the penalties' window: every token, and how often the answer has used each."""
+        if not (window := self._settings.penalty_window):
+            return self._seen, self._counts
+        answer = self._answer[-window:]
+        prompt = self._prompt[max(0, len(self._prompt) + len(answer) - window) :]
+        return {token for token in (*prompt, *answer) if token < self._vocab_size}, Counter(answer)
+
+    def _forbid_stopping(self, logits: Row) -> None:
+        stops = logits[self._stop_ids]
+        logits[self._stop_ids] = -np.inf
+        if logits.max() == -np.inf:  # the constraint allows nothing else, and it comes first
+            logits[self._stop_ids] = stops
 
 
 def noise(settings: Sampling, position: int) -> float:

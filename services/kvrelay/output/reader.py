@@ -16,14 +16,20 @@ class AnswerReader:
     def __init__(self, prompter: Prompter, request: Request) -> None:
         self.finish_reason: FinishReason | None = None
         self._tokenizer = prompter.tokenizer
-        # A constraint has counted any leading space, so it stays.
-        continues = not isinstance(request.input, Chat) or request.constraint is not None
+        self._stop_ids = frozenset(request.stop_token_ids)
+        new_turn = isinstance(request.input, Chat) and not request.input.continue_final_message
         self._text = TextStream(
-            prompter.tokenizer, request.stop, continues=continues, spaced=prompter.spaces_answers
+            prompter.tokenizer,
+            request.stop,
+            # A constraint has counted any leading space, so it stays.
+            continues=not new_turn or request.constraint is not None,
+            spaced=prompter.spaces_answers,
+            min_tokens=request.sampling.min_tokens,
         )
 
     def read(self, token: Token) -> Delta:
-        text = self._text.push(token.id)
+        # Like a stop string, a stop token is no part of the text.
+        text = "" if token.id in self._stop_ids else self._text.push(token.id)
         self.finish_reason = FinishReason.STOP if self._text.stopped else token.finish_reason
         if token.finish_reason:
             text += self.flush()

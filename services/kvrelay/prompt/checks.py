@@ -25,6 +25,9 @@ def check_options(request: Request, vocab_size: int) -> None:
             "ignore_eos cannot be combined with a constraint, which ends the answer when it is met"
         )
     check_stop_strings(request.stop)
+    stop_ids = request.stop_token_ids
+    check_limit("stop_token_ids", len(stop_ids), "entries", limits.MAX_STOP_TOKEN_IDS)
+    check_token_ids(stop_ids, vocab_size, "stop_token_ids")
     check_token_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
 
 
@@ -38,6 +41,8 @@ def check_stop_strings(stop: Collection[str]) -> None:
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, name: str) -> None:
     for token_id in token_ids:
+        if isinstance(token_id, float):
+            raise InvalidRequestError(f"{name} has {shorten(token_id)}, which is no token id")
         if not 0 <= token_id < vocab_size:
             raise InvalidRequestError(
                 f"{name} has the token id {shorten(token_id)}, outside the vocabulary "

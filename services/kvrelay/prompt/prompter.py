@@ -1,17 +1,21 @@
 """Turns a request into a job: checked, templated, tokenized, and with every default resolved."""
 
+import secrets
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from kvrelay.core import limits
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Job, PlacedImage, Prompt
-from kvrelay.core.request import Chat, Image, Request
-from kvrelay.core.sampling import fresh_seed
+from kvrelay.core.request import Chat, Image, Request, SharedPrompt
+from kvrelay.core.sampling import Sampling, fresh_seed
 from kvrelay.prompt import checks
 from kvrelay.prompt.builder import PromptBuilder
 from kvrelay.prompt.chat.template import ChatTemplate
+from kvrelay.prompt.chat.variables import check_variables
 from kvrelay.prompt.folder import PromptSettings
 from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.images.tiles import Tiler
@@ -35,8 +39,10 @@ class Prompter:
         self._tiler = Tiler(settings.images) if settings.images and vision else None
         image_token = settings.images.token if settings.images else None
         self._image_id = self.tokenizer.specials[image_token] if image_token else None
-        self._template = ChatTemplate(settings.chat, image_token) if settings.chat else None
+        chat, specials = settings.chat, self.tokenizer.specials
+        self._template = ChatTemplate(chat, image_token, specials) if chat else None
         self._chat_adds_bos = settings.chat is not None and settings.chat.adds_bos
+        self._shared: WeakKeyDictionary[SharedPrompt, Prompt] = WeakKeyDictionary()
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> "Prompter":
@@ -68,23 +74,30 @@ class Prompter:
         A `prompt` that is built already takes the place of the request's input.
         """
         checks.check_options(request, self.vocab_size)
-        prompt = prompt or self.prompt(request.input, request.cache_salt)
-        room = self.context - len(prompt)
-        if room < 1:
-            raise self._too_long(str(len(prompt)))
+        prompt = prompt or self._shared_prompt(request)
+        max_tokens = self.max_tokens(request, len(prompt))
         if request.constraint:
             self.grammars.check(request.constraint)
-        sampling = request.sampling
-        if sampling.seed is None:
-            sampling = replace(sampling, seed=fresh_seed())
+        eos_ids = () if request.ignore_eos else self.tokenizer.eos_ids
         return Job(
             prompt,
-            sampling,
-            max_tokens=min(request.max_tokens or room, room),
-            stop_token_ids=frozenset(() if request.ignore_eos else self.tokenizer.eos_ids),
+            _resolved(request.sampling),
+            max_tokens=max_tokens,
+            stop_token_ids=frozenset((*eos_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
             constraint=request.constraint,
         )
+
+    def max_tokens(self, request: Request, prompt_length: int) -> int:
+        """How long the answer may be. Refuses a prompt that leaves it too little room."""
+        room = self.context - prompt_length
+        if room < 1:
+            raise self._too_long(str(prompt_length))
+        most, least = min(request.max_tokens or room, room), request.sampling.min_tokens
+        if least > most:
+            bound = "the context has room for" if most == room else "max_tokens is"
+            raise InvalidRequestError(f"min_tokens is {least}, but {bound} only {most}")
+        return most
 
     def prompt(self, input: Chat | str | tuple[int, ...], cache_salt: str = "") -> Prompt:
         """The input's tokens. There may be more than fit the context, unless hopelessly many."""
@@ -98,6 +111,8 @@ class Prompter:
             input = tuple(self.tokenizer.encode(input))
         elif len(input) > self.context:
             raise self._too_long(str(len(input)))
+        else:
+            self.check_no_image_token(input)
         checks.check_token_ids(input, self.vocab_size, "the prompt")
         return Prompt(tuple(input), cache_salt=cache_salt)
 
@@ -106,14 +121,38 @@ class Prompter:
         checks.check_text(text, "the prompt", limits.MAX_PROMPT_CHARACTERS)
         self._refuse_if_hopeless(text)
 
+    def check_no_image_token(self, token_ids: Collection[int]) -> None:
+        """For text or ids that a user gave: the model would answer about a picture it never saw."""
+        if self._image_id is not None and self._image_id in token_ids:
+            name = self.tokenizer.token_bytes(self._image_id).decode()
+            raise InvalidRequestError(
+                f"the prompt has the token {name} (id {self._image_id}), which stands for an image "
+                "but holds none; send the image itself in its place, in a chat"
+            )
+
     def place_image(self, image: Image, start: int) -> tuple[tuple[int, ...], PlacedImage]:
         """An image's own tokens, with no chat template, for a prompt that has `start` so far."""
         builder = PromptBuilder(self.tokenizer, start)
         placed = builder.add_image(image, self._require_tiler(), "the image")
         return builder.token_ids(), placed
 
+    def _shared_prompt(self, request: Request) -> Prompt:
+        if (key := request.shared_prompt) is None:
+            return self._prompt_of(request)
+        if key not in self._shared:
+            self._shared[key] = self._prompt_of(request)
+        return self._shared[key]
+
+    def _prompt_of(self, request: Request) -> Prompt:
+        prompt = self.prompt(request.input, request.cache_salt)
+        if isinstance(request.input, str):  # which may be tokenized, though not answered
+            self.check_no_image_token(prompt.token_ids)
+        # Nothing is cached under a new salt, so workers need no option for this.
+        return prompt if request.cache_prompt else replace(prompt, cache_salt=secrets.token_hex())
+
     def _chat_prompt(self, chat: Chat) -> Prompt:
         checks.check_chat(chat)
+        check_variables(chat.chat_template_kwargs)
         images = checks.images_of(chat)
         if images:
             self._require_tiler()
@@ -159,3 +198,11 @@ class Prompter:
             f"the prompt has {count} tokens, and the model's context of {self.context} "
             "must hold both the prompt and the answer"
         )
+
+
+def _resolved(sampling: Sampling) -> Sampling:
+    if sampling.seed is None:
+        sampling = replace(sampling, seed=fresh_seed())
+    if sampling.top_p == 0:  # said in the way that workers of every release take
+        sampling = replace(sampling, temperature=0, top_p=1)
+    return sampling

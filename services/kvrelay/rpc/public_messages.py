@@ -8,6 +8,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import FinishReason, Logprobs
 from kvrelay.core.request import Chat, Detail, Image, Message, Request, Role
 from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.prompt.chat.variables import parse_variables
 from kvrelay.rpc.strict import known, refuse_unknown_fields
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -33,6 +34,7 @@ _FINISH_REASONS = {number: reason for reason, number in _FINISH_NUMBERS.items()}
 
 
 def request_from_proto(request: pb.GenerateRequest) -> Request:
+    _require_at_most(len(request.stop_token_ids), limits.MAX_STOP_TOKEN_IDS, "stop_token_ids")
     return Request(
         input=input_from_proto(request),
         sampling=sampling_from_proto(request.sampling),
@@ -44,6 +46,8 @@ def request_from_proto(request: pb.GenerateRequest) -> Request:
         if request.HasField("constraint")
         else None,
         cache_salt=request.cache_salt,
+        stop_token_ids=tuple(request.stop_token_ids),
+        cache_prompt=request.cache_prompt or not request.HasField("cache_prompt"),
     )
 
 
@@ -56,7 +60,7 @@ def input_from_proto(
     if request.HasField("text"):
         return request.text
     if request.HasField("chat"):
-        return Chat(tuple(_message_from_proto(message) for message in request.chat.messages))
+        return _chat_from_proto(request.chat)
     if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
         _require_at_most(len(request.token_ids.ids), limits.MAX_PROMPT_CHARACTERS, "token ids")
         return tuple(request.token_ids.ids)
@@ -127,6 +131,11 @@ def logprobs_to_proto(token_id: int, logprobs: Logprobs) -> pb.PositionLogprobs:
 def logprobs_from_proto(logprobs: pb.PositionLogprobs) -> Logprobs:
     top = tuple((entry.token_id, entry.logprob) for entry in logprobs.top)
     return Logprobs(logprobs.chosen.logprob, top)
+
+
+def _chat_from_proto(chat: pb.Chat) -> Chat:
+    messages = tuple(map(_message_from_proto, chat.messages))
+    return Chat(messages, chat.continue_final_message, parse_variables(chat.chat_template_kwargs))
 
 
 def _message_from_proto(message: pb.Message) -> Message:

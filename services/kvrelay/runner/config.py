@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Request
-from kvrelay.core.sampling import Constraint, Sampling, SamplingOptions
+from kvrelay.core.sampling import Constraint, Sampling, SamplingOptions, int_if_whole
 
 _SAMPLING = [each.name for each in fields(SamplingOptions)]
 
@@ -28,6 +28,7 @@ class GenerationConfig(SamplingOptions):
     warming: bool = False
 
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     logprobs: int | None = None
     constraint: Constraint | None = None
 
@@ -39,6 +40,7 @@ class GenerationConfig(SamplingOptions):
             max_new_tokens=request.max_tokens,
             ignore_eos=request.ignore_eos,
             stop=request.stop,
+            stop_token_ids=request.stop_token_ids,
             logprobs=request.logprobs,
             constraint=request.constraint,
             **{name: getattr(request.sampling, name) for name in _SAMPLING},
@@ -51,8 +53,9 @@ class GenerationConfig(SamplingOptions):
             max_tokens=max_tokens,
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
             ignore_eos=self.ignore_eos,
-            logprobs=self.logprobs,
+            logprobs=int_if_whole(self.logprobs),
             constraint=self.constraint,
+            stop_token_ids=tuple(map(int_if_whole, self.stop_token_ids)),
         )
 
     def resolve_max_new_tokens(self, context: int, occupied: int) -> int:

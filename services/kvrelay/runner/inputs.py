@@ -115,5 +115,9 @@ def _check(prompt: Prompt, parts: list[Part], config: GenerationConfig, prompter
         check_image_bytes(image.data, f"image {number}")
     prompter.check_raw_text("".join(part for part in parts if isinstance(part, str)))
     for part in parts:
-        if isinstance(part, tuple):
+        if isinstance(part, str):
+            named = prompter.tokenizer.split(part)
+            prompter.check_no_image_token([each for each in named if isinstance(each, int)])
+        elif isinstance(part, tuple):
+            prompter.check_no_image_token(part)
             checks.check_token_ids(part, prompter.vocab_size, "the prompt")

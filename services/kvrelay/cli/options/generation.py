@@ -10,6 +10,7 @@ from kvrelay.cli.options.input_files import read_image, read_prompt, read_schema
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Detail, Image, Message, Request
 from kvrelay.core.sampling import NUMBER_OPTIONS, Constraint, Sampling, numbers_of
+from kvrelay.prompt.chat.variables import parse_variables
 
 PromptArgument = Annotated[
     str, Argument(metavar="PROMPT", help="What to ask. A single - reads standard input.")
@@ -35,13 +36,20 @@ class ConversationOptions(_SamplingFlags):  # type: ignore[misc]
         list[str] | None,
         Option(metavar="TEXT", help="End the answer before this text. Repeatable."),
     ] = None
+    stop_token_id: Annotated[
+        list[int] | None, Option(metavar="ID", help="End the answer at this token. Repeatable.")
+    ] = None
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="Variables for the chat template, as an object.")
+    ] = None
 
     def sampling(self, logit_bias: dict[int, float] | None = None) -> Sampling:
         return Sampling(**numbers_of(self), logit_bias=logit_bias or {})
 
-    def opening(self) -> tuple[Message, ...]:
-        """The messages that come before the user's first."""
-        return () if self.system is None else (Message("system", (self.system,)),)
+    def chat(self, *turns: Message) -> Chat:
+        opening = () if self.system is None else (Message("system", (self.system,)),)
+        variables = parse_variables(self.chat_template_kwargs or "")
+        return Chat((*opening, *turns), chat_template_kwargs=variables)
 
 
 @dataclass(frozen=True)
@@ -89,15 +97,18 @@ class GenerationOptions(ConversationOptions):
             stop=tuple(self.stop or ()),
             ignore_eos=self.ignore_eos,
             logprobs=self.logprobs,
+            stop_token_ids=tuple(self.stop_token_id or ()),
         )
 
     def _input(self, prompt: str) -> Chat | str:
         if self.raw:
             if self.image or self.system is not None:
                 raise InvalidRequestError("--image and --system need the chat template: drop --raw")
+            if self.chat_template_kwargs:
+                raise InvalidRequestError("--chat-template-kwargs needs the template: drop --raw")
             return read_prompt(prompt)
         images = [Image(read_image(path), self.detail) for path in self.image or ()]
-        return Chat((*self.opening(), Message("user", (*images, read_prompt(prompt)))))
+        return self.chat(Message("user", (*images, read_prompt(prompt))))
 
     def _constraint(self) -> Constraint | None:
         given = []

@@ -12,7 +12,7 @@ from kvrelay.cli.terminal.ctrl_c import CtrlC
 from kvrelay.cli.terminal.printer import AnswerPrinter, describe
 from kvrelay.client import Client, ClientError, Stats
 from kvrelay.core.errors import InvalidRequestError, KvrelayError, shorten
-from kvrelay.core.request import Chat, Image, Message, Request
+from kvrelay.core.request import Image, Message, Request
 
 _CONNECT_SECONDS = 10.0
 _HELP = """\
@@ -97,10 +97,11 @@ class ChatLoop:
         # The images leave with the question, so that one that is refused cannot block the next.
         question, self._attached = Message("user", (*self._attached, text)), []
         request = Request(
-            Chat((*self._options.opening(), *self._turns, question)),
+            self._options.chat(*self._turns, question),
             self._sampling,
             max_tokens=self._options.max_tokens,
             stop=tuple(self._options.stop or ()),
+            stop_token_ids=tuple(self._options.stop_token_id or ()),
         )
         self._turns += [question, Message("assistant", (self._stream(request),))]
 

@@ -1,0 +1,97 @@
+"""The variables that a request gives its chat template: `chat_template_kwargs`."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError, shorten
+
+_NAME = "chat_template_kwargs"
+# Templates read the clock through this function. A request sets the clock under the same name.
+_CLOCK = "strftime_now"
+_FROM_THE_REQUEST = frozenset(
+    {"messages", "add_generation_prompt", "continue_final_message", "tools", "documents"}
+)
+
+
+def parse_variables(text: str) -> dict[str, Any]:
+    """From JSON text, which may be empty."""
+    _check_size(len(text))
+    try:
+        variables = json.loads(text or "{}")
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise InvalidRequestError(f"{_NAME} is not valid JSON: {error}") from None
+    if not isinstance(variables, dict):
+        raise InvalidRequestError(f"{_NAME} must be a JSON object")
+    return variables
+
+
+def check_variables(variables: Mapping[str, Any]) -> None:
+    """Only JSON values within the limits pass. A huge one is refused without walking it all."""
+    level: list[Any] = [variables]
+    count = 0
+    for _ in range(limits.MAX_TEMPLATE_KWARGS_DEPTH):
+        count += sum(map(len, level))
+        _check_size(count)  # each value takes a character at least
+        values = (v for each in level for v in (each.values() if hasattr(each, "values") else each))
+        level = [value for value in values if isinstance(value, dict | list | tuple)]
+    if level:
+        raise _too_deep()
+    try:
+        text = json.dumps(dict(variables), ensure_ascii=False, separators=(",", ":"))
+        _check_size(len(text))
+        text.encode()
+    except (TypeError, UnicodeEncodeError):
+        raise InvalidRequestError(f"{_NAME} must hold only JSON values, in valid Unicode") from None
+
+
+def for_template(variables: Mapping[str, Any], own_names: Collection[str]) -> dict[str, Any]:
+    """The request's variables and the clock. None may take the place of the template's own."""
+    for name in map(str, variables):
+        if name in own_names or name in _FROM_THE_REQUEST or name.endswith("_token"):
+            raise InvalidRequestError(
+                f"{_NAME} cannot set {shorten(name)}, which the model or the rest of the request "
+                "decides; leave it out"
+            )
+    return {**variables, _CLOCK: _time(variables.get(_CLOCK)).strftime}
+
+
+def with_text_changed(variables: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """A copy in which every string has been through `change`, but for the variables' names."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {changed(key): changed(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [changed(each) for each in value]
+        return change(value) if isinstance(value, str) else value
+
+    return {name: changed(value) for name, value in variables.items()}
+
+
+def _time(given: Any) -> datetime:
+    if given is None:
+        return datetime.now(UTC)
+    try:
+        time = datetime.fromisoformat(given)
+    except (TypeError, ValueError):
+        raise InvalidRequestError(
+            f"{_CLOCK} in {_NAME} must be a date or time such as 2024-07-26 or "
+            f"2024-07-26T09:30+02:00, not {shorten(given)}"
+        ) from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def _check_size(characters: int) -> None:
+    if characters > (limit := limits.MAX_TEMPLATE_KWARGS_CHARACTERS):
+        raise InvalidRequestError(f"{_NAME} is too long as JSON; the limit is {limit} characters")
+
+
+def _too_deep() -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{_NAME} is nested too deeply; the limit is {limits.MAX_TEMPLATE_KWARGS_DEPTH} levels"
+    )
