@@ -26,6 +26,8 @@ OPTIONS = {
     "stop": {"regex": "one two three", "stop": "wo th"},
     "choices": {"choices": ["日本語", "👩‍👩‍👧"]},
     "ignore_eos": {"ignore_eos": True},
+    "stop tokens": {"stop_token_ids": [70], "logit_bias": {70: 100}, "min_tokens": 3},
+    "window": {"repetition_penalty": 3, "penalty_window": 2, "cache_prompt": False},
 }
 
 

@@ -16,29 +16,11 @@ from kvrelay.core.request import Chat, Detail, Image, Message
 from kvrelay.core.sampling import Constraint, Sampling
 from kvrelay.gateway.http.data_urls import decode_data_url
 from kvrelay.gateway.http.openai.chat import ChatBody
-from kvrelay.gateway.http.openai.completions import CompletionBody
+from tests.http.bodies import HELLO, chat, completion, picture, saying
 
 # Its base64 has both of the special characters, and ends in padding.
 FILE = bytes(range(256)) * 1000 + b"abc"
 ENCODED = base64.b64encode(FILE).decode()
-HELLO = [{"role": "user", "content": "hi"}]
-
-
-def chat(**fields):
-    return ChatBody.from_json(json.dumps({"messages": HELLO, **fields}).encode()).requests()
-
-
-def completion(**fields):
-    return CompletionBody.from_json(json.dumps(fields).encode()).requests()
-
-
-def saying(*parts):
-    return {"messages": [{"role": "user", "content": list(parts)}]}
-
-
-def picture(url, **more):
-    return {"type": "image_url", "image_url": {"url": url, **more}}
-
 
 URLS = {
     "plain": f"data:image/png;base64,{ENCODED}",
@@ -121,7 +103,12 @@ def test_answers_share_one_seed_and_a_missing_seed_is_fresh():
     assert order == [("a", 0), ("a", 1), ((1, 2), 0), ((1, 2), 1)]
     assert len({request.sampling.seed for request in requests}) == 1
     assert completion(prompt="a")[0].sampling.seed != requests[0].sampling.seed
-    assert completion(prompt="a", seed=-1)[0].sampling.seed == 2**64 - 1
+
+
+def test_the_seed_minus_one_is_fresh_and_other_negative_seeds_repeat():
+    """A deliberate difference from the first release, which took -1 for the seed 2^64 - 1."""
+    assert len({completion(prompt="a", seed=-1)[0].sampling.seed for _ in range(5)}) == 5
+    assert completion(prompt="a", seed=-2)[0].sampling.seed == 2**64 - 2
 
 
 @pytest.mark.parametrize(

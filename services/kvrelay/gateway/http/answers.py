@@ -1,9 +1,12 @@
-"""Runs the answers of one HTTP request side by side, and merges their events."""
+"""Runs the answers of one HTTP request a few at a time, and merges their events."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
+from kvrelay.core.errors import InvalidRequestError, OverloadedError
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.output.events import Delta, Summary
@@ -11,48 +14,73 @@ from kvrelay.output.events import Delta, Summary
 # Each event with the index of its answer.
 Events = AsyncIterable[tuple[int, Delta | Summary]]
 
+# Enough for a worker to batch them, and few enough to leave its queue to other callers.
+MAX_AT_ONCE = 8
 # Past this many unsent events the answers pause, so that a slow reader holds back its workers.
 _MAX_UNSENT = 32
+# When other callers take the place that one answer has left, the next waits for another.
+_RETRIES = 20
+_RETRY_SECONDS = 0.5
 
 
 @asynccontextmanager
 async def open_answers(
     gateway: Gateway, requests: Sequence[Request]
 ) -> AsyncIterator["MergedAnswers"]:
-    """Start every request, or raise why one cannot start. Leaving the block stops them all."""
-    answers = MergedAnswers(gateway)
+    """Start the first requests, or raise why one cannot start. Leaving the block stops them all."""
+    answers = MergedAnswers(gateway, await _with_prompts_checked(gateway, requests))
     try:
-        # One after another, so that the later answers to a prompt find it in the cache.
-        for request in requests:
-            await answers.start(request)
+        await answers.open()
         yield answers
     finally:
         await answers.stop()
 
 
+async def _with_prompts_checked(gateway: Gateway, requests: Sequence[Request]) -> Sequence[Request]:
+    """Tokenize a batch at once, since a bad prompt's turn may come after the status was sent."""
+    prompts = [list(same) for _, same in itertools.groupby(requests, lambda r: r.shared_prompt)]
+    if len(prompts) == 1:
+        return requests
+    checked = []
+    for number, same in enumerate(prompts, 1):
+        try:
+            token_ids = await gateway.tokenize(same[0].input)
+            gateway.prompter.check_no_image_token(token_ids)
+            gateway.prompter.max_tokens(same[0], len(token_ids))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"prompt {number} of {len(prompts)}: {error}") from error
+        checked += [replace(request, input=token_ids) for request in same]
+        await asyncio.sleep(0)  # short prompts are tokenized on the event loop
+    return checked
+
+
 class MergedAnswers:
     """Iterates over (choice index, event) until every answer has ended, or one has failed."""
 
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, requests: Sequence[Request]) -> None:
         self._gateway = gateway
-        self._tasks: list[asyncio.Task[None]] = []
-        self._events: asyncio.Queue[tuple[int, Delta | Summary | Exception]] = asyncio.Queue()
+        self._requests = requests
+        self._at_once = max(1, min(MAX_AT_ONCE, gateway.settings.max_requests // 2))
+        self._starter: asyncio.Task[None] | None = None
+        self._relays: list[asyncio.Task[None]] = []
+        self._events: asyncio.Queue[tuple[int, Delta | Summary] | Exception] = asyncio.Queue()
+        self._opened = asyncio.Event()
         self._failure: Exception | None = None
-        self._unfinished = 0
+        self._unfinished = len(requests)
         self._being_read = False
 
-    async def start(self, request: Request) -> None:
-        settled = asyncio.Event()
-        self._tasks.append(asyncio.create_task(self._relay(len(self._tasks), request, settled)))
-        self._unfinished += 1
-        await settled.wait()
+    async def open(self) -> None:
+        """Return once every answer has begun, or the rest must wait for room."""
+        self._starter = asyncio.create_task(self._start_all())
+        await self._opened.wait()
         if self._failure:
             raise self._failure
 
     async def stop(self) -> None:
-        for task in self._tasks:
+        tasks = [task for task in (self._starter, *self._relays) if task]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     def __aiter__(self) -> "MergedAnswers":
         self._being_read = True
@@ -61,24 +89,66 @@ class MergedAnswers:
     async def __anext__(self) -> tuple[int, Delta | Summary]:
         if not self._unfinished:
             raise StopAsyncIteration
-        index, event = await self._events.get()
+        item = await self._events.get()
         self._events.task_done()
-        if isinstance(event, Exception):
-            raise event
-        self._unfinished -= isinstance(event, Summary)
-        return index, event
+        if isinstance(item, Exception):
+            raise item
+        self._unfinished -= isinstance(item[1], Summary)
+        return item
 
-    async def _relay(self, index: int, request: Request, settled: asyncio.Event) -> None:
+    async def _start_all(self) -> None:
         try:
-            async with self._gateway.generate(request) as answer:
-                settled.set()
+            # One after another, so that the later answers to a prompt find it in the cache.
+            for index in range(len(self._requests)):
+                if len(self._running()) >= self._at_once:
+                    await self._wait_for_room()
+                await self._start(index)
+        except Exception as error:
+            self._fail(error)
+        self._opened.set()
+
+    async def _start(self, index: int) -> None:
+        """Only the first answer is refused at once. The others may be waiting for its place."""
+        retries = _RETRIES if index else 0
+        while True:
+            begun: asyncio.Future[Exception | None] = asyncio.Future()
+            self._relays = [*self._running(), asyncio.create_task(self._relay(index, begun))]
+            if (error := await asyncio.shield(begun)) is None:
+                return
+            if not isinstance(error, OverloadedError) or not retries:
+                raise error
+            if not self._running():
+                retries -= 1
+            await self._wait_for_room()
+
+    async def _wait_for_room(self) -> None:
+        self._opened.set()
+        if running := self._running():
+            await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        else:
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _running(self) -> list[asyncio.Task[None]]:
+        return [task for task in self._relays if not task.done()]
+
+    async def _relay(self, index: int, begun: asyncio.Future[Exception | None]) -> None:
+        try:
+            async with self._gateway.generate(self._requests[index]) as answer:
+                begun.set_result(None)
                 async for event in answer:
                     self._events.put_nowait((index, event))
                     # No pause before the reading starts: a later answer may need this one's blocks.
                     if self._being_read and self._events.qsize() > _MAX_UNSENT:
                         await self._events.join()
         except Exception as error:
-            self._failure = self._failure or error
-            self._events.put_nowait((index, error))
-        finally:
-            settled.set()
+            if begun.done():
+                self._fail(error)
+            else:
+                begun.set_result(error)
+
+    def _fail(self, error: Exception) -> None:
+        # Once open, a fault is an event, which follows the text that came before it.
+        if not self._opened.is_set():
+            self._failure = error
+            self._opened.set()
+        self._events.put_nowait(error)

@@ -1,39 +1,72 @@
 """The base of the request models: every field is used, known to be harmless, or refused by name."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.sampling import int_if_whole
 from kvrelay.gateway.http.errors import BadFieldError
+
+SwitchedOff = Mapping[str, tuple[object, ...]]
+
+
+class _Unsupported(NamedTuple):
+    """Takes the place of the value of a field that is known and refused, to explain the refusal."""
+
+    off: tuple[object, ...]
 
 
 class Fields(BaseModel):
-    """A JSON object, in which null means the same as leaving a field out."""
+    """A JSON object, in which null means the same as leaving a field out, and 4.0 as 4."""
 
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
     # Fields that cannot change an answer, whatever they hold.
     harmless: ClassVar[frozenset[str]] = frozenset()
     # Features that kvrelay lacks, with the values that turn them off. Clients often send those.
-    switched_off: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    switched_off: ClassVar[SwitchedOff] = {}
+    # Those that only null turns off.
+    lacking: ClassVar[frozenset[str]] = frozenset()
+
+    @classmethod
+    def takes_notes(cls, given: Mapping[str, Any]) -> bool:
+        """Whether this object's unknown fields are its client's own notes, and no options."""
+        return False
 
     @model_validator(mode="before")
     @classmethod
     def _drop_fields_without_effect(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept = {}
+        kept: dict[str, Any] = {}
+        fields, takes_notes = cls.model_fields, cls.takes_notes(given)
+        ignored = cls.harmless | cls._second_spellings(given)
         for name, value in given.items():
-            if value is None or name in cls.harmless or value in cls.switched_off.get(name, ()):
+            if value is None or name in ignored or value in cls.switched_off.get(name, ()):
                 continue
-            kept[name] = value
-            if len(kept) > len(cls.model_fields):
+            if name in cls.switched_off or name in cls.lacking:
+                kept[name] = _Unsupported(cls.switched_off.get(name, ()))
+            elif name in fields or not takes_notes:
+                kept[name] = int_if_whole(value)
+            if len(kept) > len(fields):
                 break  # One of these is unknown already, and each one more is an error to build.
         return kept
+
+    @classmethod
+    def _second_spellings(cls, given: Mapping[str, Any]) -> set[str]:
+        """The names that only repeat a field. Pydantic would take them for unknown ones."""
+        repeats: set[str] = set()
+        for field in cls.model_fields.values():
+            if isinstance(alias := field.validation_alias, AliasChoices):
+                names = [n for n in map(str, alias.choices) if given.get(n) is not None]
+                if any(given[name] != given[names[0]] for name in names[1:]):
+                    raise ValueError(f"{' and '.join(names)} disagree; give only one")
+                repeats.update(names[1:])
+        return repeats
 
     @classmethod
     def from_json(cls, body: bytes | bytearray) -> Self:
@@ -71,13 +104,14 @@ def _parse_object(body: bytes | bytearray) -> dict[str, Any]:
 
 
 def _explain(fault: Mapping[str, Any]) -> BadFieldError:
-    steps = (
-        f"[{s}]" if isinstance(s, int) else f".{shorten(s).strip(chr(39))}" for s in fault["loc"]
-    )
-    path = "".join(steps).removeprefix(".") or "the body"
+    path = _path(fault["loc"])
     match fault["type"]:
+        case "extra_forbidden" if isinstance(fault["input"], _Unsupported):
+            ways = ["leave it out", *(f"send {json.dumps(v)}" for v in fault["input"].off[:1])]
+            return BadFieldError(path, f"{path} is not supported; {', or '.join(ways)}")
         case "extra_forbidden":
-            return BadFieldError(path, f"{path} is not supported")
+            *place, name = fault["loc"]
+            return BadFieldError(path, f"{shorten(name)} is not supported in {_path(place)}")
         case "missing":
             return BadFieldError(path, f"{path} is required")
         case "too_long":
@@ -90,3 +124,8 @@ def _explain(fault: Mapping[str, Any]) -> BadFieldError:
     value = fault["input"]
     got = type(value).__name__ if isinstance(value, list | dict) else shorten(value)
     return BadFieldError(path, f"{path}: {fault['msg']}; got {got}")
+
+
+def _path(steps: Sequence[str | int]) -> str:
+    names = (f"[{s}]" if isinstance(s, int) else f".{shorten(s).strip(chr(39))}" for s in steps)
+    return "".join(names).removeprefix(".") or "the body"

@@ -1,11 +1,15 @@
 """/v1/completions: its request, and the shape of its choices."""
 
 import codecs
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator
 
 from kvrelay.core.request import Request
+from kvrelay.core.sampling import int_if_whole
 from kvrelay.gateway.http.errors import BadFieldError
+from kvrelay.gateway.http.fields import SwitchedOff
 from kvrelay.gateway.http.openai.options import Input, Options
 from kvrelay.gateway.http.openai.replies import Json, json_logprob
 from kvrelay.output.events import PositionLogprobs, TokenLogprob
@@ -14,26 +18,36 @@ from kvrelay.output.events import PositionLogprobs, TokenLogprob
 DEFAULT_MAX_TOKENS = 16
 
 
+def _count_from_switch(logprobs: Any) -> Any:
+    """Clients that also speak the chat API send its true or false."""
+    return {True: 0, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs
+
+
 class CompletionBody(Options):
-    switched_off: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    switched_off: ClassVar[SwitchedOff] = {
         **Options.switched_off,
+        "add_special_tokens": (True,),
         "suffix": ("",),
     }
+    lacking = Options.lacking | {"prompt_embeds"}
 
     prompt: Any
-    logprobs: int | None = None
+    logprobs: Annotated[int | None, BeforeValidator(_count_from_switch)] = None
 
     def requests(self) -> list[Request]:
-        batch = isinstance(self.prompt, list) and self.prompt and type(self.prompt[0]) is not int
-        inputs = [_input(prompt) for prompt in (self.prompt if batch else [self.prompt])]
-        return self._requests(inputs, self.logprobs, DEFAULT_MAX_TOKENS)
+        first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else None
+        prompts = self.prompt if isinstance(first, str | list) else [self.prompt]
+        self._check_answer_count(len(prompts))
+        return self._requests(list(map(_input, prompts)), self.logprobs, DEFAULT_MAX_TOKENS)
 
 
 def _input(prompt: Any) -> Input:
     if isinstance(prompt, str):
         return prompt
-    if isinstance(prompt, list) and all(type(token) is int for token in prompt):
-        return tuple(prompt)
+    if isinstance(prompt, list):
+        token_ids = tuple(map(int_if_whole, prompt))
+        if all(type(token) is int for token in token_ids):
+            return token_ids
     raise BadFieldError("prompt", "prompt must be a string, token ids, or a list of either")
 
 

@@ -1,18 +1,20 @@
 """The fields that both completion endpoints take, and the core requests that they stand for."""
 
-import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, BeforeValidator, Field, create_model
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError, shorten
-from kvrelay.core.request import Chat, Request
-from kvrelay.core.sampling import NUMBER_OPTIONS, Constraint, Sampling, fresh_seed, numbers_of
+from kvrelay.core.errors import shorten
+from kvrelay.core.request import Chat, Request, SharedPrompt
+from kvrelay.core.sampling import NUMBER_OPTIONS, Sampling, fresh_seed, int_if_whole, numbers_of
 from kvrelay.gateway.http.errors import BadFieldError
-from kvrelay.gateway.http.fields import Fields
+from kvrelay.gateway.http.fields import Fields, SwitchedOff
+from kvrelay.gateway.http.openai import unused_fields
+from kvrelay.gateway.http.openai.constraints import ConstraintFields
 from kvrelay.prompt.checks import check_limit
 
 Input = Chat | str | tuple[int, ...]
@@ -21,13 +23,25 @@ StopStrings = Annotated[
     Field(max_length=limits.MAX_STOP_STRINGS),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
+StopTokenIds = Annotated[
+    list[Annotated[int, BeforeValidator(int_if_whole)]], Field(max_length=limits.MAX_STOP_TOKEN_IDS)
+]
+
+_TOKEN_ID = re.compile(r"(\d{1,10})(\.0+)?")
 
 
-def _count_biases(biases: Any) -> Any:
-    """Pydantic's own max_length would copy the whole object before it counts."""
-    if isinstance(biases, dict):
+def _biases_by_token(biases: Any) -> Any:
+    """Counts first, since Pydantic's own max_length would copy the whole object to do so."""
+    if isinstance(biases, dict | list):
         check_limit("logit_bias", len(biases), "entries", limits.MAX_LOGIT_BIASES)
-    return biases
+    if not isinstance(biases, list):
+        return biases
+    # llama.cpp's form.
+    pairs = (each for each in biases if isinstance(each, list) and len(each) == 2)
+    by_token = {str(token): bias for token, bias in pairs if type(token) in (int, float)}
+    if len(by_token) < len(biases):
+        raise ValueError("as a list, logit_bias takes [token id, bias] pairs, one for each token")
+    return by_token
 
 
 class StreamOptions(Fields):
@@ -36,123 +50,111 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class NamedSchema(Fields):
-    harmless = frozenset({"name", "description", "strict"})
-
-    definition: dict[str, Any] = Field(alias="schema")
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-
-    def constraint(self) -> Constraint | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise BadFieldError(
-                "response_format",
-                "response_format needs the type json_schema and a json_schema together",
-            )
-        if self.type == "text":
-            return None
-        schema = self.json_schema.definition if self.json_schema else {"type": "object"}
-        try:
-            text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
-        except RecursionError:
-            raise BadFieldError("response_format", "the schema is nested too deeply") from None
-        return Constraint("json_schema", (text,))
-
-
 _NUMBERS: dict[str, Any] = {each.name: (each.type, each.default) for each in NUMBER_OPTIONS}
-_SamplingFields: Any = create_model("_SamplingFields", __base__=Fields, **_NUMBERS)
+_SamplingFields: Any = create_model("_SamplingFields", __base__=ConstraintFields, **_NUMBERS)
 
 
 class Options(_SamplingFields):  # type: ignore[misc]
     """Only types are checked here. Ranges are checked where gRPC requests have theirs checked."""
 
-    harmless = frozenset({"model", "user"})
-    switched_off: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "best_of": (1,),
-        "echo": (False,),
-        "min_tokens": (0,),
-        "skip_special_tokens": (True,),
-        "stop_token_ids": ([],),
-    }
+    harmless = unused_fields.HARMLESS
+    switched_off: ClassVar[SwitchedOff] = unused_fields.SWITCHED_OFF
+    lacking = unused_fields.LACKING
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1)
+    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
+    best_of: int = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    n_predict: int | None = None
     stop: StopStrings = Field(default_factory=list)
+    stop_token_ids: StopTokenIds = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
-    logit_bias: Annotated[dict[str, Any], BeforeValidator(_count_biases)] = Field(
+    cache_prompt: bool = True
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = Field(None, ge=-1)
+    logit_bias: Annotated[dict[str, Any], BeforeValidator(_biases_by_token)] = Field(
         default_factory=dict
     )
-    response_format: ResponseFormat = ResponseFormat()
-    regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
-    choices: list[str] | None = Field(
-        None, fail_fast=True, validation_alias=AliasChoices("choices", "guided_choice")
-    )
+
+    def _check_answer_count(self, prompts: int) -> None:
+        if prompts * self.n > limits.MAX_HTTP_ANSWERS:
+            raise BadFieldError(
+                "n" if prompts <= limits.MAX_HTTP_ANSWERS else "prompt",
+                f"n is {shorten(self.n)} for {prompts} prompt(s); "
+                f"the limit is {limits.MAX_HTTP_ANSWERS} answers a request",
+            )
+        if self.best_of not in (1, self.n):
+            raise BadFieldError("best_of", "best_of is not supported, unless it is 1 or equals n")
 
     def _requests(
         self, inputs: Sequence[Input], logprobs: int | None, default_max_tokens: int | None = None
     ) -> list[Request]:
         """`n` requests for each input, in the order of the response's choices, under one seed."""
-        if len(inputs) * self.n > limits.MAX_HTTP_ANSWERS:
-            raise BadFieldError(
-                "n",
-                f"n is {shorten(self.n)} for {len(inputs)} prompt(s); "
-                f"the limit is {limits.MAX_HTTP_ANSWERS} answers a request",
-            )
-        sampling, constraint = self._sampling(), self._constraint()
-        return [
-            Request(
-                prompt,
-                replace(sampling, choice_index=index),
-                max_tokens=self._max_tokens(default_max_tokens),
-                stop=tuple(self.stop),
-                ignore_eos=self.ignore_eos,
-                logprobs=logprobs,
-                constraint=constraint,
-                cache_salt=self.cache_salt,
-            )
-            for prompt in inputs
-            for index in range(self.n)
-        ]
+        common = Request(
+            (),
+            self._sampling(),
+            max_tokens=self._max_tokens(default_max_tokens),
+            stop=tuple(filter(None, self.stop)),  # a form's empty box means no stop string
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            constraint=self._constraint(),
+            cache_salt=self.cache_salt,
+            stop_token_ids=tuple(self.stop_token_ids),
+            cache_prompt=self.cache_prompt,
+        )
+        firsts = [replace(common, input=each, shared_prompt=SharedPrompt()) for each in inputs]
+        samplings = [common.sampling.for_choice(index) for index in range(self.n)]
+        return [replace(first, sampling=sampling) for first in firsts for sampling in samplings]
 
     def _max_tokens(self, default: int | None) -> int | None:
-        given = {self.max_tokens, self.max_completion_tokens} - {None}
-        if len(given) > 1:
-            raise BadFieldError("max_tokens", "max_tokens and max_completion_tokens disagree")
-        return given.pop() if given else default
+        names = "max_tokens", "max_completion_tokens", "n_predict"
+        most = _agreed({name: getattr(self, name) for name in names}, default)
+        return None if most == -1 else most  # llama.cpp's "no limit"
 
     def _sampling(self) -> Sampling:
-        numbers = numbers_of(self)
+        numbers = numbers_of(self) | self._llama_cpp_penalties()
         if self.top_k == -1:  # other servers' way to write "all"
             numbers["top_k"] = 0
-        if self.seed is None:  # drawn here, since all the answers to one request share it
+        if self.seed in (None, -1):  # drawn here, since all the answers to one request share it
             numbers["seed"] = fresh_seed()
         elif -(2**63) <= self.seed < 0:  # OpenAI's seeds are signed
             numbers["seed"] += 2**64
         return Sampling(**numbers, logit_bias=dict(map(_bias, self.logit_bias.items())))
 
-    def _constraint(self) -> Constraint | None:
-        given = [constraint] if (constraint := self.response_format.constraint()) else []
-        if self.regex is not None:
-            given.append(Constraint("regex", (self.regex,)))
-        if self.choices is not None:
-            given.append(Constraint("choices", tuple(self.choices)))
-        if len(given) > 1:
-            raise InvalidRequestError("give only one of response_format, regex and choices")
-        return given[0] if given else None
+    def _llama_cpp_penalties(self) -> dict[str, Any]:
+        """Its window counts all tokens at -1, and none at 0."""
+        if self.repeat_last_n == 0:
+            return {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+        window = None if self.repeat_last_n is None else max(self.repeat_last_n, 0)
+        theirs: dict[str, dict[str, Any]] = {
+            "repetition_penalty": {"repeat_penalty": self.repeat_penalty},
+            "penalty_window": {"repeat_last_n": window},
+        }
+        given = self.model_dump(include=theirs.keys() & self.model_fields_set)
+        return {
+            name: _agreed({name: given.get(name), **other}, getattr(self, name))
+            for name, other in theirs.items()
+        }
+
+
+def _agreed(spellings: dict[str, Any], default: Any) -> Any:
+    """The one value that was given for an option, under any of its names."""
+    given = {name: value for name, value in spellings.items() if value is not None}
+    if len(set(given.values())) > 1:
+        raise BadFieldError(next(iter(given)), f"{' and '.join(given)} disagree; give only one")
+    return next(iter(given.values()), default)
 
 
 def _bias(entry: tuple[str, Any]) -> tuple[int, float]:
     token, bias = entry
-    if not (token.isdecimal() and len(token) <= 10 and type(bias) in (int, float)):
+    if bias is False:  # llama.cpp's ban
+        bias = -100
+    if not ((found := _TOKEN_ID.fullmatch(token)) and type(bias) in (int, float)):
         raise BadFieldError(
             "logit_bias",
             f"logit_bias maps token ids to numbers; its entry {shorten(token)} does not",
         )
-    return int(token), bias
+    return int(found[1]), bias

@@ -1,5 +1,6 @@
 """Builds a response from the events of its answers: as one object, or as chunks."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -64,7 +65,10 @@ class OpenAiReply:
                 self._summaries[index] = event
             else:
                 deltas[index].append(event)
-        choices = [self._whole_choice(index, each) for index, each in enumerate(deltas)]
+        choices = []
+        for index, each in enumerate(deltas):
+            choices.append(self._whole_choice(index, each))
+            await asyncio.sleep(0)  # with logprobs there is much to build, and others are streaming
         kind = self._shapes[0].whole_object
         return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
 
