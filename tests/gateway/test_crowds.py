@@ -199,6 +199,8 @@ async def test_a_large_body_is_parsed_elsewhere_with_the_same_result(bench):
     ("fields", "cause"),
     [
         ({"temperature": -1}, "temperature must be finite and at least 0"),
+        ({"prompt": ["a", ""]}, "prompt 2 of 2: the prompt is empty"),
+        ({"secret": 1}, "is not supported in the body"),
         ({"temperature": "secret"}, "temperature"),
         ({"regex": "secret("}, "the regex cannot be used"),
         ({"logit_bias": {'it\'s "secret"' * 9: 1}}, "logit_bias maps token ids"),
@@ -227,3 +229,11 @@ async def test_refusals_on_grpc_are_counted_and_logged_too(bench, caplog):
     assert "the JSON Schema must be an object" in caplog.text and "secret" not in caplog.text
     assert "the prompt is empty" in caplog.text
     assert bench.metric("refusals_total", cause="invalid") == 2
+
+
+async def test_a_long_response_is_written_elsewhere_with_the_same_result(bench, monkeypatch):
+    await bench.start(plan=HTTP)
+    body = HELLO | {"seed": 3, "n": 2, "max_tokens": 50}
+    inline = (await post(bench, json=body)).json()
+    monkeypatch.setattr("kvrelay.gateway.http.openai.replies._INLINE_ENTRIES", 99)
+    assert (await post(bench, json=body)).json()["choices"] == inline["choices"]

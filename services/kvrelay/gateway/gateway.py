@@ -107,7 +107,8 @@ class Gateway:
         parts, size = _parts(input), _size(input)
         if any(isinstance(part, Image) for part in parts):
             return await asyncio.wrap_future(self._images.submit(size, work))
-        if len(parts) <= _INLINE_PARTS and size <= _INLINE_BYTES:
+        plain = not (isinstance(input, Chat) and input.chat_template_kwargs)
+        if plain and len(parts) <= _INLINE_PARTS and size <= _INLINE_BYTES:
             return work()
         return await asyncio.wrap_future(self._texts.submit(size, work))
 

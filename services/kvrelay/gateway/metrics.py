@@ -1,5 +1,8 @@
 """The gateway's Prometheus metrics. No label holds anything that a user wrote."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from kvrelay.gateway.refusals import cause_of
@@ -35,6 +38,15 @@ class GatewayMetrics:
         self.requests.labels(status_of(error).code.name.lower()).inc()
         if cause := cause_of(error):
             self.refusals.labels(cause).inc()
+
+    @contextmanager
+    def counting_failure(self) -> Iterator[None]:
+        """For work outside `Gateway.generate`, which counts its own."""
+        try:
+            yield
+        except Exception as error:
+            self.count_failure(error)
+            raise
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"kvrelay_gateway_{name}", text, labels, registry=self.registry)

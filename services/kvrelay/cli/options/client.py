@@ -47,11 +47,15 @@ def start_answer(gateway: "client.Client", request: Request) -> "client.Stream":
         many = constraint.kind == "choices"
         options[constraint.kind] = constraint.values if many else constraint.values[0]
     prompt = request.input
+    if isinstance(prompt, Chat):
+        options["continue_final_message"] = prompt.continue_final_message
+        options["chat_template_kwargs"] = prompt.chat_template_kwargs
     return gateway.stream(
         list(map(_client_message, prompt.messages)) if isinstance(prompt, Chat) else prompt,
         raw=isinstance(prompt, str),
         max_tokens=request.max_tokens,
         stop=request.stop,
+        stop_token_ids=request.stop_token_ids,
         ignore_eos=request.ignore_eos,
         logprobs=request.logprobs,
         cache_salt=request.cache_salt,

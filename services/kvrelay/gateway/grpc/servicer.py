@@ -2,8 +2,7 @@
 
 import asyncio
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -65,7 +64,7 @@ class InferenceServicer:
 
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._calls.unary(context):
-            with caller_scope(context.peer()), self._counted():
+            with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
                 input = await self._read(parse_tokenize, context)
                 return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(input))
 
@@ -78,7 +77,7 @@ class InferenceServicer:
             return pb.GetClusterStatusResponse(workers=self._gateway.fleet.describe())
 
     async def _answer(self, context: Context, send: Send) -> None:
-        with self._counted():
+        with self._gateway.metrics.counting_failure():
             request = await self._read(parse_generate, context)
         async with self._gateway.generate(request, context.time_remaining()) as answer:
             async for event in answer:
@@ -90,15 +89,6 @@ class InferenceServicer:
             if not isinstance(data, bytes):
                 raise InvalidRequestError("the call ended without a request")
             return await self._parsers.parse(len(data), partial(parse, data))
-
-    @contextmanager
-    def _counted(self) -> Iterator[None]:
-        """For what fails outside `Gateway.generate`, which counts its own."""
-        try:
-            yield
-        except Exception as error:
-            self._gateway.metrics.count_failure(error)
-            raise
 
 
 def _release_frames(error: BaseException | None) -> None:

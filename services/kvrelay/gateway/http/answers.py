@@ -28,7 +28,8 @@ async def open_answers(
     gateway: Gateway, requests: Sequence[Request]
 ) -> AsyncIterator["MergedAnswers"]:
     """Start the first requests, or raise why one cannot start. Leaving the block stops them all."""
-    answers = MergedAnswers(gateway, await _with_prompts_checked(gateway, requests))
+    with gateway.metrics.counting_failure():
+        answers = MergedAnswers(gateway, await _with_prompts_checked(gateway, requests))
     try:
         await answers.open()
         yield answers

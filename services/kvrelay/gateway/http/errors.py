@@ -71,5 +71,11 @@ def report(error: Exception) -> Failure:
 def json_response(
     body: object, status: int = 200, headers: dict[str, str] | None = None
 ) -> Response:
-    text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
-    return Response(text.encode(errors="replace"), status, headers, "application/json")
+    return Response(json_bytes(body), status, headers, "application/json")
+
+
+def json_bytes(body: object, *, yielding: bool = False) -> bytes:
+    """`yielding` is slower, and lets other threads run: the quick encoder keeps the GIL."""
+    encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+    text = "".join(encoder.iterencode(body)) if yielding else encoder.encode(body)
+    return text.encode(errors="replace")

@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.answers import Events, open_answers
-from kvrelay.gateway.http.errors import json_response, report
+from kvrelay.gateway.http.errors import report
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Reply(Protocol):
     @property
     def streamed(self) -> bool: ...
 
-    async def whole(self, events: Events) -> object:
+    async def whole(self, events: Events) -> bytes:
         """The JSON body."""
 
     def stream(self, events: Events) -> AsyncIterator[str]:
@@ -67,7 +67,7 @@ class Exchange(Response):
                 if self._reply.streamed:
                     await self._send_stream(self._reply.stream(answers), send)
                     return
-                response = json_response(await self._reply.whole(answers))
+                response = Response(await self._reply.whole(answers), media_type="application/json")
         except Exception as error:
             response = report(error).response()
         await response(scope, receive, send)

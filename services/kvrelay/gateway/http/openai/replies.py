@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from kvrelay.core.request import Request
 from kvrelay.gateway.http.answers import Events
-from kvrelay.gateway.http.errors import report
+from kvrelay.gateway.http.errors import json_bytes, report
 from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
 from kvrelay.rpc.logs import request_id
 
@@ -16,6 +16,8 @@ Json = dict[str, Any]
 
 # JSON has no infinity, and this is what OpenAI sends in its place.
 _LEAST_LOGPROB = -9999.0
+# Tokens and their alternatives that can be written without holding up the streams beside them.
+_INLINE_ENTRIES = 2048
 
 
 class Shape(Protocol):
@@ -58,17 +60,19 @@ class OpenAiReply:
             "seed": requests[0].sampling.seed,
         }
 
-    async def whole(self, events: Events) -> Json:
+    async def whole(self, events: Events) -> bytes:
         deltas: list[list[Delta]] = [[] for _ in self._shapes]
         async for index, event in events:
             if isinstance(event, Summary):
                 self._summaries[index] = event
             else:
                 deltas[index].append(event)
-        choices = []
-        for index, each in enumerate(deltas):
-            choices.append(self._whole_choice(index, each))
-            await asyncio.sleep(0)  # with logprobs there is much to build, and others are streaming
+        if sum(map(len, deltas)) * (1 + (self._requests[0].logprobs or 0)) <= _INLINE_ENTRIES:
+            return json_bytes(self._whole(deltas))
+        return await asyncio.to_thread(lambda: json_bytes(self._whole(deltas), yielding=True))
+
+    def _whole(self, deltas: list[list[Delta]]) -> Json:
+        choices = [self._whole_choice(index, each) for index, each in enumerate(deltas)]
         kind = self._shapes[0].whole_object
         return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
 
