@@ -29,6 +29,44 @@ def test_a_source_with_no_usable_key_does_not_leave_the_gateway_open(tmp_path):
             ApiKeys.load(file, listed)
 
 
+def test_a_comment_is_not_a_key(tmp_path):
+    (tmp_path / "keys").write_text("# staging\none\n  #two\nth#ree\n", encoding="utf-8-sig")
+    keys = ApiKeys.load(tmp_path / "keys", None)
+    offered = ["# staging", "staging", "one", "#two", "two", "th#ree", "th"]
+    assert [key for key in offered if keys.accepts(f"Bearer {key}")] == ["one", "th#ree"]
+
+
+def test_a_file_of_comments_does_not_leave_the_gateway_open(tmp_path):
+    (tmp_path / "keys").write_text("# staging\n#one\n")
+    with pytest.raises(KvrelayError, match="holds no key"):
+        ApiKeys.load(tmp_path / "keys", None)
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [
+        ("hunter2 # staging", "has a space"),
+        ("Bearer hunter2", "has a space"),
+        ("alice\thunter2", "has a space"),
+        ("alice\u00a0hunter2", "has a space"),
+        ("“hunter2”", "is not printable ASCII"),
+    ],
+)
+def test_a_bad_key_is_refused_by_its_place_and_never_shown(tmp_path, key, cause):
+    file = tmp_path / "keys"
+    file.write_bytes(f"# keys\r\n\r\none\r\n{key}\r\n".encode())
+    for sources, place in ((file, None), "line 4"), ((None, f"one,{key}"), "entry 2"):
+        with pytest.raises(KvrelayError, match=f"{place} of .* {cause}") as caught:
+            ApiKeys.load(*sources)
+        assert "hunter2" not in str(caught.value)
+
+
+def test_a_key_file_in_another_encoding_says_how_to_save_it(tmp_path):
+    (tmp_path / "keys").write_text("one\r\n", encoding="utf-16")
+    with pytest.raises(KvrelayError, match="save it as UTF-8"):
+        ApiKeys.load(tmp_path / "keys", None)
+
+
 async def test_every_call_but_health_needs_a_key(bench):
     await bench.start(plan={"keys": ApiKeys(["secret"])})
     address = bench.server.address

@@ -18,18 +18,14 @@ class ApiKeys:
     def load(cls, file: Path | None, listed: str | None) -> "ApiKeys":
         """Take keys from a file, one a line, and from a comma-separated list.
 
-        A source that is given and holds no key is an error: it would leave the gateway open.
+        A line of the file that starts with `#` is a comment. A source that is given and holds no
+        key is an error: it would leave the gateway open.
         """
         keys: list[str] = []
         if file is not None:
-            try:
-                lines = file.read_text(encoding="utf-8-sig").splitlines()
-            except (OSError, UnicodeError) as error:
-                cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-                raise KvrelayError(f"cannot read the API key file {file}: {cause}") from None
-            keys += _checked(lines, f"the API key file {file}")
+            keys += _checked(_uncommented_lines(file), f"the API key file {file}", "line")
         if listed is not None:
-            keys += _checked(listed.split(","), "KVRELAY_API_KEYS")
+            keys += _checked(listed.split(","), "KVRELAY_API_KEYS", "entry")
         return cls(keys)
 
     @property
@@ -47,13 +43,32 @@ class ApiKeys:
         return scheme.lower() == "bearer" and matches > 0
 
 
-def _checked(entries: list[str], source: str) -> list[str]:
-    keys = [entry.strip() for entry in entries if entry.strip()]
-    if not keys:
+def _uncommented_lines(file: Path) -> list[str]:
+    """A comment leaves an empty line, so that the others keep their numbers."""
+    try:
+        lines = file.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "save it as UTF-8 text"
+        raise KvrelayError(f"cannot read the API key file {file}: {cause}") from None
+    return ["" if line.lstrip().startswith("#") else line for line in lines]
+
+
+def _checked(entries: list[str], source: str, unit: str) -> list[str]:
+    """Errors are logged, so they give a key's place and never the key."""
+    keys = [entry.strip() for entry in entries]
+    for number, key in enumerate(keys, 1):
+        if any(character.isspace() for character in key):
+            raise KvrelayError(
+                f"{unit} {number} of {source} has a space in it; "
+                f"give one key and nothing else in each {unit}"
+            )
+        if not (key.isascii() and key.isprintable()):
+            raise KvrelayError(
+                f"{unit} {number} of {source} is not printable ASCII, as a header must be"
+            )
+    if not any(keys):
         raise KvrelayError(f"{source} holds no key")
-    if not all(key.isascii() and key.isprintable() for key in keys):
-        raise KvrelayError(f"{source} holds a key that is not printable ASCII, as headers must be")
-    return keys
+    return [key for key in keys if key]
 
 
 def _digest(key: str) -> bytes:
