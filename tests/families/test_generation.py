@@ -112,7 +112,7 @@ async def test_mllama_is_wrong_without_its_cross_kv_or_mask_row(model_of, bundle
     assert error > 20 * MOST_MEAN_ERROR["eager"] if left_out else error < MOST_MEAN_ERROR["eager"]
 
 
-def test_mllama_text_before_an_image_is_not_shared_with_another_image(model_of, bundle_of):
+def test_mllama_blocks_are_not_shared_with_another_image(model_of, bundle_of):
     engine, model = Engine.load(bundle_of("mllama", "eager")), model_of("mllama")
     for image in (WIDE, SQUARE, WIDE):
         chat = Chat((Message("user", (LONG, image, LONG)),))

@@ -3,11 +3,15 @@
 import re
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from kvrelay.core.errors import InvalidRequestError, ModelError
+from kvrelay.core.job import Prompt
 from kvrelay.core.request import Chat, Message
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.scoring import prompt_logits
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.source import open_source
 from kvrelay.prompt.prompter import Prompter
@@ -57,6 +61,29 @@ def test_mllama_text_sees_the_latest_run_of_images(model_of, bundle_of):
     a, b, c = (noise_image(seed, (30 * (seed + 1), 30)) for seed in range(3))
     chat = Chat((Message("user", ("First", a, b, "then", c, "and the question.")),))
     assert chat_kl(bundle_of("mllama", "eager"), model_of("mllama"), chat) < MOST_KL["eager"]
+
+
+@pytest.mark.parametrize("taps", [[2, 1], [-1, -3]])
+def test_mllama_taps_the_inputs_of_the_listed_layers(model_of, tmp_path, taps):
+    changes = {"vision_config.intermediate_layers_indices": taps}
+    model = copy_with(model_of("mllama"), tmp_path / "model", changes)
+    assert chat_kl(export(model, tmp_path / "out"), model) < MOST_KL["eager"]
+
+
+@pytest.mark.parametrize("mend", ["tap_layer_inputs", "blind_text_before_images"])
+def test_mllama_follows_meta_where_transformers_does_not(model_of, bundle_of, monkeypatch, mend):
+    monkeypatch.setattr(f"tests.support.reference.{mend}", lambda reference: None)
+    assert chat_kl(bundle_of("mllama", "eager"), model_of("mllama")) > 100 * MOST_KL["eager"]
+
+
+@pytest.mark.parametrize("backend", ["eager", "executorch"])
+def test_mllama_text_before_the_first_image_is_as_it_is_without_one(bundle_of, backend):
+    engine = Engine.load(bundle_of("mllama", backend))
+    chat = Chat((Message("user", ("Once upon a time", noise_image(0), "What is this?")),))
+    prompt = Prompter.from_bundle(engine.bundle).prompt(chat)
+    before = prompt.images[0].spans[0].start
+    alone = prompt_logits(engine, Prompt(prompt.token_ids[:before]))
+    torch.testing.assert_close(prompt_logits(engine, prompt)[:before], alone, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("layer", "strategy"), [(-1, "full"), (1, "default")])

@@ -3,12 +3,14 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
-from kvrelay.core.bundle import BackendName
+from kvrelay.core.bundle import BackendName, Bundle
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Sampling
 from kvrelay.export.exporter import export_bundle
 from kvrelay.export.options import ExportOptions
+from kvrelay.models.families import family_named
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.rpc.worker_messages import decode_request
 from kvrelay.runner import Chat, GenerationConfig, Image, Message
@@ -17,6 +19,10 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.
 TEXT = "Once upon a time there was a little cat that lived in a red house. " * 4
 # Each is forced in turn, so that a rounding that changes the likeliest token changes no input.
 FORCED = (101, 7, 350, 42, 233, 180)
+# New exports that differ from a release's on purpose, in their config alone. ec6b133 followed
+# transformers 5 where it departs from Meta's Llama 3.2 Vision: it tapped the outputs of vision
+# layers and not their inputs, and let text attend to an image that comes after it.
+CORRECTED = {("ec6b133", "mllama-eager"), ("ec6b133", "mllama-executorch")}
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,15 @@ class Case:
 
     def export(self, release, out):
         return export_bundle(str(release / "models" / self.family), out, self.options)
+
+    def export_as_released(self, release, out):
+        """The bundle that the release wrote, also where a new export is CORRECTED."""
+        if (release.name, str(self)) not in CORRECTED:
+            return self.export(release, out)
+        config = Bundle.open(release / "bundles" / f"{self.family}-executorch").config
+        released = family_named(config.family), config
+        with mock.patch("kvrelay.export.source.read_config", return_value=released):
+            return self.export(release, out)
 
     def chat(self, release):
         sees = self.family != "llama3" and not self.text_only

@@ -12,7 +12,7 @@ from kvrelay.core.bundle import MANIFEST, Bundle
 from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.models.pieces import Piece
 from kvrelay.runner import BundleBackend, MultimodalRunner
-from tests.release.cases import CASES, forced_logprobs, results_of
+from tests.release.cases import CASES, CORRECTED, forced_logprobs, results_of
 
 STORED = [case for case in CASES if case.stored]
 # These models' shapes are their own, so each would be lowered for this one test.
@@ -62,7 +62,7 @@ def test_the_tolerance_tells_one_prompt_from_another(release, case):
 @pytest.mark.parametrize("case", EXPORTS, ids=str)
 def test_a_new_export_can_join_a_released_cluster(release, case, tmp_path):
     """Hosts export by themselves, so one fingerprint must go on meaning the same KV."""
-    bundle = case.export(release, tmp_path / "bundle")
+    bundle = case.export_as_released(release, tmp_path / "bundle")
     assert_released_fingerprint(bundle, release, case)
     runner = MultimodalRunner(bundle.path, threads=1)
     runner.prefill(case.chat(release))
@@ -70,6 +70,17 @@ def test_a_new_export_can_join_a_released_cluster(release, case, tmp_path):
     if case.stored:
         runner.load_kv(release / "kv" / f"{case}.safetensors")
         assert_continues_as_released(runner, release, case)
+
+
+@pytest.mark.parametrize("case", [c for c in EXPORTS if c.values[0].family == "mllama"], ids=str)
+def test_only_a_corrected_export_has_another_fingerprint_and_format(release, case, tmp_path):
+    """Its KV differs, and a release that would compute it in the old way must not open it."""
+    bundle = case.export(release, tmp_path / "bundle")
+    corrected = (release.name, str(case)) in CORRECTED
+    released = results_of(release)[str(case)]["fingerprint"]
+    changed = [name for name, ours in asdict(bundle.fingerprint).items() if ours != released[name]]
+    assert changed == ["weights"] * corrected
+    assert not corrected or json.loads((bundle.path / MANIFEST).read_text())["format_version"] == 2
 
 
 @pytest.mark.parametrize("case", STORED, ids=str)

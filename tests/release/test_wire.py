@@ -22,7 +22,7 @@ from tests.workers.fleet import Fleet, answer_of
 
 @pytest.fixture
 async def fleet(release, tmp_path):
-    bundle = WIRE.export(release, tmp_path / "bundle")
+    bundle = WIRE.export_as_released(release, tmp_path / "bundle")
     async with AsyncExitStack() as stack:
         yield Fleet(lambda family: bundle, stack)
 

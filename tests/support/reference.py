@@ -1,4 +1,4 @@
-"""transformers as the outside reference for logits."""
+"""transformers as the outside reference for logits, mended where it departs from Meta's code."""
 
 import io
 
@@ -29,7 +29,32 @@ def load_reference(model):
     config = transformers.AutoConfig.from_pretrained(model)
     sees = hasattr(config, "vision_config")
     loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    return loader.from_pretrained(model, dtype=torch.float32).eval()
+    reference = loader.from_pretrained(model, dtype=torch.float32).eval()
+    if config.model_type == "mllama":
+        tap_layer_inputs(reference)
+        blind_text_before_images(reference)
+    return reference
+
+
+def tap_layer_inputs(mllama):
+    """As ImageTransformer in llama-models' llama3/multimodal/model.py, and transformers 4.53."""
+
+    def with_the_input_first(encoder, arguments, output):
+        output.hidden_states = (arguments[0], *output.hidden_states)
+
+    mllama.model.vision_model.transformer.register_forward_hook(with_the_input_first)
+
+
+def blind_text_before_images(mllama):
+    """As CrossAttention in that file: a row that sees no image is zeroed after attention too."""
+
+    def unchanged_where_masked(layer, arguments, keywords, output):
+        sees = keywords["full_text_row_masked_out_mask"]
+        return output if sees is None else torch.where(sees[:, 0].bool(), output, arguments[0])
+
+    for layer in mllama.get_decoder().layers:
+        if hasattr(layer, "cross_attn"):
+            layer.register_forward_hook(unchanged_where_masked, with_kwargs=True)
 
 
 @torch.no_grad()

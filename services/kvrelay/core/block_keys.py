@@ -32,7 +32,8 @@ def extend_keys(
 def _root(prompt: Prompt, config: ModelConfig) -> bytes:
     digest = hashlib.sha256(hashlib.sha256(prompt.cache_salt.encode()).digest())
     if config.text.cross_layers:
-        # Under cross-attention even the text before an image depends on it.
+        # In a bundle of format 1 even the text before an image depends on it. Other bundles keep
+        # the rule, since gateways and workers of every release must make the same keys.
         for image in prompt.images:
             digest.update(_placement(image))
     return digest.digest()

@@ -57,10 +57,15 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class CrossAttentionLayer:
-    """Attends to the sequence's images, and then runs an MLP. Text with no image skips it."""
+    """Attends to the sequence's images, and then runs an MLP. Text with no image skips it.
+
+    With `causal`, text before the first image skips it too. Otherwise that text attends to all
+    images and skips only the MLP, which is what bundles of format 1 compute.
+    """
 
     heads: Heads
     mlp_size: int
+    causal: bool = False
 
 
 Layer = AttentionLayer | CrossAttentionLayer

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.config import ModelConfig
+from kvrelay.core.layers import CrossAttentionLayer
 from kvrelay.kv.attention import Attention, Run
 from kvrelay.kv.pool import KVPool, blocks_for
 from kvrelay.models.backend import Backend
@@ -61,6 +62,11 @@ class CrossAttention:
         text = config.text
         self._indices = text.cross_layers
         self._heads = {i: text.layers[i].heads for i in self._indices}
+        self._causal = {
+            index
+            for index, layer in enumerate(text.layers)
+            if isinstance(layer, CrossAttentionLayer) and layer.causal
+        }
         self._head_size = text.kv_shape.size
         self._eps = text.norm_eps
         self._tile_keys = config.vision.positions_per_tile if config.vision else 0
@@ -96,9 +102,10 @@ class CrossAttention:
         return self._finish[index](x, attended, keep)[0]
 
     def _attend(self, index: int, queries: Tensor, blocks: Sequence[int], mask: bytes) -> Tensor:
+        if index in self._causal and not any(mask):
+            return torch.zeros_like(queries)
         hidden = np.repeat(np.frombuffer(mask, np.uint8) == 0, self._tile_keys)
         run = Run(self._slabs(index, blocks, len(hidden)), 0, len(queries), visible=len(hidden))
-        # The model was trained so: a token that sees no image attends to all, and skips the MLP.
         return self._attention(index, run).attend(
             queries, hidden_keys=hidden if any(mask) else None
         )

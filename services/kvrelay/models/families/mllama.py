@@ -28,12 +28,13 @@ def read_text(source: Mapping[str, Any]) -> TextConfig:
     """From the whole model's config, or from that of a decoder saved alone."""
     fields = source.get("text_config", source)
     plain, listed = llama.read_text(fields), fields["cross_attention_layers"]
+    sees = "vision_config" in source
     # transformers ignores an index past the stack, and its default list has such in a small model.
     layers = tuple(
-        CrossAttentionLayer(layer.heads, layer.mlp_size) if index in listed else layer
+        CrossAttentionLayer(layer.heads, layer.mlp_size, causal=sees) if index in listed else layer
         for index, layer in enumerate(plain.layers)
     )
-    if "vision_config" in source and layers == plain.layers:
+    if sees and layers == plain.layers:
         raise ModelError(f"cross_attention_layers={listed} leaves no layer that sees the images")
     return replace(plain, layers=layers)
 

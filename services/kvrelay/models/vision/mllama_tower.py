@@ -36,7 +36,11 @@ _OUTER_EPS = 1e-5  # the norms outside the layers do not follow `norm_eps`
 
 
 def read_tower_config(source: Mapping[str, Any]) -> VisionConfig:
-    """`taps` are the local layers whose outputs join the last global layer's as the features."""
+    """`taps` are the local layers whose outputs join the last global layer's as the features.
+
+    The config lists the layers whose inputs Meta takes, so a tap is the layer before, and -1 is
+    the tower's own input. A negative index counts back from the last layer's output.
+    """
     taps, layers = source["intermediate_layers_indices"], source["num_hidden_layers"]
     if not all(-layers <= tap < layers for tap in taps):
         raise ModelError(
@@ -53,7 +57,7 @@ def read_tower_config(source: Mapping[str, Any]) -> VisionConfig:
         max_tiles=source["max_num_tiles"],
         aspect_ratios=len(source["supported_aspect_ratios"]) + 1,  # their ids start at 1
         global_layers=source["num_global_layers"],
-        taps=[tap % layers for tap in taps],
+        taps=[tap % (layers + 1) - 1 for tap in taps],
     )
 
 
@@ -149,8 +153,8 @@ class MllamaTower:
         rows = self._config.positions_per_tile
         x = normalised(self._patch_rows(tiles) + self._positions[ratio], self._norm, _OUTER_EPS)
         layout = _Layout(len(x), rows, len(tiles.pixels))
-        tapped = {}
         x = layout.stream(functional.pad(x, (0, 0, 0, layout.extra_rows)))
+        tapped = {-1: x[: layout.kept]} if -1 in taps else {}
         for index, x in enumerate(self._local.layers(x, layout.padding)):  # noqa: B020
             if index in taps:
                 tapped[index] = x[: layout.kept]
