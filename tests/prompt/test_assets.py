@@ -139,9 +139,35 @@ def test_files_with_a_bom_and_crlf_give_the_same_bytes(kit_of, tmp_path, family)
     assert contents(tmp_path / "out") == contents(kit.folder)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_with_blank_lines_or_from_powershell_gives_the_same_bytes(kit_of, tmp_path, encoding):
+    kit = kit_of("llava")
+    source = shutil.copytree(kit.source, tmp_path / "model")
+    for path in source.glob("*.json"):
+        text = f"\n{path.read_text('utf-8')}\n".replace("\n", " \r\n\r\n")
+        path.write_bytes(text.encode(encoding))
+    write_model_assets(source, tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(kit.folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("chat_template.jinja", "utf-16"),
+        ("chat_template.jinja", "cp1252"),
+        ("tokenizer_config.json", "cp1252"),
+    ],
+)
+def test_a_file_in_another_encoding_says_how_to_save_it(kit_of, tmp_path, name, encoding):
+    source = shutil.copytree(kit_of("llama").source, tmp_path / "model")
+    (source / name).write_text('{"name": "café"}', encoding=encoding)
+    with pytest.raises(ModelError, match=f"{name} is not UTF-8 .* save it as UTF-8"):
+        write_model_assets(source, tmp_path / "out")
+
+
 def test_tiktoken_ranks_with_a_bom_and_crlf_give_the_same_bytes(kit_of, tmp_path):
     kit = kit_of("tiktoken")
-    data = codecs.BOM_UTF8 + kit.source.read_bytes().replace(b"\n", b"\r\n")
+    data = codecs.BOM_UTF8 + (b"\n" + kit.source.read_bytes()).replace(b"\n", b" \r\n\r\n")
     (tmp_path / "tokenizer.model").write_bytes(data)
     write_assets(tmp_path, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(kit.folder)

@@ -1,4 +1,4 @@
-"""Reads a model's JSON files, and refuses by name a setting that kvrelay cannot run."""
+"""Reads a model's text files, and refuses by name a setting that kvrelay cannot run."""
 
 import json
 from collections.abc import Mapping
@@ -13,12 +13,25 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.is_file():
         return {}
     try:
-        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+        fields = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
+        raise _unreadable(path, error) from error
     if not isinstance(fields, dict):
         raise ModelError(f"{path} must hold a JSON object")
     return fields
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, error: Exception) -> ModelError:
+    if isinstance(error, UnicodeDecodeError):
+        return ModelError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8")
+    return ModelError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
 
 
 def require_supported(config: Mapping[str, Any], name: str, *supported: object) -> Any:

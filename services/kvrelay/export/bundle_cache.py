@@ -16,7 +16,10 @@ RECIPE_VERSION = 1
 _NAMING_VERSION = 1
 
 # What export may read from beside a checkpoint or a tokenizer.
-_NEIGHBOURS = ("params.json", "*config.json", "tokenizer.*", "special_tokens_*", "chat_template.*")
+_NEIGHBOURS = (
+    *("params.json", "*config.json", "tokenizer.*"),
+    *("special_tokens_*", "added_tokens.json", "chat_template.*"),
+)
 
 
 def cache_folder() -> Path:

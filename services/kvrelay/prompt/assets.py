@@ -7,6 +7,7 @@ from typing import Any
 
 from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import ModelError
+from kvrelay.core.writing import write_file
 from kvrelay.prompt.chat.standard_templates import standard_template
 from kvrelay.prompt.chat.template import ChatTemplate
 from kvrelay.prompt.folder import (
@@ -16,7 +17,7 @@ from kvrelay.prompt.folder import (
     PromptSettings,
     TokenizerSettings,
 )
-from kvrelay.prompt.model_files import read_chat_template, read_token_names
+from kvrelay.prompt.model_files import read_added_tokens, read_chat_template, read_token_names
 from kvrelay.prompt.tokenizer.files import read_tokenizer_file
 from kvrelay.prompt.tokenizer.metadata import apply_metadata
 
@@ -49,7 +50,7 @@ def write_assets(
     if not is_hugging_face:
         folder = path.parent
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
-    data, settings = read_tokenizer_file(path, tokenizer_config)
+    data, settings = read_tokenizer_file(path, tokenizer_config, read_added_tokens(folder))
     if images:
         settings = _with_image_token(settings, images, folder)
     names = read_token_names(folder)
@@ -61,7 +62,7 @@ def write_assets(
     chat = _chat_settings(template, names, settings, images) if template else None
 
     out.mkdir(parents=True, exist_ok=True)
-    (out / VOCABULARY_FILES[settings.format]).write_bytes(data)
+    write_file(out / VOCABULARY_FILES[settings.format], data)
     PromptSettings(settings, chat, images).write(out)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvrelay.core.errors import BundleError
+from kvrelay.core.writing import write_file
 
 SETTINGS_FILE = "settings.json"
 
@@ -24,6 +25,8 @@ class TokenizerSettings:
     `space_prefix` says which runs of text get SentencePiece's leading space: none, only one that
     opens the prompt, or also each that follows a special token. With `space_doubles`, a run that
     begins with a space gets another.
+
+    `words` are added tokens that are ordinary text, unlike `specials`. Each ends a run.
     """
 
     format: VocabularyFormat
@@ -34,6 +37,7 @@ class TokenizerSettings:
     eos_count: int = 0
     space_prefix: Literal["never", "first", "always"] = "never"
     space_doubles: bool = False
+    words: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class PromptSettings:
     def read(cls, folder: Path) -> "PromptSettings":
         path = folder / SETTINGS_FILE
         try:
-            fields = json.loads(path.read_text(encoding="utf-8-sig"), object_hook=_with_tuples)
+            fields = json.loads(path.read_bytes(), object_hook=_with_tuples)
             return cls(
                 TokenizerSettings(**fields["tokenizer"]),
                 fields["chat"] and ChatSettings(**fields["chat"]),
@@ -87,8 +91,10 @@ class PromptSettings:
             ) from error
 
     def write(self, folder: Path) -> None:
-        text = json.dumps(asdict(self), indent=1, sort_keys=True)
-        (folder / SETTINGS_FILE).write_bytes(text.encode())
+        fields = asdict(self)
+        if not self.tokenizer.words:  # the fingerprint covers this file, so it stays as released
+            del fields["tokenizer"]["words"]
+        write_file(folder / SETTINGS_FILE, json.dumps(fields, indent=1, sort_keys=True).encode())
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

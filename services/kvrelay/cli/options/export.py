@@ -1,6 +1,7 @@
 """The flags that say how a model is exported, shared by `export`, `run` and `serve`."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -75,7 +76,7 @@ def _parse_metadata(text: str | None) -> dict[str, Any] | None:
     if text is None:
         return None
     try:
-        fields = json.loads(text)
+        fields = json.loads(os.fsencode(text))  # as bytes, which may keep a file's BOM
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):

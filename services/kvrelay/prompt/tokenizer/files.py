@@ -4,12 +4,14 @@ import codecs
 import json
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvrelay.core.errors import ModelError
 from kvrelay.prompt.folder import TokenizerSettings
+from kvrelay.prompt.model_files import AddedToken
 from kvrelay.prompt.tokenizer.vocabularies import load_vocabulary
 
 _LLAMA3_NAMED = (
@@ -17,6 +19,9 @@ _LLAMA3_NAMED = (
     "finetune_right_pad_id step_id start_header_id end_header_id eom_id eot_id python_tag image"
 )
 _LLAMA3_SPECIALS = 256
+# In any of the encodings that `json.loads` takes.
+_JSON_OPENING = re.compile(rb'[\xef\xbb\xbf\xfe\xff\s\0]*\{[\s\0]*"')
+_TIKTOKEN_OPENING = re.compile(rb"\s*[A-Za-z0-9+/]+=* \d+\s")
 _LLAMA2C_HEADER = struct.Struct("<4I")  # pieces, BOS, EOS, the longest piece's bytes
 _LLAMA2C_PIECE = struct.Struct("<fI")  # score, bytes
 
@@ -28,14 +33,16 @@ class TokenizerFile(NamedTuple):
     settings: TokenizerSettings
 
 
-def read_tokenizer_file(path: Path, config: dict[str, Any]) -> TokenizerFile:
-    """`config` is the tokenizer_config.json that goes with the file, or empty."""
+def read_tokenizer_file(
+    path: Path, config: dict[str, Any], added: Sequence[AddedToken]
+) -> TokenizerFile:
+    """`config` and `added` are from the files beside it. Only SentencePiece needs either."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ModelError(f"the tokenizer {path} cannot be read: {error.strerror}") from error
     try:
-        file = _read(data, config)
+        file = _read(data, config, added)
         load_vocabulary(file.settings.format, file.data)
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(
@@ -45,16 +52,16 @@ def read_tokenizer_file(path: Path, config: dict[str, Any]) -> TokenizerFile:
     return file
 
 
-def _read(data: bytes, config: dict[str, Any]) -> TokenizerFile:
-    text = data.removeprefix(codecs.BOM_UTF8)
-    if re.match(rb'\s*\{\s*"', text):
-        return _from_json(json.loads(text), config)
-    if re.match(rb"[A-Za-z0-9+/]+=* \d+\r?\n", text):
+def _read(data: bytes, config: dict[str, Any], added: Sequence[AddedToken]) -> TokenizerFile:
+    if _JSON_OPENING.match(data):
+        return _from_json(json.loads(data))
+    if _TIKTOKEN_OPENING.match(text := data.removeprefix(codecs.BOM_UTF8)):
         return _from_tiktoken(text)
-    return _from_sentencepiece(_llama2c_as_sentencepiece(data) or data, config)
+    return _from_sentencepiece(_llama2c_as_sentencepiece(data) or data, config, added)
 
 
-def _from_json(fields: dict[str, Any], config: dict[str, Any]) -> TokenizerFile:
+def _from_json(fields: dict[str, Any]) -> TokenizerFile:
+    """The file's own steps are what the model was trained with, whatever class a config names."""
     from tokenizers import Tokenizer
 
     fields |= {"truncation": None, "padding": None}
@@ -72,16 +79,11 @@ def _from_json(fields: dict[str, Any], config: dict[str, Any]) -> TokenizerFile:
         eos_count=int(ends),
     )
     settings = _take_out_space_prefix(fields, settings)
-    named_class = str(config.get("tokenizer_class")).removesuffix("Fast")
-    # For these two classes transformers rebuilds the first steps instead of reading them.
-    if named_class == "LlamaTokenizer" and fields["model"].get("byte_fallback"):
-        settings = _spaced_as_configured(settings, config)
-    if named_class == "GPT2Tokenizer":
-        # transformers 5 ignores the Digits step of SmolLM2's and SmolVLM's files. Digits stay
-        # single tokens; "\n\n1" becomes two line breaks and a digit, where the file joins the two.
-        steps = _steps(fields.get("pre_tokenizer"), "pretokenizers")
-        kept = [step for step in steps if step["type"] != "Digits"]
-        fields["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": kept}
+    if settings.space_prefix != "never":
+        # The space must not land before these. One that is normalized is found after it is added.
+        words = [token for token in added if not token["special"]]
+        words = [token for token in words if not (token["normalized"] and settings.space_doubles)]
+        settings = replace(settings, words={token["content"]: token["id"] for token in words})
     return TokenizerFile(json.dumps(fields, sort_keys=True).encode(), settings)
 
 
@@ -115,7 +117,7 @@ def _spaced_as_configured(settings: TokenizerSettings, config: dict[str, Any]) -
 
 
 def _from_tiktoken(data: bytes) -> TokenizerFile:
-    lines = [line for line in data.splitlines() if line.strip()]
+    lines = [line.strip() for line in data.splitlines() if line.strip()]
     names = _LLAMA3_NAMED.split()
     names += [f"reserved_special_token_{2 + n}" for n in range(_LLAMA3_SPECIALS - len(names))]
     specials = {f"<|{name}|>": token_id for token_id, name in enumerate(names, len(lines))}
@@ -125,7 +127,9 @@ def _from_tiktoken(data: bytes) -> TokenizerFile:
     return TokenizerFile(b"\n".join(lines) + b"\n", settings)
 
 
-def _from_sentencepiece(data: bytes, config: dict[str, Any]) -> TokenizerFile:
+def _from_sentencepiece(
+    data: bytes, config: dict[str, Any], added: Sequence[AddedToken]
+) -> TokenizerFile:
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
     model = SentencePieceProcessor(model_proto=data)
@@ -134,8 +138,7 @@ def _from_sentencepiece(data: bytes, config: dict[str, Any]) -> TokenizerFile:
         for token_id in range(model.get_piece_size())
         if model.is_control(token_id) or model.is_unknown(token_id)
     }
-    for token_id, token in config.get("added_tokens_decoder", {}).items():
-        specials[token["content"]] = int(token_id)
+    specials |= {token.name: token.id for token in added if token.special}
     spec = sentencepiece_model_pb2.ModelProto.FromString(data).normalizer_spec
     has_bos = model.bos_id() >= 0
     settings = TokenizerSettings(
@@ -147,6 +150,7 @@ def _from_sentencepiece(data: bytes, config: dict[str, Any]) -> TokenizerFile:
         eos_count=int(config.get("add_eos_token") is True),
         space_prefix="always" if spec.add_dummy_prefix else "never",
         space_doubles=True,
+        words={token.name: token.id for token in added if token.name not in specials},
     )
     return TokenizerFile(data, _spaced_as_configured(settings, config) if config else settings)
 

@@ -1,7 +1,7 @@
 """Text to token ids and back, the same way for every tokenizer format."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from kvrelay.core.errors import BundleError, InvalidRequestError
@@ -20,8 +20,12 @@ class Tokenizer:
         self.eos_ids = settings.eos_ids
         self.adds_space = settings.space_prefix != "never"
         self._names = {token_id: name for name, token_id in self.specials.items()}
-        longest_first = sorted(self.specials, key=len, reverse=True)
-        self._any_special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._any_special = _any_of(self.specials)
+        self._words = {word: id_ for word, id_ in settings.words.items() if id_ not in self._names}
+        self._word_bytes = {
+            id_: word.replace("▁", " ").encode() for word, id_ in self._words.items()
+        }
+        self._any_word = _any_of(self._words)
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -60,21 +64,30 @@ class Tokenizer:
 
     def split(self, text: str) -> Iterator[str | int]:
         """The special tokens that `text` names, as ids, and the runs of text between them."""
-        for index, piece in enumerate(self._any_special.split(text)):
-            if piece:
-                yield self.specials[piece] if index % 2 else piece
+        return _split(text, self._any_special, self.specials)
 
     def encode_run(self, text: str, *, first: bool) -> list[int]:
         """Encode plain text that opens the prompt, or else follows a special token."""
-        prefix = self._settings.space_prefix
-        spaced = prefix == "always" or (prefix == "first" and first)
-        if text.startswith((" ", "▁")) and not self._settings.space_doubles:
-            spaced = False
-        return self._vocabulary.encode(text, spaced) if text else []
+        return self._encode_plain(text, lambda run, opens: self._is_spaced(run, first and opens))
 
     def encode_exactly(self, text: str) -> list[int]:
         """Encode plain text with no space added."""
-        return self._vocabulary.encode(text, False)
+        return self._encode_plain(text, lambda run, opens: False)
+
+    def _encode_plain(self, text: str, is_spaced: Callable[[str, bool], bool]) -> list[int]:
+        ids: list[int] = []
+        for piece in _split(text, self._any_word, self._words) if self._words else [text]:
+            if isinstance(piece, int):
+                ids.append(piece)
+            elif piece:
+                ids += self._vocabulary.encode(piece, is_spaced(piece, not ids))
+        return ids
+
+    def _is_spaced(self, run: str, first: bool) -> bool:
+        if run.startswith((" ", "▁")) and not self._settings.space_doubles:
+            return False
+        prefix = self._settings.space_prefix
+        return prefix == "always" or (prefix == "first" and first)
 
     def is_special(self, token_id: int) -> bool:
         """Whether the token is a signal rather than text."""
@@ -84,6 +97,8 @@ class Tokenizer:
         """A token's bytes, or a special token's name. A padding row of the model has none."""
         if token_id in self._names:
             return self._names[token_id].encode()
+        if token_id in self._word_bytes:
+            return self._word_bytes[token_id]
         return self._vocabulary.piece(token_id) if 0 <= token_id < self._vocabulary.size else b""
 
     def decode(self, token_ids: Iterable[int], *, continues: bool = False) -> str:
@@ -91,6 +106,17 @@ class Tokenizer:
         data = b"".join(self.token_bytes(id_) for id_ in token_ids if not self.is_special(id_))
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space and not continues else text
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def _split(text: str, names: re.Pattern[str], ids: dict[str, int]) -> Iterator[str | int]:
+    for index, piece in enumerate(names.split(text)):
+        if piece:
+            yield ids[piece] if index % 2 else piece
 
 
 def require_unicode(text: str, name: str) -> None:

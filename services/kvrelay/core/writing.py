@@ -1,0 +1,25 @@
+"""Names the file in a failure to write it, which the system's own error leaves out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def writing_to(path: Path, *library_errors: type[Exception]) -> Iterator[None]:
+    """`library_errors` are what a native writer raises in place of OSError."""
+    try:
+        yield
+    except (OSError, *library_errors) as error:
+        cause = getattr(error, "strerror", None) or error
+        named = OSError(
+            f"cannot write {path}: {cause}; "
+            "make room there, or choose another place with --out or KVRELAY_CACHE"
+        )
+        named.errno = getattr(error, "errno", None)
+        raise named from error
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with writing_to(path):
+        path.write_bytes(data)
