@@ -3,6 +3,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import pytest
+import tokenizers
 import transformers
 from huggingface_hub import snapshot_download
 from pytorch_tokenizers.llama2c import Llama2cTokenizer
@@ -25,11 +26,19 @@ class Kit:
 
     @cached_property
     def processor(self):
-        return transformers.AutoProcessor.from_pretrained(self.source)
+        processor = transformers.AutoProcessor.from_pretrained(self.source)
+        self._split_as_the_file_says(getattr(processor, "tokenizer", processor))
+        return processor
 
     @cached_property
     def reference(self):
-        return transformers.AutoTokenizer.from_pretrained(self.source)
+        return self._split_as_the_file_says(transformers.AutoTokenizer.from_pretrained(self.source))
+
+    def _split_as_the_file_says(self, tokenizer):
+        """transformers 5 drops the Digits step that SmolLM2 and SmolVLM were trained with."""
+        file = tokenizers.Tokenizer.from_file(str(self.source / "tokenizer.json"))
+        tokenizer.backend_tokenizer.pre_tokenizer = file.pre_tokenizer
+        return tokenizer
 
     @cached_property
     def tiler(self):

@@ -12,6 +12,7 @@ from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.stored_config import StoredConfig
+from kvrelay.core.writing import write_file
 
 FORMAT_VERSION = 2  # the newest that can be read; `StoredConfig` chooses the one that is written
 MANIFEST = "kvrelay-bundle.json"
@@ -42,6 +43,7 @@ class Bundle:
     """`pieces` maps each piece's name to the entry that its backend needs to load it.
 
     `export_flags` are those that `kvrelay export` needs to write the bundle again.
+    `reader_version` counts the corrections that export had had in how it reads a model's files.
     """
 
     path: Path
@@ -51,6 +53,7 @@ class Bundle:
     pieces: dict[str, dict[str, Any]]
     files: dict[str, FileRecord]
     export_flags: list[str] = field(default_factory=list)
+    reader_version: int = 0
 
     @property
     def backend(self) -> BackendName:
@@ -64,7 +67,7 @@ class Bundle:
     def open(cls, path: Path) -> "Bundle":
         """Read the manifest and check that every file is there at its full size."""
         try:
-            manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8-sig"))
+            manifest = json.loads((path / MANIFEST).read_bytes())
             _require_known_version(path, manifest["format_version"])
             bundle = cls(
                 path,
@@ -74,6 +77,7 @@ class Bundle:
                 manifest["pieces"],
                 {name: FileRecord(**record) for name, record in manifest["files"].items()},
                 manifest.get("export_flags", []),
+                manifest.get("reader_version", 0),
             )
         except BundleError:
             raise
@@ -90,7 +94,9 @@ class Bundle:
         version, config = StoredConfig.of(self.config)
         manifest = {"format_version": version, **asdict(self), "config": config}
         del manifest["path"]
-        (self.path / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        if not self.reader_version:
+            del manifest["reader_version"]
+        write_file(self.path / MANIFEST, json.dumps(manifest, indent=1).encode())
 
     def verify(self) -> None:
         """Check every file's digest. Native code trusts these files, so the engine does first."""

@@ -12,10 +12,7 @@ def writing_to(path: Path, *library_errors: type[Exception]) -> Iterator[None]:
         yield
     except (OSError, *library_errors) as error:
         cause = getattr(error, "strerror", None) or error
-        named = OSError(
-            f"cannot write {path}: {cause}; "
-            "make room there, or choose another place with --out or KVRELAY_CACHE"
-        )
+        named = OSError(f"cannot write {path}: {cause}; make room there, or choose another place")
         named.errno = getattr(error, "errno", None)
         raise named from error
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvrelay.core.bundle import BackendName
 from kvrelay.export.options import ExportOptions
 
-# Raise it whenever export would write other weights or programs for the same model.
+# Raise it whenever export would write other weights or programs for every model.
 RECIPE_VERSION = 1
 # Not the bundle format: any that this release can read may stay where it is.
 _NAMING_VERSION = 1

@@ -4,7 +4,6 @@ The program was lowered with placeholder weights. A layer's real ones take the p
 """
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from kvrelay.backends.executorch import load_piece
 from kvrelay.backends.executorch_runtime import start_threads
 from kvrelay.core.cores import usable_cores
+from kvrelay.core.writing import write_file, writing_to
 from kvrelay.export.checking import check_piece
 from kvrelay.export.program_cache import lowered_program
 from kvrelay.export.schemes.scheme import LoweredScheme
@@ -36,7 +36,7 @@ class ExecuTorchWriter:
             "max_rows": piece.max_rows,
             "input_widths": piece.module().input_widths,
         }
-        shutil.copyfile(lowered / "program.pte", folder / f"{lowered.name}.pte")
+        write_file(folder / f"{lowered.name}.pte", (lowered / "program.pte").read_bytes())
         _write_weights(self._scheme.tensors(piece), lowered, folder / f"{name}.ptd")
         check_piece(name, piece, load_piece(folder, entry), self._scheme.tolerance)
         return entry
@@ -47,5 +47,5 @@ def _write_weights(tensors: dict[str, Tensor], lowered: Path, path: Path) -> Non
     sources: dict[str, str] = json.loads((lowered / "keys.json").read_text())
     buffers = [own.get(source) or (lowered / source).read_bytes() for source in sources.values()]
     entries = {key: DataEntry(index, _ALIGNMENT, None) for index, key in enumerate(sources)}
-    with path.open("wb") as file:
+    with writing_to(path), path.open("wb") as file:
         FlatTensorSerializer().serialize(DataPayload(buffers, entries)).write_to_file(file)

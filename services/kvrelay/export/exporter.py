@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
 from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, BackendName, Bundle, FileRecord, is_bundle
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.stored_config import StoredConfig
 from kvrelay.export.bundle_cache import RECIPE_VERSION
+from kvrelay.export.misread import READER_VERSION
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.schemes.scheme import Scheme
 from kvrelay.export.source import Source, open_source
 from kvrelay.export.staging import lock_for, staged
+from kvrelay.export.tensor_files import write_tensors
 from kvrelay.export.writers import scheme_for, writer_for
 from kvrelay.models.pieces import Piece
 
@@ -74,7 +74,7 @@ def _write(
         kv_layout=source.config.text.kv_layout,
     )
     Bundle(
-        folder, model, source.config, fingerprint, pieces, files, options.flags()
+        folder, model, source.config, fingerprint, pieces, files, options.flags(), READER_VERSION
     ).write_manifest()
 
 
@@ -92,7 +92,7 @@ def _write_parts(
         else:
             tables[name] = part.to(scheme.table_dtype).contiguous()
         del part  # before the next is read
-    save_file(tables, folder / TABLES)
+    write_tensors(tables, folder / TABLES)
     progress("done", len(pieces), len(pieces))
     return pieces
 

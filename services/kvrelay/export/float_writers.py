@@ -1,20 +1,22 @@
 """Stores pieces unquantized, for the eager and the exported backend."""
 
 import hashlib
+import io
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from kvrelay.backends.eager import load_piece
 from kvrelay.backends.exported import Programs
+from kvrelay.core.writing import write_file
 from kvrelay.export.checking import check_piece
 from kvrelay.export.schemes.scheme import Scheme
+from kvrelay.export.tensor_files import write_tensors
 from kvrelay.models.pieces import Piece, PieceModule
 
 
@@ -24,7 +26,7 @@ class EagerWriter:
 
     def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
         weights = f"{name}.safetensors"
-        save_file(self._scheme.tensors(piece), folder / weights)
+        write_tensors(self._scheme.tensors(piece), folder / weights)
         entry = {"kind": piece.kind, "options": piece.options, "weights": weights}
         check_piece(name, piece, load_piece(folder, entry), self._scheme.tolerance)
         return entry
@@ -42,8 +44,8 @@ class ExportedWriter:
         tensors = dict(sorted(module.state_dict().items()))
         program, weights = _program_name(piece), f"{name}.safetensors"
         if not (folder / program).exists():
-            torch.export.save(_export(module, tensors), folder / program)
-        save_file(tensors, folder / weights)
+            write_file(folder / program, _serialized(_export(module, tensors)))
+        write_tensors(tensors, folder / weights)
         entry = {"program": program, "weights": weights, "arguments": list(tensors)}
         check_piece(name, piece, self._programs.piece(folder, entry), self._scheme.tolerance)
         return entry
@@ -67,6 +69,13 @@ def _export(module: PieceModule, tensors: dict[str, Tensor]) -> ExportedProgram:
     )
     program.example_inputs = None  # or the first piece's weights would be saved with it
     return program
+
+
+def _serialized(program: ExportedProgram) -> bytes:
+    """In memory, because torch's own writer aborts the process when the disk is full."""
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer)
+    return buffer.getvalue()
 
 
 class _Function(torch.nn.Module):

@@ -1,6 +1,7 @@
 """Lowers one shape of piece to an XNNPACK program whose weights are all kept outside it."""
 
 import json
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from executorch.exir.passes.external_constants_pass import (
 from torch.export import Dim, ExportedProgram
 
 from kvrelay.core.errors import ModelError
+from kvrelay.core.writing import write_file, writing_to
 from kvrelay.export.schemes.scheme import LoweredScheme
 from kvrelay.models.pieces import Affine, Piece
 
@@ -31,13 +33,13 @@ def lower(piece: Piece, scheme: LoweredScheme, folder: Path) -> None:
     }
     graph = _trace(module, module.input_widths, piece.max_rows).run_decompositions({}).module()
     delegate_external_constants_pass_unlifted(graph, lambda _: _TAG)
-    edge = to_edge_transform_and_lower(
-        _trace(graph, module.input_widths, piece.max_rows), partitioner=[XnnpackPartitioner()]
-    )
-    program = edge.to_executorch()
-    (folder / "program.pte").write_bytes(program.buffer)
+    traced = _trace(graph, module.input_widths, piece.max_rows)
+    with writing_to(Path(tempfile.gettempdir())):  # where ExecuTorch serializes
+        edge = to_edge_transform_and_lower(traced, partitioner=[XnnpackPartitioner()])
+        program = edge.to_executorch()
+    write_file(folder / "program.pte", program.buffer)
     sources = _find_sources(program._named_data, placeholders, folder)
-    (folder / "keys.json").write_text(json.dumps(sources))
+    write_file(folder / "keys.json", json.dumps(sources).encode())
 
 
 def _trace(module: torch.nn.Module, widths: tuple[int, ...], max_rows: int) -> ExportedProgram:
@@ -67,7 +69,7 @@ def _find_sources(data: Any, placeholders: dict[bytes, str], folder: Path) -> di
         content = bytes(data.buffers[entry.buffer_index])
         sources[key] = placeholders.get(content, f"{key}.bin")
         if content not in placeholders:
-            (folder / sources[key]).write_bytes(content)
+            write_file(folder / sources[key], content)
     if missing := set(placeholders.values()) - set(sources.values()):
         raise ModelError(f"lowering left {', '.join(sorted(missing))} inside the program")
     return sources

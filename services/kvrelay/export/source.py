@@ -1,16 +1,18 @@
 """Finds a model and opens it for export."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
 from transformers import AutoConfig
 
 from kvrelay.core.config import ModelConfig, VisionConfig
 from kvrelay.core.config_files import read_json, require_supported
 from kvrelay.core.errors import ModelError, shorten
+from kvrelay.export import hub
+from kvrelay.export.formats import missing_file, refuse_other_file, weights_names
 from kvrelay.export.options import DEFAULT_CONTEXT, ExportOptions
 from kvrelay.models.checkpoints.checkpoint import Checkpoint, SafetensorsCheckpoint
 from kvrelay.models.checkpoints.meta import MetaCheckpoint
@@ -49,21 +51,40 @@ def open_source(model: str, options: ExportOptions) -> Source:
 
 
 def _open_hugging_face(model: str, options: ExportOptions) -> Source:
-    local = Path(model).exists()
     # The config comes first, to refuse an unsupported model before its weights are fetched.
-    family, whole = read_config(Path(model) if local else _download(model, ["config.json"]))
+    config_file = _find_file(model, ["config.json"])
+    family, whole = read_config(config_file.parent)
     config = _with_context(whole, options.max_seq_length, whole.text.context)
     if options.text_only or config.vision is None:
         config = family.without_images(config)
-    folder = Path(model) if local else _download(model, _WANTED_FILES)
-    checkpoint = SafetensorsCheckpoint(folder)
+    weights = _find_file(model, weights_names(read_json(config_file)), _WANTED_FILES)
+    folder = weights.parent
+    checkpoint = SafetensorsCheckpoint(weights, _is_tied(_read_fields(config_file)))
     images = family.image_settings(folder, whole)
     write = partial(_write_prompt_assets, folder, images, config, options)
     return Source(family, checkpoint, whole, config, write)
 
 
+def _find_file(model: str, names: list[str], others: Sequence[str] = ()) -> Path:
+    """The first of `names` that the model has. From the Hub, `others` are fetched with it."""
+    local = Path(model).exists()
+    folder = Path(model) if local else hub.download(model, [*names, *others])
+    for name in names:
+        if (folder / name).is_file():
+            return folder / name
+    present = [path.name for path in folder.iterdir()] if local else hub.file_names(model)
+    raise missing_file(model, names[0], present)
+
+
+def _is_tied(fields: dict[str, Any]) -> bool:
+    """Releases of transformers differ in which of a vision model's two configs says so."""
+    return any(each.get("tie_word_embeddings") for each in (fields, fields.get("text_config", {})))
+
+
 def _find_meta_checkpoint(model: str) -> Path | None:
     path = Path(model)
+    if path.is_file():
+        refuse_other_file(path)
     if path.suffix in (".pth", ".pt") and not path.exists():
         raise ModelError(f"the checkpoint {shorten(model, 200)} does not exist")
     if path.is_file() and not path.match(_META_SHARDS):
@@ -125,30 +146,23 @@ def _require_same_tiles(images: ImageSettings, vision: VisionConfig) -> None:
             raise ModelError(f"the image processor's {name} is {theirs}, but the model's is {ours}")
 
 
-def _download(model: str, patterns: list[str]) -> Path:
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
-        )
-    except Exception as error:  # the Hub client also lets its HTTP library's errors through
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise ModelError(
-            f"{shorten(model, 200)} is neither a local path nor a model that could be "
-            f"downloaded from Hugging Face: {cause[:200]}"
-        ) from error
-
-
 def read_config(folder: Path) -> tuple[Family, ModelConfig]:
-    fields = read_json(folder / "config.json")
-    family = family_of(fields.get("model_type"))
-    require_supported(fields, "quantization_config", None)
+    path = folder / "config.json"
+    saved = read_json(path)
+    family = family_of(saved.get("model_type"))
+    require_supported(saved, "quantization_config", None)
     try:
-        return family, family.read_config(AutoConfig.for_model(**fields).to_dict())
+        return family, family.read_config(_read_fields(path))
     except ModelError:
         raise
     except Exception as error:  # transformers' validators have error types of their own
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        raise ModelError(f"cannot use {folder / 'config.json'}: {cause}") from error
+        raise ModelError(f"cannot use {path}: {cause}") from error
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    """config.json, with the defaults of its class filled in."""
+    return AutoConfig.for_model(**read_json(path)).to_dict()
 
 
 def _with_context(config: ModelConfig, wanted: int | None, limit: int) -> ModelConfig:

@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from kvrelay.core.bundle import is_bundle
 from kvrelay.core.errors import ModelError
+from kvrelay.core.writing import writing_to
 
 
 def lock_for(out: Path) -> FileLock:
@@ -47,6 +48,7 @@ def _flush(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            with writing_to(path):  # a network disk reports only now that it is full
+                os.fsync(descriptor)
         finally:
             os.close(descriptor)

@@ -13,9 +13,13 @@ from kvrelay.models.pieces import Affine
 
 
 class Checkpoint(ABC):
-    """Tensors under transformers' names, as float32. `files` identify the weights."""
+    """Tensors under transformers' names, as float32. `files` identify the weights.
+
+    If `tied`, the embeddings and the output head are one matrix, which may be stored as either.
+    """
 
     files: Sequence[Path]
+    tied: bool
 
     @abstractmethod
     def names(self) -> Collection[str]: ...
@@ -51,8 +55,9 @@ class Checkpoint(ABC):
 class SafetensorsCheckpoint(Checkpoint):
     """A Hugging Face folder, with one weights file or an index of shards."""
 
-    def __init__(self, folder: Path) -> None:
-        self.files = [folder / shard for shard in _shard_names(folder)]
+    def __init__(self, weights: Path, tied: bool) -> None:
+        self.files = _shards(weights) if weights.suffix == ".json" else [weights]
+        self.tied = tied
         self._homes: dict[str, Path] = {}
         for path in self.files:
             try:
@@ -70,11 +75,8 @@ class SafetensorsCheckpoint(Checkpoint):
             return file.get_tensor(name)
 
 
-def _shard_names(folder: Path) -> list[str]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return ["model.safetensors"]
+def _shards(index: Path) -> list[Path]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict):
         raise ModelError(f"{index} has no weight_map")
-    return sorted(set(map(str, shards.values())))
+    return [index.parent / name for name in sorted(set(map(str, shards.values())))]

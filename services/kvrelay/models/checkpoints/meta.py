@@ -43,6 +43,7 @@ class MetaCheckpoint(Checkpoint):
 
     def __init__(self, path: Path, params: Mapping[str, Any]) -> None:
         self.files = [path]
+        self.tied = True  # this format says so by leaving out the head
         self._mapped = zipfile.is_zipfile(path)  # torch's older format cannot be
         self._tensors = _decoder_tensors(path, self._mapped)
         self._resident = 0

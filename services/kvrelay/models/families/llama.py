@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvrelay.core.config import TextConfig
 from kvrelay.core.config_files import require_supported
+from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import AttentionLayer, Heads, RopeScaling, Rotary, layer_count
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.decoder_weights import AttentionInput, Mlp, Unembedding
@@ -59,7 +60,8 @@ class LlamaWeights:
     def __init__(self, checkpoint: Checkpoint, config: TextConfig) -> None:
         self.checkpoint = checkpoint
         self.config = config
-        self._prefix = checkpoint.prefix("embed_tokens.weight")
+        self._prefix = checkpoint.prefix("layers.0.mlp.gate_proj.weight")
+        self._embeddings, self._head = _outer_names(checkpoint, self._prefix)
 
     def layer_name(self, index: int) -> str:
         return f"{self._prefix}layers.{index}"
@@ -68,7 +70,7 @@ class LlamaWeights:
         return f"{self.layer_name(index)}.self_attn"
 
     def embeddings(self) -> Tensor:
-        return self.checkpoint.tensor(f"{self._prefix}embed_tokens.weight")
+        return self.checkpoint.tensor(f"{self._embeddings}.weight")
 
     def attention_input(self, index: int) -> AttentionInput:
         name, heads = self.attention_name(index), self.config.layers[index].heads
@@ -97,11 +99,22 @@ class LlamaWeights:
         )
 
     def unembedding(self) -> Unembedding:
-        """A checkpoint with no head has it tied to the embeddings."""
-        heads = (name for name in self.checkpoint.names() if name.endswith("lm_head.weight"))
-        name = next(heads, f"{self._prefix}embed_tokens").removesuffix(".weight")
-        linear = self.checkpoint.affine(name, self.config.vocab_size, self.config.hidden_size)
+        linear = self.checkpoint.affine(self._head, self.config.vocab_size, self.config.hidden_size)
         return Unembedding(self.checkpoint.affine(f"{self._prefix}norm"), linear)
+
+
+def _outer_names(checkpoint: Checkpoint, prefix: str) -> tuple[str, str]:
+    """The embeddings' and the head's. Where they are tied, one stands in for the other."""
+    names, embeddings = checkpoint.names(), f"{prefix}embed_tokens"
+    heads = [name.removesuffix(".weight") for name in names if name.endswith("lm_head.weight")]
+    if not heads and not checkpoint.tied:
+        raise ModelError(
+            "the checkpoint has no lm_head.weight, and config.json does not tie it to the "
+            "embeddings; use a checkpoint that was saved with its head, or set "
+            "tie_word_embeddings to true if the model was trained so"
+        )
+    head = heads[0] if heads else embeddings
+    return head if checkpoint.tied and f"{embeddings}.weight" not in names else embeddings, head
 
 
 FAMILY = Family("llama", ("llama",), read_text, LlamaWeights)

@@ -1,0 +1,54 @@
+"""Which file holds a model's weights, and what to say of formats that kvrelay does not read."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from kvrelay.core.errors import ModelError
+
+_ORIGINAL = "give the Hugging Face model that it was made from, with safetensors weights"
+_RESAVE = "load the model in transformers, save it with save_pretrained, and give that folder"
+# By file name: what the file is, and the way out.
+_OTHER_FORMATS = {
+    "*.gguf": f"a GGUF file, for llama.cpp; {_ORIGINAL}",
+    "pytorch_model*.bin": f"a pickle of weights, and kvrelay reads safetensors; {_RESAVE}",
+    "adapter_model.*": "a PEFT adapter; merge it into its base model, and give that folder",
+    "*.onnx": f"an ONNX model; {_ORIGINAL}",
+    "tf_model*.h5": f"a TensorFlow checkpoint; {_ORIGINAL}",
+    "flax_model*.msgpack": f"a Flax checkpoint; {_ORIGINAL}",
+}
+_PARTS_OF_A_FOLDER = (".safetensors", ".json")
+
+
+def weights_names(config: Mapping[str, Any]) -> list[str]:
+    """The weights file or index of a Hugging Face folder, in the order that transformers tries."""
+    if named := config.get("transformers_weights"):
+        return [Path(str(named)).name]
+    return ["model.safetensors", "model.safetensors.index.json"]
+
+
+def refuse_other_file(path: Path) -> None:
+    """A single file is taken for a Meta checkpoint, unless its name says that it is not one."""
+    if cause := _other_format(path.name):
+        raise ModelError(f"{path} is {cause}")
+    if path.suffix.lower() in _PARTS_OF_A_FOLDER:
+        raise ModelError(
+            f"{path} is one file of a model; give its folder, {path.absolute().parent}"
+        )
+
+
+def missing_file(model: str, wanted: str, present: Iterable[str]) -> ModelError:
+    """The error for a folder or repository that holds the `present` files and lacks `wanted`."""
+    for name in sorted(present):
+        if cause := _other_format(name):
+            return ModelError(f"{model} has no {wanted}: its {name} is {cause}")
+    return ModelError(
+        f"{model} has no {wanted}; give a Hugging Face model with config.json and safetensors "
+        "weights, a Meta checkpoint or a bundle"
+    )
+
+
+def _other_format(name: str) -> str | None:
+    known = _OTHER_FORMATS.items()
+    return next((cause for pattern, cause in known if fnmatch(name.lower(), pattern)), None)

@@ -1,0 +1,51 @@
+"""Downloads from Hugging Face, and says why when it cannot."""
+
+import errno
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from kvrelay.core.errors import ModelError, shorten
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+
+
+def download(model: str, patterns: list[str]) -> Path:
+    """The folder that holds the model's top-level files that match."""
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+    except Exception as error:  # the Hub client also lets its HTTP library's errors through
+        raise ModelError(_explain(model, error)) from error
+
+
+def file_names(model: str) -> list[str]:
+    """For the wording of an error, so a Hub that cannot be reached gives none."""
+    try:
+        return huggingface_hub.HfApi().list_repo_files(model)
+    except Exception:
+        return []
+
+
+def _explain(model: str, error: Exception) -> str:
+    name = shorten(model, 200)
+    if isinstance(error, GatedRepoError):
+        return (
+            f"{name} is a gated model; ask for access at https://huggingface.co/{model}, and set "
+            "HF_TOKEN to a token of the account that was given it"
+        )
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return (
+            f"cannot write {name} into {huggingface_hub.constants.HF_HUB_CACHE}: {error.strerror}; "
+            "make room there, or choose another place with HF_HOME"
+        )
+    if isinstance(error, RepositoryNotFoundError):
+        cause = "it was not found; check the name, and for a private model set HF_TOKEN"
+    else:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+    return (
+        f"{name} is neither a local path nor a model that could be downloaded from Hugging Face: "
+        f"{cause}"
+    )
