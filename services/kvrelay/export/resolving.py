@@ -1,5 +1,6 @@
 """From a model's name to its bundle, exporting it on first use. Loads no torch."""
 
+import logging
 import shlex
 import subprocess
 import sys
@@ -9,7 +10,10 @@ from pathlib import Path
 from kvrelay.core.bundle import BackendName, Bundle, is_bundle, refuse_stock_program
 from kvrelay.core.errors import ModelError
 from kvrelay.export.bundle_cache import cached_bundle_path
+from kvrelay.export.misread import READER_VERSION, may_be_misread
 from kvrelay.export.options import ExportOptions
+
+logger = logging.getLogger(__name__)
 
 
 def resolve_bundle(
@@ -26,8 +30,25 @@ def resolve_bundle(
     options = replace(options, backend=backend or options.backend)
     options.check()
     path = cached_bundle_path(model, options)
+    corrected = path.with_name(f"{path.name}-r{READER_VERSION}")
+    if is_bundle(corrected):
+        return Bundle.open(corrected)
     if not is_bundle(path):
         _export_in_another_process(model, path, options)
+    if may_be_misread(bundle := Bundle.open(path)):
+        return _export_beside(bundle, model, corrected, options)
+    return bundle
+
+
+def _export_beside(old: Bundle, model: str, path: Path, options: ExportOptions) -> Bundle:
+    """The old bundle stays, since older processes and stored KV files may still need it."""
+    logger.warning(
+        "An earlier release may have misread %s, so it is exported again. "
+        "To go on with the earlier bundle, give its folder as the model: %s",
+        model,
+        old.path,
+    )
+    _export_in_another_process(model, path, options)
     return Bundle.open(path)
 
 

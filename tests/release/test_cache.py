@@ -1,0 +1,78 @@
+"""A bundle that a release left in the cache is used, unless that release may have misread it."""
+
+import json
+import shutil
+
+import pytest
+
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.errors import ModelError
+from kvrelay.export import resolving
+from kvrelay.export.bundle_cache import cached_bundle_path
+from kvrelay.export.exporter import export_bundle
+from kvrelay.export.misread import READER_VERSION
+from kvrelay.export.options import ExportOptions
+from kvrelay.export.resolving import resolve_bundle
+from tests.release.cases import RELEASES
+
+(RELEASE,) = (release for release in RELEASES if release.name == "ec6b133")
+EAGER = ExportOptions("eager")
+
+
+@pytest.fixture(autouse=True)
+def exports(tmp_path, monkeypatch):
+    """Where bundles were exported to. Each is a tiny Llama 2, which is of a kind once misread."""
+    paths = []
+
+    def export(model, path, options):
+        paths.append(path)
+        export_bundle(str(RELEASE / "models" / "llava"), path, EAGER)
+
+    monkeypatch.setenv("KVRELAY_CACHE", str(tmp_path))
+    monkeypatch.setattr(resolving, "_export_in_another_process", export)
+    return paths
+
+
+def cache(name):
+    path = cached_bundle_path("owner/model", ExportOptions())
+    return Bundle.open(shutil.copytree(RELEASE / "bundles" / f"{name}-executorch", path))
+
+
+def without_digits(bundle):
+    """As the release stored SmolLM2's tokenizer. The size stays, since the manifest has it."""
+    file = bundle.prompt_folder / "tokenizer.json"
+    fields = json.loads(file.read_bytes())
+    assert fields["pre_tokenizer"]["pretokenizers"].pop(0)["type"] == "Digits"
+    file.write_text(json.dumps(fields).ljust(file.stat().st_size))
+    return bundle
+
+
+@pytest.mark.parametrize("name", ["llama3", "smolvlm"])
+def test_a_bundle_that_was_read_rightly_is_kept(exports, name):
+    assert cache(name) == resolve_bundle("owner/model", None)
+    assert exports == []
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "llava", "mllama"])
+def test_another_is_exported_again_once_and_still_opens_by_its_folder(exports, caplog, name):
+    old = without_digits(cache(name)) if name == "smolvlm" else cache(name)
+    new, again = (resolve_bundle("owner/model", None) for _ in range(2))
+    assert exports == [new.path] == [again.path] != [old.path]
+    assert new.reader_version == READER_VERSION
+    assert str(old.path) in caplog.text
+    assert resolve_bundle(str(old.path), None) == old
+
+
+def test_a_new_export_is_never_taken_for_a_misread_one(exports):
+    for _ in range(2):
+        assert [resolve_bundle("owner/model", None).path] == exports
+
+
+def test_a_misread_bundle_is_not_served_when_the_export_fails(monkeypatch):
+    def fail(*_):
+        raise ModelError("no network")
+
+    cache("mllama")
+    monkeypatch.setattr(resolving, "_export_in_another_process", fail)
+    with pytest.raises(ModelError, match="no network"):
+        resolve_bundle("owner/model", None)
