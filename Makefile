@@ -24,7 +24,8 @@ install: $(INSTALLED)
 # pip would byte-compile on one core. Like pip, go past files that this Python cannot parse.
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --no-compile --editable '.[dev]'
+	@echo 'Byte-compiling the installed packages'
 	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 

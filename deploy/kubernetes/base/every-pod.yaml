@@ -37,7 +37,10 @@ spec:
                 secretKeyRef: {name: kvrelay-hub, key: token, optional: true}
           resources:
             requests: {cpu: 500m, memory: 2Gi}
-            limits: {memory: 4Gi}
+            # 1 GB, and 24 bytes for each weight of the largest piece: see Export options in
+            # docs/models.md. This covers Llama 3 up to 8B. Only the request is set aside on a
+            # node, so raise that too, to the rule's figure for your model.
+            limits: {memory: 13Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -1,20 +1,40 @@
 """How many cores this process can really use."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 _CGROUP = Path("/sys/fs/cgroup")
-# Version 2 keeps the quota and its period in one file, and version 1 in two.
-_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# By controller, which is also the folder that it is mounted on. Version 2 names none, and keeps
+# the quota and its period in one file; version 1 keeps them in two.
+_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 
-def usable_cores(cgroup: Path = _CGROUP) -> int:
-    """The CPU affinity, lowered to a container's quota: more threads would only be throttled."""
+def usable_cores(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
+    """The CPU affinity, lowered to the tightest quota: more threads would only be throttled."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for names in _QUOTA_FILES:
-        with suppress(OSError, ValueError):  # no such cgroup, or the quota "max"
-            quota, period = (int(n) for name in names for n in (cgroup / name).read_text().split())
-            if quota > 0:
-                return max(min(cores or 1, quota // period), 1)
-    return cores or 1
+    return max(min([cores or 1, *_quotas(cgroup, membership)]), 1)
+
+
+def _quotas(cgroup: Path, membership: Path) -> Iterator[int]:
+    """In whole cores, of this process's cgroup and each above it."""
+    for controller, names in _QUOTA_FILES.items():
+        own = _own_cgroup(membership, controller)
+        for level in (own, *own.parents):
+            folder = cgroup / controller / level
+            with suppress(OSError, ValueError):  # no such cgroup, or the quota "max"
+                quota, period = (int(n) for f in names for n in (folder / f).read_text().split())
+                if quota > 0:
+                    yield quota // period
+
+
+def _own_cgroup(membership: Path, controller: str) -> PurePosixPath:
+    """Relative to the root, which is all that is known where the list cannot be read."""
+    with suppress(OSError, ValueError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return PurePosixPath(path.lstrip("/"))
+    return PurePosixPath()

@@ -7,12 +7,17 @@ Nothing here checks an index: `attention.py` builds every argument.
 
 import ctypes
 import math
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numba import carray, cfunc, njit, types
+from numba.core.caching import FunctionCache
 
 from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.writing import writing_to
+from kvrelay.kv.cpu import require_half_floats
 from kvrelay.kv.vector import (
     LANES,
     MAX_TILE_ROWS,
@@ -22,6 +27,8 @@ from kvrelay.kv.vector import (
     multiply_add,
     store_half,
 )
+
+require_half_floats()  # importing this module compiles it
 
 QUERIES_PER_TASK = 4 * MAX_TILE_ROWS  # they share each block while it is in the L1 cache
 TOKENS_PER_STORE = 32
@@ -57,6 +64,12 @@ CALL = np.dtype([(field[0], np.int64) for field in Call._fields_])
 TASK = types.void(types.voidptr, types.intp)
 
 
+def _task(function: Callable[[Any, int], None]) -> Any:
+    """Compile now, or load what an earlier process compiled."""
+    with writing_to(Path(FunctionCache(function).cache_path)):
+        return cfunc(TASK, cache=True, error_model="numpy")(function)
+
+
 @njit(inline="always")
 def _head_address(call: Any, token: int, block: int, head: int) -> int:
     """Where a KV head's keys are in a token's block. Its values are at `kv_heads + head`."""
@@ -80,7 +93,7 @@ def _rotate(call: Any, token: int, offset: int, target: Any) -> None:
         target[half + i] = source[half + i] * angles[i] + source[i] * angles[half + i]
 
 
-@cfunc(TASK, cache=True, error_model="numpy")
+@_task
 def store(arguments: Any, index: int) -> None:
     """Write the keys and values of TOKENS_PER_STORE tokens into their slabs."""
     call = carray(arguments, 1, CALL)[0]
@@ -150,7 +163,7 @@ def _mix(call: Any, token: int, head: int, weights: Any, mixed: Any) -> None:
             multiply_add(rows, depth, size, out, size, left, width, values, size, ahead)
 
 
-@cfunc(TASK, cache=True, error_model="numpy")
+@_task
 def attend(arguments: Any, index: int) -> None:
     """Attend for consecutive queries of one sequence and one KV head.
 

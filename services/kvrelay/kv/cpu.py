@@ -1,0 +1,24 @@
+"""What the attention kernel needs of the CPU."""
+
+from llvmlite import binding
+from numba.core.registry import cpu_target
+
+from kvrelay.core.errors import KvrelayError
+
+_WIDEN = "define float @widen(half %x) { %y = fpext half %x to float  ret float %y }"
+
+
+def require_half_floats() -> None:
+    """Without F16C, LLVM calls a helper that Numba does not link, and aborts the process.
+
+    This asks the compiler and not the CPU, since Numba's variables can name another target.
+    """
+    triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
+    if not triple.startswith("x86_64"):
+        return
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)
+    if "vcvt" not in machine.emit_assembly(binding.parse_assembly(_WIDEN)):
+        raise KvrelayError(
+            f"this CPU ({cpu}) lacks F16C, the instructions that the float16 KV cache needs; "
+            "use a newer one, or in a virtual machine choose the CPU type host or x86-64-v3"
+        )
