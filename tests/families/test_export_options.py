@@ -48,10 +48,10 @@ def test_an_exported_bundle_holds_one_weightless_program_a_shape(bundle_of):
 def test_an_exported_piece_that_differs_from_eager_fails_the_export(
     model_of, tmp_path, monkeypatch
 ):
-    save = float_writers.save_file
+    save = float_writers.write_tensors
     monkeypatch.setattr(
         float_writers,
-        "save_file",
+        "write_tensors",
         lambda tensors, path: save({name: t.flip(0) for name, t in tensors.items()}, path),
     )
     with pytest.raises(ModelError, match=r"piece text\.0\.in differs"):
@@ -153,3 +153,7 @@ def test_export_without_out_fills_the_cache_with_every_flag_applied(meta_vision)
     bundle = Bundle.open(cached_bundle_path(str(checkpoint), options))
     assert printed.startswith(f"{bundle.path}: ")
     assert (bundle.export_flags, bundle.config.text.context) == (options.flags(), 128)
+
+
+def test_metadata_may_keep_the_bom_and_crlf_of_the_file_that_it_came_from():
+    assert ExportFlags(metadata='\ufeff{"get_bos_id": 1}\r').options().metadata == {"get_bos_id": 1}

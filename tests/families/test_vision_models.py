@@ -76,7 +76,7 @@ def test_mllama_follows_meta_where_transformers_does_not(model_of, bundle_of, mo
     assert chat_kl(bundle_of("mllama", "eager"), model_of("mllama")) > 100 * MOST_KL["eager"]
 
 
-@pytest.mark.parametrize("backend", ["eager", "executorch"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("executorch", marks=pytest.mark.slow)])
 def test_mllama_text_before_the_first_image_is_as_it_is_without_one(bundle_of, backend):
     engine = Engine.load(bundle_of("mllama", backend))
     chat = Chat((Message("user", ("Once upon a time", noise_image(0), "What is this?")),))

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from kvrelay.core.errors import ModelError
 from kvrelay.prompt.assets import write_assets
+from kvrelay.prompt.builder import PromptBuilder
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 from tests.prompt.cases import SMOLLM, SMOLVLM, TEXTS
 
@@ -54,6 +55,22 @@ def test_a_llama_2_file_puts_spaces_where_it_says(kit_of, tmp_path, spacing, con
     tokenizer = tokenizer_of(tmp_path, tokenizer_config=config)
     for text in [*TEXTS, *WORDY]:
         assert tokenizer.encode(text) == reference.encode(text).ids
+
+
+@pytest.mark.parametrize("model", ["llama2", "llama3"])
+def test_a_token_swallows_the_white_space_that_its_file_says(kit_of, tmp_path, model):
+    reference = tokenizers.Tokenizer.from_file(str(kit_of(model).source / "tokenizer.json"))
+    reference.add_special_tokens([AddedToken("<l>", lstrip=True), AddedToken("<r>", rstrip=True)])
+    reference.add_tokens([AddedToken("<word>", lstrip=True, rstrip=True, normalized=False)])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = tokenizer_of(tmp_path)
+    for text in ["a <l> b <r> c", "<r>\n\n<l>\n<r>\n", "a \t<word>\n b <l>"]:
+        expected = reference.encode(text, add_special_tokens=False).ids
+        assert tokenizer.encode(text, bos=0) == expected
+        builder = PromptBuilder(tokenizer)
+        for piece in tokenizer.split(text):
+            (builder.add_text if isinstance(piece, str) else builder.add_special)(piece)
+        assert list(builder.token_ids()) == expected
 
 
 DECODER = {id_: {"content": name, "special": name in MARKS} for name, id_ in ADDED.items()}

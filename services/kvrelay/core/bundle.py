@@ -43,7 +43,7 @@ class Bundle:
     """`pieces` maps each piece's name to the entry that its backend needs to load it.
 
     `export_flags` are those that `kvrelay export` needs to write the bundle again.
-    `reader_version` counts the corrections that export had had in how it reads a model's files.
+    `reader_version` rises with each correction to how export reads a model's files.
     """
 
     path: Path

@@ -8,9 +8,10 @@ from pathlib import Path
 @contextmanager
 def writing_to(path: Path, *library_errors: type[Exception]) -> Iterator[None]:
     """`library_errors` are what a native writer raises in place of OSError."""
+    errors: tuple[type[Exception], ...] = (OSError, *library_errors)
     try:
         yield
-    except (OSError, *library_errors) as error:
+    except errors as error:
         cause = getattr(error, "strerror", None) or error
         named = OSError(f"cannot write {path}: {cause}; make room there, or choose another place")
         named.errno = getattr(error, "errno", None)

@@ -18,11 +18,12 @@ def may_be_misread(bundle: Bundle) -> bool:
 
 
 def _tokenizer_may_differ(bundle: Bundle) -> bool:
-    """Version 0 skipped added_tokens.json, and rebuilt two kinds of tokenizer.json."""
+    """Version 0 skipped added_tokens.json, lstrip and rstrip, and rebuilt two kinds of file."""
     kind = PromptSettings.read(bundle.prompt_folder).tokenizer.format
     if kind != "tokenizers":
         return kind == "sentencepiece"
     fields = read_json(bundle.prompt_folder / VOCABULARY_FILES[kind])
     steps = (fields.get("pre_tokenizer") or {}).get("pretokenizers", [])
     lost_digits = [step["type"] for step in steps] == ["ByteLevel"]
-    return lost_digits or bool(fields["model"].get("byte_fallback"))
+    strips = any(token["lstrip"] or token["rstrip"] for token in fields.get("added_tokens", []))
+    return lost_digits or strips or bool(fields["model"].get("byte_fallback"))

@@ -23,7 +23,7 @@ class PromptBuilder:
         self._run.append(text)
 
     def add_special(self, token_id: int, count: int = 1) -> Span:
-        self._end_run()
+        self._end_run(before=token_id)
         span = Span(self._start + len(self._ids), count)
         self._ids += [token_id] * count
         return span
@@ -44,6 +44,8 @@ class PromptBuilder:
         self._end_run()
         return tuple(self._ids)
 
-    def _end_run(self) -> None:
-        self._ids += self._tokenizer.encode_run("".join(self._run), first=not self._ids)
+    def _end_run(self, before: int | None = None) -> None:
+        after = self._ids[-1] if self._ids else None
+        text = self._tokenizer.trim("".join(self._run), after, before)
+        self._ids += self._tokenizer.encode_run(text, first=not self._ids)
         self._run.clear()

@@ -9,6 +9,8 @@ from kvrelay.core.errors import BundleError
 from kvrelay.core.writing import write_file
 
 SETTINGS_FILE = "settings.json"
+# The fingerprint covers that file, so a model with no use for these keeps its released bytes.
+_WRITTEN_ONLY_IF_USED = ("words", "strips_left", "strips_right")
 
 VocabularyFormat = Literal["tokenizers", "tiktoken", "sentencepiece"]
 VOCABULARY_FILES: dict[VocabularyFormat, str] = {
@@ -27,6 +29,7 @@ class TokenizerSettings:
     begins with a space gets another.
 
     `words` are added tokens that are ordinary text, unlike `specials`. Each ends a run.
+    A token in `strips_left` or `strips_right` swallows the white space on that side of it.
     """
 
     format: VocabularyFormat
@@ -38,6 +41,8 @@ class TokenizerSettings:
     space_prefix: Literal["never", "first", "always"] = "never"
     space_doubles: bool = False
     words: dict[str, int] = field(default_factory=dict)
+    strips_left: tuple[int, ...] = ()
+    strips_right: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,8 +97,9 @@ class PromptSettings:
 
     def write(self, folder: Path) -> None:
         fields = asdict(self)
-        if not self.tokenizer.words:  # the fingerprint covers this file, so it stays as released
-            del fields["tokenizer"]["words"]
+        for name in _WRITTEN_ONLY_IF_USED:
+            if not fields["tokenizer"][name]:
+                del fields["tokenizer"][name]
         write_file(folder / SETTINGS_FILE, json.dumps(fields, indent=1, sort_keys=True).encode())
 
 

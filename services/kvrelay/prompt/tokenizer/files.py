@@ -77,6 +77,8 @@ def _from_json(fields: dict[str, Any]) -> TokenizerFile:
         eos_ids=(probe.ids[-1],) if ends else (),
         bos_count=int(starts),
         eos_count=int(ends),
+        strips_left=tuple(token["id"] for token in added if token["lstrip"]),
+        strips_right=tuple(token["id"] for token in added if token["rstrip"]),
     )
     settings = _take_out_space_prefix(fields, settings)
     if settings.space_prefix != "never":

@@ -49,7 +49,7 @@ class Tokenizer:
         """
         require_unicode(text, "the prompt")
         ids: list[int] = []
-        for piece in self.split(text):
+        for piece in self._trimmed(self.split(text)):
             if isinstance(piece, int):
                 ids.append(piece)
             else:
@@ -66,6 +66,21 @@ class Tokenizer:
         """The special tokens that `text` names, as ids, and the runs of text between them."""
         return _split(text, self._any_special, self.specials)
 
+    def trim(self, text: str, after: int | None, before: int | None) -> str:
+        """The text between two tokens, without the white space that they swallow."""
+        text = text.lstrip() if after in self._settings.strips_right else text
+        return text.rstrip() if before in self._settings.strips_left else text
+
+    def _trimmed(self, pieces: Iterable[str | int]) -> Iterator[str | int]:
+        after, run = None, ""
+        for piece in pieces:
+            if isinstance(piece, str):
+                run = piece
+            else:
+                yield from (self.trim(run, after, piece), piece)
+                after, run = piece, ""
+        yield self.trim(run, after, None)
+
     def encode_run(self, text: str, *, first: bool) -> list[int]:
         """Encode plain text that opens the prompt, or else follows a special token."""
         return self._encode_plain(text, lambda run, opens: self._is_spaced(run, first and opens))
@@ -76,7 +91,8 @@ class Tokenizer:
 
     def _encode_plain(self, text: str, is_spaced: Callable[[str, bool], bool]) -> list[int]:
         ids: list[int] = []
-        for piece in _split(text, self._any_word, self._words) if self._words else [text]:
+        pieces = _split(text, self._any_word, self._words) if self._words else [text]
+        for piece in self._trimmed(pieces):
             if isinstance(piece, int):
                 ids.append(piece)
             elif piece:
