@@ -1,4 +1,4 @@
-"""A bundle that a release left in the cache is used, unless that release may have misread it."""
+"""A bundle that a release left in the cache is used, with a warning if it may be misread."""
 
 import json
 import shutil
@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.errors import ModelError
 from kvrelay.export import resolving
 from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.export.exporter import export_bundle
@@ -48,31 +47,18 @@ def without_digits(bundle):
 
 
 @pytest.mark.parametrize("name", ["llama3", "smolvlm"])
-def test_a_bundle_that_was_read_rightly_is_kept(exports, name):
+def test_a_bundle_that_was_read_rightly_is_kept_without_a_word(exports, caplog, name):
     assert cache(name) == resolve_bundle("owner/model", None)
-    assert exports == []
+    assert exports == [] and not caplog.text
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "llava", "mllama"])
-def test_another_is_exported_again_once_and_still_opens_by_its_folder(exports, caplog, name):
+def test_another_is_kept_too_and_the_warning_ends_once_it_is_followed(exports, caplog, name):
     old = without_digits(cache(name)) if name == "smolvlm" else cache(name)
-    new, again = (resolve_bundle("owner/model", None) for _ in range(2))
-    assert exports == [new.path] == [again.path] != [old.path]
-    assert new.reader_version == READER_VERSION
-    assert str(old.path) in caplog.text
-    assert resolve_bundle(str(old.path), None) == old
+    assert resolve_bundle("owner/model", None) == old
+    assert exports == [] and f"remove {old.path}" in caplog.text
 
-
-def test_a_new_export_is_never_taken_for_a_misread_one(exports):
-    for _ in range(2):
-        assert [resolve_bundle("owner/model", None).path] == exports
-
-
-def test_a_misread_bundle_is_not_served_when_the_export_fails(monkeypatch):
-    def fail(*_):
-        raise ModelError("no network")
-
-    cache("mllama")
-    monkeypatch.setattr(resolving, "_export_in_another_process", fail)
-    with pytest.raises(ModelError, match="no network"):
-        resolve_bundle("owner/model", None)
+    shutil.rmtree(old.path)
+    caplog.clear()
+    assert resolve_bundle("owner/model", None).reader_version == READER_VERSION
+    assert exports == [old.path] and "misread" not in caplog.text

@@ -1,5 +1,6 @@
 """Where a gateway is and how to talk to it, for both clients."""
 
+import codecs
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,11 +40,11 @@ class Connection:
             return grpc.ssl_channel_credentials() if self.tls else None
         name = f"CA certificate {os.fspath(self.ca_cert)!r:.200}"
         try:
-            roots = Path(self.ca_cert).read_bytes()
+            roots = Path(self.ca_cert).read_bytes().replace(codecs.BOM_UTF8, b"")
         except OSError as error:
             raise InvalidRequestError(f"cannot read {name}: {error.strerror}") from error
         if b"-----BEGIN CERTIFICATE-----" not in roots:
-            raise InvalidRequestError(f"{name} holds no PEM certificate")
+            raise InvalidRequestError(f"{name} holds no PEM certificate in UTF-8")
         return grpc.ssl_channel_credentials(roots)
 
     def channel_options(self) -> list[tuple[str, int]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvrelay.core.bundle import BackendName, Bundle, is_bundle, refuse_stock_program
 from kvrelay.core.errors import ModelError
 from kvrelay.export.bundle_cache import cached_bundle_path
-from kvrelay.export.misread import READER_VERSION, may_be_misread
+from kvrelay.export.misread import may_be_misread
 from kvrelay.export.options import ExportOptions
 
 logger = logging.getLogger(__name__)
@@ -30,26 +30,17 @@ def resolve_bundle(
     options = replace(options, backend=backend or options.backend)
     options.check()
     path = cached_bundle_path(model, options)
-    corrected = path.with_name(f"{path.name}-r{READER_VERSION}")
-    if is_bundle(corrected):
-        return Bundle.open(corrected)
     if not is_bundle(path):
         _export_in_another_process(model, path, options)
     if may_be_misread(bundle := Bundle.open(path)):
-        return _export_beside(bundle, model, corrected, options)
+        # Not replaced unasked: a running cluster and saved KV files depend on its fingerprint.
+        logger.warning(
+            "The cached bundle of %s is from a release that may have misread its tokenizer or its "
+            "vision tower. To have it exported again, with another fingerprint, remove %s",
+            model,
+            path,
+        )
     return bundle
-
-
-def _export_beside(old: Bundle, model: str, path: Path, options: ExportOptions) -> Bundle:
-    """The old bundle stays, since older processes and stored KV files may still need it."""
-    logger.warning(
-        "An earlier release may have misread %s, so it is exported again. "
-        "To go on with the earlier bundle, give its folder as the model: %s",
-        model,
-        old.path,
-    )
-    _export_in_another_process(model, path, options)
-    return Bundle.open(path)
 
 
 def _open_as_given(path: Path, backend: BackendName | None, options: ExportOptions) -> Bundle:

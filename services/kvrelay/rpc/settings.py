@@ -6,6 +6,8 @@ from pathlib import Path
 
 from kvrelay.core.errors import KvrelayError
 
+_AS_SAVED = "PEM must be UTF-8, with no blank line inside a block"
+
 
 class StartupError(KvrelayError):
     """A service cannot start with the settings that it was given."""
@@ -31,13 +33,15 @@ class Tls:
         except OSError as error:
             raise StartupError(
                 f"{self.cert} and {self.key} are not a PEM certificate and its unencrypted key: "
-                f"{error.strerror}"
+                f"{error.strerror}; {_AS_SAVED}"
             ) from error
         try:
             if self.ca:
                 context.load_verify_locations(self.ca)
         except OSError as error:
-            raise StartupError(f"{self.ca} is not a PEM certificate: {error.strerror}") from error
+            raise StartupError(
+                f"{self.ca} is not a PEM certificate: {error.strerror}; {_AS_SAVED}"
+            ) from error
 
 
 @dataclass(frozen=True)

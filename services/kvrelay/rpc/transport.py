@@ -1,5 +1,8 @@
 """How connections are made: message sizes, keepalives, reconnection and credentials."""
 
+import codecs
+from pathlib import Path
+
 import grpc
 
 from kvrelay.core import limits
@@ -62,16 +65,16 @@ def open_channel(address: str, tls: Tls | None = None) -> grpc.aio.Channel:
     ]
     if tls is None:
         return grpc.aio.insecure_channel(address, options)
-    roots = tls.ca.read_bytes() if tls.ca else None
-    credentials = grpc.ssl_channel_credentials(roots, tls.key.read_bytes(), tls.cert.read_bytes())
+    roots = _pem(tls.ca) if tls.ca else None
+    credentials = grpc.ssl_channel_credentials(roots, _pem(tls.key), _pem(tls.cert))
     options.append(("grpc.ssl_target_name_override", tls.server_name))
     return grpc.aio.secure_channel(address, credentials, options)
 
 
 def server_credentials(tls: Tls) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials(
-        [(tls.key.read_bytes(), tls.cert.read_bytes())],
-        root_certificates=tls.ca.read_bytes() if tls.ca else None,
+        [(_pem(tls.key), _pem(tls.cert))],
+        root_certificates=_pem(tls.ca) if tls.ca else None,
         require_client_auth=tls.ca is not None,
     )
 
@@ -83,6 +86,11 @@ def _connection_limits() -> Options:
         # A client is told first, and connects again at its next call.
         ("grpc.max_connection_idle_ms", limits.MAX_IDLE_SECONDS * 1000),
     ]
+
+
+def _pem(path: Path) -> bytes:
+    """gRPC cannot read past a BOM, and a chain joined from several files can hold several."""
+    return path.read_bytes().replace(codecs.BOM_UTF8, b"")
 
 
 def _keepalive(every_ms: int, timeout_ms: int) -> Options:
