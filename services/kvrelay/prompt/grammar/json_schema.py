@@ -1,28 +1,21 @@
-"""Vets a user's JSON Schema, so that no part of it is ever ignored."""
+"""From the text of a user's JSON Schema to a grammar that llguidance can run."""
 
 import json
 import math
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.prompt.grammar.schema.reading import read_schema
+from kvrelay.prompt.grammar.schema.writing import Writer
 
-_ONE_SCHEMA = frozenset({"items", "additionalItems", "additionalProperties"})
-_SCHEMA_LISTS = frozenset({"allOf", "anyOf", "oneOf", "prefixItems"})
-_SCHEMA_MAPS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
-_RULES = frozenset(
-    {"type", "enum", "const", "$ref", "required", "pattern", "format", "multipleOf"}
-    | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength"}
-    | {"minItems", "maxItems", "minProperties", "maxProperties"}
-)
-# These say nothing about which values are valid. Pydantic adds `discriminator` beside a `oneOf`.
-_NOTES = frozenset(
-    {"$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples"}
-    | {"deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"}
-    | {"discriminator"}
-)
-_SUPPORTED = _ONE_SCHEMA | _SCHEMA_LISTS | _SCHEMA_MAPS | _RULES | _NOTES
+
+def schema_grammar(text: str) -> str:
+    """The same text gives the same grammar in every process. Raises InvalidRequestError."""
+    lark = Writer().lark(read_schema(parse_schema(text)))
+    from llguidance import LLMatcher
+
+    return LLMatcher.grammar_from_lark(lark)
 
 
 def parse_schema(text: str) -> dict[str, Any]:
@@ -38,7 +31,7 @@ def parse_schema(text: str) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise InvalidRequestError(f"the JSON Schema must be an object, not {shorten(schema)}")
     _check_depth(schema, 1)
-    _check_keywords(schema)
+    _check_unicode(schema)
     return schema
 
 
@@ -51,32 +44,13 @@ def _check_depth(value: Any, depth: int) -> None:
         _check_depth(item, depth + 1)
 
 
-def _check_keywords(schema: Any) -> None:
-    if not isinstance(schema, dict):
-        return
-    if schema.get("uniqueItems") is False:
-        del schema["uniqueItems"]  # the default, which asks for nothing
-    for keyword in schema:
-        # By custom `x-` marks a note, but llguidance would take `x-guidance` as its own options.
-        is_note = keyword.startswith("x-") and keyword != "x-guidance"
-        if keyword not in _SUPPORTED and not is_note:
-            raise InvalidRequestError(
-                f"the JSON Schema keyword {shorten(keyword)} is not supported"
-            )
-    if not str(schema.get("$ref", "#")).startswith("#"):
+def _check_unicode(schema: dict[str, Any]) -> None:
+    try:
+        json.dumps(schema, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
         raise InvalidRequestError(
-            f"a $ref must point inside the JSON Schema, not to {shorten(schema['$ref'])}"
-        )
-    for child in _children(schema):
-        _check_keywords(child)
-
-
-def _children(schema: dict[str, Any]) -> Iterator[Any]:
-    for keyword, value in schema.items():
-        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
-            yield from value.values()
-        elif keyword in _ONE_SCHEMA or keyword in _SCHEMA_LISTS:
-            yield from value if isinstance(value, list) else [value]
+            "the JSON Schema is not valid Unicode: it holds half a surrogate pair"
+        ) from None
 
 
 def _finite(text: str) -> float:

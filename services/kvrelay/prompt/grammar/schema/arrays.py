@@ -1,0 +1,79 @@
+"""Rules for arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvrelay.prompt.grammar.schema.expansion import Narrow
+from kvrelay.prompt.grammar.schema.nodes import Nodes
+from kvrelay.prompt.grammar.schema.productions import COMMA, Productions, repeated
+from kvrelay.prompt.grammar.schema.scalars import Scalars
+from kvrelay.prompt.grammar.schema.shapes import Shape
+
+_MAX_UNIQUE = 64  # the bits in a rule's parameter
+
+
+class Arrays:
+    def __init__(
+        self, grammar: Productions, narrow: Narrow, scalars: Scalars, value: Callable[[Nodes], str]
+    ) -> None:
+        self._grammar = grammar
+        self._narrow = narrow
+        self._scalars = scalars
+        self._value = value
+
+    def write(self, shape: Shape) -> str:
+        if shape.most is not None and shape.least > shape.most:
+            return self._grammar.impossible("its minItems is above its maxItems")
+        if shape.most == 0:
+            return '"[" "]"'
+        fixed = max((len(items.first) for items in shape["items"]), default=0)
+        is_unique = shape["unique"] and shape.most != 1
+        items = self._unique(shape, fixed) if is_unique else self._items(shape, fixed)
+        array = self._grammar.rule(f'"[" {items} "]"')
+        if not shape.least:
+            self._grammar.add(array, '"[" "]"', unless_refused=items)
+        return array
+
+    def _items(self, shape: Shape, fixed: int) -> str:
+        """One item or more. The first `fixed` have schemas of their own."""
+        least, most = shape.least, shape.most
+        fixed = fixed if most is None else min(fixed, most)
+        rest = None
+        if most != fixed:
+            others = self._value(shape.item(fixed))
+            rest = self._grammar.rule(repeated(others, least - fixed, most and most - fixed))
+        for index in reversed(range(fixed)):
+            item = self._value(shape.item(index))
+            longer = [f"{item} {COMMA} {rest}"] if rest else []
+            rest = self._grammar.rule(*longer, *[item] * (index + 1 >= least))
+        return rest or ""
+
+    def _unique(self, shape: Shape, fixed: int) -> str:
+        """The rules' parameter has a bit for each value that has been written."""
+        values = None if fixed else self._listed(shape.item(0))
+        if values is None or len(values) > _MAX_UNIQUE:
+            return self._grammar.refused(
+                f"uniqueItems can be enforced only on an enum of up to {_MAX_UNIQUE} values; "
+                "remove it (in Pydantic, use a list for a set) and drop repeats afterwards"
+            )
+        if len(values) < max(shape.least, 1):
+            return self._grammar.impossible("its enum has too few values for uniqueItems")
+        most = min(len(values), shape.most or _MAX_UNIQUE)
+        item = self._grammar.rule(has_parameter=True)
+        rest = self._grammar.rule(
+            f'"" %if bit_count_ge(_, {shape.least})',
+            f"{COMMA} {item}::_ %if bit_count_lt(_, {most})",
+            has_parameter=True,
+        )
+        for bit, value in enumerate(values):
+            text = self._scalars.one_of([value])
+            self._grammar.add(item, f"{text} {rest}::set_bit({bit}) %if bit_clear({bit})")
+        return self._grammar.rule(f"{item}::0x0")
+
+    def _listed(self, schemas: Nodes) -> list[Any] | None:
+        found: dict[tuple[str, Any], Any] = {}
+        for shape in self._narrow.shapes(schemas):
+            if (values := self._scalars.values(shape)) is None or shape["refusal"]:
+                return None
+            found |= {(shape.kind, value): value for value in values}
+        return list(found.values())

@@ -1,0 +1,248 @@
+"""Multiplies out a schema's choices into shapes.
+
+No expansion is exact, so there are two. What `Narrow` gives is all valid, and is what gets
+written. What `Wide` gives holds everything valid, and so can prove that two schemas are apart.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.prompt.grammar.schema.negation import ways_to_fail
+from kvrelay.prompt.grammar.schema.nodes import KINDS, Items, Node, Nodes, Rule, node, opposite
+from kvrelay.prompt.grammar.schema.probing import Probe
+from kvrelay.prompt.grammar.schema.shapes import Shape
+
+_MAX_STEPS = 300_000
+_MAX_NESTING = 100  # of schemas that apply to one value; well inside Python's own limit
+_MAX_CASES = 8  # kept where conditions multiply: the parser follows all of them at once
+_PROOF_DEPTH = 4
+_MAX_CONTAINS = 100
+_ADVICE = {
+    "oneOf": "oneOf has branches that cannot be kept apart; use anyOf, or give each a const tag",
+    "not": "not cannot be enforced here; say what is allowed instead",
+    "if": "if cannot be enforced here; write its cases as an anyOf",
+}
+
+
+def too_complex() -> InvalidRequestError:
+    return InvalidRequestError(
+        "the JSON Schema is too complex: its choices and references multiply or go in a circle"
+    )
+
+
+class _Expansion:
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self._shapes: dict[Nodes, list[Shape]] = {}
+        self._steps = 0
+
+    def shapes(self, schemas: Nodes) -> list[Shape]:
+        if schemas not in self._shapes:
+            self._shapes[schemas] = self.apply([Shape(kind) for kind in KINDS], schemas, 0)
+        return self._shapes[schemas]
+
+    def apply(self, shapes: list[Shape], schemas: Nodes, depth: int) -> list[Shape]:
+        rules = [rule for schema in reversed(schemas) for rule in reversed(schema.rules)]
+        while rules and shapes:
+            rule = rules.pop()
+            self.spend(len(shapes))
+            if depth > _MAX_NESTING:
+                raise too_complex()
+            if rule.name == "all":
+                rules += [inner for part in reversed(rule.value) for inner in reversed(part.rules)]
+            else:
+                shapes = self._apply_rule(shapes, rule, depth + 1)
+        return shapes
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise too_complex()
+
+    def _apply_rule(self, shapes: list[Shape], rule: Rule, depth: int) -> list[Shape]:
+        if rule.name == "kinds":
+            return [shape.add("typed", True) for shape in shapes if shape.kind in rule.value]
+        if rule.name == "malformed" and any(rule.kind in (None, shape.kind) for shape in shapes):
+            raise InvalidRequestError(f"the JSON Schema is malformed: {rule.value}")
+        if rule.name in ("any", "one", "cases", "not", "rather"):
+            return self._choose(shapes, rule, depth)
+        return [self._add(it, rule) if rule.kind in (None, it.kind) else it for it in shapes]
+
+    def _add(self, shape: Shape, rule: Rule) -> Shape:
+        return shape.add(rule.name, rule.value)
+
+    def _choose(self, shapes: list[Shape], rule: Rule, depth: int) -> list[Shape]:
+        return [shape for branch in rule.value for shape in self.apply(shapes, (branch,), depth)]
+
+
+class Wide(_Expansion):
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._empty: dict[tuple[Nodes, int], bool] = {}
+
+    def apart(self, shape: Shape, schema: Node) -> bool:
+        """Whether it is certain that no value of this shape meets the schema."""
+        return all(map(self.is_empty, self.apply([shape], (schema,), 0)))
+
+    def is_empty(self, shape: Shape, depth: int = _PROOF_DEPTH) -> bool:
+        """Whether it is certain that no value has this shape."""
+        if (listed := shape.listed) is not None:
+            return all(shape.fits(value, self.probe) is False for value in listed)
+        if shape.kind == "number":
+            low, high = shape.low, shape.high
+            if low and high and low.value >= high.value:
+                return low.value > high.value or low.exclusive or high.exclusive
+            return bool(shape["integer"] and shape["not integer"])
+        if shape.most is not None and max(shape.least, len(shape.required)) > shape.most:
+            return True
+        return depth > 0 and any(self._has_none(part, depth - 1) for part in self._parts(shape))
+
+    def _parts(self, shape: Shape) -> Iterator[Nodes]:
+        """The schemas of what every value of this shape holds."""
+        yield from (shape.member(name, self.probe, wide=True) for name in shape.required)
+        if shape.kind == "array":
+            places = max((len(items.first) + 1 for items in shape["items"]), default=0)
+            yield from map(shape.item, range(min(shape.least, places)))
+
+    def _has_none(self, schemas: Nodes, depth: int) -> bool:
+        self.spend(1)
+        if (schemas, depth) not in self._empty:
+            shapes = self.shapes(schemas)
+            self._empty[schemas, depth] = all(self.is_empty(shape, depth) for shape in shapes)
+        return self._empty[schemas, depth]
+
+    def _choose(self, shapes: list[Shape], rule: Rule, depth: int) -> list[Shape]:
+        if rule.name == "rather":
+            return self.apply(shapes, (rule.value[1],), depth)
+        return shapes if rule.name in ("not", "cases") else super()._choose(shapes, rule, depth)
+
+
+class Narrow(_Expansion):
+    """A shape that cannot be enforced is kept, with a `refusal` that says why."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._wide = Wide(probe)
+        self._ways: dict[tuple[str, Node], list[Node]] = {}
+
+    def _add(self, shape: Shape, rule: Rule) -> Shape:
+        if rule.name == "contains":
+            return _containing(shape, *rule.value)
+        if rule.name == "tag":
+            return shape.add("required", (rule.value,)) if rule.value in shape.named else shape
+        return super()._add(shape, rule)
+
+    def _choose(self, shapes: list[Shape], rule: Rule, depth: int) -> list[Shape]:
+        refused = [shape for shape in shapes if shape["refusal"]]
+        shapes = [shape for shape in shapes if not shape["refusal"]]
+        match rule.name:
+            case "any":
+                return super()._choose(shapes, rule, depth) + refused
+            case "rather":
+                wanted = self.apply(shapes, (rule.value[0],), depth)
+                is_usable = any(not it["refusal"] and not self._wide.is_empty(it) for it in wanted)
+                return (
+                    wanted if is_usable else self.apply(shapes, rule.value[1:], depth)
+                ) + refused
+            case "one":
+                split = (self._exactly_one(shape, rule.value, depth) for shape in shapes)
+                return [shape for some in split for shape in some] + refused
+            case "not":
+                return _split(shapes, lambda shape: self._without(shape, rule, depth)) + refused
+        return _split(shapes, lambda shape: self._cases(shape, rule.value, depth)) + refused
+
+    def _cases(self, shape: Shape, cases: Nodes | list[Node], depth: int) -> Iterator[Shape]:
+        for case in cases:
+            yield from (
+                found
+                for found in self.apply([shape], (case,), depth)
+                if not self._wide.is_empty(found)
+            )
+
+    def _without(self, shape: Shape, rule: Rule, depth: int) -> Iterator[Shape]:
+        keyword, schema = rule.value
+        if self._wide.apart(shape, schema):
+            yield shape
+            return
+        if rule.value not in self._ways:
+            self._ways[rule.value] = ways_to_fail(schema, keyword)
+        yield from self._cases(shape, self._ways[rule.value], depth)
+        yield shape.add("refusal", _ADVICE[keyword])
+
+    def _exactly_one(self, shape: Shape, branches: Nodes, depth: int) -> list[Shape]:
+        owned = [
+            (n, it)
+            for n, branch in enumerate(branches)
+            for it in self.apply([shape], (branch,), depth)
+        ]
+        rivals = [
+            (n, it)
+            for n, branch in enumerate(branches)
+            for it in self._wide.apply([shape], (branch,), depth)
+        ]
+        # Comparing every pair is too slow for hundreds of constants or tagged objects.
+        if shape.kind != "object" and _are_distinct([(n, it.listed) for n, it in rivals]):
+            return [found for _, found in owned]
+        tags = self._tags(rivals) if shape.kind == "object" else []
+        if any(all(tag in found.required for _, found in owned) for tag in tags):
+            return [found for _, found in owned]
+        places = dict.fromkeys(n for n, _ in rivals)
+        result = []
+        for own, found in owned:
+            others = [branches[n] for n in places if n != own]
+            if tags and not all(self._wide.apart(found, other) for other in others):
+                result.append(found.add("required", (tags[0],)))
+            else:
+                alone = node(*(opposite("oneOf", other) for other in others))
+                result += self.apply([found], (alone,), depth)
+        return result
+
+    def _tags(self, rivals: list[tuple[int, Shape]]) -> list[str]:
+        """The properties whose value tells which branch an object belongs to."""
+
+        def values(shape: Shape, name: str) -> list[Any] | None:
+            found = self._wide.shapes(shape.member(name, self.probe, wide=True))
+            lists = [option.listed for option in found]
+            return None if None in lists else [value for some in lists for value in some or ()]
+
+        names = rivals[0][1].named if rivals else {}
+        return [
+            name
+            for name in names
+            if all(values(shape, name) for _, shape in rivals)
+            and _are_distinct([(n, values(shape, name)) for n, shape in rivals])
+        ]
+
+
+def _are_distinct(lists: list[tuple[int, list[Any] | None]]) -> bool:
+    """Whether every branch lists its values, and none is in two branches."""
+    owners: dict[Any, int] = {}
+    return all(
+        values is not None and all(owners.setdefault(value, branch) == branch for value in values)
+        for branch, values in lists
+    )
+
+
+def _split(shapes: list[Shape], cases: Callable[[Shape], Iterator[Shape]]) -> list[Shape]:
+    """Each shape's first few cases, or else the reason that it has none."""
+    crowd, result = Counter(shape.kind for shape in shapes), []
+    for shape in shapes:
+        usable: list[Shape] = []
+        refused: list[Shape] = []
+        for case in cases(shape):
+            (refused if case["refusal"] else usable).append(case)
+            if len(usable) >= max(1, _MAX_CASES // crowd[shape.kind]):
+                break
+        result += usable or refused[:1]
+    return result
+
+
+def _containing(shape: Shape, schema: Node, least: int, most: int | None) -> Shape:
+    """The items that `contains` asks for come first, after those of any earlier `contains`."""
+    if least > _MAX_CONTAINS or (most is not None and most < least):
+        return shape.add("refusal", "minContains is too large to enforce; lower it")
+    other = node() if most is None else node(opposite("not", schema))
+    first = (other,) * sum(shape["contained"]) + (schema,) * least
+    return shape.add("items", Items(first, other)).add("least", len(first)).add("contained", least)

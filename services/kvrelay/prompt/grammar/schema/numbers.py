@@ -1,0 +1,110 @@
+"""Lark for numbers. Their digits are bounded, so that a model that loops on them still ends."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+from kvrelay.core import limits
+from kvrelay.prompt.grammar.schema.nodes import Bound
+from kvrelay.prompt.grammar.schema.probing import embedded
+from kvrelay.prompt.grammar.schema.shapes import Shape
+
+_EXPONENT = "([eE][+-]?([01]?[0-9]?[0-9]|2[0-7][0-9]))?"  # below 280, so that a double holds it
+_NOT_WHOLE = r"/-?[0-9]{1,9}\.[0-9]{0,5}[1-9]/"  # short enough not to be rounded to an integer
+_LARGEST_MULTIPLE = 10**18  # llguidance works with 64-bit bounds
+
+
+def spelling(value: float) -> str:
+    places = _places(value)
+    whole, fraction = _digits(int(abs(_exact(value)) * 10**places), places)
+    return "-" * (value < 0) + whole + (f".{fraction}" if fraction else "")
+
+
+def number_ranges(shape: Shape) -> list[str]:
+    """Expressions that together allow the shape's numbers. Empty if there are none."""
+    gaps = sorted({value for values in shape["not values"] for value in values})
+    lows = [shape, *(shape.add("minimum", Bound(gap, True)) for gap in gaps)]
+    parts = [low.add("maximum", Bound(gap, True)) for low, gap in zip(lows, gaps, strict=False)]
+    write = _multiples if shape["multiple"] else _range
+    return [lark for part in [*parts, lows[-1]] for lark in write(part)]
+
+
+def _multiples(shape: Shape) -> Iterator[str]:
+    shape = shape.add("minimum", Bound(-_LARGEST_MULTIPLE, False))
+    shape = shape.add("maximum", Bound(_LARGEST_MULTIPLE, False))
+    schema: dict[str, Any] = {"type": "integer" if shape["integer"] else "number"}
+    for side, end in (("minimum", shape.low), ("maximum", shape.high)):
+        if end:
+            schema[f"exclusive{side.title()}" if end.exclusive else side] = end.value
+    yield embedded(schema | {"allOf": [{"multipleOf": step} for step in shape["multiple"]]})
+
+
+def _range(shape: Shape) -> Iterator[str]:
+    """Magnitudes are counted in units of the last place, which makes every bound inclusive."""
+    low, high, digits = shape.low, shape.high, limits.MAX_NUMBER_DIGITS
+    ends = [end.value for end in (low, high) if end]
+    places = 0 if shape["integer"] else max([digits, *(_places(end) + 1 for end in ends)])
+    nearest = max(0, low.value if low else 0, -high.value if high else 0)
+    width = max(digits, len(str(int(nearest))) + 1)
+    syntax = f"(0|[1-9][0-9]{{0,{width - 1}}})" + (rf"(\.[0-9]{{1,{places}}})?" if places else "")
+    also = f" & {_NOT_WHOLE}" if shape["not integer"] else ""
+    if not ends:
+        yield f"/-?{syntax}{_EXPONENT if places else ''}/{also}"
+        return
+    first = _units(low, places) if low else None
+    last = -_units(Bound(-high.value, high.exclusive), places) if high else None
+    if positive := _between(max(first or 0, 0), last, places):
+        yield f"/{syntax}/ & {positive}{also}"
+    if negative := _between(max(-(last or 0), 1), None if first is None else -first, places):
+        yield f'("-" (/{syntax}/ & {negative})){also}'
+
+
+def _units(low: Bound, places: int) -> int:
+    """The least count of units that meets a lower bound, even once it is read as a double."""
+    scale, value = 10**places, _exact(low.value)
+    if not low.exclusive:
+        return math.ceil(value * scale)
+    if places and abs(low.value) < 2**63:
+        return math.ceil(_exact(math.nextafter(low.value, math.inf)) * scale)
+    return math.floor(value * scale) + 1
+
+
+def _between(first: int, last: int | None, places: int) -> str | None:
+    if last is not None and first > last:
+        return None
+    is_open = last is None or last >= 10 ** (places + limits.MAX_NUMBER_DIGITS) * max(first, 1)
+    upper = "" if is_open or last is None else f" & ~{_at_least(last + 1, places)}"
+    return _at_least(first, places) + upper
+
+
+def _at_least(units: int, places: int) -> str:
+    """Among well-formed magnitudes: a longer whole part, a first greater digit, or the same."""
+    whole, fraction = _digits(units, places)
+    text = f"{whole}.{fraction}".rstrip(".")
+    tail = ".*"
+    for index in reversed(range(len(text))):
+        digit = text[index]
+        rest = f"[0-9]{{{len(whole) - index - 1}}}" if index < len(whole) - 1 else ""
+        if digit in ".9":
+            tail = f"[{digit}]{tail}"
+        else:
+            tail = f"({digit}{tail}|[{int(digit) + 1}-9]{rest}.*)"
+    return f"/[0-9]{{{len(whole) + 1}}}.*|{tail}/"
+
+
+def _digits(units: int, places: int) -> tuple[str, str]:
+    whole, fraction = divmod(units, 10**places)
+    return str(whole), str(fraction).zfill(places).rstrip("0")
+
+
+def _exact(value: float) -> Fraction:
+    """The decimal that was written, except where doubles are too coarse to tell."""
+    return Fraction(value) if abs(value) >= 2**53 else Fraction(str(value))
+
+
+def _places(value: float) -> int:
+    exact, places = _exact(value), 0
+    while 10**places % exact.denominator:
+        places += 1
+    return places

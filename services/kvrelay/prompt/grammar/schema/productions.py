@@ -1,0 +1,158 @@
+"""A Lark grammar under construction, from which whatever cannot be completed is pruned."""
+
+import json
+import re
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from kvrelay.core.errors import InvalidRequestError, shorten
+
+# Given free whitespace, a small model can fill its whole budget with it.
+COMMA, COLON = "/, ?/", "/: ?/"
+_RULE = re.compile(r"\br\d+\b")
+
+
+@dataclass(frozen=True)
+class _Option:
+    text: str
+    needs: tuple[str, ...]
+    unless_refused: str | None
+
+
+@dataclass
+class _Rule:
+    place: str | None
+    has_parameter: bool
+    options: list[_Option] = field(default_factory=list)
+    refusal: str | None = None
+    conflict: str | None = None
+
+
+class Productions:
+    """The user's text goes only into leaves, so the rules that an option needs can be read off."""
+
+    def __init__(self) -> None:
+        self._rules: dict[str, _Rule] = {}
+        self._leaves: dict[str, str] = {}
+
+    def rule(self, *options: str, place: str | None = None, has_parameter: bool = False) -> str:
+        """`place` is the property that the rule stands for, to name in an error."""
+        name = f"r{len(self._rules)}"
+        self._rules[name] = _Rule(place, has_parameter)
+        for option in options:
+            self.add(name, option)
+        return name
+
+    def add(self, rule: str, text: str, unless_refused: str | None = None) -> None:
+        """`unless_refused` keeps a trivial option from hiding that the real one was refused."""
+        needs = tuple(dict.fromkeys(_RULE.findall(text)))
+        self._rules[rule].options.append(_Option(text or '""', needs, unless_refused))
+
+    def refused(self, cause: str) -> str:
+        """A rule for values that exist, but that no grammar here can describe."""
+        name = self.rule()
+        self._rules[name].refusal = cause
+        return name
+
+    def impossible(self, cause: str) -> str:
+        name = self.rule()
+        self._rules[name].conflict = cause
+        return name
+
+    def leaf(self, lark: str) -> str:
+        """The name of a terminal, or of an embedded grammar."""
+        prefix = "j" if lark.startswith("%") else "T"
+        return self._leaves.setdefault(lark, f"{prefix}{len(self._leaves)}")
+
+    def text(self, start: str) -> str:
+        """Raises InvalidRequestError if nothing can be written."""
+        live = self._prune(start)
+        lines, queue, seen = {}, [start], {start}
+        for name in queue:
+            rule = self._rules[name]
+            options = [option for option in rule.options if live.issuperset(option.needs)]
+            lines[name + "::_" * rule.has_parameter] = " | ".join(it.text for it in options)
+            for need in (need for option in options for need in option.needs):
+                if need not in seen:
+                    seen.add(need)
+                    queue.append(need)
+        used = set(re.findall(r"\b[jT]\d+\b", " ".join(lines.values())))
+        lines |= {name: lark for lark, name in self._leaves.items() if name in used}
+        return "\n".join(f"{name}: {text}" for name, text in {"start": start, **lines}.items())
+
+    def _prune(self, start: str) -> set[str]:
+        while start in (live := self._live()):
+            refused, changed = self._refused(live), False
+            for rule in self._rules.values():
+                for index, option in enumerate(rule.options):
+                    if option.unless_refused in refused:
+                        rule.options[index] = _Option("", (option.unless_refused,), None)
+                        changed = True
+            if not changed:
+                return live
+        raise InvalidRequestError(self._explain(start, live))
+
+    def _live(self) -> set[str]:
+        """The rules that can be written to their end."""
+        waiting: dict[str, list[tuple[str, set[str]]]] = defaultdict(list)
+        ready, live = [], set()
+        for name, rule in self._rules.items():
+            for option in rule.options:
+                missing = set(option.needs)
+                for need in option.needs:
+                    waiting[need].append((name, missing))
+                if not missing:
+                    ready.append(name)
+        for name in ready:
+            live.add(name)
+            for user, missing in waiting.pop(name, ()):
+                missing.remove(name)
+                if not missing:
+                    ready.append(user)
+        return live
+
+    def _refused(self, live: set[str]) -> set[str]:
+        """The dead rules that have a refusal among their causes."""
+        users = defaultdict(list)
+        for name, rule in self._rules.items():
+            if name not in live:
+                for need in (need for option in rule.options for need in option.needs):
+                    users[need].append(name)
+        found = [name for name, rule in self._rules.items() if rule.refusal]
+        for name in found:
+            found += users.pop(name, ())
+        return set(found)
+
+    def _explain(self, start: str, live: set[str]) -> str:
+        """The nearest refusal, or else the nearest conflict."""
+        queue: deque[tuple[str, tuple[str, ...]]] = deque([(start, ())])
+        seen, conflict = {start}, None
+        while queue:
+            name, path = queue.popleft()
+            rule = self._rules[name]
+            path += () if rule.place is None else (rule.place,)
+            place = f" at {shorten('.'.join(path))}" if path else ""
+            if rule.refusal:
+                return f"the JSON Schema cannot be used{place}: {rule.refusal}"
+            if not conflict and not rule.options:
+                cause = rule.conflict or "its type and its other rules exclude one another"
+                conflict = f"the JSON Schema allows no value{place}: {cause}"
+            for need in (need for option in rule.options for need in option.needs):
+                if need not in live and need not in seen:
+                    seen.add(need)
+                    queue.append((need, path))
+        return conflict or "the JSON Schema allows no value: it requires itself without end"
+
+
+def literal(text: str) -> str:
+    """Lark for exactly this text."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def repeated(rule: str, least: int, most: int | None) -> str:
+    """One or more of `rule`, with commas between. It needs `rule` to be live."""
+    least = max(least, 1)
+    if most == 1:
+        return rule
+    count = "*" if (least, most) == (1, None) else f"{{{least - 1},{most - 1 if most else ''}}}"
+    return f"({rule} {COMMA}){count} {rule}"

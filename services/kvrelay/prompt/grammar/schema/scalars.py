@@ -1,0 +1,80 @@
+"""Rules for the values that hold no others."""
+
+import json
+import re
+from typing import Any
+
+from kvrelay.core.errors import shorten
+from kvrelay.prompt.grammar.schema.numbers import number_ranges, spelling
+from kvrelay.prompt.grammar.schema.probing import Probe, embedded, string_like
+from kvrelay.prompt.grammar.schema.productions import Productions, literal
+from kvrelay.prompt.grammar.schema.shapes import Shape
+from kvrelay.prompt.grammar.schema.strings import built_in_formats, quoted, string_value
+
+
+class Scalars:
+    def __init__(self, grammar: Productions, probe: Probe) -> None:
+        self._grammar = grammar
+        self._probe = probe
+
+    def write(self, shape: Shape) -> str:
+        if (values := self.values(shape)) is not None:
+            if values:
+                return self.one_of(values)
+            return self._unusable(shape, "no value in its enum or const meets its other rules")
+        return self._number(shape) if shape.kind == "number" else self._string(shape)
+
+    def values(self, shape: Shape) -> list[Any] | None:
+        """All the values of the shape, if they come from a list."""
+        listed = shape.listed
+        return None if listed is None else [it for it in listed if self.allows(shape, it)]
+
+    def allows(self, shape: Shape, value: Any) -> bool:
+        formats = (embedded({"type": "string"} | part) for part in built_in_formats(shape))
+        is_formatted = all(self._probe.accepts(lark, value) for lark in formats)
+        return is_formatted and not shape["refusal"] and shape.fits(value, self._probe) is True
+
+    def one_of(self, values: list[Any]) -> str:
+        return self._grammar.leaf(" | ".join(literal(_spelling(value)) for value in values))
+
+    def _number(self, shape: Shape) -> str:
+        if shape["multiple"] and shape["not integer"]:
+            return self._grammar.refused("multipleOf cannot be enforced without integers; drop it")
+        ranges = number_ranges(shape)
+        if shape["multiple"] or shape["not integer"]:
+            ranges = [lark for lark in ranges if not self._probe.fault(lark)]
+        if not ranges and shape["multiple"]:
+            return self._grammar.refused("multipleOf is too fine or fits no bounds; change either")
+        if not ranges:
+            return self._grammar.impossible("no number lies between its minimum and maximum")
+        return self._grammar.rule(*map(self._grammar.leaf, ranges))
+
+    def _string(self, shape: Shape) -> str:
+        if shape.most is not None and shape.least > shape.most:
+            return self._grammar.impossible("its minLength is above its maxLength")
+        if (lark := string_value(shape)) is None:
+            return self._grammar.refused("a format cannot be enforced with exclusions; drop either")
+        if shape.rules.keys() <= {"typed"} or not (fault := self._probe.fault(lark)):
+            return self._grammar.leaf(lark)
+        if "is empty" in fault and "Unable" not in fault:
+            return self._unusable(shape, "no string meets its pattern, format and length")
+        return self._unusable(shape, None)
+
+    def _unusable(self, shape: Shape, conflict: str | None) -> str:
+        for pattern in shape["pattern"] + shape["not pattern"]:
+            if fault := self._probe.fault(string_like(pattern)):
+                cause = re.search(r"^error: (.*)", fault, re.MULTILINE)
+                return self._grammar.refused(
+                    f"the pattern {shorten(pattern, 40)} cannot be enforced "
+                    f"({shorten(cause[1] if cause else fault, 40)}); "
+                    r"write it without look-around, back-references or \b"
+                )
+        if conflict:
+            return self._grammar.impossible(conflict)
+        return self._grammar.refused("pattern, format and length are too much at once; drop one")
+
+
+def _spelling(value: Any) -> str:
+    if isinstance(value, str):
+        return quoted(value)
+    return json.dumps(value) if value is None or isinstance(value, bool) else spelling(value)

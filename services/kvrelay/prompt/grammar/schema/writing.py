@@ -1,0 +1,60 @@
+"""Writes the grammar of a schema, with one rule for each set of schemas that a value must meet."""
+
+from kvrelay.prompt.grammar.schema.arrays import Arrays
+from kvrelay.prompt.grammar.schema.expansion import Narrow
+from kvrelay.prompt.grammar.schema.nodes import Node, Nodes
+from kvrelay.prompt.grammar.schema.objects import Objects
+from kvrelay.prompt.grammar.schema.probing import Probe
+from kvrelay.prompt.grammar.schema.productions import Productions
+from kvrelay.prompt.grammar.schema.scalars import Scalars
+from kvrelay.prompt.grammar.schema.shapes import Shape
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._grammar = Productions()
+        self._narrow = Narrow(Probe())
+        self._scalars = Scalars(self._grammar, self._narrow.probe)
+        self._arrays = Arrays(self._grammar, self._narrow, self._scalars, self._value)
+        self._objects = Objects(self._grammar, self._narrow, self._scalars, self._value)
+        self._rules: dict[Nodes, str] = {}
+        self._pending: list[Nodes] = []
+
+    def lark(self, schema: Node) -> str:
+        start = self._value((schema,))
+        while self._pending:
+            self._define(self._pending.pop())
+        return self._grammar.text(start)
+
+    def _value(self, schemas: Nodes) -> str:
+        """The rule is defined later, so recursion in the schema needs none here."""
+        schemas = tuple(dict.fromkeys(map(_target, schemas)))
+        if schemas not in self._rules:
+            self._rules[schemas] = self._grammar.rule()
+            self._pending.append(schemas)
+        return self._rules[schemas]
+
+    def _define(self, schemas: Nodes) -> None:
+        rule, shapes = self._rules[schemas], self._narrow.shapes(schemas)
+        meant = list(dict.fromkeys(self._shape(shape) for shape in shapes if shape.rules))
+        # `properties` with no `type` also allows any string, but nobody means that alone.
+        incidental = [self._shape(shape) for shape in shapes if not shape.rules]
+        guard = self._grammar.rule(*meant) if meant and incidental else None
+        for option in [guard] if guard else meant:
+            self._grammar.add(rule, option)
+        for option in dict.fromkeys(incidental):
+            self._grammar.add(rule, option, unless_refused=guard)
+
+    def _shape(self, shape: Shape) -> str:
+        if shape["refusal"]:
+            return self._grammar.refused(shape["refusal"][0])
+        writers = {"array": self._arrays.write, "object": self._objects.write}
+        return writers.get(shape.kind, self._scalars.write)(shape)
+
+
+def _target(schema: Node) -> Node:
+    """What a bare `$ref` points to, so that all of its uses share one rule."""
+    match schema.rules:
+        case [("all", [target], _)]:
+            return target
+    return schema
