@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jsonschema.validators import validator_for
+from jsonschema.validators import validator_for  # type: ignore[import-untyped]
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from referencing import Registry
 

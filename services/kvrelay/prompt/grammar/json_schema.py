@@ -6,13 +6,18 @@ from typing import Any, NoReturn
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.prompt.grammar.schema.expansion import too_complex
 from kvrelay.prompt.grammar.schema.reading import read_schema
 from kvrelay.prompt.grammar.schema.writing import Writer
 
 
 def schema_grammar(text: str) -> str:
     """The same text gives the same grammar in every process. Raises InvalidRequestError."""
-    lark = Writer().lark(read_schema(parse_schema(text)))
+    schema = parse_schema(text)
+    try:
+        lark = Writer().lark(read_schema(schema))
+    except RecursionError:
+        raise too_complex() from None
     from llguidance import LLMatcher
 
     return LLMatcher.grammar_from_lark(lark)

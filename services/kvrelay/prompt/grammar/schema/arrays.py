@@ -38,15 +38,20 @@ class Arrays:
         """One item or more. The first `fixed` have schemas of their own."""
         least, most = shape.least, shape.most
         fixed = fixed if most is None else min(fixed, most)
-        rest = None
+        items = [self._value(shape.item(index)) for index in range(fixed)]
         if most != fixed:
             others = self._value(shape.item(fixed))
-            rest = self._grammar.rule(repeated(others, least - fixed, most and most - fixed))
-        for index in reversed(range(fixed)):
-            item = self._value(shape.item(index))
-            longer = [f"{item} {COMMA} {rest}"] if rest else []
-            rest = self._grammar.rule(*longer, *[item] * (index + 1 >= least))
-        return rest or ""
+            items.append(self._grammar.rule(repeated(others, least - fixed, most and most - fixed)))
+        sure = min(max(least, 1), len(items)) - 1
+        return self._grammar.rule(f" {COMMA} ".join([*items[:sure], self._start_of(items[sure:])]))
+
+    def _start_of(self, items: list[str]) -> str:
+        """The first one or more. By halves, since a long chain overflows llguidance's stack."""
+        if len(items) == 1:
+            return items[0]
+        left, right = items[: len(items) // 2], items[len(items) // 2 :]
+        longer = f" {COMMA} ".join([*left, self._start_of(right)])
+        return self._grammar.rule(self._start_of(left), longer)
 
     def _unique(self, shape: Shape, fixed: int) -> str:
         """The rules' parameter has a bit for each value that has been written."""

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.prompt.grammar.schema.branches import Keys, are_distinct
 from kvrelay.prompt.grammar.schema.negation import ways_to_fail
 from kvrelay.prompt.grammar.schema.nodes import KINDS, Items, Node, Nodes, Rule, node, opposite
 from kvrelay.prompt.grammar.schema.probing import Probe
 from kvrelay.prompt.grammar.schema.shapes import Shape
 
 _MAX_STEPS = 300_000
-_MAX_NESTING = 100  # of schemas that apply to one value; well inside Python's own limit
+_MAX_NESTING = 100  # of schemas that apply to one value
 _MAX_CASES = 8  # kept where conditions multiply: the parser follows all of them at once
 _PROOF_DEPTH = 4
 _MAX_CONTAINS = 100
@@ -36,6 +37,7 @@ class _Expansion:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self._shapes: dict[Nodes, list[Shape]] = {}
+        self._open: set[int] = set()
         self._steps = 0
 
     def shapes(self, schemas: Nodes) -> list[Shape]:
@@ -56,6 +58,10 @@ class _Expansion:
                 shapes = self._apply_rule(shapes, rule, depth + 1)
         return shapes
 
+    def by_branch(self, shape: Shape, branches: Nodes, depth: int) -> list[tuple[int, Shape]]:
+        numbered = enumerate(branches)
+        return [(n, it) for n, branch in numbered for it in self.apply([shape], (branch,), depth)]
+
     def spend(self, steps: int) -> None:
         self._steps += steps
         if self._steps > _MAX_STEPS:
@@ -74,7 +80,12 @@ class _Expansion:
         return shape.add(rule.name, rule.value)
 
     def _choose(self, shapes: list[Shape], rule: Rule, depth: int) -> list[Shape]:
-        return [shape for branch in rule.value for shape in self.apply(shapes, (branch,), depth)]
+        if id(rule) in self._open:
+            return []  # a branch that leads back to its own choice adds no value to it
+        self._open.add(id(rule))
+        found = [shape for branch in rule.value for shape in self.apply(shapes, (branch,), depth)]
+        self._open.remove(id(rule))
+        return found
 
 
 class Wide(_Expansion):
@@ -98,6 +109,18 @@ class Wide(_Expansion):
         if shape.most is not None and max(shape.least, len(shape.required)) > shape.most:
             return True
         return depth > 0 and any(self._has_none(part, depth - 1) for part in self._parts(shape))
+
+    def tags(self, branches: list[tuple[int, Shape]]) -> list[str]:
+        """The properties whose value tells which branch an object belongs to."""
+        return [
+            name
+            for name in (branches[0][1].named if branches else ())
+            if are_distinct((n, self._values(shape, name) or None) for n, shape in branches)
+        ]
+
+    def _values(self, shape: Shape, name: str) -> list[Any] | None:
+        lists = [it.listed for it in self.shapes(shape.member(name, self.probe, wide=True))]
+        return None if None in lists else [value for some in lists for value in some or ()]
 
     def _parts(self, shape: Shape) -> Iterator[Nodes]:
         """The schemas of what every value of this shape holds."""
@@ -172,57 +195,25 @@ class Narrow(_Expansion):
         yield shape.add("refusal", _ADVICE[keyword])
 
     def _exactly_one(self, shape: Shape, branches: Nodes, depth: int) -> list[Shape]:
-        owned = [
-            (n, it)
-            for n, branch in enumerate(branches)
-            for it in self.apply([shape], (branch,), depth)
-        ]
-        rivals = [
-            (n, it)
-            for n, branch in enumerate(branches)
-            for it in self._wide.apply([shape], (branch,), depth)
-        ]
-        # Comparing every pair is too slow for hundreds of constants or tagged objects.
-        if shape.kind != "object" and _are_distinct([(n, it.listed) for n, it in rivals]):
+        """Each branch, less whatever it shares with another."""
+        owned = self.by_branch(shape, branches, depth)
+        rivals = self._wide.by_branch(shape, branches, depth)
+        tags = self._wide.tags(rivals)
+        if are_distinct((n, rival.listed) for n, rival in rivals) or any(
+            all(tag in found.required for _, found in owned) for tag in tags
+        ):
             return [found for _, found in owned]
-        tags = self._tags(rivals) if shape.kind == "object" else []
-        if any(all(tag in found.required for _, found in owned) for tag in tags):
-            return [found for _, found in owned]
-        places = dict.fromkeys(n for n, _ in rivals)
+        keys = [(n, Keys.of(rival)) for n, rival in rivals]
         result = []
         for own, found in owned:
-            others = [branches[n] for n in places if n != own]
+            mine = Keys.of(found)
+            others = dict.fromkeys(branches[n] for n, it in keys if n != own and not mine.clash(it))
             if tags and not all(self._wide.apart(found, other) for other in others):
                 result.append(found.add("required", (tags[0],)))
             else:
                 alone = node(*(opposite("oneOf", other) for other in others))
                 result += self.apply([found], (alone,), depth)
         return result
-
-    def _tags(self, rivals: list[tuple[int, Shape]]) -> list[str]:
-        """The properties whose value tells which branch an object belongs to."""
-
-        def values(shape: Shape, name: str) -> list[Any] | None:
-            found = self._wide.shapes(shape.member(name, self.probe, wide=True))
-            lists = [option.listed for option in found]
-            return None if None in lists else [value for some in lists for value in some or ()]
-
-        names = rivals[0][1].named if rivals else {}
-        return [
-            name
-            for name in names
-            if all(values(shape, name) for _, shape in rivals)
-            and _are_distinct([(n, values(shape, name)) for n, shape in rivals])
-        ]
-
-
-def _are_distinct(lists: list[tuple[int, list[Any] | None]]) -> bool:
-    """Whether every branch lists its values, and none is in two branches."""
-    owners: dict[Any, int] = {}
-    return all(
-        values is not None and all(owners.setdefault(value, branch) == branch for value in values)
-        for branch, values in lists
-    )
 
 
 def _split(shapes: list[Shape], cases: Callable[[Shape], Iterator[Shape]]) -> list[Shape]:

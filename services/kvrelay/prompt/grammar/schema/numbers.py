@@ -44,7 +44,12 @@ def _range(shape: Shape) -> Iterator[str]:
     """Magnitudes are counted in units of the last place, which makes every bound inclusive."""
     low, high, digits = shape.low, shape.high, limits.MAX_NUMBER_DIGITS
     ends = [end.value for end in (low, high) if end]
-    places = 0 if shape["integer"] else max([digits, *(_places(end) + 1 for end in ends)])
+    if low and low == high and not low.exclusive and not shape["integer"] + shape["not integer"]:
+        yield f'"{spelling(low.value)}"'
+        return
+    is_tight = low and high and _exact(high.value) - _exact(low.value) < Fraction(10, 10**digits)
+    places = max(digits, *(_places(end) + 1 for end in ends)) if is_tight else digits
+    places = 0 if shape["integer"] else places
     nearest = max(0, low.value if low else 0, -high.value if high else 0)
     width = max(digits, len(str(int(nearest))) + 1)
     syntax = f"(0|[1-9][0-9]{{0,{width - 1}}})" + (rf"(\.[0-9]{{1,{places}}})?" if places else "")

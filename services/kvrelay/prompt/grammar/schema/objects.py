@@ -9,7 +9,7 @@ from kvrelay.prompt.grammar.schema.scalars import Scalars
 from kvrelay.prompt.grammar.schema.shapes import Shape
 from kvrelay.prompt.grammar.schema.strings import string_terminal
 
-_KEY_GROUPS = 32
+_KEY_GROUPS = 64  # the bits in a rule's parameter
 _Counted = dict[int, str]  # for each number of properties, the rule that writes so many
 
 
@@ -70,15 +70,19 @@ class Objects:
     ) -> Iterator[tuple[Shape, str]]:
         """The keys that match one pattern alone, or none, each with the rule for its value."""
         patterns = list(dict.fromkeys(it for rule in shape["members"] for it in rule.patterned))
+        probe = self._narrow.probe
+        may_overlap = len(patterns) > 1 and not probe.are_apart(patterns)
         for own in [*patterns, None]:
             found = (rule.patterned.get(own, rule.others) for rule in shape["members"])
             schemas = tuple(schema for schema in found if schema and schema.rules)
             if not self._narrow.shapes(schemas):
                 continue
+            taken = [name for name in names if own is None or probe.finds(own, name) is not False]
+            rivals = [it for it in patterns if it != own] if own is None or may_overlap else []
             for key in (key for key in keys if not key["refusal"]):
-                for pattern in patterns:
-                    key = key.add("pattern" if pattern == own else "not pattern", pattern)
-                yield key.add("not values", names) if names else key, self._value(schemas)
+                key = key.add("not pattern", *rivals)
+                key = key if own is None else key.add("pattern", own)
+                yield key.add("not values", taken) if taken else key, self._value(schemas)
 
     def _some(self, others: list[tuple[Shape, str]], least: int, most: int | None) -> str:
         member = self._grammar.rule(*(f"{self._key(key)} {COLON} {it}" for key, it in others))

@@ -5,6 +5,7 @@ read narrowly where text must match it, and widely where text must not.
 """
 
 import re
+from itertools import accumulate
 
 _PIECE = re.compile(
     r"""\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]
@@ -12,14 +13,19 @@ _PIECE = re.compile(
     | \(\?P?<\w+> | \(\?[a-zA-Z-]*[:)] | \{[\d,]+\} | .""",
     re.VERBOSE | re.DOTALL,
 )
+# Classes that leave out the quote and the backslash only by leaving out control characters too.
+_SIMPLE_CLASS = re.compile(r'\[\\s\\S\]|\[\^?(?:a-z|A-Z|0-9|\\[dswnrt./-]|[^"\\\[-])*+-?\]')
 _NARROW = {"d": "0-9", "w": "0-9a-zA-Z_", "s": r"\s--\x85"}
 _WIDE = {"d": r"\p{Nd}", "w": r"\p{L}\p{N}_", "s": r"\s\x1c-\x1f\x{feff}"}
+# Wider still, and far cheaper to compile.
+_WIDEST = _WIDE | {"w": r"0-9a-zA-Z_\x80-\x{10ffff}"}
+_ANY = "(?s:.*)"
 # Text between quotes that needs no escape, so that it has only one spelling.
 PLAIN_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
 
 
 def reading(pattern: str, wide: bool = False) -> str:
-    return "".join(_read_piece(piece, wide) for piece in _PIECE.findall(pattern))
+    return "".join(_sealed(piece, wide) for piece in _PIECE.findall(pattern))
 
 
 def in_quotes(pattern: str, wide: bool = False) -> str:
@@ -29,7 +35,26 @@ def in_quotes(pattern: str, wide: bool = False) -> str:
     """
     pieces = [_quoted_piece(piece, wide) for piece in _PIECE.findall(pattern)]
     body = re.sub('"{2,}', '"{1,2}', "".join(pieces)).replace("/", r"\x2F")
-    return f"/(?s:.*)(?:{body})(?s:.*)/"
+    # Searching costs the lexer much more than matching, so it is left out beside a sure anchor.
+    is_single = not _has_alternatives(pieces)
+    before = "" if is_single and pieces[:1] == ['"'] and pieces[1:2] not in (["?"], ["*"]) else _ANY
+    after = "" if is_single and pieces[1:][-1:] == ['"'] else _ANY
+    return f"/{before}(?:{body}){after}/"
+
+
+def _has_alternatives(pieces: list[str]) -> bool:
+    depths = accumulate(piece.count("(", 0, 1) - (piece[-1] == ")") for piece in pieces)
+    return any(piece == "|" and depth == 0 for piece, depth in zip(pieces, depths, strict=True))
+
+
+def _sealed(piece: str, wide: bool) -> str:
+    """llguidance adds the quote and the backslash to a class that has every control character.
+
+    Taking one of those away keeps it from doing so.
+    """
+    may_leak = piece.startswith(("[", r"\p", r"\P")) and not _SIMPLE_CLASS.fullmatch(piece)
+    text = _read_piece(piece, wide)
+    return rf"[{text}&&[^\x00]]" if may_leak and not wide and len(piece) > 2 else text
 
 
 def _quoted_piece(piece: str, wide: bool) -> str:
@@ -47,12 +72,15 @@ def _read_piece(piece: str, wide: bool) -> str:
     escapes = re.findall(r"\\(.)", piece)
     if any(letter in escapes and letter.upper() in escapes for letter in _NARROW):
         return piece  # such as [\s\S], which is every character however it is read
-    wide ^= piece.startswith("[^")
-    return re.sub(r"\\(.)", lambda escape: _read_escape(escape[1], wide), piece)
+    is_negated = piece.startswith("[^")
+    return re.sub(r"\\(.)", lambda escape: _read_escape(escape[1], wide, is_negated), piece)
 
 
-def _read_escape(letter: str, wide: bool) -> str:
+def _read_escape(letter: str, wide: bool, is_negated: bool) -> str:
     if letter.lower() not in _NARROW:
         return "/" if letter == "/" else f"\\{letter}"
-    characters = (_WIDE if wide ^ letter.isupper() else _NARROW)[letter.lower()]
-    return f"[{'^' * letter.isupper()}{characters}]"
+    if is_negated ^ letter.isupper():
+        classes = _NARROW if wide else _WIDE
+    else:
+        classes = _WIDEST if wide else _NARROW
+    return f"[{'^' * letter.isupper()}{classes[letter.lower()]}]"

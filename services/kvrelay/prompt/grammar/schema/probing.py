@@ -44,6 +44,12 @@ class Probe:
             self._found[pattern, text] = answers.pop() if len(answers) == 1 else None
         return self._found[pattern, text]
 
+    def are_apart(self, patterns: list[str]) -> bool:
+        """llguidance compiles `patternProperties` only where no key can match two."""
+        keys = dict.fromkeys((reading(pattern, wide=True) for pattern in patterns), False)
+        schema = {"type": "object", "patternProperties": keys, "additionalProperties": False}
+        return len(keys) == len(patterns) and not self.fault(embedded(schema))
+
     @cached_property
     def _bytes(self) -> "LLTokenizer":
         from llguidance import LLTokenizer

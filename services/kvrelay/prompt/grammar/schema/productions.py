@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from functools import cache
 
 from kvrelay.core.errors import InvalidRequestError, shorten
 
@@ -66,19 +67,48 @@ class Productions:
 
     def text(self, start: str) -> str:
         """Raises InvalidRequestError if nothing can be written."""
-        live = self._prune(start)
-        lines, queue, seen = {}, [start], {start}
-        for name in queue:
-            rule = self._rules[name]
-            options = [option for option in rule.options if live.issuperset(option.needs)]
-            lines[name + "::_" * rule.has_parameter] = " | ".join(it.text for it in options)
-            for need in (need for option in options for need in option.needs):
-                if need not in seen:
-                    seen.add(need)
-                    queue.append(need)
+        lines = {
+            name + "::_" * (name != "start" and self._rules[name].has_parameter): body
+            for name, body in self._inlined(self._bodies(start, self._prune(start))).items()
+        }
         used = set(re.findall(r"\b[jT]\d+\b", " ".join(lines.values())))
         lines |= {name: lark for lark, name in self._leaves.items() if name in used}
-        return "\n".join(f"{name}: {text}" for name, text in {"start": start, **lines}.items())
+        return "\n".join(f"{name}: {text}" for name, text in lines.items())
+
+    def _bodies(self, start: str, live: set[str]) -> dict[str, list[str]]:
+        """The live options of the rules in use, less the rules that only name another."""
+
+        def options(name: str) -> list[str]:
+            return [it.text for it in self._rules[name].options if live.issuperset(it.needs)]
+
+        @cache
+        def target(name: str) -> str:
+            texts = options(name)
+            return target(texts[0]) if len(texts) == 1 and texts[0] in self._rules else name
+
+        queue = [target(start)]
+        bodies = {"start": queue.copy()}
+        for name in queue:
+            if name not in bodies:
+                bodies[name] = [_RULE.sub(lambda it: target(it[0]), text) for text in options(name)]
+                queue += _RULE.findall(" ".join(bodies[name]))
+        return bodies
+
+    def _inlined(self, bodies: dict[str, list[str]]) -> dict[str, str]:
+        """Fewer rules make a shallower grammar, which llguidance compiles by recursion."""
+        uses = Counter(_RULE.findall(" ".join(text for it in bodies.values() for text in it)))
+        simple: dict[str, str] = {}
+
+        def expand(text: str) -> str:
+            return _RULE.sub(lambda found: simple.get(found[0], found[0]), text)
+
+        kept = {}
+        for name, options in reversed(bodies.items()):  # a rule used once comes after its user
+            if uses[name] == len(options) == 1 and not self._rules[name].has_parameter:
+                simple[name] = expand(options[0])
+            else:
+                kept[name] = expand(" | ".join(options))
+        return dict(reversed(kept.items()))
 
     def _prune(self, start: str) -> set[str]:
         while start in (live := self._live()):

@@ -62,7 +62,7 @@ class _Reader:
         source = Source(schema, draft, lambda item: self.child(item, draft, resolver), null_too)
         target = [self._reference(schema["$ref"], draft, resolver)] if "$ref" in schema else []
         rules: list[Rule] = []
-        keywords = dict.fromkeys(GROUPS.get(keyword, keyword) for keyword in schema)
+        keywords = dict.fromkeys(GROUPS.get(keyword, keyword) for keyword in source.fields)
         for keyword in sorted(keywords, key=_LATE.__contains__):
             rules += target if keyword == "$ref" else _keyword(source, keyword)
         if target and draft <= 7 and len(rules) > 1:

@@ -18,9 +18,8 @@ class Scalars:
         self._probe = probe
 
     def write(self, shape: Shape) -> str:
-        if (values := self.values(shape)) is not None:
-            if values:
-                return self.one_of(values)
+        """For a shape that `values` gives nothing for."""
+        if shape.listed is not None:
             return self._unusable(shape, "no value in its enum or const meets its other rules")
         return self._number(shape) if shape.kind == "number" else self._string(shape)
 
@@ -35,7 +34,9 @@ class Scalars:
         return is_formatted and not shape["refusal"] and shape.fits(value, self._probe) is True
 
     def one_of(self, values: list[Any]) -> str:
-        return self._grammar.leaf(" | ".join(literal(_spelling(value)) for value in values))
+        return self._grammar.leaf(
+            " | ".join(dict.fromkeys(literal(_spelling(it)) for it in values))
+        )
 
     def _number(self, shape: Shape) -> str:
         if shape["multiple"] and shape["not integer"]:
@@ -54,7 +55,9 @@ class Scalars:
             return self._grammar.impossible("its minLength is above its maxLength")
         if (lark := string_value(shape)) is None:
             return self._grammar.refused("a format cannot be enforced with exclusions; drop either")
-        if shape.rules.keys() <= {"typed"} or not (fault := self._probe.fault(lark)):
+        if shape.rules.keys() <= {"typed", "least", "most"} or not (
+            fault := self._probe.fault(lark)
+        ):
             return self._grammar.leaf(lark)
         if "is empty" in fault and "Unable" not in fault:
             return self._unusable(shape, "no string meets its pattern, format and length")
@@ -64,9 +67,9 @@ class Scalars:
         for pattern in shape["pattern"] + shape["not pattern"]:
             if fault := self._probe.fault(string_like(pattern)):
                 cause = re.search(r"^error: (.*)", fault, re.MULTILINE)
+                detail = f" ({shorten(cause[1], 40)})" if cause else ""
                 return self._grammar.refused(
-                    f"the pattern {shorten(pattern, 40)} cannot be enforced "
-                    f"({shorten(cause[1] if cause else fault, 40)}); "
+                    f"the pattern {shorten(pattern, 40)} cannot be enforced{detail}; "
                     r"write it without look-around, back-references or \b"
                 )
         if conflict:

@@ -18,8 +18,8 @@ class Shape:
         """The values of all the rules of this name."""
         return self.rules.get(name, ())
 
-    def add(self, name: str, value: Any) -> "Shape":
-        return Shape(self.kind, self.rules | {name: (*self[name], value)})
+    def add(self, name: str, *values: Any) -> "Shape":
+        return Shape(self.kind, self.rules | {name: self[name] + values}) if values else self
 
     @property
     def least(self) -> int:

@@ -41,6 +41,7 @@ _STAND_INS: dict[str, dict[str, str]] = {
     "ipvanyaddress": {"format": "ipv4"},
     "fraction": {"pattern": "^-?[0-9]{1,20}(/[1-9][0-9]{0,19})?$"},
 }
+_LONGEST = 2**31  # llguidance counts in 32 bits
 _ESCAPE = r'\\["\\bfnrt]|\\u00([01][0-9a-fA-F]|7[fF])'
 
 
@@ -54,7 +55,9 @@ def string_value(shape: Shape) -> str | None:
         return string_terminal(shape)
     parts = [{"pattern": reading(pattern)} for pattern in shape["pattern"]] + _formats(shape)
     schema: dict[str, Any] = {"type": "string", "minLength": shape.least, "allOf": parts}
-    return embedded(schema if shape.most is None else schema | {"maxLength": shape.most})
+    if shape.most is not None:
+        schema["maxLength"] = min(shape.most, _LONGEST)
+    return embedded(schema)
 
 
 def string_terminal(shape: Shape) -> str | None:

@@ -36,14 +36,24 @@ class Writer:
 
     def _define(self, schemas: Nodes) -> None:
         rule, shapes = self._rules[schemas], self._narrow.shapes(schemas)
-        meant = list(dict.fromkeys(self._shape(shape) for shape in shapes if shape.rules))
+        meant = self._options([shape for shape in shapes if shape.rules])
         # `properties` with no `type` also allows any string, but nobody means that alone.
-        incidental = [self._shape(shape) for shape in shapes if not shape.rules]
+        incidental = self._options([shape for shape in shapes if not shape.rules])
         guard = self._grammar.rule(*meant) if meant and incidental else None
         for option in [guard] if guard else meant:
             self._grammar.add(rule, option)
-        for option in dict.fromkeys(incidental):
+        for option in incidental:
             self._grammar.add(rule, option, unless_refused=guard)
+
+    def _options(self, shapes: list[Shape]) -> list[str]:
+        """Listed values share one terminal, since the parser follows only so many options."""
+        values, options = [], []
+        for shape in shapes:
+            if listed := self._scalars.values(shape):
+                values += listed
+            else:
+                options.append(self._shape(shape))
+        return list(dict.fromkeys([*options, self._scalars.one_of(values)] if values else options))
 
     def _shape(self, shape: Shape) -> str:
         if shape["refusal"]:
