@@ -48,6 +48,11 @@ def chain_of_references(length):
     return {"$defs": links | {str(length): {"type": "null"}}, "$ref": "#/$defs/0"}
 
 
+def chain_of_objects(length):
+    links = {str(n): {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(length)}
+    return {"$defs": links | {str(length): {"type": "null"}}, "$ref": "#/$defs/0"}
+
+
 def allowed(prompter, matcher):
     logits = np.zeros(prompter.vocab_size, np.float32)
     matcher.mask(logits)
@@ -161,13 +166,6 @@ def test_a_schema_at_the_depth_limit_works(kit_of):
     ("constraint", "cause"),
     [
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (schema({"properties": {"a": {"not": {}}}}), "'not'"),
-        (schema({"anyOf": [{"if": {}, "then": {}}]}), "'if'"),
-        (schema({"$defs": {"unused": {"contains": {}}}}), "contains"),
-        (schema({"type": "string", "maxlength": 3}), "maxlength"),
-        (schema({"x-guidance": {"lenient": True}}), "x-guidance"),
-        (schema({"type": "string", "format": "shoe-size"}), "shoe-size"),
-        (schema({"oneOf": [{"type": "integer"}, {"minimum": 3}]}), "oneOf"),
         (schema({"$ref": "other.json"}), "must point inside"),
         (schema({"$ref": "#/$defs/missing"}), "missing"),
         (schema({"$ref": "#"}), "JSON Schema"),
@@ -184,7 +182,7 @@ def test_a_schema_at_the_depth_limit_works(kit_of):
         (Constraint("regex", ("[a&&b]",)), "regex"),
         (Constraint("regex", ("a\\",)), "backslash"),
         (Constraint("regex", ("a?" * 45_000,)), "too complex"),
-        (schema(chain_of_references(2500)), "too complex"),
+        (schema(chain_of_objects(1000)), "too complex"),
         (Constraint("choices", ()), "empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else value.kind,

@@ -6,11 +6,12 @@ written. What `Wide` gives holds everything valid, and so can prove that two sch
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.prompt.grammar.schema.branches import Keys, are_distinct
-from kvrelay.prompt.grammar.schema.negation import ways_to_fail
+from kvrelay.prompt.grammar.schema.negation import ways_to_fail, ways_to_fail_by
 from kvrelay.prompt.grammar.schema.nodes import KINDS, Items, Node, Nodes, Rule, node, opposite
 from kvrelay.prompt.grammar.schema.probing import Probe
 from kvrelay.prompt.grammar.schema.shapes import Shape
@@ -148,7 +149,9 @@ class Narrow(_Expansion):
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
         self._wide = Wide(probe)
-        self._ways: dict[tuple[str, Node], list[Node]] = {}
+        # The same nodes must come back each time, or a recursive schema would never close.
+        self._ways = cache(ways_to_fail)
+        self._ways_by = cache(ways_to_fail_by)
 
     def _add(self, shape: Shape, rule: Rule) -> Shape:
         if rule.name == "contains":
@@ -189,9 +192,9 @@ class Narrow(_Expansion):
         if self._wide.apart(shape, schema):
             yield shape
             return
-        if rule.value not in self._ways:
-            self._ways[rule.value] = ways_to_fail(schema, keyword)
-        yield from self._cases(shape, self._ways[rule.value], depth)
+        yield from self._cases(shape, self._ways(schema, keyword), depth)
+        for name in shape.named:
+            yield from self._cases(shape, self._ways_by(name, schema, keyword), depth)
         yield shape.add("refusal", _ADVICE[keyword])
 
     def _exactly_one(self, shape: Shape, branches: Nodes, depth: int) -> list[Shape]:

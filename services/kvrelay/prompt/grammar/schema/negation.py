@@ -28,6 +28,15 @@ def ways_to_fail(schema: Node, keyword: str) -> list[Node]:
     ]
 
 
+def ways_to_fail_by(name: str, schema: Node, keyword: str) -> list[Node]:
+    """The ways that a property gives, which the schema leaves to `additionalProperties`."""
+    return [
+        node(required(name), member(name, opposite(keyword, value.others)))
+        for rule, value, _ in schema.rules
+        if rule == "members" and value.others and name not in value.named and not value.patterned
+    ]
+
+
 def _of_schemas(rule: Rule, keyword: str) -> _Ways:
     match rule.name:
         case "kinds":

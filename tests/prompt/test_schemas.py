@@ -1,0 +1,458 @@
+"""JSON Schemas, by random walks through the mask that jsonschema and Pydantic then judge."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Literal
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from pydantic import UUID4, BaseModel, Field, SecretStr, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from benchmarks import schemas as benchmark
+from benchmarks.schemas import allowed_bytes, compile_schema, fault, walk
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.limits import MAX_NUMBER_DIGITS
+
+DRAFT_3 = {"$schema": "http://json-schema.org/draft-03/schema#"}
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+TEXT, WHOLE, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
+SET = {"type": "array", "items": TEXT, "uniqueItems": True}
+CLOSED = {"additionalProperties": False}
+
+
+def record(*required, **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def compiled(schema):
+    return compile_schema(json.dumps(schema))
+
+
+def answers(schema, count=25):
+    matcher, chance = compiled(schema), random.Random(0)
+    found = [walk(matcher, chance) for _ in range(count)]
+    assert None not in found
+    return found
+
+
+def allows(matcher, text):
+    matcher, data = matcher.deep_copy(), list(text.encode())
+    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+
+
+# A schema, answers that can be written, and answers that cannot.
+CASES = {
+    "unknown keywords": (
+        {"id": "x", "type": "string", "example": "a", "markdownDescription": "b", "maxlength": 1},
+        ['"abc"'],
+        ["1", "null"],
+    ),
+    "llguidance's options": (
+        {"type": "array", "x-guidance": {"whitespace_flexible": True, "item_separator": ";"}},
+        ["[1, 2]"],
+        ["[1;2]", "[ 1]"],
+    ),
+    "unknown format": (TEXT | {"format": "shoe-size"}, ['"any"'], ["1"]),
+    "known format": (TEXT | {"format": "uri-reference"}, ['"../a?b#c"', '"a://b/c"'], ['"a b"']),
+    "nullable under a draft": (DRAFT_7 | TEXT | {"nullable": True}, ['"a"'], ["null"]),
+    "Zod's record": (
+        {"type": "object", "propertyNames": TEXT, "additionalProperties": NUMBER},
+        ["{}", '{"a": 1, "b": 2.5}'],
+        ['{"a": "b"}'],
+    ),
+    "listed names": (
+        {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": WHOLE},
+        ['{"a": 1, "b": 2}'],
+        ['{"c": 1}'],
+    ),
+    "names by pattern": (
+        record(ab=WHOLE, Z=WHOLE) | {"propertyNames": {"pattern": "^[a-z]+$", "maxLength": 3}},
+        ['{"ab": 1, "xyz": null}'],
+        ['{"Z": 1}', '{"abcd": 1}'],
+    ),
+    "a key written twice": (
+        record(a=WHOLE),
+        ['{"a": 1, "b": "x"}'],
+        ['{"a": 1, "a": "x"}', r'{"\u0061": "x"}'],
+    ),
+    "a key spelled twice": (record(**{"\n": WHOLE}), [r'{"\n": 1}'], [r'{"\u000a": "x"}']),
+    "distinct keys": (
+        {"type": "object", "minProperties": 2, "additionalProperties": WHOLE},
+        ['{"a": 1, "b": 2}', '{"ab": 1, "ac": 2, "b": 3}'],
+        ['{"a": 1, "a": 2}'],
+    ),
+    "counted properties": (
+        record(a=WHOLE, b=WHOLE, c=WHOLE) | {"minProperties": 2, "maxProperties": 2},
+        ['{"a": 1, "c": 2}', '{"b": 1, "x": 2}', '{"x": 1, "y": 2}'],
+        ['{"a": 1}', '{"a": 1, "b": 2, "c": 3}', '{"x": 1, "x": 2}'],
+    ),
+    "overlapping key patterns": (
+        record(ab={}) | {"patternProperties": {"^a": WHOLE, "b$|^.$": {"minimum": 5}}},
+        ['{"ab": 5, "ax": 1, "xb": "s", "xx": 1}'],
+        ['{"ab": 1}', '{"a": 1}', '{"ax": "s"}', '{"x": 1}'],
+    ),
+    "a class without the quote": (TEXT | {"pattern": r'^[^"\\]+$'}, ['"a"'], [r'"\""', r'"\\"']),
+    "classes beyond ASCII": (TEXT | {"pattern": r"^\W\D$"}, ['"—é"'], ['"éa"', '"-٣"']),
+    "draft 4 bounds": (
+        DRAFT_4 | NUMBER | {"minimum": 0, "maximum": 1, "exclusiveMaximum": True},
+        ["0", "0.999"],
+        ["1", "1.0", "0." + "9" * 19, "-0.1"],
+    ),
+    "draft 3": (
+        DRAFT_3 | {"type": "object", "properties": {"a": WHOLE | {"required": True}}},
+        ['{"a": 1}'],
+        ["{}"],
+    ),
+    "tuple": (
+        DRAFT_7 | {"type": "array", "items": [WHOLE, TEXT], "additionalItems": False},
+        ["[]", "[1]", '[1, "a"]'],
+        ['["a"]', '[1, "a", 2]'],
+    ),
+    "dependencies": (
+        DRAFT_7
+        | record(a=WHOLE, b=WHOLE, c=WHOLE)
+        | {"dependencies": {"a": ["b"], "b": {"properties": {"c": {"const": 1}}}}},
+        ['{"c": 2}', '{"a": 1, "b": 2, "c": 1}'],
+        ['{"a": 1}', '{"b": 1, "c": 2}'],
+    ),
+    "another draft's keyword": (
+        record(a=WHOLE, b=WHOLE) | {"dependencies": {"a": ["b"]}},
+        ['{"a": 1, "b": 2}'],
+        ['{"a": 1}'],
+    ),
+    "beside a $ref": (
+        DRAFT_7 | {"$ref": "#/definitions/a", "maximum": 3, "definitions": {"a": WHOLE}},
+        ["3"],
+        ["4"],
+    ),
+    "against a $ref": (
+        DRAFT_7 | {"$ref": "#/definitions/a", "type": "string", "definitions": {"a": WHOLE}},
+        ["4"],
+        ['"a"'],
+    ),
+    "ignored beside a $ref, so not apart": (
+        DRAFT_7
+        | {"oneOf": [{"$ref": "#/definitions/a", "maximum": 3}, NUMBER | {"minimum": 5}]}
+        | {"definitions": {"a": WHOLE}},
+        ["3", "5.5"],
+        ["5"],
+    ),
+    "$ref under an unknown keyword": (
+        {"$ref": "#/components/a~1b", "components": {"a/b": WHOLE}},
+        ["1"],
+        ['"a"'],
+    ),
+    "$ref by id": (
+        DRAFT_4
+        | record("a", "b", a={"$ref": "urn:x:y#/definitions/a"}, b={"$ref": "#named"})
+        | {"id": "urn:x:y", "definitions": {"a": WHOLE, "b": TEXT | {"id": "#named"}}},
+        ['{"a": 1, "b": "c"}'],
+        ['{"a": "c", "b": "c"}', '{"a": 1, "b": 1}'],
+    ),
+    "recursion with siblings": (
+        record(next={"$ref": "#", "required": ["n"]}, n=WHOLE) | CLOSED,
+        ['{"next": {"next": {"n": 1}, "n": 2}}'],
+        ['{"next": {}}'],
+    ),
+    "unused definitions": (WHOLE | {"$defs": {"a": SET, "b": {"$ref": "#/no"}}}, ["1"], ["[]"]),
+    "optional and unenforceable": (
+        record(a=SET, b={"$ref": "other.json"}, c=TEXT | {"pattern": "(?=a)"}, d=WHOLE) | CLOSED,
+        ['{"d": 1}'],
+        ['{"a": []}', '{"b": 1}', '{"c": "a"}'],
+    ),
+    "unenforceable, and not an extra key either": (record(a=SET), ["{}"], ['{"a": 1}']),
+    "oneOf that overlaps": (
+        {"oneOf": [WHOLE, NUMBER | {"minimum": 3}]},
+        ["2", "3.5"],
+        ["3", "4.0", "2.5"],
+    ),
+    "oneOf by required keys": (
+        record(a=WHOLE, b=WHOLE) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        ['{"a": 1}', '{"b": 1}'],
+        ["{}", '{"a": 1, "b": 2}'],
+    ),
+    "oneOf by optional tags": (
+        {"oneOf": [record(tag={"const": "a"}), record(tag={"const": "b"})]},
+        ['{"tag": "a"}', '{"tag": "b"}'],
+        ["{}"],
+    ),
+    "oneOf by closed objects": (
+        {"oneOf": [record(a=WHOLE) | CLOSED, record(b=WHOLE) | CLOSED]},
+        ['{"a": 1}', '{"b": 1}'],
+        ["{}"],
+    ),
+    "oneOf where a format decides nothing": (
+        {"oneOf": [TEXT | {"format": "date"}, TEXT | {"maxLength": 12}, WHOLE]},
+        ["1"],
+        ['"2020-01-01"', '"a"'],
+    ),
+    "not": (
+        {"type": ["string", "integer"], "not": {"enum": ["a", 2]}},
+        ['"ab"', "1", "3"],
+        ['"a"', "2"],
+    ),
+    "not a pattern": (TEXT | {"not": {"pattern": "^x"}}, ['"ax"', '""'], ['"xa"']),
+    "if": (
+        record("a", a={"type": "boolean"}, b=WHOLE)
+        | {"if": {"properties": {"a": {"const": True}}}, "then": {"required": ["b"]}},
+        ['{"a": false}', '{"a": true, "b": 1}'],
+        ['{"a": true}'],
+    ),
+    "unique among a few": (
+        SET | {"items": {"enum": ["a", "b", 1, True]}, "minItems": 2, "maxItems": 3},
+        ['["b", "a"]', '[true, 1, "a"]'],
+        ['["a", "a"]', '["a"]', '["a", "b", 1, true]'],
+    ),
+    "unique and single": (SET | {"maxItems": 1}, ["[]", '["a"]'], ['["a", "b"]']),
+    "contains": (
+        {"type": "array", "items": WHOLE, "contains": {"minimum": 5}, "maxContains": 1},
+        ["[5]", "[7, 1]"],
+        ["[]", "[1]", "[5, 6]"],
+    ),
+    "unevaluated": (record(a=WHOLE) | {"unevaluatedProperties": False}, ['{"a": 1}'], ['{"b": 1}']),
+}
+
+
+@pytest.mark.parametrize(("schema", "written", "never"), CASES.values(), ids=CASES)
+def test_a_grammar_allows_what_is_meant_and_only_what_is_valid(schema, written, never):
+    matcher = compiled(schema)
+    assert [text for text in written if not allows(matcher, text)] == []
+    assert [text for text in never if allows(matcher, text)] == []
+    assert [text for text in written + answers(schema) if fault(schema, text)] == []
+
+
+def test_nullable_allows_a_string_or_null():
+    found = {type(json.loads(text)) for text in answers(TEXT | {"nullable": True})}
+    assert found == {str, type(None)}
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+    lives: int = 1
+
+
+class Post(BaseModel):
+    tags: set[str] = set()
+    title: str
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        UUID4,
+        Path,
+        SecretStr,
+        Post,
+        set[Literal["a", "b", "c"]],
+        Annotated[Cat | Dog, Field(discriminator="kind")],
+    ],
+    ids=["UUID4", "Path", "SecretStr", "optional set", "set of literals", "tags with defaults"],
+)
+def test_answers_validate_in_pydantic(annotation):
+    adapter = TypeAdapter(annotation)
+    for text in answers(adapter.json_schema()):
+        adapter.validate_json(text)
+
+
+class WithDecimalPattern(GenerateJsonSchema):
+    """Some releases of Pydantic give a Decimal's string its pattern only when asked."""
+
+    def get_decimal_pattern(self, schema):
+        return self.build_decimal_pattern(schema)
+
+
+def test_a_decimal_validates_in_pydantic():
+    adapter = TypeAdapter(Decimal)
+    looking_ahead = {"anyOf": [NUMBER, TEXT | {"pattern": r"^(?!\.$)\d*\.?\d*$"}]}
+    for schema in (adapter.json_schema(schema_generator=WithDecimalPattern), looking_ahead):
+        for text in answers(schema):
+            adapter.validate_json(text)
+
+
+@pytest.mark.parametrize(
+    ("schema", "advice"),
+    [
+        (TypeAdapter(set[str]).json_schema(), "uniqueItems.*use a list"),
+        (record("a", a=record("b", b=SET)), "at 'a.b': uniqueItems"),
+        ({"properties": {"a": SET}, "required": ["a"]}, "at 'a': uniqueItems"),
+        ({"type": "array", "items": record("a", a=SET)}, "at 'a': uniqueItems"),
+        (TEXT | {"pattern": "^(?!a)"}, "without look-around"),
+        ({"oneOf": [TEXT, TEXT | {"format": "date"}]}, "use anyOf"),
+        (WHOLE | {"not": {"multipleOf": 2}}, "not cannot be enforced"),
+        ({"$dynamicRef": "#a"}, r"use \$ref"),
+        ({"type": "object", "minProperties": 65}, "minProperties"),
+        (record("a", a={"$ref": "#"}), "requires itself"),
+        ({"not": {"$ref": "#"}}, "circle"),
+        (record("a", a={"allOf": [TEXT, WHOLE]}), "allows no value at 'a'"),
+        (record(a={"type": "str"}), "'str' is not a type"),
+        (record(a={"$ref": "#/$defs/typo"}), "points to nothing"),
+        (TEXT | {"maxLength": "3"}, "maxLength must be"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_says_what_to_change(schema, advice):
+    with pytest.raises(InvalidRequestError, match=advice):
+        compiled(schema)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "secret"},
+        {"$ref": "#/secret"},
+        {"$ref": "secret.json"},
+        TEXT | {"pattern": "(?<secret"},
+        TEXT | {"pattern": r"\bsecret"},
+        record("secret", secret=False),
+    ],
+)
+def test_a_refusal_holds_the_users_text_only_in_quotes(schema):
+    with pytest.raises(InvalidRequestError, match="secret") as refusal:
+        compiled(schema)
+    assert "secret" not in "".join(str(refusal.value).split("'")[::2])
+
+
+@pytest.mark.parametrize(
+    ("schema", "start", "most"),
+    [
+        (WHOLE, "", MAX_NUMBER_DIGITS),
+        (WHOLE | {"minimum": 1}, "", MAX_NUMBER_DIGITS),
+        (WHOLE | {"multipleOf": 3}, "", 18),
+        (NUMBER | {"maximum": 5}, "-", MAX_NUMBER_DIGITS),
+        (NUMBER | {"minimum": 0, "maximum": 1}, "0.", MAX_NUMBER_DIGITS),
+        (NUMBER, "1.", MAX_NUMBER_DIGITS),
+        (NUMBER, "1e", 2),
+        ({}, "[", MAX_NUMBER_DIGITS),
+        ({"type": "object"}, '{"a": {"b": 0.', MAX_NUMBER_DIGITS),
+        (record("a", a=WHOLE), '{"a": 1, "b": ', MAX_NUMBER_DIGITS),
+    ],
+)
+def test_a_model_that_loops_on_digits_ends_its_number(schema, start, most):
+    matcher = compiled(schema)
+    matcher.consume_tokens(list(start.encode()))
+    for _ in range(most):
+        assert matcher.consume_token(ord("3"))
+    assert not set(allowed_bytes(matcher)) & set(b"0123456789")
+    assert allowed_bytes(matcher) or matcher.is_accepting()
+
+
+def test_a_range_holds_exactly_its_numbers():
+    chance = random.Random(0)
+    points = ["0", "1", "9", "10", "99", "100", "0.05", "0.5", "0.55", "9.99", "10.01", "109.5"]
+    points += [f"-{point}" for point in points[1:]]
+    for _ in range(80):
+        low, high = sorted(map(json.loads, chance.sample(points, 2)))
+        schema = {
+            "type": chance.choice(["number", "integer"]),
+            chance.choice(["minimum", "exclusiveMinimum", "neither"]): low,
+            chance.choice(["maximum", "exclusiveMaximum", "neither"]): high,
+        }
+        matcher = compiled({"anyOf": [schema, {"type": "null"}]})
+        for point in points:
+            assert allows(matcher, point) == (not fault(schema, point)), (schema, point)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        record("b", a=TEXT, b={"type": "boolean"}, c={"enum": [1.5, None, [2], {"d": "é"}]})
+        | CLOSED,
+        {"allOf": [record("z", z=TEXT), record("y", y=TEXT, z={"maxLength": 2}) | CLOSED]},
+        {"type": "array", "prefixItems": [TEXT | {"format": "date"}], "items": TEXT, "maxItems": 3},
+        {"oneOf": [TEXT | {"pattern": r"^\d+-\w$"}, WHOLE | {"minimum": 7, "maximum": 1234}]},
+    ],
+)
+def test_the_mask_is_that_of_llguidances_own_compiler(schema):
+    layout = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    grammar = LLMatcher.grammar_from_json_schema(schema, overrides=layout)
+    for text in answers(schema, 10):
+        ours, theirs = compiled(schema), LLMatcher(LLTokenizer("byte"), grammar)
+        for byte in text.encode():
+            assert allowed_bytes(ours) == allowed_bytes(theirs)
+            assert ours.consume_token(byte) and theirs.consume_token(byte)
+
+
+def invented(chance, depth):
+    """A schema of a few keywords, over so few names and values that they often collide."""
+    pick = chance.choice
+    values = [None, True, 0, 1, 2.5, "", "a", "ab", [], [1], {}, {"a": 1}]
+    patterns = ["^a", "b$", "^[ab]+$", "a|^c", r"\W", "(?=a)"]
+    sizes = ["minLength", "maxLength", "minItems", "maxItems", "maxProperties"]
+    bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
+    makers = [
+        lambda: {"type": pick(["boolean", "integer", "number", "string", "array", "object"])},
+        lambda: {"enum": chance.sample(values, 3)},
+        lambda: {pick(bounds): pick([-1, 0, 1, 2.5])},
+        lambda: {pick(sizes): pick([0, 1, 2])},
+        lambda: {"pattern": pick(patterns)},
+        lambda: {"required": [pick("abc")]},
+    ]
+
+    def part():
+        return invented(chance, depth - 1)
+
+    nested = [
+        lambda: {pick(["allOf", "anyOf", "oneOf", "oneOf", "prefixItems"]): [part(), part()]},
+        lambda: {pick(["not", "not", "items", "contains", "propertyNames"]): part()},
+        lambda: {"if": part(), pick(["then", "else"]): part()},
+        lambda: {"properties": {pick("abc"): part()}},
+        lambda: {"patternProperties": {pick(patterns): part()}, "additionalProperties": part()},
+        lambda: {"dependentSchemas": {pick("abc"): part()}},
+    ]
+    chosen = chance.sample(makers + nested * 2 * (depth > 0), chance.randint(1, 3))
+    return {keyword: value for make in chosen for keyword, value in make().items()}
+
+
+def test_no_mixture_of_keywords_gives_an_invalid_answer():
+    chance, checked = random.Random(0), 0
+    for _ in range(200):
+        schema = invented(chance, 2)
+        try:
+            matcher = compiled(schema)
+        except InvalidRequestError:
+            continue
+        for text in filter(None, (walk(matcher, chance) for _ in range(6))):
+            assert not fault(schema, text), (schema, text)
+            checked += 1
+    assert checked > 1000
+
+
+def test_every_process_writes_the_same_grammar():
+    script = (
+        "import sys; from kvrelay.prompt.grammar.json_schema import schema_grammar\n"
+        "for line in sys.stdin: print(schema_grammar(line))"
+    )
+    lines = "\n".join(json.dumps(schema) for schema, _, _ in CASES.values())
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", script],
+            input=lines.encode(),
+            env=os.environ | {"PYTHONHASHSEED": seed},
+        )
+        for seed in "12"
+    )
+    assert first == second
+
+
+def test_the_benchmark_counts_refusals_and_invalid_answers(tmp_path, monkeypatch, capsys):
+    for name, schema in enumerate([WHOLE, record("a", a=SET), TEXT]):
+        (tmp_path / f"{name}.json").write_text(json.dumps(schema))
+    (tmp_path / "3.json").write_text(json.dumps({"type": [], "nullable": True}))
+    monkeypatch.setattr(sys, "argv", ["schemas", str(tmp_path), "--count=4", "--answers=2"])
+    benchmark.main()
+    report = capsys.readouterr().out
+    assert "accepted: 3 of 4" in report
+    assert "1  the JSON Schema cannot be used: uniqueItems" in report
+    assert "6 finished, 4 valid" in report
