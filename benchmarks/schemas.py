@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 from jsonschema.validators import validator_for  # type: ignore[import-untyped]
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from referencing import Registry
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.prompt.grammar.compiling import compile_grammar
 from kvrelay.prompt.grammar.json_schema import schema_grammar
 
 MAX_BYTES = 6000
@@ -30,12 +31,7 @@ def compile_schema(text: str) -> LLMatcher:
     """Raises InvalidRequestError where a server would refuse the schema."""
     if len(text) > limits.MAX_CONSTRAINT_CHARACTERS:
         raise InvalidRequestError("the JSON Schema has too many characters")
-    quiet = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(LLTokenizer("byte"), schema_grammar(text), log_level=0, limits=quiet)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        raise InvalidRequestError(f"llguidance: {matcher.get_error()[:60]}")
-    return matcher
+    return compile_grammar(LLTokenizer("byte"), schema_grammar(text), "the JSON Schema")
 
 
 def allowed_bytes(matcher: LLMatcher) -> bytes:

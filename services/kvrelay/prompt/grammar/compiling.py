@@ -13,11 +13,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.sampling import Constraint
-from kvrelay.prompt.grammar.json_schema import parse_schema
+from kvrelay.prompt.grammar.json_schema import schema_grammar
 
 NAMES = {"json_schema": "the JSON Schema", "regex": "the regex", "choices": "the list of choices"}
 
-_STACK_BYTES = 1 << 20  # well under any thread's, so that what passes here is safe on all of them
+_STACK_BYTES = 2 << 20  # well under any thread's, so that what passes here is safe on all of them
 # Room for an object of 3,000 optional properties, where llguidance's defaults stop at 500.
 _MAX_ITEMS_IN_A_ROW = 12_100
 _MAX_ITEMS_IN_A_STEP = 300_000
@@ -34,13 +34,7 @@ def grammar_of(constraint: Constraint) -> str:
         options = " | ".join(json.dumps(value, ensure_ascii=False) for value in values)
         options = options.replace("\x7f", r"\u007f")  # JSON leaves it bare, and Lark refuses that
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
-    schema = json.dumps(parse_schema(values[0]), ensure_ascii=False)
-    # Given free whitespace, a small model can fill its whole budget with it.
-    layout = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-    try:
-        return LLMatcher.grammar_from_json_schema(schema, overrides=layout)  # type: ignore[arg-type]
-    except ValueError as error:
-        raise InvalidRequestError(f"the JSON Schema cannot be used: {error!a:.200}") from error
+    return schema_grammar(values[0])
 
 
 def try_out(constraint: Constraint) -> None:
