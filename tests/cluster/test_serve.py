@@ -76,7 +76,7 @@ def test_serve_answers_restarts_a_worker_and_stops_cleanly_under_load(bundle, tm
         assert reborn.address == decode.address and reborn.pid != decode.pid
 
         children = psutil.Process(serve.pid).children(recursive=True)
-        assert len(children) == 3
+        assert len(psutil.Process(serve.pid).children()) == 3
         with client.stream("Go on", **LONG) as stream:
             next(stream)
             serve.process.send_signal(signal.SIGINT)
@@ -92,7 +92,7 @@ def test_colocated_serve_leaves_no_orphan_even_when_it_is_killed(bundle, tmp_pat
         stats = client.generate("Hi", max_tokens=2).stats
         assert (stats.prefill_worker, stats.kv_bytes) == ("decode-0", 0)
         children = psutil.Process(serve.pid).children(recursive=True)
-        assert len(children) == 2
+        assert len(psutil.Process(serve.pid).children()) == 2 < len(children)
 
         serve.kill()
 

@@ -21,7 +21,7 @@ class EngineSettings:
     max_waiting: int = 64
     chunk_size: int = 128
     prefix_cache: bool = True
-    spare_rows: int = 8
+    spare_rows: int = 4
 
     def __post_init__(self) -> None:
         least = {"threads": 1, "max_running": 1, "max_waiting": 0, "chunk_size": 1, "spare_rows": 0}
