@@ -44,9 +44,10 @@ from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 # What a step did for a sequence: a prefill's count of filled positions, a token, or its end.
 Event = tuple[Sequence, int | Token | KvrelayError]
 
-# A step waits for its token masks for this share of its own time, and then goes on without them.
+# A step waits for its constrained tokens for a share of its own time, and for what sampling each
+# would take on this thread anyway. Then it goes on without those that are late.
 _MASK_GRACE = 0.25
-_LEAST_MASK_GRACE_SECONDS = 0.002
+_SAMPLING_SECONDS = 0.001
 
 
 @dataclass
@@ -121,7 +122,7 @@ class Engine:
         """Do one batch of work, or return None if there is none."""
         plan, started = self.scheduler.schedule(), time.perf_counter()
         outputs = self._run(plan)
-        grace = max(_MASK_GRACE * (time.perf_counter() - started), _LEAST_MASK_GRACE_SECONDS)
+        grace = _MASK_GRACE * (time.perf_counter() - started)
         events = self._commit(plan, outputs) + self._commit_constrained(grace)
         return events if events or plan.work or plan.encode else None
 
@@ -214,7 +215,7 @@ class Engine:
         """A sequence whose mask is late sits out the steps until it has its token."""
         errands = {s: s.choosing for s in self.scheduler.running if s.choosing}
         if quick := [e for s, e in errands.items() if not (s.grammar and s.grammar.slow)]:
-            wait(quick, grace)
+            wait(quick, grace + len(quick) * _SAMPLING_SECONDS)
         return [self._counted(s, self.tokens.end_commit(s)) for s, e in errands.items() if e.done()]
 
     def _counted(self, sequence: Sequence, result: Token | KvrelayError) -> Event:
