@@ -44,6 +44,8 @@ LIMITS = {
     "max_small_request_bytes": "A request that is let in even when the memory for uploads or "
     "prompts is full.",
     "max_upload_seconds": "The arrival of one whole message or body.",
+    "max_crowded_upload_seconds": "That of a gRPC message, when another request needs its place.",
+    "max_uploading_bytes": "All the HTTP bodies that are arriving at a gateway.",
     "max_parse_seconds": "CPU time to parse one large message or body.",
     "max_parse_memory_bytes": "Memory to parse it.",
     "max_idle_seconds": "A connection with no request, or with only part of a header.",
@@ -58,7 +60,8 @@ LIMITS = {
     "max_image_side": "One image's width or height.",
     "max_image_header_seconds": "CPU time to read one image's header.",
     "max_image_seconds": "CPU time to decode and resize one image.",
-    "max_image_memory_bytes": "Memory of the process that does so. A worker decodes two at a time.",
+    "max_image_memory_bytes": "Memory of the process that does so. A worker decodes up to three "
+    "at a time.",
     "max_images": "Images in a prompt.",
     "max_prompt_characters": "All the text of a prompt. Its tokens must also fit the context.",
     "max_messages": "Messages in a conversation.",
@@ -77,6 +80,7 @@ LIMITS = {
     "unbounded.",
     "max_salt_characters": "`cache_salt`.",
     "max_http_answers": "`n` times the number of prompts in one HTTP request.",
+    "max_http_answer_wait_seconds": "How long a later one of them waits in an overload.",
     "max_http_json_values": "Values in an HTTP body, counted as its commas and opening brackets.",
     "max_http_json_keys": "Keys in an HTTP body, counted as its colons.",
     "max_template_kwargs_characters": "`chat_template_kwargs`, written as JSON.",

@@ -79,20 +79,33 @@ def test_a_child_ends_with_a_parent_that_is_killed():
     wait_until(gone, "the child to end")
 
 
-def held_lanes():
-    """Both lanes busy, with the event that frees the lane of the smallest, and of the oldest."""
-    lanes, events = Lanes("test"), (threading.Event(), threading.Event())
-    for event in events:
-        wait_until(lanes.submit(0, event.wait).running)
-    return lanes, *events
-
-
-@pytest.mark.parametrize(("lane", "order"), [(0, [1, 7, 8, 9]), (1, [9, 7, 1, 8])])
-def test_one_lane_takes_the_smallest_and_the_other_the_oldest(lane, order):
-    (lanes, *events), done = held_lanes(), []
-    futures = [lanes.submit(size, partial(done.append, size)) for size in (9, 7, 0, 1, 8)]
+def test_a_lane_takes_the_smallest_the_newest_and_the_oldest_in_turn():
+    lanes, begun, go, done = Lanes("test", 1), threading.Event(), threading.Event(), []
+    lanes.submit(0, lambda: (begun.set(), go.wait()))
+    begun.wait()
+    futures = [lanes.submit(size, partial(done.append, size)) for size in (9, 7, 0, 1, 6, 8)]
     assert futures.pop(2).cancel()
-    events[lane].set()
+    go.set()
     wait(futures, PATIENCE)
-    events[1 - lane].set()
-    assert done == order
+    assert done == [8, 9, 1, 6, 7]
+
+
+def test_small_jobs_that_prove_slow_leave_the_way_to_a_large_quick_one(children):
+    lanes = Lanes("test", quick_seconds=0.05)
+    endless = partial(children.call, 1, sum, range(10**12))
+    slow = [lanes.submit(1, endless) for _ in range(12)]
+    quick = lanes.submit(100, partial(children.call, 1, abs, -1))
+    slow += [lanes.submit(1, endless) for _ in range(2)]
+
+    assert quick.result(PATIENCE) == 1
+    assert sum(future.done() for future in slow) < 6
+    # The short try is no verdict.
+    (first, *_), _ = wait(slow, PATIENCE, "FIRST_COMPLETED")
+    assert "limit of 1 s" in str(first.exception())
+    for future in slow:
+        future.cancel()
+
+
+def test_a_job_that_outlasts_its_short_try_still_gives_its_result(children):
+    work = partial(children.call, 30, sum, range(10**7))
+    assert Lanes("test", quick_seconds=0.01).submit(0, work).result(PATIENCE) == sum(range(10**7))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from concurrent.futures import Future
 
 import pytest
 from hypothesis import given, settings
@@ -200,3 +201,24 @@ def test_equal_callers_keep_the_whole_batch(callers):
     for arrival in range(32):
         submit(scheduler, 1, arrival, max_tokens=5, caller=str(arrival % callers))
     assert len(run_step(scheduler)[0].sample) == 32
+
+
+def test_only_a_few_images_are_read_ahead_unless_those_are_slow():
+    clock = Clock()
+    clock.now = 100.0
+    scheduler = Scheduler(CONFIG, 64, EngineSettings(), clock)
+    for arrival in range(24):
+        submit(scheduler, 20, arrival, images=(PlacedImage(Image(b""), (Span(2, 4),)),))
+
+    def begun():
+        while sequence := scheduler.schedule().encode:
+            sequence.encoding, sequence.reading = iter(()), Future()
+        return [sequence for sequence in scheduler.running if sequence.reading]
+
+    assert len(begun()) == 4
+    clock.now += 1
+    reading = begun()
+    assert len(reading) == 8
+    reading[0].reading.set_result(None)
+    clock.now += 1
+    assert scheduler.schedule().encode is reading[0]

@@ -15,7 +15,6 @@ from kvrelay import client
 from kvrelay.client import AsyncClient
 from kvrelay.core import limits
 from kvrelay.core.children import Children
-from kvrelay.gateway.http.uploads import MAX_UPLOADING_BYTES
 from kvrelay.rpc.callers import CALLER_KEY
 from kvrelay.rpc.transport import open_channel
 from tests.support.scripted_worker import Cue
@@ -66,7 +65,7 @@ async def test_workers_are_told_which_requests_share_a_connection(bench):
 
 
 async def test_a_grpc_upload_that_stalls_gives_its_place_to_the_next_caller(bench, monkeypatch):
-    monkeypatch.setattr("kvrelay.gateway.admission.UPLOAD_GRACE_SECONDS", 0)
+    monkeypatch.setattr(limits, "MAX_CROWDED_UPLOAD_SECONDS", 0)
     await bench.start(max_requests=1)
     async with open_channel(bench.server.address) as channel:
         stalled = channel.stream_stream("/kvrelay.v1.InferenceService/Generate")()
@@ -81,7 +80,7 @@ async def test_uploads_that_fill_their_memory_leave_room_for_small_bodies(bench)
     await bench.start(plan=HTTP, unread_seconds=120)
     size = limits.MAX_REQUEST_BYTES
     stalled = [
-        await begin_upload(bench, size, size - 1) for _ in range(MAX_UPLOADING_BYTES // size)
+        await begin_upload(bench, size, size - 1) for _ in range(limits.MAX_UPLOADING_BYTES // size)
     ]
     large = json.dumps(HELLO).encode().ljust(limits.MAX_SMALL_REQUEST_BYTES + 1)
     # The last bytes of the eighth may still be on their way.

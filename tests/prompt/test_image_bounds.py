@@ -67,7 +67,7 @@ def test_a_very_large_jpeg_is_decoded_smaller_and_gives_the_same_tiles(kit_of, m
     data = encoded(Pillow.fromarray(skimage.data.astronaut()).resize((1600, 1200)), "JPEG")
     _, tiles = cut_image(kit.tiler.settings, Image(data, Detail.HIGH), "image 1")
     expected = np.moveaxis(as_levels(kit, processed(kit, Pillow.open(io.BytesIO(data)))[0]), -1, 1)
-    levels = np.frombuffer(b"".join(band for tile in tiles for band in tile), np.uint8)
+    levels = np.frombuffer(tiles, np.uint8)
     assert sizes[0][0] <= 800
     assert np.abs(levels - expected.ravel()).mean() < 0.6
     np.testing.assert_allclose(levels, expected.ravel(), atol=4)

@@ -98,6 +98,11 @@ def test_red_in_another_colour_space_is_red(format, space):
     ("image", "profile", "expected"),
     [
         (Pillow.new("L", (4, 4), 128), profiles.grey_profile(1.0), (188,) * 3),
+        (
+            Pillow.new("RGB", (4, 4), (128,) * 3),
+            profiles.rgb_profile(profiles.SRGB, 1.0),
+            (188,) * 3,
+        ),
         (Pillow.new("I;16", (4, 4), 0x8080), profiles.grey_profile(1.0), (188,) * 3),
         (
             Pillow.new("CMYK", (4, 4), (255, 0, 0, 0)),
@@ -106,7 +111,7 @@ def test_red_in_another_colour_space_is_red(format, space):
         ),
         (Pillow.new("RGBA", (4, 4), 0), profiles.rgb_profile(profiles.PROPHOTO, 1.8), (255,) * 3),
     ],
-    ids=["grey", "deep grey", "cmyk", "clear"],
+    ids=["grey", "linear sRGB", "deep grey", "cmyk", "clear"],
 )
 def test_profiles_of_other_kinds_of_pixel_are_applied(image, profile, expected):
     pixels = decoded(encoded(image, "TIFF", icc_profile=profile))

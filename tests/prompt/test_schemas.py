@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from datetime import date, datetime, time
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
@@ -61,6 +62,22 @@ CASES = {
     ),
     "unknown format": (TEXT | {"format": "shoe-size"}, ['"any"'], ["1"]),
     "known format": (TEXT | {"format": "uri-reference"}, ['"../a?b#c"', '"a://b/c"'], ['"a b"']),
+    "leap days": (
+        TEXT | {"format": "date"},
+        ['"2024-02-29"', '"2000-02-29"', '"0001-02-28"', '"1999-12-31"'],
+        ['"2023-02-29"', '"1900-02-29"', '"0000-01-01"', '"2024-04-31"'],
+    ),
+    "no leap seconds": (TEXT | {"format": "time"}, ['"23:59:59Z"'], ['"20:41:60Z"']),
+    "Zod's email": (
+        TEXT
+        | {
+            "format": "email",
+            "pattern": r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+            r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$",
+        },
+        ['"a.o\'b+c@mail.example"'],
+        ['".a@b.example"', '"a..b@c.example"', '"a.@b.example"', '"a@b"'],
+    ),
     "nullable under a draft": (DRAFT_7 | TEXT | {"nullable": True}, ['"a"'], ["null"]),
     "Zod's record": (
         {"type": "object", "propertyNames": TEXT, "additionalProperties": NUMBER},
@@ -254,11 +271,24 @@ class Post(BaseModel):
         UUID4,
         Path,
         SecretStr,
+        date,
+        time,
+        datetime,
         Post,
         set[Literal["a", "b", "c"]],
         Annotated[Cat | Dog, Field(discriminator="kind")],
     ],
-    ids=["UUID4", "Path", "SecretStr", "optional set", "set of literals", "tags with defaults"],
+    ids=[
+        "UUID4",
+        "Path",
+        "SecretStr",
+        "date",
+        "time",
+        "datetime",
+        "optional set",
+        "set of literals",
+        "tags with defaults",
+    ],
 )
 def test_answers_validate_in_pydantic(annotation):
     adapter = TypeAdapter(annotation)

@@ -43,7 +43,6 @@ def gate(monkeypatch):
 @pytest.mark.parametrize(
     "work",
     [
-        (Tiler, "size"),
         (Tiler, "tiles"),
         (grammars, "compile_grammar"),
         (Matcher, "mask"),
@@ -118,3 +117,18 @@ async def test_a_short_request_passes_a_long_one_that_waits_for_the_pool(fleet):
     assert (await decode.ask(short, prefill)).tokens == await fleet.alone(short)
     go_on.set()
     assert [answer.tokens for answer in await longs] == [await fleet.alone(long)] * 2
+
+
+async def test_the_oldest_is_let_in_on_time_though_no_step_runs(fleet, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_OVERTAKEN_SECONDS", 0.3)
+    prefill, decode = await fleet.pair(contexts=1, prefix_cache=False)
+    long = job_of(text(decode.engine.bundle.config.text.context * 2 // 3))
+    never = await fleet.proxy(prefill, lambda *_: [go_on])
+    go_on = asyncio.Event()
+    younger = decode.start(long, never)
+    await until(lambda: decode.status.blocks_in_use)
+
+    assert (await decode.ask(long, prefill, age=500)).tokens == await fleet.alone(long)
+    assert decode.metric("preemptions_total") == 1
+    younger.cancel()
+    go_on.set()

@@ -11,7 +11,9 @@ import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
@@ -26,9 +28,25 @@ _NICENESS = 5
 _WALL_FACTOR = 15
 _MAX_IDLE = 2
 
+_allowance: ContextVar[float | None] = ContextVar("allowance", default=None)
+
 
 class BoundError(Exception):
     """The work passed a bound or crashed. The message completes "doing it ..."."""
+
+
+class OverrunError(Exception):
+    """The work passed its allowance, and may yet end within its bound."""
+
+
+@contextmanager
+def allowance(seconds: float | None) -> Iterator[None]:
+    """Within the block, a call that takes longer than this raises OverrunError."""
+    token = _allowance.set(seconds)
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
 
 
 class Children:
@@ -93,13 +111,16 @@ class _Child:
         self.stop = weakref.finalize(self, _stop, self.process, self._pipe)
 
     def call(self, seconds: float, *task: object) -> tuple[Any, Exception | None]:
+        allowed = min(seconds, _allowance.get() or seconds)
         try:
-            _send(self._pipe, (seconds, *task))
+            _send(self._pipe, (allowed, *task))
             if not self._pipe.poll(seconds * _WALL_FACTOR):
                 raise OverloadedError("the host is too busy to read the request; try again later")
             return _receive(self._pipe)
         except (EOFError, OSError, pickle.UnpicklingError):
             status = self.process.wait()
+        if status == -signal.SIGPROF and allowed < seconds:
+            raise OverrunError
         if status == -signal.SIGPROF:
             raise BoundError(f"takes more than the limit of {seconds:g} s")
         if status > 0:  # Python itself gave up, as on a broken installation

@@ -1,9 +1,13 @@
-"""Runs work on threads of its own, in an order that neither large nor small jobs can clog."""
+"""Runs work on threads of its own, in an order that no kind of job can clog."""
 
+import itertools
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
+
+from kvrelay.core.children import OverrunError, allowance
 
 T = TypeVar("T")
 
@@ -15,27 +19,35 @@ class _Task(NamedTuple):
 
 
 class Lanes:
-    """One lane always takes the oldest job, and any other the smallest.
+    """`count` threads take the smallest, the newest and the oldest job in turn.
 
-    So the smallest job waits for one job at most, and none waits longer than in a single queue.
+    Size can mislead, since a few bytes can cost seconds. So with `quick_seconds`, a job whose child
+    process takes longer is stopped and begun again in one more lane, behind only jobs like itself.
     """
 
-    def __init__(self, name: str, count: int = 2) -> None:
+    def __init__(self, name: str, count: int = 2, quick_seconds: float | None = None) -> None:
         self._name = name
-        self._free = list(range(count))
+        self._free = count
+        self._quick_seconds = quick_seconds
+        self._slow = Lanes(name, 1) if quick_seconds else None
         self._waiting: list[_Task] = []
+        self._orders = itertools.cycle((_smallest, lambda _: -1, lambda _: 0))
         self._lock = threading.Lock()
 
     def submit(self, size: float, work: Callable[[], T]) -> Future[T]:
         """`size` is a guess at the cost. A job that is cancelled while it waits is never run."""
         future: Future[T] = Future()
-        future.add_done_callback(self._forget)
-        with self._lock:
-            self._waiting.append(_Task(size, work, future))
-            lane = self._free.pop() if self._free else None
-        if lane is not None:
-            threading.Thread(target=self._drive, args=(lane,), name=self._name, daemon=True).start()
+        self._add(_Task(size, work, future))
         return future
+
+    def _add(self, task: _Task) -> None:
+        with self._lock:
+            self._waiting.append(task)
+            is_free = self._free > 0
+            self._free -= is_free
+        task.future.add_done_callback(self._forget)
+        if is_free:
+            threading.Thread(target=self._drive, name=self._name, daemon=True).start()
 
     def _forget(self, future: Future[Any]) -> None:
         """A cancelled job's input may be large, and no longer counts against any budget."""
@@ -43,20 +55,33 @@ class Lanes:
             with self._lock:
                 self._waiting = [task for task in self._waiting if task.future is not future]
 
-    def _drive(self, lane: int) -> None:
-        while task := self._take(lane):
-            if task.future.set_running_or_notify_cancel():
-                try:
-                    task.future.set_result(task.work())
-                except Exception as error:
-                    task.future.set_exception(error)
-                except BaseException as error:  # a panic in a Rust library
-                    task.future.set_exception(RuntimeError(type(error).__name__))
+    def _drive(self) -> None:
+        while task := self._take():
+            # A future is never marked as running, so that it can be cancelled between its tries.
+            with suppress(InvalidStateError):
+                self._try(task)
 
-    def _take(self, lane: int) -> _Task | None:
+    def _try(self, task: _Task) -> None:
+        try:
+            with allowance(self._quick_seconds):
+                result = task.work()
+        except OverrunError:
+            assert self._slow
+            self._slow._add(task)
+        except Exception as error:
+            task.future.set_exception(error)
+        except BaseException as error:  # a panic in a Rust library
+            task.future.set_exception(RuntimeError(type(error).__name__))
+        else:
+            task.future.set_result(result)
+
+    def _take(self) -> _Task | None:
         with self._lock:
-            if not self._waiting:
-                self._free.append(lane)
-                return None
-            sizes = [task.size for task in self._waiting]
-            return self._waiting.pop(sizes.index(min(sizes)) if lane else 0)
+            if self._waiting:
+                return self._waiting.pop(next(self._orders)(self._waiting))
+            self._free += 1
+            return None
+
+
+def _smallest(tasks: list[_Task]) -> int:
+    return min(range(len(tasks)), key=lambda index: tasks[index].size)

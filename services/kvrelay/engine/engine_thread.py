@@ -10,6 +10,8 @@ from kvrelay.engine.engine import Engine, Event
 
 Command = Callable[[], None]
 
+_LOOK_AGAIN_SECONDS = 0.2
+
 logger = logging.getLogger(__name__)
 
 
@@ -54,10 +56,18 @@ class EngineThread:
                 events = self._engine.step()
                 self._on_step(events or [])
                 if events is None and self._commands.empty() and not self._stopping:
-                    self._busy_since = None
-                    command = self._commands.get()
-                    self._busy_since = time.monotonic()
-                    command()
+                    self._rest()
         except Exception:
             logger.exception("the engine has stopped")
             self._on_death()
+
+    def _rest(self) -> None:
+        """Until the next command, or until time alone may have changed the scheduler's mind."""
+        scheduler, self._busy_since = self._engine.scheduler, None
+        holds_any = scheduler.waiting or scheduler.running
+        try:
+            command = self._commands.get(timeout=_LOOK_AGAIN_SECONDS if holds_any else None)
+        except queue.Empty:
+            return
+        self._busy_since = time.monotonic()
+        command()

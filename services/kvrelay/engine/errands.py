@@ -7,10 +7,9 @@ from typing import Literal, TypeVar
 from kvrelay.core.lanes import Lanes
 
 T = TypeVar("T")
-Kind = Literal["headers", "pixels", "grammars", "masks", "slow masks"]
+Kind = Literal["images", "grammars", "masks", "slow masks"]
 
-# A slow grammar holds the GIL for part of each token, so all of them together get one lane.
-_LANES: dict[Kind, int] = {"headers": 2, "pixels": 2, "grammars": 2, "masks": 2, "slow masks": 1}
+_QUICK_IMAGE_SECONDS = 1.0  # enough for a phone's photo
 
 
 class Errands:
@@ -18,7 +17,13 @@ class Errands:
 
     def __init__(self) -> None:
         self.wake: Callable[[], None] | None = None  # called from any thread as each one ends
-        self._lanes = {kind: Lanes(kind, count) for kind, count in _LANES.items()}
+        self._lanes: dict[Kind, Lanes] = {
+            "images": Lanes("images", quick_seconds=_QUICK_IMAGE_SECONDS),
+            "grammars": Lanes("grammars"),
+            "masks": Lanes("masks"),
+            # Each holds the GIL for part of its token, so all of them together get one lane.
+            "slow masks": Lanes("slow masks", 1),
+        }
 
     def start(self, kind: Kind, size: float, work: Callable[[], T]) -> Future[T]:
         if wake := self.wake:

@@ -1,24 +1,20 @@
 """Turns a sequence's images into what the decoder takes, a slice at a time."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Generator
-from functools import partial
-from typing import TypeVar
+from collections.abc import Generator
 
 import torch
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import PlacedImage
-from kvrelay.engine.errands import Errands, Kind
+from kvrelay.engine.errands import Errands
 from kvrelay.engine.sequence import Sequence
 from kvrelay.models.backend import Backend
 from kvrelay.models.cross_attention import CrossAttention, mask_at, tile_slots
 from kvrelay.models.families import family_named
 from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.prompt.images.tiles import Tiler
-
-T = TypeVar("T")
 
 FEATURE_CACHE_BYTES = 32 << 20
 
@@ -122,27 +118,18 @@ class ImagePrefiller:
         if self._vision is None:
             raise InvalidRequestError(f"{name} was sent to a model that takes text only")
         tiler, tower = self._vision
-        # A file of 38 bytes can hold 64 megapixels, so only its header tells what it will cost.
-        size, read = len(placed.image.data), partial(tiler.size, placed.image, name)
-        width, height = yield from self._await(sequence, "headers", size, read)
-        size, read_tiles = size + width * height, partial(tiler.tiles, placed.image, name)
-        tiles = yield from self._await(sequence, "pixels", size, read_tiles)
+        file = placed.image
+        errand = self._errands.start("images", len(file.data), lambda: tiler.tiles(file, name))
+        sequence.reading = errand  # the scheduler passes over the sequence until it is done
+        while not errand.done():
+            yield
+        sequence.reading, tiles = None, errand.result()
         self._require_spans(placed, len(tiles.pixels), name)
         if not (features := self._cache.get(key)):  # another request may have been quicker
             features = yield from tower.encode(tiles)
             self.images_encoded += 1
             self._cache.put(key, features)
         return features
-
-    def _await(
-        self, sequence: Sequence, kind: Kind, size: int, work: Callable[[], T]
-    ) -> Generator[None, None, T]:
-        """The scheduler passes over the sequence until the errand is done."""
-        sequence.reading = errand = self._errands.start(kind, size, work)
-        while not errand.done():
-            yield
-        sequence.reading = None
-        return errand.result()
 
     def _require_spans(self, placed: PlacedImage, tiles: int, name: str) -> None:
         if not self._cross and tiles != len(placed.spans):

@@ -20,6 +20,8 @@ from kvrelay.kv.pool import blocks_for
 # Shorter prompts go first. Once younger ones have done this many times a prompt's own work ahead
 # of it, it gets two parts in three of all further work.
 PATIENCE = 4
+_MAX_READING = 4
+_READING_SECONDS = 1.0
 _ATTENTION_SLOWNESS = 3  # of a float32 product, beside an int8 one
 _LEAST_EVEN_DEPTH = 1024  # for any model small enough to have less, a step is short anyway
 
@@ -159,9 +161,12 @@ class Scheduler:
         chunk = self._settings.chunk_size
         # Decoding rows share the chunk, so that the batch still fits one call of a program.
         budget = max(chunk - len(plan.work), (chunk + 1) // 2)
+        if self._reads_enough_images():
+            prompts = [s for s in prompts if s.encoding or not s.needs_images]
         for rank, sequence in enumerate(prompts):
             if sequence.needs_images:
                 if rank == 0:
+                    sequence.began_images_at = sequence.began_images_at or self._clock()
                     plan.encode = sequence
                     _charge(sequence, chunk, prompts)
                     return
@@ -174,6 +179,13 @@ class Scheduler:
             _charge(sequence, count, prompts)
             if not (budget := budget - count):
                 return
+
+    def _reads_enough_images(self) -> bool:
+        """Tiles wait in memory for the tower. A file that is slow to read stops counting."""
+        since = self._clock() - _READING_SECONDS
+        return (
+            sum(bool(s.reading) and s.began_images_at > since for s in self.running) >= _MAX_READING
+        )
 
     def _longest_chunk(self, sequence: Sequence) -> int:
         """Rows deep in a prompt cost several times more, and everyone waits for a step to end."""

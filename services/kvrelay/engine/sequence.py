@@ -57,6 +57,7 @@ class Sequence:
         self.features: dict[int, ImageFeatures] = {}  # by the image's index in the prompt
         self.encoding: Generator[None] | None = None
         self.reading: Future[Any] | None = None  # the image file that `encoding` waits for
+        self.began_images_at = 0.0
         self.images_ready = False
         self.cross_block_count = cross_block_count
         self.cross_blocks: list[int] = []

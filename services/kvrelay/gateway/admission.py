@@ -11,9 +11,6 @@ from kvrelay.core.fairness import has_room
 from kvrelay.gateway.refusals import NoMemoryError, SlowUploadError, TooManyRequestsError
 from kvrelay.rpc.callers import current_caller
 
-# An upload that has taken this long keeps its place only while nobody else needs it.
-UPLOAD_GRACE_SECONDS = 10.0
-
 
 class Admission:
     def __init__(self, max_requests: int, max_bytes: int) -> None:
@@ -62,7 +59,11 @@ class Admission:
 
     def _end_a_slow_upload(self) -> bool:
         limit, began = next(iter(self._uploads.items()), (None, 0.0))
-        if limit is None or limit.expired() or time.monotonic() - began < UPLOAD_GRACE_SECONDS:
+        if (
+            limit is None
+            or limit.expired()
+            or time.monotonic() - began < limits.MAX_CROWDED_UPLOAD_SECONDS
+        ):
             return False
         del self._uploads[limit]
         limit.reschedule(0)

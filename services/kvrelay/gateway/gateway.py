@@ -32,6 +32,8 @@ Input = Chat | str | tuple[int, ...]
 # Up to this size, tokenizing costs less than the switch to a thread and back.
 _INLINE_BYTES = 2048
 _INLINE_PARTS = 16
+# Ordinary headers and grammars take a tenth of this.
+_QUICK_SECONDS = 0.2
 
 
 class Gateway:
@@ -48,8 +50,8 @@ class Gateway:
         self.admission = Admission(self.settings.max_requests, self.settings.max_held_bytes)
         # Apart, since an image's header or a constraint can take seconds, and text should not wait.
         self._texts = Lanes("prompt")
-        self._images = Lanes("image")
-        self._grammars = Lanes("grammar")
+        self._images = Lanes("image", quick_seconds=_QUICK_SECONDS)
+        self._grammars = Lanes("grammar", quick_seconds=_QUICK_SECONDS)
         self.metrics.active.set_function(lambda: self.admission.active)
 
     @property

@@ -23,7 +23,7 @@ class Parsers:
 
     def __init__(self, module: str, *, warm: bool) -> None:
         self._lanes = Lanes("parsing")
-        self._large_lanes = Lanes("parsing")
+        self._large_lanes = Lanes("parsing", quick_seconds=0.3)
         self._children = Children(limits.MAX_PARSE_MEMORY_BYTES, [module])
         if warm:
             self._children.warm()

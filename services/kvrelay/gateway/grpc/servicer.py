@@ -86,8 +86,9 @@ class InferenceServicer:
     async def _read(self, parse: Callable[[bytes], T], context: Context) -> T:
         async with self._gateway.admission.upload():
             data = await context.read()
-            if not isinstance(data, bytes):
-                raise InvalidRequestError("the call ended without a request")
+        if not isinstance(data, bytes):
+            raise InvalidRequestError("the call ended without a request")
+        with self._gateway.admission.place(0):
             return await self._parsers.parse(len(data), partial(parse, data))
 
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, OverloadedError
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
@@ -20,7 +21,7 @@ MAX_AT_ONCE = 8
 _MAX_UNSENT = 32
 # When other callers take the place that one answer has left, the next waits for another.
 _RETRIES = 20
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS = limits.MAX_HTTP_ANSWER_WAIT_SECONDS / _RETRIES
 
 
 @asynccontextmanager

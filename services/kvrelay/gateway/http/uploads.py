@@ -10,13 +10,11 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.gateway.refusals import NoMemoryError, SlowUploadError
 
-# Uploads come before the gateway's admission, so they need a bound of their own. Small ones are
-# bounded by the number of connections.
-MAX_UPLOADING_BYTES = 8 * limits.MAX_REQUEST_BYTES
-
 
 class Uploads:
-    def __init__(self, pause_seconds: float, budget: int = MAX_UPLOADING_BYTES) -> None:
+    """They come before admission, so they have their own budget. Small ones are always let in."""
+
+    def __init__(self, pause_seconds: float, budget: int = limits.MAX_UPLOADING_BYTES) -> None:
         self._pause_seconds = pause_seconds
         self._room = budget
         self._small_bytes = min(limits.MAX_SMALL_REQUEST_BYTES, budget // 2)

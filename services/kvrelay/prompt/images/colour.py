@@ -1,6 +1,7 @@
 """From whatever a file holds to what a model was trained on: 8-bit sRGB, on white."""
 
 import io
+import itertools
 from contextlib import suppress
 
 from PIL import ExifTags, ImageCms
@@ -21,11 +22,17 @@ def to_srgb(image: Pillow.Image) -> Pillow.Image:
 
 
 def _apply(source: ImageCms.ImageCmsProfile, image: Pillow.Image) -> Pillow.Image:
-    is_srgb = (source.profile.profile_description or "").startswith("sRGB")
-    if is_srgb or _PROFILE_MODES.get(source.profile.xcolor_space) != image.mode:
+    if _PROFILE_MODES.get(source.profile.xcolor_space) != image.mode:
         return image
-    srgb = ImageCms.createProfile("sRGB")
-    return ImageCms.buildTransform(source, srgb, image.mode, "RGB").apply(image)
+    transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), image.mode, "RGB")
+    return image if image.mode == "RGB" and _only_rounds(transform) else transform.apply(image)
+
+
+def _only_rounds(transform: ImageCms.ImageCmsTransform) -> bool:
+    """Whether the profile is one of the many that describe sRGB, which its name does not tell."""
+    colours = bytes(itertools.chain(*itertools.product((0, 32, 96, 160, 255), repeat=3)))
+    changed = transform.apply(Pillow.frombytes("RGB", (len(colours) // 3, 1), colours)).tobytes()
+    return all(abs(ours - theirs) <= 2 for ours, theirs in zip(colours, changed, strict=True))
 
 
 def _on_white(image: Pillow.Image) -> Pillow.Image:

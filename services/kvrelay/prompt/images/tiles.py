@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,10 +28,20 @@ class Tiles:
     Llama 3.2 Vision's number for the grid, and 0 elsewhere.
     """
 
-    pixels: NDArray[np.float32]
+    levels: NDArray[np.uint8]
+    tables: list[NDArray[np.float32]]
     rows: int
     columns: int
     aspect_ratio_id: int = 0
+
+    @cached_property
+    def pixels(self) -> NDArray[np.float32]:
+        """Made at first use, since tiles may wait for their turn and floats are larger."""
+        pixels = np.empty(self.levels.shape, np.float32)
+        for bands, planes in zip(self.levels, pixels, strict=True):
+            for band, table, plane in zip(bands, self.tables, planes, strict=True):
+                table.take(band, out=plane, mode="clip")  # "raise" would buffer
+        return pixels
 
 
 class Tiler:
@@ -73,12 +84,8 @@ class Tiler:
     def tiles(self, image: Image, name: str = "image 1") -> Tiles:
         grid, tiles = self._call(name, limits.MAX_IMAGE_SECONDS, cut_image, self.settings, image)
         size = self.settings.tile_size
-        pixels = np.empty((len(tiles), 3, size, size), np.float32)
-        for bands, planes in zip(tiles, pixels, strict=True):
-            for band, table, plane in zip(bands, self._tables, planes, strict=True):
-                levels = np.frombuffer(band, np.uint8).reshape(size, size)
-                table.take(levels, out=plane, mode="clip")  # "raise" would buffer
-        return Tiles(pixels, grid.rows, grid.columns, self._tiling.aspect_ratio_id(grid))
+        levels = np.frombuffer(tiles, np.uint8).reshape(-1, 3, size, size)
+        return Tiles(levels, self._tables, *grid, self._tiling.aspect_ratio_id(grid))
 
     def _call(self, name: str, seconds: float, read: Callable[..., T], *arguments: object) -> T:
         try:

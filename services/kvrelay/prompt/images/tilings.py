@@ -190,8 +190,8 @@ TILINGS: dict[str, type[Tiling]] = {
 }
 
 
-def cut_image(settings: ImageSettings, image: Image, name: str) -> tuple[Grid, list[list[bytes]]]:
-    """The image's grid, and the red, green and blue bytes of each tile."""
+def cut_image(settings: ImageSettings, image: Image, name: str) -> tuple[Grid, bytes]:
+    """The image's grid, and the red, green and blue planes of each tile in turn."""
     tiling, picture = TILINGS[settings.family](settings), Picture(image.data, name)
-    tiles = [[band.tobytes() for band in t.split()] for t in tiling.cut(picture, image.detail)]
-    return tiling.grid(picture.size, image.detail), tiles
+    bands = (band for tile in tiling.cut(picture, image.detail) for band in tile.split())
+    return tiling.grid(picture.size, image.detail), b"".join(band.tobytes() for band in bands)

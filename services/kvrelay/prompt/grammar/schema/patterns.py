@@ -19,13 +19,20 @@ _NARROW = {"d": "0-9", "w": "0-9a-zA-Z_", "s": r"\s--\x85"}
 _WIDE = {"d": r"\p{Nd}", "w": r"\p{L}\p{N}_", "s": r"\s\x1c-\x1f\x{feff}"}
 # Wider still, and far cheaper to compile.
 _WIDEST = _WIDE | {"w": r"0-9a-zA-Z_\x80-\x{10ffff}"}
+_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+# Zod's pattern for an email address, and one for the same strings that does not look ahead.
+_EQUIVALENTS = {
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _DOMAIN: (
+        r"^([A-Za-z0-9_'+-]+\.)*[A-Za-z0-9_'+-]*[A-Za-z0-9_+-]" + _DOMAIN
+    )
+}
 _ANY = "(?s:.*)"
 # Text between quotes that needs no escape, so that it has only one spelling.
 PLAIN_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
 
 
 def reading(pattern: str, wide: bool = False) -> str:
-    return "".join(_sealed(piece, wide) for piece in _PIECE.findall(pattern))
+    return "".join(_sealed(piece, wide) for piece in _pieces(pattern))
 
 
 def in_quotes(pattern: str, wide: bool = False) -> str:
@@ -33,13 +40,17 @@ def in_quotes(pattern: str, wide: bool = False) -> str:
 
     Lark has no anchors, so the quotes stand for them, and nothing else may match a quote.
     """
-    pieces = [_quoted_piece(piece, wide) for piece in _PIECE.findall(pattern)]
+    pieces = [_quoted_piece(piece, wide) for piece in _pieces(pattern)]
     body = re.sub('"{2,}', '"{1,2}', "".join(pieces)).replace("/", r"\x2F")
     # Searching costs the lexer much more than matching, so it is left out beside a sure anchor.
     is_single = not _has_alternatives(pieces)
     before = "" if is_single and pieces[:1] == ['"'] and pieces[1:2] not in (["?"], ["*"]) else _ANY
     after = "" if is_single and pieces[1:][-1:] == ['"'] else _ANY
     return f"/{before}(?:{body}){after}/"
+
+
+def _pieces(pattern: str) -> list[str]:
+    return _PIECE.findall(_EQUIVALENTS.get(pattern, pattern))
 
 
 def _has_alternatives(pieces: list[str]) -> bool:

@@ -70,7 +70,7 @@ class Scalars:
                 detail = f" ({shorten(cause[1], 40)})" if cause else ""
                 return self._grammar.refused(
                     f"the pattern {shorten(pattern, 40)} cannot be enforced{detail}; "
-                    r"write it without look-around, back-references or \b"
+                    r"write it in plain syntax, without look-around, back-references, \b or \A"
                 )
         if conflict:
             return self._grammar.impossible(conflict)

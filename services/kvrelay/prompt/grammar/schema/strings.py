@@ -41,12 +41,19 @@ _STAND_INS: dict[str, dict[str, str]] = {
     "ipvanyaddress": {"format": "ipv4"},
     "fraction": {"pattern": "^-?[0-9]{1,20}(/[1-9][0-9]{0,19})?$"},
 }
+_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_DAY = f"({_LEAP_YEAR}-02-29|{_YEAR}-(02-([01][0-9]|2[0-8])|(0[013-9]|1[0-9])-[0-9]{{2}}))"
+_CLOCK = "[0-9]{2}:[0-9]{2}:[0-5]"
+# llguidance's own allow year 0, 29 February of any year and a 61st second in any minute.
+_CALENDAR = {"date": f"^{_DAY}", "time": f"^{_CLOCK}", "date-time": f"^{_DAY}[tT]{_CLOCK}"}
 _LONGEST = 2**31  # llguidance counts in 32 bits
 _ESCAPE = r'\\["\\bfnrt]|\\u00([01][0-9a-fA-F]|7[fF])'
 
 
 def built_in_formats(shape: Shape) -> list[dict[str, str]]:
-    return [{"format": name} for name in shape["format"] if name in _BUILT_IN]
+    formats = [{"format": name} for name in shape["format"] if name in _BUILT_IN]
+    return formats + [{"pattern": _CALENDAR[name]} for name in shape["format"] if name in _CALENDAR]
 
 
 def string_value(shape: Shape) -> str | None:
