@@ -13,6 +13,7 @@ import pytest
 
 from kvrelay import client
 from kvrelay.client import AsyncClient
+from kvrelay.client.connection import Connection
 from kvrelay.core import limits
 from kvrelay.core.children import Children
 from kvrelay.rpc.callers import CALLER_KEY
@@ -109,6 +110,11 @@ async def connect(port, start):
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(start)
     return reader, writer
+
+
+def test_an_idle_client_hangs_up_before_the_gateway_does():
+    options = dict(Connection("127.0.0.1:1", None, False, None, None).channel_options())
+    assert 2 * options["grpc.client_idle_timeout_ms"] < limits.MAX_IDLE_SECONDS * 1000
 
 
 async def test_connections_with_no_whole_request_are_closed_in_time(bench, monkeypatch):
