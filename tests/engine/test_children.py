@@ -87,7 +87,7 @@ def test_a_lane_takes_the_smallest_the_newest_and_the_oldest_in_turn():
     assert futures.pop(2).cancel()
     go.set()
     wait(futures, PATIENCE)
-    assert done == [8, 9, 1, 6, 7]
+    assert done == [1, 8, 9, 6, 7]
 
 
 def test_small_jobs_that_prove_slow_leave_the_way_to_a_large_quick_one(children):
@@ -106,6 +106,18 @@ def test_small_jobs_that_prove_slow_leave_the_way_to_a_large_quick_one(children)
         future.cancel()
 
 
-def test_a_job_that_outlasts_its_short_try_still_gives_its_result(children):
-    work = partial(children.call, 30, sum, range(10**7))
-    assert Lanes("test", quick_seconds=0.01).submit(0, work).result(PATIENCE) == sum(range(10**7))
+@pytest.mark.parametrize(("alone", "expected_tries"), [(True, 1), (False, 2)])
+def test_a_slow_job_gives_its_result_and_is_tried_twice_only_in_a_crowd(
+    children, alone, expected_tries
+):
+    lanes, tried, tries = Lanes("test", quick_seconds=0.01), threading.Event(), []
+    if not alone:
+        lanes.submit(0, tried.wait)
+
+    def work():
+        tries.append(1)
+        tried.set()
+        return children.call(30, sum, range(10**7))
+
+    assert lanes.submit(0, work).result(PATIENCE) == sum(range(10**7))
+    assert len(tries) == expected_tries

@@ -23,6 +23,7 @@ class Lanes:
 
     Size can mislead, since a few bytes can cost seconds. So with `quick_seconds`, a job whose child
     process takes longer is stopped and begun again in one more lane, behind only jobs like itself.
+    A job that finds that lane free goes straight there, so nothing is done twice when it is alone.
     """
 
     def __init__(self, name: str, count: int = 2, quick_seconds: float | None = None) -> None:
@@ -36,18 +37,22 @@ class Lanes:
 
     def submit(self, size: float, work: Callable[[], T]) -> Future[T]:
         """`size` is a guess at the cost. A job that is cancelled while it waits is never run."""
-        future: Future[T] = Future()
-        self._add(_Task(size, work, future))
-        return future
+        task = _Task(size, work, Future())
+        if not (self._slow and self._slow._start(task, or_wait=False)):
+            self._start(task, or_wait=True)
+        return task.future
 
-    def _add(self, task: _Task) -> None:
+    def _start(self, task: _Task, *, or_wait: bool) -> bool:
         with self._lock:
-            self._waiting.append(task)
             is_free = self._free > 0
             self._free -= is_free
-        task.future.add_done_callback(self._forget)
+            if or_wait and not is_free:
+                self._waiting.append(task)
         if is_free:
-            threading.Thread(target=self._drive, name=self._name, daemon=True).start()
+            threading.Thread(target=self._drive, args=(task,), name=self._name, daemon=True).start()
+        elif or_wait:
+            task.future.add_done_callback(self._forget)
+        return is_free
 
     def _forget(self, future: Future[Any]) -> None:
         """A cancelled job's input may be large, and no longer counts against any budget."""
@@ -55,11 +60,12 @@ class Lanes:
             with self._lock:
                 self._waiting = [task for task in self._waiting if task.future is not future]
 
-    def _drive(self) -> None:
-        while task := self._take():
+    def _drive(self, first: _Task) -> None:
+        for task in itertools.chain([first], iter(self._take, None)):
             # A future is never marked as running, so that it can be cancelled between its tries.
             with suppress(InvalidStateError):
-                self._try(task)
+                if not task.future.cancelled():
+                    self._try(task)
 
     def _try(self, task: _Task) -> None:
         try:
@@ -67,7 +73,7 @@ class Lanes:
                 result = task.work()
         except OverrunError:
             assert self._slow
-            self._slow._add(task)
+            self._slow._start(task, or_wait=True)
         except Exception as error:
             task.future.set_exception(error)
         except BaseException as error:  # a panic in a Rust library
