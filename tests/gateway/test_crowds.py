@@ -174,10 +174,10 @@ async def test_a_small_constraint_waits_for_one_costly_one_and_not_for_thirty(be
     costly = [
         asyncio.create_task(bench.client.generate("Hi", regex=r, max_tokens=1)) for r in regexes
     ]
-    await bench.until(lambda: len(bench.gateway._grammars._waiting) == 28 and len(tried) == 2)
+    await bench.until(lambda: len(bench.gateway._grammars._waiting) == 27 and len(tried) == 3)
     enum = {"json_schema": {"enum": [1, 2, 3]}, "max_tokens": 1}
     small = asyncio.create_task(bench.client.generate("Hi", **enum))
-    await bench.until(lambda: len(bench.gateway._grammars._waiting) == 29)
+    await bench.until(lambda: len(bench.gateway._grammars._waiting) == 28)
 
     while not (await asyncio.wait([small], timeout=0.5))[0]:
         turns.release()
