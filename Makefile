@@ -21,12 +21,15 @@ protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 
 install: $(INSTALLED)
 
+# Over half of the installed source, and next to none of it is ever imported.
+SELDOM_IMPORTED := tests?|examples|transformers/models|pandas|scipy|sklearn|numba|coremltools|matplotlib
+
 # pip would byte-compile on one core. Like pip, go past files that this Python cannot parse.
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --editable '.[dev]'
 	@echo 'Byte-compiling the installed packages'
-	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/($(SELDOM_IMPORTED))/' .venv/lib || true
 	touch $@
 
 demo: install

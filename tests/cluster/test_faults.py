@@ -127,6 +127,7 @@ def test_a_prompt_outlives_the_decode_worker_that_was_waiting_for_it(fleet):
     assert content(stream.answer) == content(expected) and stream.answer.stats.migrations == 1
 
 
+@pytest.mark.slow
 def test_a_cancel_or_a_deadline_in_a_handoff_frees_the_blocks(fleet):
     with in_handoff(fleet):
         pass
@@ -139,6 +140,7 @@ def test_a_cancel_or_a_deadline_in_a_handoff_frees_the_blocks(fleet):
         fleet.client.generate("Too late", timeout=0.3, **SHORT)
 
 
+@pytest.mark.slow
 def test_a_cancel_in_mid_answer_stops_the_generation(fleet):
     def generated():
         return sum(worker.metric("kvrelay_generated_tokens_total") for worker in fleet.decode)
@@ -151,6 +153,7 @@ def test_a_cancel_in_mid_answer_stops_the_generation(fleet):
     assert generated() - before < 2000
 
 
+@pytest.mark.slow
 def test_a_full_pool_preempts_and_every_answer_is_whole(fleet):
     def ask(seed):
         prompt = [100 + (seed + at) % 300 for at in range(830)]  # three fit, but cannot all grow

@@ -118,6 +118,7 @@ def test_ten_times_capacity_and_a_client_that_never_reads(cluster):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_gateway_that_is_told_to_stop_finishes_its_streams(cluster, number):
     expected = cluster.client.generate("Go on", **LONG)
     with (

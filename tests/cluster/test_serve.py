@@ -87,6 +87,7 @@ def test_serve_answers_restarts_a_worker_and_stops_cleanly_under_load(bundle, tm
         assert "Traceback" not in serve.log
 
 
+@pytest.mark.slow
 def test_colocated_serve_leaves_no_orphan_even_when_it_is_killed(bundle, tmp_path):
     with serving(bundle, tmp_path, "--prefill", 0) as (serve, client):
         stats = client.generate("Hi", max_tokens=2).stats

@@ -80,6 +80,7 @@ async def test_one_row_of_nan_fails_one_request_and_not_the_batch(load):
         assert await beside == expected
 
 
+@pytest.mark.slow
 async def test_an_unread_answer_rests_and_then_goes_on(load):
     engine = load()
     job = job_of(engine, seed=2, max_tokens=1800)

@@ -37,6 +37,7 @@ async def begin_upload(bench, size, sent):
     return reader, writer
 
 
+@pytest.mark.slow
 async def test_three_thousand_calls_are_answered_or_refused_and_counted(bench):
     await bench.start()
     go = asyncio.Event()
@@ -77,6 +78,7 @@ async def test_a_grpc_upload_that_stalls_gives_its_place_to_the_next_caller(benc
     assert bench.metric("refusals_total", cause="slow_upload") == 1
 
 
+@pytest.mark.slow
 async def test_uploads_that_fill_their_memory_leave_room_for_small_bodies(bench):
     await bench.start(plan=HTTP, unread_seconds=120)
     size = limits.MAX_REQUEST_BYTES
@@ -135,6 +137,7 @@ async def test_connections_with_no_whole_request_are_closed_in_time(bench, monke
     assert (await answering).status_code == 200
 
 
+@pytest.mark.slow
 async def test_idle_connections_are_bounded_in_number_and_the_oldest_go(bench):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -89,6 +89,7 @@ def test_images(cluster, sdk, detail):
     assert got == [expected, expected]
 
 
+@pytest.mark.slow
 def test_three_8_mb_photos(cluster, sdk):
     files = [pictures.encoded(pictures.noise(1700, 1600, seed), "BMP") for seed in range(3)]
     assert min(map(len, files)) > 8_000_000

@@ -185,6 +185,7 @@ TOO_MANY = {
 
 
 @pytest.mark.parametrize("kind", TOO_MANY)
+@pytest.mark.slow
 def test_ten_times_a_limit_is_refused_in_little_memory(kind):
     body = TOO_MANY[kind]().encode()
     tracemalloc.start()

@@ -13,6 +13,7 @@ from tests.support.cluster import wait_until
 from tests.support.pictures import encoded, noise
 
 
+@pytest.mark.slow
 def test_a_jpeg_of_endless_scans_is_refused_by_one_worker_while_others_are_served(cluster):
     client, red = cluster.client, encoded(Pillow.new("RGB", (40, 40), "red"))
     migrations = cluster.gateway.metric("kvrelay_gateway_migrations_total")
