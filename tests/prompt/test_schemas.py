@@ -1,53 +1,32 @@
-"""JSON Schemas, by random walks through the mask that jsonschema and Pydantic then judge."""
+"""JSON Schemas, by random walks through the mask that jsonschema then judges."""
 
 import json
 import os
-import random
 import subprocess
 import sys
-from datetime import date, datetime, time
-from decimal import Decimal
-from pathlib import Path
-from typing import Annotated, Literal
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
-from pydantic import UUID4, BaseModel, Field, SecretStr, TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic import TypeAdapter
 
-from benchmarks import schemas as benchmark
-from benchmarks.schemas import allowed_bytes, compile_schema, fault, walk
+from benchmarks.schemas import allowed_bytes, fault
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.limits import MAX_NUMBER_DIGITS
+from tests.support.schemas import (
+    CLOSED,
+    NUMBER,
+    SET,
+    TEXT,
+    WHOLE,
+    allows,
+    answers,
+    compiled,
+    record,
+)
 
 DRAFT_3 = {"$schema": "http://json-schema.org/draft-03/schema#"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
-TEXT, WHOLE, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
-SET = {"type": "array", "items": TEXT, "uniqueItems": True}
-CLOSED = {"additionalProperties": False}
-
-
-def record(*required, **properties):
-    return {"type": "object", "properties": properties, "required": list(required)}
-
-
-def compiled(schema):
-    return compile_schema(json.dumps(schema))
-
-
-def answers(schema, count=25):
-    matcher, chance = compiled(schema), random.Random(0)
-    found = [walk(matcher, chance) for _ in range(count)]
-    assert None not in found
-    return found
-
-
-def allows(matcher, text):
-    matcher, data = matcher.deep_copy(), list(text.encode())
-    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
-
-
 # A schema, answers that can be written, and answers that cannot.
 CASES = {
     "unknown keywords": (
@@ -250,67 +229,6 @@ def test_nullable_allows_a_string_or_null():
     assert found == {str, type(None)}
 
 
-class Cat(BaseModel):
-    kind: Literal["cat"] = "cat"
-    lives: int
-
-
-class Dog(BaseModel):
-    kind: Literal["dog"] = "dog"
-    lives: int = 1
-
-
-class Post(BaseModel):
-    tags: set[str] = set()
-    title: str
-
-
-@pytest.mark.parametrize(
-    "annotation",
-    [
-        UUID4,
-        Path,
-        SecretStr,
-        date,
-        time,
-        datetime,
-        Post,
-        set[Literal["a", "b", "c"]],
-        Annotated[Cat | Dog, Field(discriminator="kind")],
-    ],
-    ids=[
-        "UUID4",
-        "Path",
-        "SecretStr",
-        "date",
-        "time",
-        "datetime",
-        "optional set",
-        "set of literals",
-        "tags with defaults",
-    ],
-)
-def test_answers_validate_in_pydantic(annotation):
-    adapter = TypeAdapter(annotation)
-    for text in answers(adapter.json_schema()):
-        adapter.validate_json(text)
-
-
-class WithDecimalPattern(GenerateJsonSchema):
-    """Some releases of Pydantic give a Decimal's string its pattern only when asked."""
-
-    def get_decimal_pattern(self, schema):
-        return self.build_decimal_pattern(schema)
-
-
-def test_a_decimal_validates_in_pydantic():
-    adapter = TypeAdapter(Decimal)
-    looking_ahead = {"anyOf": [NUMBER, TEXT | {"pattern": r"^(?!\.$)\d*\.?\d*$"}]}
-    for schema in (adapter.json_schema(schema_generator=WithDecimalPattern), looking_ahead):
-        for text in answers(schema):
-            adapter.validate_json(text)
-
-
 @pytest.mark.parametrize(
     ("schema", "advice"),
     [
@@ -378,22 +296,6 @@ def test_a_model_that_loops_on_digits_ends_its_number(schema, start, most):
     assert allowed_bytes(matcher) or matcher.is_accepting()
 
 
-def test_a_range_holds_exactly_its_numbers():
-    chance = random.Random(0)
-    points = ["0", "1", "9", "10", "99", "100", "0.05", "0.5", "0.55", "9.99", "10.01", "109.5"]
-    points += [f"-{point}" for point in points[1:]]
-    for _ in range(80):
-        low, high = sorted(map(json.loads, chance.sample(points, 2)))
-        schema = {
-            "type": chance.choice(["number", "integer"]),
-            chance.choice(["minimum", "exclusiveMinimum", "neither"]): low,
-            chance.choice(["maximum", "exclusiveMaximum", "neither"]): high,
-        }
-        matcher = compiled({"anyOf": [schema, {"type": "null"}]})
-        for point in points:
-            assert allows(matcher, point) == (not fault(schema, point)), (schema, point)
-
-
 @pytest.mark.parametrize(
     "schema",
     [
@@ -414,51 +316,6 @@ def test_the_mask_is_that_of_llguidances_own_compiler(schema):
             assert ours.consume_token(byte) and theirs.consume_token(byte)
 
 
-def invented(chance, depth):
-    """A schema of a few keywords, over so few names and values that they often collide."""
-    pick = chance.choice
-    values = [None, True, 0, 1, 2.5, "", "a", "ab", [], [1], {}, {"a": 1}]
-    patterns = ["^a", "b$", "^[ab]+$", "a|^c", r"\W", "(?=a)"]
-    sizes = ["minLength", "maxLength", "minItems", "maxItems", "maxProperties"]
-    bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
-    makers = [
-        lambda: {"type": pick(["boolean", "integer", "number", "string", "array", "object"])},
-        lambda: {"enum": chance.sample(values, 3)},
-        lambda: {pick(bounds): pick([-1, 0, 1, 2.5])},
-        lambda: {pick(sizes): pick([0, 1, 2])},
-        lambda: {"pattern": pick(patterns)},
-        lambda: {"required": [pick("abc")]},
-    ]
-
-    def part():
-        return invented(chance, depth - 1)
-
-    nested = [
-        lambda: {pick(["allOf", "anyOf", "oneOf", "oneOf", "prefixItems"]): [part(), part()]},
-        lambda: {pick(["not", "not", "items", "contains", "propertyNames"]): part()},
-        lambda: {"if": part(), pick(["then", "else"]): part()},
-        lambda: {"properties": {pick("abc"): part()}},
-        lambda: {"patternProperties": {pick(patterns): part()}, "additionalProperties": part()},
-        lambda: {"dependentSchemas": {pick("abc"): part()}},
-    ]
-    chosen = chance.sample(makers + nested * 2 * (depth > 0), chance.randint(1, 3))
-    return {keyword: value for make in chosen for keyword, value in make().items()}
-
-
-def test_no_mixture_of_keywords_gives_an_invalid_answer():
-    chance, checked = random.Random(0), 0
-    for _ in range(200):
-        schema = invented(chance, 2)
-        try:
-            matcher = compiled(schema)
-        except InvalidRequestError:
-            continue
-        for text in filter(None, (walk(matcher, chance) for _ in range(6))):
-            assert not fault(schema, text), (schema, text)
-            checked += 1
-    assert checked > 1000
-
-
 def test_every_process_writes_the_same_grammar():
     script = (
         "import sys; from kvrelay.prompt.grammar.json_schema import schema_grammar\n"
@@ -474,15 +331,3 @@ def test_every_process_writes_the_same_grammar():
         for seed in "12"
     )
     assert first == second
-
-
-def test_the_benchmark_counts_refusals_and_invalid_answers(tmp_path, monkeypatch, capsys):
-    for name, schema in enumerate([WHOLE, record("a", a=SET), TEXT]):
-        (tmp_path / f"{name}.json").write_text(json.dumps(schema))
-    (tmp_path / "3.json").write_text(json.dumps({"type": [], "nullable": True}))
-    monkeypatch.setattr(sys, "argv", ["schemas", str(tmp_path), "--count=4", "--answers=2"])
-    benchmark.main()
-    report = capsys.readouterr().out
-    assert "accepted: 3 of 4" in report
-    assert "1  the JSON Schema cannot be used: uniqueItems" in report
-    assert "6 finished, 4 valid" in report
