@@ -44,6 +44,7 @@ class Bundle:
 
     `export_flags` are those that `kvrelay export` needs to write the bundle again.
     `reader_version` rises with each correction to how export reads a model's files.
+    `generation_config` is the model's generation_config.json. The fingerprint leaves it out.
     """
 
     path: Path
@@ -54,6 +55,7 @@ class Bundle:
     files: dict[str, FileRecord]
     export_flags: list[str] = field(default_factory=list)
     reader_version: int = 0
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def backend(self) -> BackendName:
@@ -78,6 +80,7 @@ class Bundle:
                 {name: FileRecord(**record) for name, record in manifest["files"].items()},
                 manifest.get("export_flags", []),
                 manifest.get("reader_version", 0),
+                dict(manifest.get("generation_config", {})),
             )
         except BundleError:
             raise
@@ -94,8 +97,9 @@ class Bundle:
         version, config = StoredConfig.of(self.config)
         manifest = {"format_version": version, **asdict(self), "config": config}
         del manifest["path"]
-        if not self.reader_version:
-            del manifest["reader_version"]
+        for optional in ("reader_version", "generation_config"):
+            if not manifest[optional]:
+                del manifest[optional]
         write_file(self.path / MANIFEST, json.dumps(manifest, indent=1).encode())
 
     def verify(self) -> None:

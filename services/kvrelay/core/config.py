@@ -71,11 +71,23 @@ class VisionConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """`unused_towers` are those of the checkpoint that kvrelay cannot run, such as "audio"."""
+
     family: str
     text: TextConfig
     vision: VisionConfig | None = None
+    unused_towers: tuple[str, ...] = ()
+
+    @property
+    def why_no_images(self) -> str:
+        if "vision" in self.unused_towers:
+            return (
+                f"this model takes text only, not images: kvrelay runs the {self.family} "
+                "decoder without its vision tower"
+            )
+        return "this model takes text only, not images"
 
     def require_vision(self) -> VisionConfig:
         if self.vision is None:
-            raise InvalidRequestError("this model takes text only, not images")
+            raise InvalidRequestError(self.why_no_images)
         return self.vision

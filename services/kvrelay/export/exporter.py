@@ -74,7 +74,10 @@ def _write(
         kv_layout=source.config.text.kv_layout,
     )
     Bundle(
-        folder, model, source.config, fingerprint, pieces, files, options.flags(), READER_VERSION
+        *(folder, model, source.config, fingerprint, pieces, files),
+        export_flags=options.flags(),
+        reader_version=READER_VERSION,
+        generation_config=source.generation_config,
     ).write_manifest()
 
 

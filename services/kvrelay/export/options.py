@@ -10,8 +10,6 @@ from typing import Any
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.errors import ModelError
 
-DEFAULT_CONTEXT = 8192
-
 
 class DType(StrEnum):
     FLOAT32 = "float32"
@@ -21,7 +19,7 @@ class DType(StrEnum):
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """`max_seq_length` defaults to the model's own context, up to DEFAULT_CONTEXT.
+    """`max_seq_length` defaults to the model's own context.
 
     `params` is a Meta checkpoint's params.json. It and `tokenizer` default to those beside the
     model. `metadata` overrides the tokenizer's BOS and EOS. `dtype` is that of the linear layers,

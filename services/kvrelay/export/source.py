@@ -1,7 +1,7 @@
 """Finds a model and opens it for export."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from kvrelay.core.config_files import read_json, require_supported
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.export import hub
 from kvrelay.export.formats import missing_file, refuse_other_file, weights_names
-from kvrelay.export.options import DEFAULT_CONTEXT, ExportOptions
+from kvrelay.export.options import ExportOptions
 from kvrelay.models.checkpoints.checkpoint import Checkpoint, SafetensorsCheckpoint
 from kvrelay.models.checkpoints.meta import MetaCheckpoint
 from kvrelay.models.checkpoints.meta_params import LONGEST_CONTEXT
@@ -36,6 +36,7 @@ class Source:
     whole: ModelConfig
     config: ModelConfig
     write_prompt_assets: Callable[[Path], None]
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
     def parts(self) -> Parts:
         return self.family.parts(self.checkpoint, self.whole, self.config)
@@ -62,7 +63,8 @@ def _open_hugging_face(model: str, options: ExportOptions) -> Source:
     checkpoint = SafetensorsCheckpoint(weights, _is_tied(_read_fields(config_file)))
     images = family.image_settings(folder, whole)
     write = partial(_write_prompt_assets, folder, images, config, options)
-    return Source(family, checkpoint, whole, config, write)
+    generation = read_json(folder / "generation_config.json", optional=True)
+    return Source(family, checkpoint, whole, config, write, generation)
 
 
 def _find_file(model: str, names: list[str], others: Sequence[str] = ()) -> Path:
@@ -168,5 +170,5 @@ def _read_fields(path: Path) -> dict[str, Any]:
 def _with_context(config: ModelConfig, wanted: int | None, limit: int) -> ModelConfig:
     if wanted is not None and not 2 <= wanted <= limit:
         raise ModelError(f"--max-seq-length must be from 2 to this model's {limit}, not {wanted}")
-    context = wanted or min(config.text.context, DEFAULT_CONTEXT)
+    context = wanted or config.text.context
     return replace(config, text=replace(config.text, context=context))

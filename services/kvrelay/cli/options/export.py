@@ -10,7 +10,7 @@ import typer
 
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.errors import ModelError, shorten
-from kvrelay.export.options import DEFAULT_CONTEXT, DType, ExportOptions
+from kvrelay.export.options import DType, ExportOptions
 
 # ExecuTorch's own scripts spell them so.
 _SHORT_DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}
@@ -30,9 +30,7 @@ def _parse_dtype(text: str) -> DType:
 class ExportFlags:
     max_seq_length: Annotated[
         int | None,
-        _option(
-            "max-seq-length", "The context.", show_default=f"the model's, up to {DEFAULT_CONTEXT}"
-        ),
+        _option("max-seq-length", "The context.", show_default="the model's"),
     ] = None
     params: Annotated[
         Path | None,

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -9,7 +10,10 @@ from torch import Tensor
 
 from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import ModelError
+from kvrelay.models.matrix import Matrix
 from kvrelay.models.pieces import Affine
+
+ALL_ROWS = slice(None)
 
 
 class Checkpoint(ABC):
@@ -25,19 +29,23 @@ class Checkpoint(ABC):
     def names(self) -> Collection[str]: ...
 
     @abstractmethod
-    def read(self, name: str) -> Tensor:
-        """The tensor under a name that `names` lists, in any floating type."""
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
+        """Rows of the tensor under a name that `names` lists, in any floating type."""
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """If a shape is given, the tensor must have it: native code trusts the config."""
-        if name not in self.names():
-            raise ModelError(f"the checkpoint has no tensor named {name}")
-        tensor = self.read(name)
-        if not tensor.is_floating_point():
-            raise ModelError(f"{name} is {tensor.dtype}; quantized checkpoints are not supported")
-        if shape and tensor.shape != shape:
-            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}")
-        return tensor.float()
+        self._require(name, shape)
+        return self._floats(name, ALL_ROWS)
+
+    def matrix(self, name: str, least_rows: int, columns: int) -> Matrix:
+        """A tensor with a row for each token, and perhaps some more."""
+        rows = self.shape(name)[:1] if name in self.names() else ()
+        shape = max((least_rows, *rows)), columns
+        self._require(name, shape)
+        return Matrix(*shape, partial(self._floats, name))
 
     def affine(self, name: str, *shape: int) -> Affine:
         """A layer's weight, and its bias if it has one."""
@@ -50,6 +58,19 @@ class Checkpoint(ABC):
             if f".{name}".endswith(f".{ending}"):
                 return name.removesuffix(ending)
         raise ModelError(f"the checkpoint has no tensor whose name ends in {ending}")
+
+    def _require(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self.names():
+            raise ModelError(f"the checkpoint has no tensor named {name}")
+        if shape and (actual := self.shape(name)) != shape:
+            raise ModelError(f"{name} has shape {actual}, but the config says {shape}")
+
+    def _floats(self, name: str, rows: slice) -> Tensor:
+        tensor = self.read(name, rows)
+        # An 8-bit float means little without the scale that is stored beside it.
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ModelError(f"{name} is {tensor.dtype}; quantized checkpoints are not supported")
+        return tensor.float()
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -69,10 +90,14 @@ class SafetensorsCheckpoint(Checkpoint):
     def names(self) -> Collection[str]:
         return self._homes
 
-    def read(self, name: str) -> Tensor:
+    def shape(self, name: str) -> tuple[int, ...]:
+        with safe_open(self._homes[name], "pt") as file:
+            return tuple(file.get_slice(name).get_shape())
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         # Mapped anew for each tensor, so that pages already read do not stay resident.
         with safe_open(self._homes[name], "pt") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(name) if rows == ALL_ROWS else file.get_slice(name)[rows]
 
 
 def _shards(index: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import ModelError, shorten
-from kvrelay.models.checkpoints.checkpoint import Checkpoint
+from kvrelay.models.checkpoints.checkpoint import ALL_ROWS, Checkpoint
 from kvrelay.models.checkpoints.meta_params import read_params
 
 _EMBEDDINGS = "tok_embeddings.weight"
@@ -54,14 +54,26 @@ class MetaCheckpoint(Checkpoint):
     def names(self) -> Collection[str]:
         return self._sources
 
-    def read(self, name: str) -> Tensor:
+    def shape(self, name: str) -> tuple[int, ...]:
+        parts = [self._tensors[source] for source in self._parts(name)]
+        return sum(map(len, parts)), *parts[0].shape[1:]
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         source = self._sources[name]
-        tensor = self._take(source)
-        if source == _EMBEDDINGS and _EXTRA_EMBEDDINGS in self._tensors:
-            return torch.cat([tensor, self._take(_EXTRA_EMBEDDINGS)])
         if self._interleaved and source.endswith(("wq.weight", "wk.weight")):
-            return self._pairs_to_halves(tensor)
-        return tensor
+            return self._pairs_to_halves(self._take(source, ALL_ROWS))[rows]
+        start, stop, _ = rows.indices(self.shape(name)[0])
+        taken = []
+        for part in self._parts(name):
+            taken.append(self._take(part, slice(max(start, 0), max(stop, 0))))
+            start, stop = start - len(self._tensors[part]), stop - len(self._tensors[part])
+        return torch.cat(taken)
+
+    def _parts(self, name: str) -> list[str]:
+        """A vision model keeps the embeddings of its added tokens apart."""
+        source = self._sources[name]
+        has_extra = source == _EMBEDDINGS and _EXTRA_EMBEDDINGS in self._tensors
+        return [source, _EXTRA_EMBEDDINGS] if has_extra else [source]
 
     def _match_names(self, path: Path) -> Iterator[tuple[str, str]]:
         layers, width = len(self.config.text.layers), self.config.text.hidden_size
@@ -85,16 +97,17 @@ class MetaCheckpoint(Checkpoint):
             elif name != "lm_head":  # which may be tied to the embeddings
                 raise ModelError(f"{path} has no tensor named {source}.weight")
 
-    def _take(self, source: str) -> Tensor:
+    def _take(self, source: str, rows: slice) -> Tensor:
         # Mapping the file anew lets go of the pages that earlier layers made resident.
         if self._mapped and self._resident > _MOST_RESIDENT:
             self._tensors, self._resident = _decoder_tensors(self.files[0], mapped=True), 0
-        self._resident += self._tensors[source].nbytes
-        return self._tensors[source].detach().contiguous()
+        tensor = self._tensors[source].detach()[rows]
+        self._resident += tensor.nbytes
+        return tensor.contiguous()
 
     def _pairs_to_halves(self, weight: Tensor) -> Tensor:
         """Meta turns neighbouring channels together; kvrelay turns channel i with i + half."""
-        size = self.config.text.kv_shape.size
+        size = self.config.text.layers[0].heads.size
         if weight.ndim != 2 or len(weight) % size:
             return weight  # the caller's check of the shape names the fault
         return weight.unflatten(0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
