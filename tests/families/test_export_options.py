@@ -66,6 +66,8 @@ def test_an_exported_piece_that_differs_from_eager_fails_the_export(
         ({"tokenizer": "no-such.model"}, "--tokenizer names no-such.model"),
         ({"metadata": {"bos": 1}}, "unknown metadata key 'bos'"),
         ({"metadata": {"get_eos_ids": [128009]}}, "128009 is outside"),
+        ({"revision": "v1"}, "--revision is for a Hugging Face id, and .* is a local path"),
+        ({"revision": ""}, "--revision is empty"),
         ({"max_seq_length": 2049}, "--max-seq-length must be from 2 to this model's 2048"),
     ],
 )
@@ -93,6 +95,7 @@ EACH_OPTION = [
     {"metadata": {"get_n_bos": 0}},
     {"dtype": DType.FLOAT16},
     {"text_only": True},
+    {"revision": "v1"},
 ]
 
 

@@ -72,7 +72,7 @@ def test_an_untied_model_needs_both_matrices(model_of, tmp_path, family, dropped
         ("LLAMA.GGUF", "is a GGUF file"),
         ("pytorch_model.bin", "is a pickle.* save_pretrained"),
         ("pytorch_model-00001-of-00002.bin", "is a pickle"),
-        ("adapter_model.safetensors", "is a PEFT adapter; merge"),
+        ("adapter_model.safetensors", "is a PEFT adapter's weights; .* adapter_config.json"),
         ("model.onnx", "is an ONNX model"),
     ],
 )
@@ -97,6 +97,13 @@ def test_a_missing_file_is_named(model_of, tmp_path, name):
     (model / name).unlink()
     with pytest.raises(ModelError, match=f"has no {name}; give a Hugging Face model"):
         export(model, tmp_path / "out")
+
+
+def test_code_that_a_model_brings_is_never_run(model_of, bundle_of, tmp_path):
+    auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    model = copy_with(model_of("llama"), tmp_path / "model", {"auto_map": auto_map})
+    (model / "own.py").write_text("raise SystemExit('the code of the model was run')")
+    assert export(model, tmp_path / "out").fingerprint == bundle_of("llama", "eager").fingerprint
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvrelay.core.bundle import BackendName
+from kvrelay.export.adapter_base import is_adapter, local_base
+from kvrelay.export.formats import ADAPTER_CONFIG
 from kvrelay.export.options import ExportOptions
 
 # Raise it whenever export would write other weights or programs for every model.
@@ -38,10 +40,23 @@ def cached_bundle_path(model: str, options: ExportOptions) -> Path:
         _stamp(source) or model,
         *replace(options, max_seq_length=None).flags(),
         *(_stamp(Path(path)) for path in (options.params, options.tokenizer) if path),
+        *_stamp_of_base(source),
     )
-    name = re.sub(r"[^\w.-]+", "-", source.resolve().name)[:60]
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-    return cache_folder() / "bundles" / f"{name}-{options.backend}-{digest}"
+    return cache_folder() / "bundles" / f"{short_name(model)}-{options.backend}-{digest}"
+
+
+def short_name(model: str) -> str:
+    """What the names of the model's bundles start with."""
+    return re.sub(r"[^\w.-]+", "-", Path(model).resolve().name)[:60]
+
+
+def _stamp_of_base(source: Path) -> list[tuple[str, int, int]]:
+    """Empty unless `source` is an adapter of a local model."""
+    if not (source / ADAPTER_CONFIG).is_file():
+        return []
+    is_merged = is_adapter(source, [path.name for path in source.iterdir()])
+    return _stamp(base) if is_merged and (base := local_base(source)) else []
 
 
 def _stamp(source: Path) -> list[tuple[str, int, int]]:

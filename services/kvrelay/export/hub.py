@@ -1,40 +1,48 @@
 """Downloads from Hugging Face, and says why when it cannot."""
 
 import errno
+from collections.abc import Iterable
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from kvrelay.core.errors import ModelError, shorten
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
-def download(model: str, patterns: list[str]) -> Path:
-    """The folder that holds the model's top-level files that match."""
+def download(model: str, revision: str | None, patterns: Iterable[str]) -> Path:
+    """The folder that holds the model's top-level files that match. It is named for its commit."""
     try:
         return Path(
-            huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
+            huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+            )
         )
     except Exception as error:  # the Hub client also lets its HTTP library's errors through
-        raise ModelError(_explain(model, error)) from error
+        raise ModelError(_explain(model, revision, error)) from error
 
 
-def file_names(model: str) -> list[str]:
-    """For the wording of an error, so a Hub that cannot be reached gives none."""
+def file_names(model: str, revision: str | None) -> list[str]:
+    """A Hub that cannot be reached gives none, which leaves the files that were fetched before."""
     try:
-        return huggingface_hub.HfApi().list_repo_files(model)
+        return huggingface_hub.HfApi().list_repo_files(model, revision=revision)
     except Exception:
         return []
 
 
-def _explain(model: str, error: Exception) -> str:
+def _explain(model: str, revision: str | None, error: Exception) -> str:
     name = shorten(model, 200)
     if isinstance(error, GatedRepoError):
         return (
             f"{name} is a gated model; ask for access at https://huggingface.co/{model}, and set "
             "HF_TOKEN to a token of the account that was given it"
+        )
+    if isinstance(error, RevisionNotFoundError):
+        return (
+            f"{name} has no revision {shorten(revision or 'main')}; give one of the branches, tags "
+            f"or commits at https://huggingface.co/{model}"
         )
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         return (
@@ -45,6 +53,8 @@ def _explain(model: str, error: Exception) -> str:
         cause = "it was not found; check the name, and for a private model set HF_TOKEN"
     else:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+    if revision and not isinstance(error, RepositoryNotFoundError):
+        return f"cannot download revision {shorten(revision)} of {name} from Hugging Face: {cause}"
     return (
         f"{name} is neither a local path nor a model that could be downloaded from Hugging Face: "
         f"{cause}"

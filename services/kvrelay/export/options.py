@@ -11,6 +11,10 @@ from kvrelay.core.bundle import BackendName
 from kvrelay.core.errors import ModelError
 
 
+class ExportWarning(UserWarning):
+    """A choice that export made for the user, who may want another."""
+
+
 class DType(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
@@ -23,7 +27,8 @@ class ExportOptions:
 
     `params` is a Meta checkpoint's params.json. It and `tokenizer` default to those beside the
     model. `metadata` overrides the tokenizer's BOS and EOS. `dtype` is that of the linear layers,
-    float32 by default. `text_only` keeps a vision model's decoder alone.
+    float32 by default. `text_only` keeps a vision model's decoder alone. `revision` is a branch,
+    tag or commit of a model on the Hub.
     """
 
     backend: BackendName = BackendName.EXECUTORCH
@@ -33,6 +38,7 @@ class ExportOptions:
     metadata: Mapping[str, Any] | None = None
     dtype: DType | None = None
     text_only: bool = False
+    revision: str | None = None
 
     def flags(self) -> list[str]:
         """The flags of `kvrelay export` for each option that is set, apart from the backend."""
@@ -42,6 +48,7 @@ class ExportOptions:
             "tokenizer": self.tokenizer and Path(self.tokenizer).absolute(),
             "metadata": json.dumps(dict(self.metadata), sort_keys=True) if self.metadata else None,
             "dtype": self.dtype,
+            "revision": self.revision,
         }
         flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
         return [*flags, "--text-only"] if self.text_only else flags
@@ -56,3 +63,11 @@ class ExportOptions:
         for name, path in ("params", self.params), ("tokenizer", self.tokenizer):
             if path and not Path(path).exists():
                 raise ModelError(f"--{name} names {path}, which does not exist")
+        if self.revision is not None and not self.revision.strip():
+            raise ModelError("--revision is empty; give a branch, tag or commit, or leave it out")
+
+    def check_applies_to(self, model: str) -> None:
+        if self.revision is not None and Path(model).exists():
+            raise ModelError(
+                f"--revision is for a Hugging Face id, and {model} is a local path; leave it out"
+            )

@@ -29,6 +29,7 @@ def resolve_bundle(
         return _open_as_given(Path(model), backend, options)
     options = replace(options, backend=backend or options.backend)
     options.check()
+    options.check_applies_to(model)
     path = cached_bundle_path(model, options)
     if not is_bundle(path):
         _export_in_another_process(model, path, options)
@@ -36,9 +37,10 @@ def resolve_bundle(
         # Not replaced unasked: a running cluster and saved KV files depend on its fingerprint.
         logger.warning(
             "The cached bundle of %s is from a release that may have misread its tokenizer or its "
-            "vision tower. To have it exported again, with another fingerprint, remove %s",
+            "vision tower. To have it exported again, with another fingerprint, move its folder "
+            "away, or run: kvrelay cache remove %s",
             model,
-            path,
+            shlex.quote(str(path)),
         )
     return bundle
 

@@ -16,7 +16,7 @@ from kvrelay.core.writing import writing_to
 def lock_for(out: Path) -> FileLock:
     """Exports to one place take turns."""
     out.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(_beside(out, "lock"))
+    return FileLock(beside(out, "lock"))
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def staged(out: Path) -> Iterator[Path]:
     """Yield an empty folder, which becomes `out` if the block succeeds. Hold `lock_for(out)`."""
     if out.exists() and not is_bundle(out) and (out.is_file() or any(out.iterdir())):
         raise ModelError(f"{out} exists and is not a bundle; remove it or choose another --out")
-    draft, old = _beside(out, "draft"), _beside(out, "old")
+    draft, old = beside(out, "draft"), beside(out, "old")
     for left_by_a_crash in (draft, old):
         shutil.rmtree(left_by_a_crash, ignore_errors=True)
     draft.mkdir()
@@ -39,7 +39,8 @@ def staged(out: Path) -> Iterator[Path]:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _beside(out: Path, role: str) -> Path:
+def beside(out: Path, role: str) -> Path:
+    """The hidden `lock` of `out`, its `draft`, or the `old` one that it replaces."""
     return out.with_name(f".{out.name}.{role}")
 
 

@@ -1,9 +1,10 @@
 """`kvrelay export`: write a bundle."""
 
 import logging
+import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,13 +13,17 @@ from kvrelay.cli.options.groups import with_option_groups
 from kvrelay.cli.options.server import Backend
 from kvrelay.core.bundle import Bundle, is_bundle, refuse_stock_program
 from kvrelay.core.errors import KvrelayError, ModelError
-from kvrelay.export.options import ExportOptions
+from kvrelay.export.options import ExportOptions, ExportWarning
 
 
 @with_option_groups
 def command(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a folder or a Meta .pth.")
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A Hugging Face id or folder, of a model or a LoRA adapter, or a Meta .pth.",
+        ),
     ],
     flags: ExportFlags,
     out: Annotated[
@@ -38,6 +43,7 @@ def command(
     Examples:
       kvrelay export HuggingFaceTB/SmolLM2-135M-Instruct --out smollm2
       kvrelay serve smollm2
+      kvrelay export my-lora-adapter --out tuned
       kvrelay export consolidated.00.pth --params params.json --out llama
     """
     from kvrelay.export.resolving import resolve_bundle
@@ -62,27 +68,19 @@ def command(
 
 
 def _export(model: str, out: Path, options: ExportOptions, keep_existing: bool) -> Bundle:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+    from kvrelay.cli.terminal.export_progress import export_progress
 
     # The export stack warns at length of things that only its own authors can change.
     warnings.simplefilter("ignore")
+    warnings.simplefilter("always", ExportWarning)
+    warnings.showwarning = _show_warning
     logging.disable(logging.WARNING)
     from kvrelay.export.exporter import export_bundle
 
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=console, redirect_stderr=False)
-    task = bar.add_task("", total=None)
-
-    def show(piece: str, done: int, total: int) -> None:
-        if done == 0:
-            console.print(f"Exporting {model} for the {options.backend} backend")
-            bar.start()
-        bar.update(task, description=f"{piece:16}", completed=done, total=total)
-
-    try:
+    with export_progress(f"Exporting {model} for the {options.backend} backend") as show:
         return export_bundle(model, out, options, keep_existing=keep_existing, progress=show)
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    if issubclass(category, ExportWarning):
+        print(message, file=sys.stderr)

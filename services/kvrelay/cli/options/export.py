@@ -64,6 +64,15 @@ class ExportFlags:
         ),
     ] = None
     text_only: Annotated[bool, _option("text-only", "Keep a vision model's decoder alone.")] = False
+    revision: Annotated[
+        str | None,
+        _option(
+            "revision",
+            "A branch, tag or commit of a Hugging Face id.",
+            metavar="REV",
+            show_default="main",
+        ),
+    ] = None
 
     def options(self, backend: BackendName | None = None) -> ExportOptions:
         fields: dict[str, Any] = vars(self) | {"metadata": _parse_metadata(self.metadata)}

@@ -1,0 +1,43 @@
+"""Reads a Hugging Face config.json. Only transformers' own classes do, whatever `auto_map` says."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from kvrelay.core.config import ModelConfig
+from kvrelay.core.config_files import read_json
+from kvrelay.core.errors import ModelError
+from kvrelay.export.formats import CONFIG
+from kvrelay.export.unsupported import refuse_experts, refuse_quantized
+from kvrelay.models.families import family_of
+from kvrelay.models.family import Family
+
+
+def read_config(folder: Path, model: str | None = None) -> tuple[Family, ModelConfig]:
+    """`model` is what errors call it, by default its folder."""
+    path, model = folder / CONFIG, model or str(folder)
+    saved = read_json(path)
+    refuse_experts(model, saved)
+    refuse_quantized(model, saved, folder)
+    family = family_of(saved.get("model_type"))
+    try:
+        fields = _read_fields(path)
+        refuse_experts(model, fields)  # some classes have experts unless told otherwise
+        return family, family.read_config(fields)
+    except ModelError:
+        raise
+    except Exception as error:  # transformers' validators have error types of their own
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        raise ModelError(f"cannot use {path}: {cause}") from error
+
+
+def is_tied(folder: Path) -> bool:
+    """Releases of transformers differ in which of a vision model's two configs says so."""
+    fields = _read_fields(folder / CONFIG)
+    return any(each.get("tie_word_embeddings") for each in (fields, fields.get("text_config", {})))
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    """config.json, with the defaults of its class filled in."""
+    return AutoConfig.for_model(**read_json(path)).to_dict()

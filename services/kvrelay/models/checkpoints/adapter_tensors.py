@@ -1,0 +1,132 @@
+"""Sorts a LoRA adapter's tensors by the tensor of the base that each one changes."""
+
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvrelay.core.errors import ModelError, shorten
+from kvrelay.models.checkpoints.adapter_config import MERGE_IT_YOURSELF, AdapterConfig
+from kvrelay.models.checkpoints.checkpoint import ALL_ROWS, Checkpoint, SafetensorsCheckpoint
+
+# By how a name ends: the field of `Change` that it fills, and the parameter that it changes.
+_ENDINGS = {
+    ".lora_A.weight": ("down", "weight"),
+    ".lora_B.weight": ("up", "weight"),
+    ".lora_B.bias": ("added_bias", "bias"),
+    ".lora_embedding_A": ("down", "weight"),
+    ".lora_embedding_B": ("up", "weight"),
+    ".lora_magnitude_vector": ("magnitude", "weight"),
+    ".lora_magnitude_vector.weight": ("magnitude", "weight"),
+    ".token_adapter.trainable_tokens_delta": ("token_rows", "weight"),
+}
+_WRAPPED = re.compile(r"(.+?)\.(?:token_adapter\.)?(base_layer|original_module)\.(\w+)")
+_SECOND_COPY = re.compile(r"(.+)\.modules_to_save(?:\.default)?\.(\w+)")
+_OF_A_TUNER = re.compile(r"(^|\.)(lora_|token_adapter\.)")
+
+
+@dataclass
+class Change:
+    """What an adapter does to one tensor. The optional fields name tensors of the adapter.
+
+    `original` is the tensor as training found it, which is saved if it was resized or is a bias.
+    `copy` was trained in its place.
+    """
+
+    module: str = ""
+    original: str | None = None
+    copy: str | None = None
+    down: str | None = None
+    up: str | None = None
+    magnitude: str | None = None
+    added_bias: str | None = None
+    token_rows: str | None = None
+
+    @property
+    def is_lookup(self) -> bool:
+        """An embedding's factors are stored transposed, and DoRA scales its columns."""
+        return bool(self.down and self.down.endswith("lora_embedding_A"))
+
+
+class Adapter:
+    """`changes` is keyed by the names that the tensors had in the model that was trained."""
+
+    def __init__(self, config: AdapterConfig, weights: Path) -> None:
+        self.config = config
+        is_pickle = weights.suffix == ".bin"
+        self.tensors = _Pickled(weights) if is_pickle else SafetensorsCheckpoint(weights, False)
+        changes: dict[str, Change] = defaultdict(Change)
+        for name in self.tensors.names():
+            module, parameter, role = self._place(name)
+            change = changes[f"{module}.{parameter}"]
+            change.module = module
+            setattr(change, role, name)
+        if not changes:
+            raise ModelError(f"{weights} holds no tensors; save the adapter again")
+        self.changes = dict(changes)
+        for change in self.changes.values():
+            self._check_factors(change)
+
+    def refusal(self, name: str, cause: str) -> ModelError:
+        return ModelError(f"{self.tensors.files[0]} has the tensor {shorten(name, 200)}, {cause}")
+
+    def _place(self, stored: str) -> tuple[str, str, str]:
+        name = stored.removeprefix("base_model.model.")
+        for ending, (role, parameter) in _ENDINGS.items():
+            if name.endswith(ending):
+                return name.removesuffix(ending), parameter, role
+        if found := _WRAPPED.fullmatch(name):
+            return found[1], found[3], "original"
+        if found := _SECOND_COPY.fullmatch(name):
+            return found[1], found[2], "copy"
+        if _OF_A_TUNER.search(name):
+            raise self.refusal(stored, f"which kvrelay cannot apply; {MERGE_IT_YOURSELF}")
+        module, _, parameter = name.rpartition(".")
+        return module, parameter, "copy" if self.config.trains_a_copy(module) else "original"
+
+    def _check_factors(self, change: Change) -> None:
+        if not (name := change.down or change.up or change.magnitude):
+            return
+        if not (change.down and change.up):
+            raise self.refusal(name, "but not both of that layer's factors; save it again")
+        if bool(change.magnitude) != self.config.uses_dora:
+            has = "with" if change.magnitude else "without"
+            raise self.refusal(name, f"{has} a DoRA magnitude, against use_dora in its config")
+        rank = self.config.rank(change.module)
+        down, up = self.tensors.shape(change.down), self.tensors.shape(change.up)
+        if not rank or len(down) < 2 or down[:1] != (rank,) or up[1:2] != (rank,):
+            raise self.refusal(
+                name,
+                f"whose layer has factors of shapes {down} and {up}, but r and rank_pattern in "
+                f"{self.config.path.name} give it rank {rank}; use the config it was saved with",
+            )
+        self.config.scale(change.module)  # a bad alpha should fail now, and not in mid-export
+
+
+class _Pickled(Checkpoint):
+    """adapter_model.bin, which PEFT wrote before safetensors."""
+
+    def __init__(self, path: Path) -> None:
+        self.files, self.tied = [path], False
+        try:
+            state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            self._tensors = {str(name): tensor.detach() for name, tensor in state.items()}
+        except Exception as error:  # a damaged file raises whatever its reader trips over
+            raise ModelError(
+                f"{path} is damaged, or holds more than tensors, and kvrelay runs no code from a "
+                "checkpoint; save the adapter again as safetensors"
+            ) from error
+
+    def names(self) -> Collection[str]:
+        return self._tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensors[name].shape)
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
+        return self._tensors[name] if rows == ALL_ROWS else self._tensors[name][rows]
