@@ -88,8 +88,17 @@ LIMITS = {
 }
 
 
+def all_commands(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each command that can be run, under all the words that follow `kvrelay`."""
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from all_commands(command, f"{prefix}{name} ")
+        else:
+            yield prefix + name, command
+
+
 def render() -> str:
-    commands = typer.main.get_command(app).commands
+    commands = dict(all_commands(typer.main.get_command(app)))
     users: dict[Row, list[str]] = defaultdict(list)
     for name, command in commands.items():
         for parameter in command.params:
@@ -128,7 +137,7 @@ def _command(name: str, command: Any, tables: dict[Row, list[Row]]) -> Iterator[
     if (name,) in tables:
         yield _flag_table(tables[name,])
     shared = [
-        f"[{', '.join(_first_words(rows))}](#{'-'.join(names)})"
+        f"[{', '.join(_first_words(rows))}](#{'-'.join(names).replace(' ', '-')})"
         for names, rows in tables.items()
         if name in names and len(names) > 1
     ]

@@ -7,6 +7,7 @@ import typer
 
 from kvrelay.cli.commands import (
     bench,
+    cache,
     chat,
     decode,
     export,
@@ -35,6 +36,7 @@ app.command("decode")(decode.command)
 app.command("generate")(generate.command)
 app.command("run")(run.command)
 app.command("export")(export.command)
+app.add_typer(cache.app, name="cache")
 app.command("chat")(chat.command)
 app.command("status")(status.command)
 app.command("bench")(bench.command)
