@@ -59,6 +59,7 @@ def interrupted(client, number):
 @pytest.mark.slow
 def test_serve_answers_restarts_a_worker_and_stops_cleanly_under_load(bundle, tmp_path):
     env = {"KVRELAY_MAX_RUNNING": "7", "KVRELAY_PREFILL": "1"}
+    env |= {"KVRELAY_SERVED_MODEL_NAME": "tiny", "KVRELAY_SAMPLING_DEFAULTS": '{"top_k": 40}'}
     with serving(bundle, tmp_path, "--drain-seconds", PATIENCE, env=env) as (serve, client):
         expected = client.generate("Go on", **LONG)
         prefill, decode = client.status()
@@ -66,9 +67,12 @@ def test_serve_answers_restarts_a_worker_and_stops_cleanly_under_load(bundle, tm
             prefill.name,
             decode.name,
         )
-        assert "--max-running=7" in psutil.Process(decode.pid).cmdline()
+        command = psutil.Process(decode.pid).cmdline()
+        assert "--max-running=7" in command and "--workers-on-host=2" in command
+        assert serve.log.count("the context is 2,048 positions: the model's own") == 2
+        assert client.model_info().sampling_defaults["top_k"] == 40
         models = httpx.get(f"http://127.0.0.1:{serve.http_port}/v1/models", trust_env=False)
-        assert models.status_code == 200
+        assert [(m["id"], m["max_model_len"]) for m in models.json()["data"]] == [("tiny", 2048)]
 
         answer = interrupted(client, signal.SIGKILL)
         assert (answer.token_ids, answer.stats.migrations) == (expected.token_ids, 1)

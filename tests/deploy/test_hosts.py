@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from kvrelay.core.cores import usable_cores
+from kvrelay.core.memory import usable_memory
 from tests.deploy.containers import ROLES, ROOT, pod
 
 SERVICE = "system.slice/kvrelay.service"
@@ -47,6 +48,25 @@ def test_the_tightest_quota_on_the_path_counts(tmp_path, monkeypatch, membership
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path, tmp_path / "membership") == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        (f"0::/{SERVICE}", {f"{SERVICE}/memory.max": "max", "system.slice/memory.max": "9"}, 9),
+        (f"0::/{SERVICE}", {f"{SERVICE}/memory.max": "9", f"{SERVICE}/memory.high": "7"}, 7),
+        ("0::/docker/abc", {"memory.max": "9\n"}, 9),
+        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": "9"}, 9),
+        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": "9223372036854771712"}, None),
+        (f"0::/{SERVICE}", {"user.slice/memory.max": "9"}, None),
+    ],
+)
+def test_memory_is_the_hosts_or_the_tightest_limit(tmp_path, membership, files, limit):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert usable_memory(tmp_path, tmp_path / "membership") == pytest.approx(limit or host, 0.01)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="F16C is an x86 extension")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvrelay.core.errors import ComputeError, InvalidRequestError, ModelError
+from kvrelay.core.errors import ComputeError, InvalidRequestError
 from kvrelay.core.handoff import Region
 from kvrelay.core.job import Job, Prompt, Span
 from kvrelay.core.request import Request
@@ -114,6 +114,14 @@ def test_jobs_that_would_reach_out_of_bounds_are_refused(load):
     assert engine.scheduler.allocator.in_use == 0
 
 
-def test_a_pool_smaller_than_one_context_is_refused(load):
-    with pytest.raises(ModelError, match="smaller than one context of 2048"):
-        load(kv_cache_bytes=100_000)
+def test_a_small_pool_ends_the_same_answer_sooner(load):
+    whole = load()
+    small = load(kv_cache_bytes=2 * 64 * whole.bundle.config.text.kv_bytes_per_position)
+    job = Job(Prompt(tuple(range(10, 130))), Sampling(seed=1), max_tokens=12)
+
+    tokens = list(small.generate(job))
+
+    assert [token.id for token in tokens] == [token.id for token in whole.generate(job)][:8]
+    assert tokens[-1].finish_reason == "length"
+    with pytest.raises(InvalidRequestError, match="no room in a context of 128"):
+        small.sequence(Job(Prompt((1,) * 128)))

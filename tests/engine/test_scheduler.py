@@ -176,6 +176,14 @@ def test_a_step_deep_in_a_prompt_has_fewer_rows():
     assert (rows[0], rows[896], rows[1024], rows[2048]) == (128, 128, 64, 32)
 
 
+@pytest.mark.parametrize(("depth", "rows"), [(65_472, 32), (65_536, 16), (196_608, 8)])
+def test_a_step_at_a_great_depth_does_no_more_attention(depth, rows):
+    scheduler = Scheduler(CONFIG, 4096, EngineSettings(prefix_cache=False))
+    sequence = submit(scheduler, depth + 200)
+    scheduler.mark_filled(sequence, depth)
+    assert scheduler.schedule().work == [(sequence, rows)]
+
+
 def test_a_caller_with_every_place_leaves_room_and_speed_for_another():
     scheduler = Scheduler(CONFIG, 200, EngineSettings(spare_rows=4))
     crowd = [submit(scheduler, 8, n, max_tokens=50, caller="crowd") for n in range(128)]

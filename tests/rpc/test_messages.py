@@ -9,7 +9,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.job import FinishReason, Job, Logprobs, PlacedImage, Prompt, Span, Token
 from kvrelay.core.request import Chat, Detail, Image, Message, Request
-from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.core.sampling import DEFAULTABLE, Constraint, Sampling
 from kvrelay.rpc import worker_messages
 from kvrelay.rpc.ports import is_loopback
 from kvrelay.rpc.public_messages import request_from_proto
@@ -25,14 +25,15 @@ def chat_request(role=pb.ROLE_USER, detail=pb.IMAGE_DETAIL_UNSPECIFIED):
 
 def test_unset_fields_take_the_defaults():
     chat = Chat((Message("user", (Image(b"png", Detail.AUTO), "")),))
-    assert request_from_proto(chat_request()) == Request(chat)
+    assert request_from_proto(chat_request()) == Request(chat, unset=DEFAULTABLE)
 
 
 def test_zero_differs_from_unset():
     sampling = pb.SamplingParams(temperature=0, seed=0)
     request = pb.GenerateRequest(text="", sampling=sampling, max_tokens=0, logprobs=0)
+    unset = frozenset({"top_p", "repetition_penalty"})
     assert request_from_proto(request) == Request(
-        "", Sampling(temperature=0, seed=0), max_tokens=0, logprobs=0
+        "", Sampling(temperature=0, seed=0), max_tokens=0, logprobs=0, unset=unset
     )
 
 

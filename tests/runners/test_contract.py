@@ -52,6 +52,8 @@ def test_loads_on_demand_and_only_once(new_runner, case, caplog):
         runner.load()
     assert runner.is_loaded()
     lines = [r.getMessage().split() for r in caplog.records if r.name == "kvrelay.runner"]
+    if case[1] != "stock":
+        assert " ".join(lines.pop(0)) == "the context is 2,048 positions: the model's own"
     assert [words[3] for words in lines] == ["load:", "prefill:", "generation:"]
     assert all(int(words[4]) > 50 for words in lines)
 

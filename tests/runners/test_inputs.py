@@ -186,7 +186,7 @@ def test_bad_input_is_refused_before_the_model_loads(new_runner, inputs, changes
 def test_images_need_a_runner_and_a_model_that_take_them(bundle_of):
     with pytest.raises(InvalidRequestError, match="use MultimodalRunner"):
         TextLLMRunner(bundle_of("smolvlm", "eager").path).generate([RED])
-    with pytest.raises(InvalidRequestError, match="only text"):
+    with pytest.raises(InvalidRequestError, match="takes text only"):
         MultimodalRunner(bundle_of("llama", "eager").path).generate([RED])
 
 

@@ -89,6 +89,8 @@ class ScriptedWorker:
         )
         yield worker_pb2.DecodeResponse(started=started)
         length = min(request.max_tokens, len(self.says)) if self.says else request.max_tokens
+        if context := self.info.context_length:
+            length = min(length, context - len(request.prompt.token_ids))
         for at in range(len(request.generated), length):
             token = self.says[at] if self.says else token_at(request.sampling.seed, at)
             reason = pb.FINISH_REASON_LENGTH if at == length - 1 else None

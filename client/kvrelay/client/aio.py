@@ -16,6 +16,7 @@ from kvrelay.client.requests import (
     Prompt,
     PromptOptions,
     generate_request,
+    presence_metadata,
     tokenize_request,
 )
 from kvrelay.client.transcript import Transcript
@@ -98,7 +99,8 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncStream:
         request = generate_request(prompt, options)
-        call = self._stub.Generate(request, **self._connection.call_options(timeout))
+        settings = self._connection.call_options(timeout, *presence_metadata(options))
+        call = self._stub.Generate(request, **settings)
         return AsyncStream(call, self._connection.target)
 
     async def tokenize(

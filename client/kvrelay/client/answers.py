@@ -1,7 +1,7 @@
 """What the gateway sends back, as plain frozen values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal, Self
 
 from kvrelay.v1 import inference_pb2 as pb
@@ -71,7 +71,7 @@ class Stats:
     @classmethod
     def from_proto(cls, summary: pb.Summary) -> Self:
         usage, stats = summary.usage, summary.stats
-        names = (field.name for field in fields(cls))
+        names = (each.name for each in fields(cls))
         return cls(**{n: getattr(usage if hasattr(usage, n) else stats, n) for n in names})
 
 
@@ -102,7 +102,11 @@ class Answer:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """The served model, and the size limits on a request by name."""
+    """The served model, and by name the size limits and sampling defaults of a request.
+
+    `context_length` is what the workers serve, and `bundle_context_length` what they would with
+    more memory. A gateway of the first release reports neither that nor `sampling_defaults`.
+    """
 
     model: str
     family: str
@@ -115,12 +119,19 @@ class ModelInfo:
     fingerprint: str
     version: str
     limits: Mapping[str, int]
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    bundle_context_length: int = 0
 
     @classmethod
     def from_proto(cls, info: pb.GetModelInfoResponse) -> Self:
-        values = {field.name: getattr(info, field.name) for field in fields(cls)}
+        values = {each.name: getattr(info, each.name) for each in fields(cls)}
         values["eos_token_ids"] = tuple(info.eos_token_ids)
         values["limits"] = dict(sorted(info.limits.items()))
+        # The wire has only doubles, and top_k should be fit to send back.
+        values["sampling_defaults"] = {
+            name: int(value) if name == "top_k" else value
+            for name, value in sorted(info.sampling_defaults.items())
+        }
         return cls(**values)
 
 
@@ -139,10 +150,11 @@ class Worker:
     kv_blocks_in_use: int
     kv_blocks_total: int
     numerics: str
+    context_length: int = 0
 
     @classmethod
     def from_proto(cls, worker: pb.WorkerInfo) -> Self:
-        values = {field.name: getattr(worker, field.name) for field in fields(cls)}
+        values = {each.name: getattr(worker, each.name) for each in fields(cls)}
         values["role"] = "prefill" if worker.role == pb.WORKER_ROLE_PREFILL else "decode"
         states = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_DRAINING: "draining"}
         values["state"] = states.get(worker.state, "down")

@@ -67,8 +67,9 @@ class Connection:
             ("grpc.enable_http_proxy", int(not self.target.startswith(_LOOPBACK))),
         ]
 
-    def call_options(self, timeout: float | None) -> dict[str, Any]:
-        metadata = (("authorization", f"Bearer {self.api_key}"),) if self.api_key else ()
+    def call_options(self, timeout: float | None, *metadata: tuple[str, str]) -> dict[str, Any]:
+        if self.api_key:
+            metadata += (("authorization", f"Bearer {self.api_key}"),)
         timeout = self.timeout if timeout is None else timeout
         if timeout is not None and not 0 <= timeout < 1e9:
             raise InvalidRequestError(f"timeout must be seconds, or None; not {timeout!r}")

@@ -67,6 +67,12 @@ def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateReq
     return request
 
 
+def presence_metadata(options: GenerateOptions) -> tuple[tuple[str, str], ...]:
+    """Tells 0 from unset where the wire cannot. Not fields, which an older gateway would refuse."""
+    keys = {"kvrelay-top-k": options.get("top_k"), "kvrelay-min-p": options.get("min_p")}
+    return tuple((key, "unset" if value is None else "set") for key, value in keys.items())
+
+
 def tokenize_request(prompt: str | Sequence[Message], options: PromptOptions) -> pb.TokenizeRequest:
     _given(options, PromptOptions)
     return _with_input(pb.TokenizeRequest, prompt, options)

@@ -15,6 +15,7 @@ from kvrelay.client.requests import (
     Prompt,
     PromptOptions,
     generate_request,
+    presence_metadata,
     tokenize_request,
 )
 from kvrelay.client.transcript import Transcript
@@ -104,7 +105,8 @@ class Client:
     ) -> Stream:
         """Start an answer. The gateway's refusals are raised by the first read."""
         request = generate_request(prompt, options)
-        call = self._stub.Generate(request, **self._connection.call_options(timeout))
+        settings = self._connection.call_options(timeout, *presence_metadata(options))
+        call = self._stub.Generate(request, **settings)
         return Stream(call, self._connection.target)
 
     def tokenize(

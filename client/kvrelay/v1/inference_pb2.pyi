@@ -293,7 +293,13 @@ Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 
 @_typing.final
 class SamplingParams(_message.Message):
-    """How each token is chosen from the logits."""
+    """How each token is chosen from the logits.
+
+    If unset, temperature, top_k, top_p, min_p and repetition_penalty take the gateway's
+    sampling_defaults. The wire cannot tell 0 from unset in top_k and min_p, so a 0 there counts as
+    set if the request sets any of the other three, and as unset if not. To say which is meant, send
+    the metadata kvrelay-top-k or kvrelay-min-p with the value "set" or "unset".
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -330,12 +336,12 @@ class SamplingParams(_message.Message):
     PENALTY_WINDOW_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
-    """0 is greedy. Defaults to 1."""
+    """0 is greedy."""
     top_k: _builtins.int
     """Keep the k likeliest tokens. 0 keeps all."""
     top_p: _builtins.float
     """Keep the fewest likeliest tokens whose probability adds up to this, in [0, 1].
-    0 is greedy. Defaults to 1.
+    0 is greedy.
     """
     min_p: _builtins.float
     """Drop tokens less likely than this fraction of the likeliest, in [0, 1]."""
@@ -344,7 +350,7 @@ class SamplingParams(_message.Message):
     choice_index: _builtins.int
     """Selects one of many independent answers under one seed."""
     repetition_penalty: _builtins.float
-    """Above 1, discourages tokens of the prompt and the answer so far. Defaults to 1."""
+    """Above 1, discourages tokens of the prompt and the answer so far."""
     presence_penalty: _builtins.float
     """Subtracted once from the logit of each token already in the answer, in [-2, 2]."""
     frequency_penalty: _builtins.float
@@ -904,6 +910,26 @@ class GetModelInfoResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SamplingDefaultsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     FAMILY_FIELD_NUMBER: _builtins.int
     BACKEND_FIELD_NUMBER: _builtins.int
@@ -915,8 +941,10 @@ class GetModelInfoResponse(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
+    BUNDLE_CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The name that it was exported under."""
+    """The gateway's --served-model-name, or else the name that it was exported under."""
     family: _builtins.str
     """Its architecture, such as "llama" or "smolvlm"."""
     backend: _builtins.str
@@ -924,7 +952,9 @@ class GetModelInfoResponse(_message.Message):
     quantization: _builtins.str
     """How its weights are stored."""
     context_length: _builtins.int
-    """The most positions that a prompt and its answer can have together."""
+    """The most positions that a prompt and its answer can have together: the least that a decode
+    worker serves. It can change as workers come and go.
+    """
     vocab_size: _builtins.int
     """Token ids are below this."""
     accepts_images: _builtins.bool
@@ -933,6 +963,8 @@ class GetModelInfoResponse(_message.Message):
     """Equal for all bundles whose KV caches are interchangeable."""
     version: _builtins.str
     """The kvrelay release of the gateway."""
+    bundle_context_length: _builtins.int
+    """What context_length would be if every worker had the memory for it."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that end an answer."""
@@ -940,6 +972,10 @@ class GetModelInfoResponse(_message.Message):
     @_builtins.property
     def limits(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The size limits on a request, by name."""
+
+    @_builtins.property
+    def sampling_defaults(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """What a request gets for the sampling options that it leaves unset, by name."""
 
     def __init__(
         self,
@@ -955,10 +991,12 @@ class GetModelInfoResponse(_message.Message):
         fingerprint: _builtins.str = ...,
         version: _builtins.str = ...,
         limits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        sampling_defaults: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        bundle_context_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_images", b"accepts_images", "backend", b"backend", "context_length", b"context_length", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "limits", b"limits", "model", b"model", "quantization", b"quantization", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_images", b"accepts_images", "backend", b"backend", "bundle_context_length", b"bundle_context_length", "context_length", b"context_length", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "limits", b"limits", "model", b"model", "quantization", b"quantization", "sampling_defaults", b"sampling_defaults", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -998,6 +1036,7 @@ class WorkerInfo(_message.Message):
     KV_BLOCKS_IN_USE_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     NUMERICS_FIELD_NUMBER: _builtins.int
+    CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     role: Global___WorkerRole.ValueType
     """What it does."""
     name: _builtins.str
@@ -1020,6 +1059,8 @@ class WorkerInfo(_message.Message):
     """The size of its KV pool."""
     numerics: _builtins.str
     """Its kernel versions and instruction set. Workers that differ here round differently."""
+    context_length: _builtins.int
+    """The most positions that it holds of one request. 0 if unknown."""
     def __init__(
         self,
         *,
@@ -1034,10 +1075,11 @@ class WorkerInfo(_message.Message):
         kv_blocks_in_use: _builtins.int = ...,
         kv_blocks_total: _builtins.int = ...,
         numerics: _builtins.str = ...,
+        context_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_total", b"kv_blocks_total", "name", b"name", "numerics", b"numerics", "pid", b"pid", "reason", b"reason", "role", b"role", "state", b"state", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "context_length", b"context_length", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_total", b"kv_blocks_total", "name", b"name", "numerics", b"numerics", "pid", b"pid", "reason", b"reason", "role", b"role", "state", b"state", "waiting_requests", b"waiting_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

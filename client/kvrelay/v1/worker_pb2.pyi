@@ -199,7 +199,7 @@ class DecodeRequest(_message.Message):
     PREFILL_ADDRESS_FIELD_NUMBER: _builtins.int
     AGE_SECONDS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """The answer's greatest length, `generated` included."""
+    """The answer's greatest length, `generated` included. The worker's own context can end it sooner."""
     logprobs: _builtins.int
     """As in GenerateRequest."""
     prefill_address: _builtins.str
@@ -398,7 +398,9 @@ class GetWorkerStatusResponse(_message.Message):
     """Prompt positions that it has accepted and not yet computed."""
     @_builtins.property
     def info(self) -> _inference_pb2.WorkerInfo:
-        """Its state and load. The address is left for the gateway to fill in."""
+        """Its state and load. The address is left for the gateway to fill in. A worker that reports no
+        context_length serves the whole of its bundle's.
+        """
 
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint:

@@ -22,6 +22,7 @@ spec:
             - decode
             - --port=50071
             - --name=$(POD_NAME)
+            # It also bounds the context. Raise the memory below by as much as you raise it.
             - --kv-cache-size=1GB
             - --drain-seconds=20
             # Narrow this to the cluster's pod network.

@@ -22,6 +22,7 @@ spec:
             - prefill
             - --port=50061
             - --name=$(POD_NAME)
+            # A prompt that it cannot hold is left to a decode worker.
             - --kv-cache-size=512MB
             - --drain-seconds=20
           env:

@@ -1,6 +1,7 @@
 """The start-up that `kvrelay prefill` and `kvrelay decode` share."""
 
 import gc
+import logging
 import os
 import re
 import secrets
@@ -25,6 +26,8 @@ from kvrelay.worker.settings import WorkerSettings
 if TYPE_CHECKING:
     from kvrelay.engine.engine import Engine
     from kvrelay.worker.server import WorkerServer
+
+logger = logging.getLogger(__name__)
 
 Open = Callable[["Engine", WorkerSettings], AbstractAsyncContextManager["WorkerServer"]]
 
@@ -55,11 +58,16 @@ def prepare_process(
 
 
 def run_worker(
-    open_worker: Open, bundle: Bundle, options: EngineOptions, settings: WorkerSettings
+    open_worker: Open,
+    bundle: Bundle,
+    options: EngineOptions,
+    settings: WorkerSettings,
+    workers_on_host: int,
 ) -> None:
     """Load the model and serve it until the process is told to stop."""
     import asyncio
 
+    from kvrelay.engine.capacity import choose_capacity
     from kvrelay.engine.engine import Engine
     from kvrelay.rpc.lifecycle import serve_until_stopped
 
@@ -71,7 +79,9 @@ def run_worker(
         chunk_size=options.chunk_size,
         prefix_cache=options.prefix_cache,
         spare_rows=options.spare_rows,
+        workers_on_host=workers_on_host,
     )
+    logger.info("%s", choose_capacity(bundle, engine_settings))
     engine = Engine.load(bundle, engine_settings)
     # A full collection would otherwise walk all of torch's objects between two tokens.
     gc.freeze()

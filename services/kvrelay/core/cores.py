@@ -3,16 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
-# By controller, which is also the folder that it is mounted on. Version 2 names none, and keeps
-# the quota and its period in one file; version 1 keeps them in two.
+from kvrelay.core.cgroups import MEMBERSHIP, ROOT, cgroup_folders
+
+# By controller. Version 2 keeps the quota and its period in one file; version 1 keeps them in two.
 _QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 
-def usable_cores(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
+def usable_cores(cgroup: Path = ROOT, membership: Path = MEMBERSHIP) -> int:
     """The CPU affinity, lowered to the tightest quota: more threads would only be throttled."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(min([cores or 1, *_quotas(cgroup, membership)]), 1)
@@ -21,20 +20,8 @@ def usable_cores(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
 def _quotas(cgroup: Path, membership: Path) -> Iterator[int]:
     """In whole cores, of this process's cgroup and each above it."""
     for controller, names in _QUOTA_FILES.items():
-        own = _own_cgroup(membership, controller)
-        for level in (own, *own.parents):
-            folder = cgroup / controller / level
+        for folder in cgroup_folders(controller, cgroup, membership):
             with suppress(OSError, ValueError):  # no such cgroup, or the quota "max"
                 quota, period = (int(n) for f in names for n in (folder / f).read_text().split())
                 if quota > 0:
                     yield quota // period
-
-
-def _own_cgroup(membership: Path, controller: str) -> PurePosixPath:
-    """Relative to the root, which is all that is known where the list cannot be read."""
-    with suppress(OSError, ValueError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controller in controllers.split(","):
-                return PurePosixPath(path.lstrip("/"))
-    return PurePosixPath()

@@ -50,7 +50,10 @@ class SharedPrompt:
 
 @dataclass(frozen=True)
 class Request:
-    """`input` is a conversation, raw text or token ids."""
+    """`input` is a conversation, raw text or token ids.
+
+    `unset` names the options of `sampling` that its author left to the model's defaults.
+    """
 
     input: Chat | str | tuple[int, ...]
     sampling: Sampling = field(default_factory=Sampling)
@@ -63,3 +66,4 @@ class Request:
     stop_token_ids: tuple[int, ...] = ()
     cache_prompt: bool = True
     shared_prompt: SharedPrompt | None = field(default=None, compare=False, repr=False)
+    unset: frozenset[str] = frozenset()

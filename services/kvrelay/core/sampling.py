@@ -89,6 +89,10 @@ NUMBER_OPTIONS = tuple(
 )
 
 
+# The options for which a model's generation_config.json can supply the default.
+DEFAULTABLE = frozenset({"temperature", "top_k", "top_p", "min_p", "repetition_penalty"})
+
+
 def fresh_seed() -> int:
     return secrets.randbits(53)  # the most that survives every JSON parser
 

@@ -12,17 +12,16 @@ import torch
 
 from kvrelay.backends.loading import load_backend
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.config import BLOCK_SIZE, ModelConfig
 from kvrelay.core.cores import usable_cores
 from kvrelay.core.errors import (
     DamagedKVError,
     InvalidRequestError,
     KvrelayError,
-    ModelError,
     PreemptedError,
 )
 from kvrelay.core.handoff import PrefillResult
 from kvrelay.core.job import Job, Token
+from kvrelay.engine.capacity import choose_capacity
 from kvrelay.engine.errands import Errands
 from kvrelay.engine.huge_pages import collapse_resident_memory
 from kvrelay.engine.image_prefiller import ImagePrefiller
@@ -31,7 +30,7 @@ from kvrelay.engine.request_faults import request_fault
 from kvrelay.engine.sampler import Row
 from kvrelay.engine.scheduler import Plan, Scheduler
 from kvrelay.engine.sequence import Goal, Sequence
-from kvrelay.engine.settings import DEFAULT_KV_CACHE_BYTES, EngineSettings
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.text_prefiller import TextPrefiller
 from kvrelay.engine.token_generator import TokenGenerator
 from kvrelay.kv.pool import KVPool, blocks_for
@@ -73,7 +72,9 @@ class Engine:
         self.bundle = bundle
         self.numerics = backend.numerics
         self.counters = Counters()
-        self.pool = KVPool(config.text, _pool_blocks(config, settings))
+        capacity = choose_capacity(bundle, settings)
+        self.context = capacity.context
+        self.pool = KVPool(config.text, capacity.blocks)
         self.scheduler = Scheduler(config, self.pool.blocks, settings)
         self.decoder = Decoder(config, backend, self.pool)
         self.errands = Errands()
@@ -81,7 +82,7 @@ class Engine:
             bundle, backend, self.decoder.cross, settings.prefix_cache, self.errands
         )
         self.text = TextPrefiller(self.decoder, self.images)
-        self.tokens = TokenGenerator(self.decoder, lambda: self.grammars, config.text.context)
+        self.tokens = TokenGenerator(self.decoder, lambda: self.grammars, self.context)
 
     @cached_property
     def grammars(self) -> Grammars:
@@ -98,7 +99,7 @@ class Engine:
     ) -> "Engine":
         """Verify the bundle, load it (by default on its own backend) and warm it up."""
         settings = settings or EngineSettings()
-        _pool_blocks(bundle.config, settings)  # refuse a small pool before the slow part
+        choose_capacity(bundle, settings)  # refuse a small pool before the slow part
         bundle.verify()
         engine = cls(bundle, backend(bundle, settings.threads or usable_cores()), settings)
         engine.decoder.logits(engine.decoder.forward([Segment([0, 0], start=0, blocks=[0])]))
@@ -108,9 +109,9 @@ class Engine:
     def sequence(self, job: Job, age: float = 0.0, caller: str = "") -> Sequence:
         """Check a job and make its sequence. This alone may be called from any thread."""
         config = self.bundle.config
-        check_job(job, config, self.decoder.embedding_rows)
+        check_job(job, config, self.context, self.decoder.embedding_rows)
         cross = cross_blocks(config, len(job.prompt.images))
-        needed = cross + blocks_for(min(len(job.prompt) + job.max_tokens, config.text.context))
+        needed = cross + blocks_for(min(len(job.prompt) + job.max_tokens, self.context))
         if needed > self.pool.blocks:
             raise InvalidRequestError(
                 f"the request needs {needed} KV blocks and the pool has {self.pool.blocks}; "
@@ -224,21 +225,3 @@ class Engine:
         else:
             sequence.goal = Goal.HOLD
         return sequence, result
-
-
-def _pool_blocks(config: ModelConfig, settings: EngineSettings) -> int:
-    block_bytes = BLOCK_SIZE * config.text.kv_bytes_per_position
-    context = blocks_for(config.text.context)
-    if settings.kv_cache_bytes is None:
-        largest = context + cross_blocks(config, images=4)
-        return max(
-            largest, min(DEFAULT_KV_CACHE_BYTES // block_bytes, settings.max_running * largest)
-        )
-    least = context + cross_blocks(config, images=1)
-    if settings.kv_cache_bytes < least * block_bytes:
-        raise ModelError(
-            f"a KV pool of {settings.kv_cache_bytes:,} bytes is smaller than one context of "
-            f"{config.text.context} positions, which takes {least * block_bytes:,}; "
-            "raise --kv-cache-size, or export with a lower --max-seq-length"
-        )
-    return settings.kv_cache_bytes // block_bytes

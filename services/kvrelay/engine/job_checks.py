@@ -7,8 +7,8 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Job, Prompt
 
 
-def check_job(job: Job, config: ModelConfig, embedding_rows: int) -> None:
-    length, context = len(job.prompt) + len(job.generated), config.text.context
+def check_job(job: Job, config: ModelConfig, context: int, embedding_rows: int) -> None:
+    length = len(job.prompt) + len(job.generated)
     if not job.prompt.token_ids:
         raise InvalidRequestError("the prompt is empty")
     if length >= context:

@@ -23,6 +23,7 @@ PATIENCE = 4
 _MAX_READING = 4
 _READING_SECONDS = 1.0
 _ATTENTION_SLOWNESS = 3  # of a float32 product, beside an int8 one
+_GREAT_DEPTH = 65_536  # past it chunks shrink in step with depth, or one would pass for a hang
 _LEAST_EVEN_DEPTH = 1024  # for any model small enough to have less, a step is short anyway
 
 
@@ -190,7 +191,8 @@ class Scheduler:
     def _longest_chunk(self, sequence: Sequence) -> int:
         """Rows deep in a prompt cost several times more, and everyone waits for a step to end."""
         cost = 1 + sequence.filled / self._even_depth
-        return -(-self._settings.chunk_size // (4 if cost >= 3 else 2 if cost >= 2 else 1))
+        parts = (4 if cost >= 3 else 2 if cost >= 2 else 1) * (1 + sequence.filled // _GREAT_DEPTH)
+        return -(-self._settings.chunk_size // parts)
 
     def _reserve(self, sequence: Sequence) -> bool:
         fresh, hits = self._needs(sequence)

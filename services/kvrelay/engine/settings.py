@@ -13,6 +13,7 @@ class EngineSettings:
 
     `chunk_size` is the most prompt positions in one step; 1 is sequential prefill.
     `spare_rows` are the answers in a step beyond an equal number for each caller.
+    `workers_on_host` share the memory that bounds a default pool, and with it the context.
     """
 
     threads: int | None = None
@@ -22,9 +23,11 @@ class EngineSettings:
     chunk_size: int = 128
     prefix_cache: bool = True
     spare_rows: int = 4
+    workers_on_host: int = 1
 
     def __post_init__(self) -> None:
-        least = {"threads": 1, "max_running": 1, "max_waiting": 0, "chunk_size": 1, "spare_rows": 0}
+        least = dict.fromkeys(("threads", "max_running", "chunk_size", "workers_on_host"), 1)
+        least |= {"max_waiting": 0, "spare_rows": 0}
         for name, bound in least.items():
             value = getattr(self, name)
             if value is not None and value < bound:

@@ -7,6 +7,7 @@ and the position, so it goes on exactly as the lost one would have.
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kvrelay.core.bundle import Bundle
@@ -18,7 +19,7 @@ from kvrelay.core.errors import (
     PreemptedError,
     UnavailableError,
 )
-from kvrelay.core.job import Job, Token
+from kvrelay.core.job import FinishReason, Job, Token
 from kvrelay.gateway.attempt import Attempt, AttemptError, Ticket
 from kvrelay.gateway.fleet.pools import Fleet
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
@@ -57,16 +58,24 @@ class Dispatch:
 
 
 class Failover:
-    """`start`, then `next` until a token has a finish reason; `close` in any case."""
+    """`start`, then `next` until a token has a finish reason; `close` in any case.
 
-    def __init__(self, job: Job, ticket: Ticket, dispatch: Dispatch) -> None:
+    `budget` gives the job's `max_tokens` in the context that is served now. It counts until the
+    answer begins, since a request can arrive before any worker has said what it serves.
+    """
+
+    def __init__(
+        self, job: Job, ticket: Ticket, dispatch: Dispatch, budget: Callable[[], int]
+    ) -> None:
         self.generated: list[int] = []
         self.starts: list[worker_pb2.Started] = []
         self.migrations = 0
         self._job = job
         self._ticket = ticket
         self._dispatch = dispatch
+        self._budget = budget
         self._attempt: Attempt | None = None
+        self._attempt_context = 0
         self._aborted: KvrelayError | None = None
         self._numerics: str | None = None
         self._faults = 0
@@ -81,6 +90,7 @@ class Failover:
         while True:
             route = await self._route()
             self._check_wanted()
+            self._attempt_context = route.decode.context
             job = replace(self._job, generated=tuple(self.generated))
             self._attempt = Attempt(route, job, self._dispatch.bundle.fingerprint, self._ticket)
             try:
@@ -94,6 +104,10 @@ class Failover:
                 return
 
     async def next(self) -> Token:
+        if self._outgrew_its_worker():
+            await self.finish()
+            self._count_migration("decode", "context")
+            await self.start()
         while True:
             assert self._attempt is not None
             try:
@@ -107,6 +121,8 @@ class Failover:
                     self._recent_faults = 0
                     self._crashed.clear()
                     self._failed.clear()
+                if token.finish_reason is FinishReason.LENGTH and self._outgrew_its_worker():
+                    return replace(token, finish_reason=None)
                 return token
 
     async def finish(self) -> None:
@@ -128,6 +144,14 @@ class Failover:
     @property
     def _suspect(self) -> bool:
         return len(self._crashed) >= _SUSPECT_CRASHES
+
+    @property
+    def _length(self) -> int:
+        return len(self._job.prompt) + len(self.generated)
+
+    def _outgrew_its_worker(self) -> bool:
+        """A worker that joined after the answer began can have a shorter context than it needs."""
+        return self._length >= self._attempt_context and len(self.generated) < self._job.max_tokens
 
     def _check_wanted(self) -> None:
         if self._aborted:
@@ -174,6 +198,7 @@ class Failover:
         prompt = self._job.prompt.followed_by(tuple(self.generated))
         began = time.monotonic()
         while True:
+            self._fit_to_context()
             decoders, prefillers = self._candidates()
             if decoders:
                 config = self._dispatch.bundle.config
@@ -185,20 +210,27 @@ class Failover:
                     return choose(prompt, decoders, prefillers, cached, preference)
             await self._pause(began)
 
+    def _fit_to_context(self) -> None:
+        if not self.starts:
+            self._job = replace(self._job, max_tokens=self._budget())
+
     def _candidates(self) -> tuple[list[RemoteWorker], list[RemoteWorker]]:
         """The decode and prefill workers to choose from; no decode worker if it must wait."""
         fleet = self._dispatch.fleet
+        # A prompt that is too long for every prefill worker is computed by the decode worker.
+        able = fleet.prefill.holding(self._length)
         # A prefill worker that failed us can look healthy from here, as behind a partition.
-        prefillers = [worker for worker in fleet.prefill.ready() if worker not in self._failed]
+        prefillers = [worker for worker in able if worker not in self._failed]
         if self._endangers_the_last_decoder():
             # Where only prefill workers died, it can go on as soon as one of them takes the risk.
-            prefillers = fleet.prefill.ready()
+            prefillers = able
             if not prefillers or any(w.role == WORKER_ROLE_DECODE for w in self._crashed):
                 return [], []
         with_room = [worker for worker in prefillers if worker not in self._full]
         if prefillers and not with_room:
             return [], []  # moving an overload onto the decode workers would stall every stream
-        return [worker for worker in fleet.decode.ready() if worker not in self._full], with_room
+        decoders = fleet.decode.holding(self._length)
+        return [worker for worker in decoders if worker not in self._full], with_room
 
     def _endangers_the_last_decoder(self) -> bool:
         """One that it has already outlived does not count, or a small fleet could never retry."""
@@ -212,7 +244,7 @@ class Failover:
         now = time.monotonic()
         self._check_wanted()
         decode = self._dispatch.fleet.decode
-        if self._full and decode.ready():
+        if self._full and decode.holding(self._length):
             self._full_since = self._full_since or now
             if not self.starts or now - self._full_since > _OVERLOAD_WAIT_SECONDS:
                 raise OverloadedError("every worker's queue is full; try again later")
@@ -230,6 +262,11 @@ class Failover:
             patience = self._dispatch.settings.failover_wait
             if self._attempt is None:
                 patience = min(patience, _FIRST_WAIT_SECONDS)
+            if now - began >= patience and decode.ready():
+                raise UnavailableError(
+                    f"no ready decode worker has a context of over {self._length} positions, "
+                    "which this answer needs; `kvrelay status` shows each worker's"
+                )
             if now - began >= patience:
                 raise UnavailableError("no decode worker is ready; `kvrelay status` says why")
         await asyncio.sleep(_PAUSE_SECONDS)

@@ -40,11 +40,12 @@ class Gateway:
     """`calls` is the server's record of open requests, which a drain waits for."""
 
     def __init__(self, prompter: Prompter, dispatch: Dispatch, calls: Calls) -> None:
-        self.prompter = prompter
+        self._prompter = prompter
         self.bundle = dispatch.bundle
         self.fleet = dispatch.fleet
         self.metrics = dispatch.metrics
         self.settings = dispatch.settings
+        self.model_name = self.settings.served_model_name or self.bundle.model
         self._dispatch = dispatch
         self._calls = calls
         self.admission = Admission(self.settings.max_requests, self.settings.max_held_bytes)
@@ -57,6 +58,15 @@ class Gateway:
     @property
     def ready(self) -> bool:
         return not self._calls.draining and bool(self.fleet.decode.ready())
+
+    @property
+    def context(self) -> int:
+        """What every decode worker serves, so that any of them can finish any answer."""
+        return self.fleet.decode.least_context() or self._prompter.context
+
+    @property
+    def prompter(self) -> Prompter:
+        return self._prompter.within(self.context)
 
     async def tokenize(self, input: Input) -> tuple[int, ...]:
         with self.admission.place(_size(input)):
@@ -94,9 +104,13 @@ class Gateway:
             await self._check(request.constraint)
         job = await self._run(request.input, partial(self.prompter.resolve, request))
         self._dispatch.quarantine.check(job)
-        tokens = Failover(job, ticket, self._dispatch)
+        budget = partial(self._max_tokens, request, len(job.prompt))
+        tokens = Failover(job, ticket, self._dispatch, budget)
         reader = AnswerReader(self.prompter, request)
         return AnswerStream(job, ticket, tokens, reader, self.metrics), tokens
+
+    def _max_tokens(self, request: Request, prompt_length: int) -> int:
+        return self.prompter.max_tokens(request, prompt_length)
 
     async def _check(self, constraint: Constraint) -> None:
         """Done first, so that resolving the request finds the verdict in the cache."""

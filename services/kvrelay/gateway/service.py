@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.sampling_defaults import describe
 from kvrelay.gateway.failover import Dispatch
 from kvrelay.gateway.fleet.discovery import WorkerAddress
 from kvrelay.gateway.fleet.pools import Fleet, WorkerPool
@@ -52,9 +53,16 @@ class RunningGateway:
     http_port: int | None
 
 
-async def run_gateway(bundle: Bundle, plan: GatewayPlan) -> None:
+async def run_gateway(bundle: Bundle, prompter: Prompter, plan: GatewayPlan) -> None:
     """Serve until told to stop, then drain."""
-    async with open_gateway(bundle, Prompter.from_bundle(bundle), plan) as running:
+    logger.info("sampling defaults: %s", describe(prompter.sampling_defaults))
+    if not (bundle.reader_version or bundle.generation_config):
+        logger.info(
+            "an earlier release wrote this bundle, without the model's own sampling defaults; "
+            "give --sampling-defaults, or remove %s and export it again",
+            bundle.path,
+        )
+    async with open_gateway(bundle, prompter, plan) as running:
         await serve_until_stopped(running.server, http_port=running.http_port)
 
 
@@ -92,7 +100,7 @@ async def open_gateway(
 def _make_fleet(bundle: Bundle, plan: GatewayPlan) -> Fleet:
     def connect(role: pb.WorkerRole.ValueType, address: str) -> RemoteWorker:
         channel = open_channel(address, plan.worker_tls)
-        return RemoteWorker(role, address, channel, bundle.fingerprint, plan.settings)
+        return RemoteWorker(role, address, channel, bundle, plan.settings)
 
     return Fleet(
         WorkerPool(pb.WORKER_ROLE_PREFILL, plan.prefill, connect),
@@ -112,7 +120,13 @@ async def _serve_http(gateway: Gateway, plan: GatewayPlan, port: int) -> AsyncIt
 
 
 async def _keep_reporting(gateway: Gateway, server: Server, settings: GatewaySettings) -> None:
+    logged = None
     while True:
+        if (context := gateway.fleet.decode.least_context()) not in (None, logged):
+            logger.info(
+                "the context is %s positions: the least of the decode workers'", f"{context:,}"
+            )
+            logged = context
         await asyncio.sleep(settings.poll_interval)
         await _report(gateway, server)
 

@@ -15,6 +15,7 @@ class GatewaySettings:
     worker_timeout: float = 5.0
     failover_wait: float = 15.0
     cors_origins: tuple[str, ...] = ()
+    served_model_name: str | None = None
     # Images stay in memory until their answer ends, because a failover sends them again.
     max_held_bytes: int = 1024 * MIB
     poll_interval: float = 0.5

@@ -1,9 +1,11 @@
 """Turns a request into a job: checked, templated, tokenized, and with every default resolved."""
 
+import copy
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from kvrelay.core import limits
@@ -12,10 +14,12 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Job, PlacedImage, Prompt
 from kvrelay.core.request import Chat, Image, Request, SharedPrompt
 from kvrelay.core.sampling import Sampling, fresh_seed
+from kvrelay.core.sampling_defaults import sampling_defaults
 from kvrelay.prompt import checks
 from kvrelay.prompt.builder import PromptBuilder
 from kvrelay.prompt.chat.template import ChatTemplate
 from kvrelay.prompt.chat.variables import check_variables
+from kvrelay.prompt.custom_template import chat_settings_with
 from kvrelay.prompt.folder import PromptSettings
 from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.images.tiles import Tiler
@@ -27,12 +31,27 @@ _SLICE = 16_384  # characters tokenized at a time, to find out that a text is ho
 class Prompter:
     """Loads no weights and decodes no pixels. Safe to share between threads.
 
-    `vision` is false when only the text decoder of a vision model is run.
+    `vision` is false when only the text decoder of a vision model is run. `chat_template` takes
+    the place of the model's own.
     """
 
-    def __init__(self, folder: Path, *, context: int, vocab_size: int, vision: bool = True) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        context: int,
+        vocab_size: int,
+        vision: bool = True,
+        why_no_images: str = "this model takes text only, not images",
+        chat_template: str | None = None,
+        sampling_defaults: Mapping[str, float] | None = None,
+    ) -> None:
         settings = PromptSettings.read(folder)
-        self.context = context
+        if chat_template is not None:
+            settings = replace(settings, chat=chat_settings_with(chat_template, settings))
+        self.context = self._whole_context = context
+        self.sampling_defaults = dict(sampling_defaults or {})
+        self._why_no_images = why_no_images
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer.load(folder)
         self.grammars = Grammars(self.tokenizer, vocab_size)
@@ -45,14 +64,31 @@ class Prompter:
         self._shared: WeakKeyDictionary[SharedPrompt, Prompt] = WeakKeyDictionary()
 
     @classmethod
-    def from_bundle(cls, bundle: Bundle) -> "Prompter":
+    def from_bundle(
+        cls,
+        bundle: Bundle,
+        *,
+        chat_template: str | None = None,
+        sampling_overrides: Mapping[str, Any] | None = None,
+    ) -> "Prompter":
         text = bundle.config.text
         return cls(
             bundle.prompt_folder,
             context=text.context,
             vocab_size=text.vocab_size,
             vision=bundle.config.vision is not None,
+            why_no_images=bundle.config.why_no_images,
+            chat_template=chat_template,
+            sampling_defaults=sampling_defaults(bundle.generation_config, sampling_overrides),
         )
+
+    def within(self, context: int) -> "Prompter":
+        """The same, for engines that serve this much of the model's context. Cheap to make."""
+        if context == self.context:
+            return self
+        bounded = copy.copy(self)
+        bounded.context = context
+        return bounded
 
     @property
     def accepts_images(self) -> bool:
@@ -81,7 +117,7 @@ class Prompter:
         eos_ids = () if request.ignore_eos else self.tokenizer.eos_ids
         return Job(
             prompt,
-            _resolved(request.sampling),
+            _resolved(request, self.sampling_defaults),
             max_tokens=max_tokens,
             stop_token_ids=frozenset((*eos_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
@@ -179,7 +215,7 @@ class Prompter:
 
     def _require_tiler(self) -> Tiler:
         if self._tiler is None:
-            raise InvalidRequestError("image 1 cannot be used: this model takes only text")
+            raise InvalidRequestError(self._why_no_images)
         return self._tiler
 
     def _refuse_if_hopeless(self, text: str) -> None:
@@ -194,13 +230,20 @@ class Prompter:
                 raise self._too_long(f"about {count} or more")
 
     def _too_long(self, count: str) -> InvalidRequestError:
+        bound, more = f"the model's context of {self.context}", ""
+        if self.context < self._whole_context:
+            bound = f"the context of {self.context} that is served"
+            more = f"; with more memory for KV it can be up to {self._whole_context}"
         return InvalidRequestError(
-            f"the prompt has {count} tokens, and the model's context of {self.context} "
-            "must hold both the prompt and the answer"
+            f"the prompt has {count} tokens, and {bound} must hold both the prompt and the "
+            f"answer{more}"
         )
 
 
-def _resolved(sampling: Sampling) -> Sampling:
+def _resolved(request: Request, defaults: Mapping[str, Any]) -> Sampling:
+    sampling = request.sampling
+    if supplied := {name: defaults[name] for name in request.unset & defaults.keys()}:
+        sampling = replace(sampling, **supplied)
     if sampling.seed is None:
         sampling = replace(sampling, seed=fresh_seed())
     if sampling.top_p == 0:  # said in the way that workers of every release take

@@ -1,13 +1,14 @@
 """The public API's messages as core types, and back. Bad ones raise InvalidRequestError."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.job import FinishReason, Logprobs
 from kvrelay.core.request import Chat, Detail, Image, Message, Request, Role
-from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.core.sampling import DEFAULTABLE, Constraint, Sampling
 from kvrelay.prompt.chat.variables import parse_variables
 from kvrelay.rpc.strict import known, refuse_unknown_fields
 from kvrelay.v1 import inference_pb2 as pb
@@ -31,9 +32,13 @@ _FINISH_NUMBERS = {
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
 }
 _FINISH_REASONS = {number: reason for reason, number in _FINISH_NUMBERS.items()}
+# The options in which the wire cannot tell 0 from unset, and the metadata that can.
+PRESENCE_KEYS = {"top_k": "kvrelay-top-k", "min_p": "kvrelay-min-p"}
 
 
-def request_from_proto(request: pb.GenerateRequest) -> Request:
+def request_from_proto(
+    request: pb.GenerateRequest, metadata: Mapping[str, str | bytes] | None = None
+) -> Request:
     _require_at_most(len(request.stop_token_ids), limits.MAX_STOP_TOKEN_IDS, "stop_token_ids")
     return Request(
         input=input_from_proto(request),
@@ -48,6 +53,7 @@ def request_from_proto(request: pb.GenerateRequest) -> Request:
         cache_salt=request.cache_salt,
         stop_token_ids=tuple(request.stop_token_ids),
         cache_prompt=request.cache_prompt or not request.HasField("cache_prompt"),
+        unset=_unset_options(request.sampling, metadata or {}),
     )
 
 
@@ -131,6 +137,21 @@ def logprobs_to_proto(token_id: int, logprobs: Logprobs) -> pb.PositionLogprobs:
 def logprobs_from_proto(logprobs: pb.PositionLogprobs) -> Logprobs:
     top = tuple((entry.token_id, entry.logprob) for entry in logprobs.top)
     return Logprobs(logprobs.chosen.logprob, top)
+
+
+def _unset_options(
+    params: pb.SamplingParams, metadata: Mapping[str, str | bytes]
+) -> frozenset[str]:
+    unset = DEFAULTABLE - {field.name for field, _ in params.ListFields()}
+    # Released clients send no metadata. One that chooses how to sample must keep its tokens.
+    chooses = not unset >= DEFAULTABLE - PRESENCE_KEYS.keys()
+    for name, key in PRESENCE_KEYS.items():
+        said = metadata.get(key, "set" if chooses else "unset")
+        if said not in ("set", "unset"):
+            raise InvalidRequestError(f"the metadata {key} is set or unset, not {shorten(said)}")
+        if said == "set":
+            unset -= {name}
+    return unset
 
 
 def _chat_from_proto(chat: pb.Chat) -> Chat:

@@ -2,12 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Request
-from kvrelay.core.sampling import Constraint, Sampling, SamplingOptions, int_if_whole
+from kvrelay.core.sampling import DEFAULTABLE, Constraint, Sampling, SamplingOptions, int_if_whole
 
 _SAMPLING = [each.name for each in fields(SamplingOptions)]
+
+
+class _UnsetFloat(float):
+    """A default that the model's own replaces. Not None, since programs read these as numbers."""
+
+
+class _UnsetInt(int):
+    """The same, for a whole number."""
+
+
+def _unset(value: float) -> Any:
+    return _UnsetInt(value) if isinstance(value, int) else _UnsetFloat(value)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -15,13 +28,18 @@ class GenerationConfig(SamplingOptions):
     """`num_bos` and `num_eos` are added around this call's inputs; None is the model's habit.
 
     `echo` sends the inputs' text to the token callback before the answer. A `warming` call makes
-    no callbacks and leaves the position where it was. The sampling options are a cluster's.
+    no callbacks and leaves the position where it was. The sampling options are a cluster's:
+    those that are not given take the model's defaults, where it has any.
     """
 
     echo: bool = True
     max_new_tokens: int | None = None
     seq_len: int | None = None
-    temperature: float = 0.8  # ExecuTorch's default
+    temperature: float = _unset(0.8)  # ExecuTorch's default
+    top_k: int = _unset(0)
+    top_p: float = _unset(1.0)
+    min_p: float = _unset(0.0)
+    repetition_penalty: float = _unset(1.0)
     num_bos: int | None = None
     num_eos: int | None = None
     ignore_eos: bool = False
@@ -35,6 +53,8 @@ class GenerationConfig(SamplingOptions):
     @classmethod
     def of(cls, request: Request) -> "GenerationConfig":
         """The settings with which a cluster would answer `request`."""
+        sampling = {name: getattr(request.sampling, name) for name in _SAMPLING}
+        sampling |= {name: _unset(sampling[name]) for name in request.unset}
         return cls(
             echo=False,
             max_new_tokens=request.max_tokens,
@@ -43,10 +63,11 @@ class GenerationConfig(SamplingOptions):
             stop_token_ids=request.stop_token_ids,
             logprobs=request.logprobs,
             constraint=request.constraint,
-            **{name: getattr(request.sampling, name) for name in _SAMPLING},
+            **sampling,
         )
 
     def request(self, input: Chat | tuple[int, ...], max_tokens: int) -> Request:
+        unset = (n for n in DEFAULTABLE if isinstance(getattr(self, n), _UnsetFloat | _UnsetInt))
         return Request(
             input,
             Sampling(**{name: getattr(self, name) for name in _SAMPLING}),
@@ -56,6 +77,7 @@ class GenerationConfig(SamplingOptions):
             logprobs=int_if_whole(self.logprobs),
             constraint=self.constraint,
             stop_token_ids=tuple(map(int_if_whole, self.stop_token_ids)),
+            unset=frozenset(unset),
         )
 
     def resolve_max_new_tokens(self, context: int, occupied: int) -> int:
@@ -67,7 +89,7 @@ class GenerationConfig(SamplingOptions):
                 )
         limit = min(context, self.seq_len or context)
         if occupied >= limit:
-            bound = f"the model's context of {context}" if limit == context else f"seq_len {limit}"
+            bound = f"the context of {context}" if limit == context else f"seq_len {limit}"
             raise InvalidRequestError(
                 f"the prompt has {occupied} tokens, which leaves no room for an answer in {bound}"
             )

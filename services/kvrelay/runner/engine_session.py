@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from kvrelay.backends.loading import load_backend
 from kvrelay.core import limits
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import KvrelayError
 from kvrelay.core.job import Job, Token
+from kvrelay.engine.capacity import pool_bytes
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.sequence import Goal
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.kv.pool import blocks_for
-from kvrelay.models.cross_attention import cross_blocks
 from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.runner.kv_file import KVState
 from kvrelay.runner.session import BackendFactory, Session
@@ -24,15 +22,14 @@ class EngineSession(Session):
     def __init__(
         self,
         bundle: Bundle,
+        context: int,
         backend: BackendFactory | None,
         threads: int | None,
         chunk_size: int,
         kv_cache: bool,
     ) -> None:
         super().__init__()
-        text = bundle.config.text
-        blocks = blocks_for(text.context) + cross_blocks(bundle.config, limits.MAX_IMAGES)
-        size = blocks * BLOCK_SIZE * text.kv_bytes_per_position
+        size = pool_bytes(bundle, context, limits.MAX_IMAGES)
         # A runner overwrites positions when it goes back, so its blocks must not be shared.
         settings = EngineSettings(threads, size, chunk_size=chunk_size, prefix_cache=False)
         self.engine = Engine.load(bundle, settings, backend or load_backend)

@@ -49,6 +49,8 @@ class MultimodalRunner(Runner):
         metadata: Mapping[str, Any] | None = None,
         dtype: str | None = None,
         text_only: bool = False,
+        revision: str | None = None,
+        chat_template: PathName | None = None,
     ) -> None:
         export = ExportOptions(
             max_seq_length=max_seq_length,
@@ -57,10 +59,12 @@ class MultimodalRunner(Runner):
             metadata=metadata,
             dtype=_choice("dtype", DType, dtype),
             text_only=text_only,
+            revision=revision,
         )
         chosen = backend if callable(backend) else _choice("backend", BackendName, backend)
         engine = EngineSettings(threads, chunk_size=chunk_size)
-        spec = ModelSpec(fspath(model_path), chosen, export, engine, kv_cache)
+        template = None if chat_template is None else Path(chat_template)
+        spec = ModelSpec(fspath(model_path), chosen, export, engine, kv_cache, template)
         self._conversation = Conversation(spec)
 
     @property

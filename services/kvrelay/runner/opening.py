@@ -1,5 +1,6 @@
 """From a runner's arguments to its model, in two stages so that a bad prompt is refused early."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,15 @@ from pathlib import Path
 from kvrelay.core.bundle import BackendName, is_bundle, is_stock_program
 from kvrelay.core.cores import usable_cores
 from kvrelay.core.errors import ModelError
+from kvrelay.engine.capacity import choose_capacity
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.resolving import resolve_bundle
+from kvrelay.prompt.custom_template import read_template
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.runner.session import BackendFactory, Session
+
+log = logging.getLogger("kvrelay.runner")
 
 
 @dataclass(frozen=True)
@@ -31,28 +36,37 @@ class ModelSpec:
     export: ExportOptions
     engine: EngineSettings
     kv_cache: bool | None
+    chat_template: Path | None = None
 
     def open(self) -> OpenedModel:
         path = Path(self.model)
-        return self._open_stock(path) if is_stock_program(path) else self._open_bundle(path)
+        template = read_template(self.chat_template) if self.chat_template else None
+        open_model = self._open_stock if is_stock_program(path) else self._open_bundle
+        return open_model(path, template)
 
-    def _open_bundle(self, path: Path) -> OpenedModel:
+    def _open_bundle(self, path: Path, template: str | None) -> OpenedModel:
         if callable(self.backend):
             # The eager bundle is the one whose weights are plain tensors.
             name, factory = None if is_bundle(path) else BackendName.EAGER, self.backend
         else:
             name, factory = self.backend, None
         bundle = resolve_bundle(self.model, name, self.export)
+        capacity = choose_capacity(bundle, self.engine)
+        context = capacity.context
+        lowered = context < bundle.config.text.context
+        log.log(logging.WARNING if lowered else logging.INFO, "%s", capacity)
 
         def start() -> Session:
             from kvrelay.runner.engine_session import EngineSession
 
             threads, chunk_size = self.engine.threads, self.engine.chunk_size
-            return EngineSession(bundle, factory, threads, chunk_size, self.kv_cache is not False)
+            kv_cache = self.kv_cache is not False
+            return EngineSession(bundle, context, factory, threads, chunk_size, kv_cache)
 
-        return OpenedModel(Prompter.from_bundle(bundle), start)
+        prompter = Prompter.from_bundle(bundle, chat_template=template)
+        return OpenedModel(prompter.within(context), start)
 
-    def _open_stock(self, path: Path) -> OpenedModel:
+    def _open_stock(self, path: Path, template: str | None) -> OpenedModel:
         self._check_stock_options(path)
         from kvrelay.backends.stock import load_stock_program
         from kvrelay.runner.stock_session import StockSession, stock_prompter
@@ -60,7 +74,7 @@ class ModelSpec:
         program = load_stock_program(path, self.engine.threads or usable_cores())
         if self.kv_cache and not program.has_cache:
             raise ModelError(f"{path} was exported without a KV cache, so --kv-cache cannot apply")
-        prompter = stock_prompter(path, program, self.export)
+        prompter = stock_prompter(path, program, self.export, template)
         kv_cache = self.kv_cache is not False
         session = StockSession(program, prompter, self.engine.chunk_size, kv_cache)
         return OpenedModel(prompter, lambda: session)
@@ -71,7 +85,7 @@ class ModelSpec:
         own = BackendName.EXECUTORCH if path.suffix.lower() == ".pte" else BackendName.EXPORTED
         if self.backend not in (None, own):
             raise ModelError(f"{path} is a finished program, and runs only on the {own} backend")
-        for name in "params", "dtype", "text_only":
+        for name in "params", "dtype", "text_only", "revision":
             if getattr(self.export, name):
                 flag = name.replace("_", "-")
                 raise ModelError(f"{path} is a finished program, so --{flag} cannot apply")

@@ -67,7 +67,9 @@ class StockSession(Session):
         sequence.hidden = None if sequence.unfilled else logits
 
 
-def stock_prompter(path: Path, program: StockProgram, options: ExportOptions) -> Prompter:
+def stock_prompter(
+    path: Path, program: StockProgram, options: ExportOptions, chat_template: str | None
+) -> Prompter:
     context = program.context if options.max_seq_length is None else options.max_seq_length
     if not 2 <= context <= program.context:
         raise ModelError(
@@ -76,7 +78,12 @@ def stock_prompter(path: Path, program: StockProgram, options: ExportOptions) ->
     metadata = _merged(program.metadata, options.metadata or {})
     with TemporaryDirectory() as folder:
         write_assets(path, Path(folder), tokenizer=options.tokenizer, metadata=metadata)
-        return Prompter(Path(folder), context=context, vocab_size=program.vocab_size)
+        return Prompter(
+            Path(folder),
+            context=context,
+            vocab_size=program.vocab_size,
+            chat_template=chat_template,
+        )
 
 
 def _merged(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from kvrelay.engine.async_engine import EngineStatus
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_LONG_SECONDS = (300, 900, 3600)  # for prompts of tens of thousands of tokens
 
 # A metric's name, its field of EngineStatus, and its help.
 _GAUGES = (
@@ -36,7 +37,8 @@ class WorkerMetrics(Collector):
         registry.register(self)
 
         def seconds(name: str, help: str) -> Histogram:
-            return Histogram(f"kvrelay_{name}_seconds", help, buckets=_SECONDS, registry=registry)
+            buckets = (*_SECONDS, *_LONG_SECONDS)
+            return Histogram(f"kvrelay_{name}_seconds", help, buckets=buckets, registry=registry)
 
         self.queue = seconds("queue", "Time that a request waited for its blocks.")
         self.prefill = seconds("prefill", "Time spent on a prompt, the handoff included.")

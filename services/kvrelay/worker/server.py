@@ -34,6 +34,7 @@ class WorkerServer:
         self.metrics = WorkerMetrics(self.engine.status, self.server.registry)
         self._role = _ROLES[role]
         self._numerics = engine.numerics
+        self._context = engine.context
         self.hang_seconds = settings.hang_seconds
         self.server.add(
             worker_pb2_grpc.add_WorkerServiceServicer_to_server, self, "kvrelay.v1.WorkerService"
@@ -63,6 +64,7 @@ class WorkerServer:
             kv_blocks_in_use=status.blocks_in_use,
             kv_blocks_total=status.blocks_total,
             numerics=self._numerics,
+            context_length=self._context,
         )
         return worker_pb2.GetWorkerStatusResponse(
             info=info,

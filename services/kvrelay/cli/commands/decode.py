@@ -6,7 +6,7 @@ from typing import Annotated
 
 from kvrelay.cli.options.groups import with_option_groups
 from kvrelay.cli.options.server import ListenOptions, Model, MutualTlsOptions, Port, flag
-from kvrelay.cli.options.worker import EngineOptions, LocalPrefillTokens, Name
+from kvrelay.cli.options.worker import EngineOptions, LocalPrefillTokens, Name, WorkersOnHost
 from kvrelay.cli.worker_process import prepare_process, run_worker
 from kvrelay.core.errors import shorten
 from kvrelay.decode.settings import HandoffSettings, Network
@@ -32,6 +32,7 @@ def command(
     name: Name = None,
     allow_prefill: AllowPrefill = None,
     local_prefill_tokens: LocalPrefillTokens = HandoffSettings.local_prefill_tokens,
+    workers_on_host: WorkersOnHost = 1,
     engine: EngineOptions,
     listen: ListenOptions,
     mtls: MutualTlsOptions,
@@ -52,7 +53,7 @@ def command(
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     from kvrelay.decode.servicer import decode_worker
 
-    run_worker(partial(decode_worker, handoff=handoff), bundle, engine, settings)
+    run_worker(partial(decode_worker, handoff=handoff), bundle, engine, settings, workers_on_host)
 
 
 def _network(text: str) -> Network:

@@ -70,6 +70,7 @@ def command(
     from kvrelay.export.resolving import resolve_bundle
     from kvrelay.gateway.fleet.discovery import WorkerAddress
     from kvrelay.gateway.service import GatewayPlan, run_gateway
+    from kvrelay.prompt.prompter import Prompter
     from kvrelay.rpc.logs import configure_logging
     from kvrelay.rpc.ports import require_free
 
@@ -86,10 +87,13 @@ def command(
         worker_tls=mtls.tls(),
         http_port=http_port,
     )
+    template, overrides = options.template(), options.sampling_overrides()
     for wanted in filter(None, (port, http_port, listen.health_port, listen.metrics_port)):
         require_free(plan.server.host, wanted)
     _allow_many_connections()
-    asyncio.run(run_gateway(resolve_bundle(model, backend), plan))
+    bundle = resolve_bundle(model, backend)
+    prompter = Prompter.from_bundle(bundle, chat_template=template, sampling_overrides=overrides)
+    asyncio.run(run_gateway(bundle, prompter, plan))
 
 
 def _allow_many_connections() -> None:

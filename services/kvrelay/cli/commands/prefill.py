@@ -2,7 +2,7 @@
 
 from kvrelay.cli.options.groups import with_option_groups
 from kvrelay.cli.options.server import ListenOptions, Model, MutualTlsOptions, Port
-from kvrelay.cli.options.worker import EngineOptions, Name
+from kvrelay.cli.options.worker import EngineOptions, Name, WorkersOnHost
 from kvrelay.cli.worker_process import prepare_process, run_worker
 from kvrelay.export.resolving import resolve_bundle
 
@@ -13,6 +13,7 @@ def command(
     *,
     port: Port = 50061,
     name: Name = None,
+    workers_on_host: WorkersOnHost = 1,
     engine: EngineOptions,
     listen: ListenOptions,
     mtls: MutualTlsOptions,
@@ -29,4 +30,4 @@ def command(
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     from kvrelay.prefill.servicer import prefill_worker
 
-    run_worker(prefill_worker, bundle, engine, settings)
+    run_worker(prefill_worker, bundle, engine, settings, workers_on_host)

@@ -7,7 +7,7 @@ import typer
 from kvrelay.cli.options.export import ExportFlags
 from kvrelay.cli.options.generation import GenerationOptions, PromptArgument
 from kvrelay.cli.options.groups import with_option_groups
-from kvrelay.cli.options.server import Backend
+from kvrelay.cli.options.server import Backend, ChatTemplateFile
 
 
 @with_option_groups
@@ -24,6 +24,7 @@ def command(
     options: GenerationOptions,
     export: ExportFlags,
     backend: Backend = None,
+    chat_template: ChatTemplateFile = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Compute threads.", show_default="the usable cores")
     ] = None,
@@ -57,10 +58,12 @@ def command(
         backend=backend,
         threads=threads,
         kv_cache=kv_cache,
+        chat_template=chat_template,
         max_seq_length=flags.max_seq_length,
         params=flags.params,
         metadata=flags.metadata,
         dtype=flags.dtype,
         text_only=flags.text_only,
+        revision=flags.revision,
     )
     print_answer(runner, request, options)

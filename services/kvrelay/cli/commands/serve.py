@@ -53,7 +53,8 @@ def command(
     """Start a gateway and workers as separate processes, and restart those that fail.
 
     The engine's flags apply to each worker. Unless --threads is given, the workers share the
-    cores evenly. They listen on loopback whatever --host is.
+    cores evenly, and unless --kv-cache-size is, the memory. They listen on loopback whatever
+    --host is.
 
     \b
     Examples:
@@ -74,6 +75,8 @@ def command(
     settings = listen.settings(port, options.tls())
     host = settings.host
     options.keys()
+    options.template()
+    options.sampling_overrides()
     options.settings(listen.unread_seconds)
     if options.failover_wait is None:
         options = replace(options, failover_wait=SUPERVISED_FAILOVER_WAIT)
@@ -94,6 +97,7 @@ def command(
                     metrics_port=worker_metrics_port and worker_metrics_port + len(workers),
                     local_prefill_tokens=local_prefill_tokens if role == "decode" else None,
                     drain_seconds=listen.drain_seconds,
+                    workers_on_host=prefill + decode,
                 )
                 workers.append(Child(name, [role, bundle, *worker_flags, *own], _environment()))
                 routes.append(f"--{role}={_LOOPBACK}:{worker_port}")

@@ -8,11 +8,13 @@ import typer
 
 from kvrelay.cli.options.client import ClientOptions
 from kvrelay.cli.options.groups import with_option_groups
+from kvrelay.core.sampling_defaults import describe
 
 if TYPE_CHECKING:
     from kvrelay.client import ModelInfo, Worker
 
 _DEFAULT_TIMEOUT_SECONDS = 10.0
+_JSON_FACTS = ("model", "context_length", "bundle_context_length", "sampling_defaults")
 _HEADINGS = ("ROLE", "NAME", "ADDRESS", "PID", "STATE", "ACTIVE", "WAITING", "KV BLOCKS")
 
 
@@ -21,7 +23,7 @@ def command(
     connection: ClientOptions,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show the served model, and each worker's state and load.
+    """Show the served model, its context and sampling defaults, and each worker's state and load.
 
     \b
     Examples:
@@ -32,9 +34,11 @@ def command(
     with connection.connect() as client:
         model, workers = client.model_info(timeout=timeout), client.status(timeout=timeout)
     if as_json:
-        print(json.dumps({"model": model.model, "workers": list(map(asdict, workers))}))
+        facts = {name: getattr(model, name) for name in _JSON_FACTS}
+        print(json.dumps(facts | {"workers": list(map(asdict, workers))}))
     else:
-        print("\n".join([_headline(model), "", *_table(workers), *_notes(workers)]))
+        notes = [*_sampling_notes(model), *_context_notes(model, workers), *_notes(workers)]
+        print("\n".join([_headline(model), "", *_table(workers), "", *notes]).rstrip())
 
 
 def _headline(model: "ModelInfo") -> str:
@@ -63,6 +67,18 @@ def _cells(worker: "Worker") -> tuple[str, ...]:
     )
 
 
+def _sampling_notes(model: "ModelInfo") -> list[str]:
+    defaults = model.sampling_defaults
+    return [f"Sampling defaults: {describe(defaults)}"] if defaults else []
+
+
+def _context_notes(model: "ModelInfo", workers: "list[Worker]") -> list[str]:
+    whole = model.bundle_context_length
+    short = [f"  {w.name}: {w.context_length}" for w in workers if 0 < w.context_length < whole]
+    heading = f"These workers have KV memory for less than the bundle's context of {whole}:"
+    return [heading, *short] if short else []
+
+
 def _notes(workers: "list[Worker]") -> list[str]:
     notes = [f"{w.address} is {w.state}: {w.reason}" for w in workers if w.reason]
     if not workers:
@@ -71,4 +87,4 @@ def _notes(workers: "list[Worker]") -> list[str]:
     if len({worker.numerics for worker in live}) > 1:
         notes.append("These workers round differently, so one seed can give different tokens:")
         notes += [f"  {worker.name}: {worker.numerics}" for worker in live]
-    return ["", *notes] if notes else []
+    return notes

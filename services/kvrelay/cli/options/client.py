@@ -42,7 +42,7 @@ class ClientOptions:
 
 def start_answer(gateway: "client.Client", request: Request) -> "client.Stream":
     """Send the request that the generation flags built."""
-    options: dict[str, Any] = asdict(request.sampling)
+    options: dict[str, Any] = asdict(request.sampling) | dict.fromkeys(request.unset)
     if constraint := request.constraint:
         many = constraint.kind == "choices"
         options[constraint.kind] = constraint.values if many else constraint.values[0]

@@ -4,10 +4,11 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from kvrelay.cli.options.server import flag, seconds_flag
+from kvrelay.cli.options.server import ChatTemplateFile, flag, seconds_flag
 from kvrelay.core.errors import shorten
+from kvrelay.core.sampling_defaults import parse_overrides
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.rpc.settings import StartupError, Tls
@@ -16,10 +17,31 @@ from kvrelay.rpc.settings import StartupError, Tls
 KEYS_VARIABLE = "KVRELAY_API_KEYS"
 # Under `serve` a lost worker is sure to return, once a freeze is noticed and the model is loaded.
 SUPERVISED_FAILOVER_WAIT = 120.0
+_MAX_NAME_CHARACTERS = 256
 
 
 @dataclass(frozen=True)
 class GatewayOptions:
+    served_model_name: Annotated[
+        str | None,
+        flag(
+            "served-model-name",
+            "The model's name in answers, /v1/models and status.",
+            metavar="NAME",
+            show_default="the name that it was exported under",
+        ),
+    ] = None
+    chat_template: ChatTemplateFile = None
+    sampling_defaults: Annotated[
+        str | None,
+        flag(
+            "sampling-defaults",
+            """For requests that leave them unset, as in '{"temperature": 0.7}': temperature, """
+            "top_k, top_p, min_p, repetition_penalty and do_sample. null drops the model's value.",
+            metavar="JSON",
+            show_default="the model's generation_config.json",
+        ),
+    ] = None
     tls_cert: Annotated[
         Path | None, flag("tls-cert", "Serve clients over TLS with this PEM certificate.")
     ] = None
@@ -69,11 +91,20 @@ class GatewayOptions:
     def keys(self) -> ApiKeys:
         return ApiKeys.load(self.api_key_file, os.environ.get(KEYS_VARIABLE))
 
+    def template(self) -> str | None:
+        from kvrelay.prompt.custom_template import read_template
+
+        return read_template(self.chat_template) if self.chat_template else None
+
+    def sampling_overrides(self) -> dict[str, Any]:
+        return {} if self.sampling_defaults is None else parse_overrides(self.sampling_defaults)
+
     def settings(self, unread_seconds: float) -> GatewaySettings:
         if not self.worker_timeout or not unread_seconds:
             raise StartupError("--worker-timeout and --unread-seconds must be above 0")
         wait = self.failover_wait
         return GatewaySettings(
+            served_model_name=_model_name(self.served_model_name),
             max_requests=self.max_requests,
             max_retries=self.max_retries,
             unread_seconds=unread_seconds,
@@ -86,6 +117,15 @@ class GatewayOptions:
                 if text
             ),
         )
+
+
+def _model_name(name: str | None) -> str | None:
+    if name is None or (name.strip() and name.isprintable() and len(name) <= _MAX_NAME_CHARACTERS):
+        return name
+    raise StartupError(
+        f"--served-model-name takes 1 to {_MAX_NAME_CHARACTERS} printable characters, "
+        f"not {shorten(name)}"
+    )
 
 
 def _origin(text: str) -> str:

@@ -4,21 +4,41 @@ from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, CallbackParam, Context, Option
 
 from kvrelay.cli.options.input_files import read_image, read_prompt, read_schema
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Detail, Image, Message, Request
-from kvrelay.core.sampling import NUMBER_OPTIONS, Constraint, Sampling, numbers_of
+from kvrelay.core.sampling import (
+    DEFAULTABLE,
+    NUMBER_OPTIONS,
+    Constraint,
+    NumberOption,
+    Sampling,
+    numbers_of,
+)
 from kvrelay.prompt.chat.variables import parse_variables
 
 PromptArgument = Annotated[
     str, Argument(metavar="PROMPT", help="What to ask. A single - reads standard input.")
 ]
 
+
+def _none_unless_given(context: Context, parameter: CallbackParam, value: Any) -> Any:
+    source = context.get_parameter_source(parameter.name or "")
+    return None if source and source.name == "DEFAULT" else value
+
+
+def _sampling_flag(option: NumberOption) -> Any:
+    if option.name not in DEFAULTABLE:
+        return Option(help=option.meaning)
+    shown = f"the model's, or {option.default}"
+    return Option(help=option.meaning, show_default=shown, callback=_none_unless_given)
+
+
 _SamplingFlags: Any = make_dataclass(
     "_SamplingFlags",
-    [(o.name, Annotated[o.type, Option(help=o.meaning)], o.default) for o in NUMBER_OPTIONS],
+    [(o.name, Annotated[o.type, _sampling_flag(o)], o.default) for o in NUMBER_OPTIONS],
     frozen=True,
 )
 
@@ -44,7 +64,11 @@ class ConversationOptions(_SamplingFlags):  # type: ignore[misc]
     ] = None
 
     def sampling(self, logit_bias: dict[int, float] | None = None) -> Sampling:
-        return Sampling(**numbers_of(self), logit_bias=logit_bias or {})
+        given = {name: value for name, value in numbers_of(self).items() if value is not None}
+        return Sampling(**given, logit_bias=logit_bias or {})
+
+    def unset(self) -> frozenset[str]:
+        return frozenset(name for name in DEFAULTABLE if getattr(self, name) is None)
 
     def chat(self, *turns: Message) -> Chat:
         opening = () if self.system is None else (Message("system", (self.system,)),)
@@ -98,6 +122,7 @@ class GenerationOptions(ConversationOptions):
             ignore_eos=self.ignore_eos,
             logprobs=self.logprobs,
             stop_token_ids=tuple(self.stop_token_id or ()),
+            unset=self.unset(),
         )
 
     def _input(self, prompt: str) -> Chat | str:

@@ -60,6 +60,15 @@ Backend = Annotated[
     flag("backend", "What runs the model.", show_default="the bundle's, or executorch"),
 ]
 Port = Annotated[int, port_flag("port", "The gRPC port.")]
+ChatTemplateFile = Annotated[
+    Path | None,
+    flag(
+        "chat-template",
+        "A Jinja chat template, or a .json file that has one as chat_template.",
+        metavar="FILE",
+        show_default="the model's",
+    ),
+]
 
 
 @dataclass(frozen=True)

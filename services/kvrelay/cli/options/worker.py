@@ -19,6 +19,14 @@ LocalPrefillTokens = Annotated[
         min=0,
     ),
 ]
+WorkersOnHost = Annotated[
+    int,
+    flag(
+        "workers-on-host",
+        "How many workers share this host's or container's memory, which bounds the context.",
+        min=1,
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -31,10 +39,10 @@ class EngineOptions:
         int | None,
         flag(
             "kv-cache-size",
-            "Memory for the KV pool, such as 512MB. It must hold one full context.",
+            "Memory for the KV pool, such as 512MB. The context is at most what it holds.",
             parser=parse_size,
             metavar="SIZE",
-            show_default="up to 1GB, or one context if larger",
+            show_default="up to 1GB, or one context as far as memory allows",
         ),
     ] = None
     max_running: Annotated[int, flag("max-running", "Requests computed together.", min=1)] = (

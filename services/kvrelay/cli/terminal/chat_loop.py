@@ -102,6 +102,7 @@ class ChatLoop:
             max_tokens=self._options.max_tokens,
             stop=tuple(self._options.stop or ()),
             stop_token_ids=tuple(self._options.stop_token_id or ()),
+            unset=self._options.unset(),
         )
         self._turns += [question, Message("assistant", (self._stream(request),))]
 

@@ -35,6 +35,16 @@ class WorkerPool:
     def ready(self) -> list[RemoteWorker]:
         return [worker for worker in self._workers.values() if worker.ready]
 
+    def holding(self, positions: int) -> list[RemoteWorker]:
+        """The ready workers whose context has room for a token after this many."""
+        return [worker for worker in self.ready() if worker.context > positions]
+
+    def least_context(self) -> int | None:
+        """Those that are down count too, so that an answer's length does not hang on a crash."""
+        return min(
+            (w.context for w in self._workers.values() if w.listed and w.context), default=None
+        )
+
     def describe(self) -> list[pb.WorkerInfo]:
         """Every worker, and a row for each name that stands for none."""
         rows = [self._workers[address].describe() for address in sorted(self._workers)]

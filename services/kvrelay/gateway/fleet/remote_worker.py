@@ -7,8 +7,8 @@ from typing import Protocol
 
 import grpc
 
+from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import MismatchError
-from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.rpc.worker_messages import fingerprint_from_proto
 from kvrelay.v1 import inference_pb2 as pb
@@ -33,26 +33,31 @@ class Dependent(Protocol):
 
 
 class RemoteWorker:
-    """Polls from its creation until `close`. `attempts` maps each call to its prefill work."""
+    """Polls from its creation until `close`. `attempts` maps each call to its prefill work.
+
+    `context` is the one that it last served, which a crash does not change. 0 is unknown.
+    """
 
     def __init__(
         self,
         role: pb.WorkerRole.ValueType,
         address: str,
         channel: grpc.aio.Channel,
-        fingerprint: Fingerprint,
+        bundle: Bundle,
         settings: GatewaySettings,
     ) -> None:
         self.role = role
         self.address = address
         self.listed = True
         self.last_used = 0.0
+        self.context = 0
         self.attempts: dict[Dependent, int] = {}
         self.mismatch: MismatchError | None = None
         self.decoder = worker_pb2_grpc.DecodeServiceStub(channel)
         self._stub = worker_pb2_grpc.WorkerServiceStub(channel)
         self._channel = channel
-        self._fingerprint = fingerprint
+        self._fingerprint = bundle.fingerprint
+        self._bundle_context = bundle.config.text.context
         self._settings = settings
         self._info = pb.WorkerInfo(state=pb.WORKER_STATE_DOWN, reason="it has not answered yet")
         # Other gateways' load. Ours is counted live, since a burst outruns the polls.
@@ -97,7 +102,7 @@ class RemoteWorker:
     def describe(self) -> pb.WorkerInfo:
         info = pb.WorkerInfo()
         info.CopyFrom(self._info)
-        info.role, info.address = self.role, self.address
+        info.role, info.address, info.context_length = self.role, self.address, self.context
         if not self.listed and info.state == pb.WORKER_STATE_READY:
             info.state = pb.WORKER_STATE_DRAINING
         return info
@@ -156,6 +161,9 @@ class RemoteWorker:
         if info.role != self.role:
             info.state = pb.WORKER_STATE_DOWN
             info.reason = f"it is not a {ROLE_NAMES[self.role]} worker"
+        # A released worker reports none. It serves its bundle's, which the fingerprint covers.
+        context = min(info.context_length or self._bundle_context, self._bundle_context)
+        self.context = 0 if self.mismatch or info.role != self.role else context
         if info.state not in STATE_NAMES:
             info.state, info.reason = pb.WORKER_STATE_DOWN, "it reports an unknown state"
         self._set(info)

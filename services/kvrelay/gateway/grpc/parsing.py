@@ -1,5 +1,6 @@
 """From the bytes of a public call to what the gateway takes. A child process may do this."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -12,8 +13,8 @@ from kvrelay.v1 import inference_pb2 as pb
 M = TypeVar("M", bound=Message)
 
 
-def parse_generate(data: bytes) -> Request:
-    return request_from_proto(_message(pb.GenerateRequest, data))
+def parse_generate(data: bytes, metadata: Mapping[str, str | bytes]) -> Request:
+    return request_from_proto(_message(pb.GenerateRequest, data), metadata)
 
 
 def parse_tokenize(data: bytes) -> Chat | str | tuple[int, ...]:

@@ -13,15 +13,14 @@ from google.protobuf.message import Message
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, KvrelayError
+from kvrelay.core.sampling_defaults import in_force
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.grpc.parsing import parse_generate, parse_tokenize
 from kvrelay.gateway.parsing import Parsers
 from kvrelay.output.events import Delta, PositionLogprobs, Summary
 from kvrelay.rpc.callers import caller_scope
 from kvrelay.rpc.calls import Calls, Context, Send
-from kvrelay.rpc.public_messages import (
-    finish_reason_to_proto,
-)
+from kvrelay.rpc.public_messages import PRESENCE_KEYS, finish_reason_to_proto
 from kvrelay.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
@@ -69,6 +68,7 @@ class InferenceServicer:
                 return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(input))
 
     async def GetModelInfo(self, _: object, context: Context) -> pb.GetModelInfoResponse:
+        self._model_info.context_length = self._gateway.context
         return self._model_info
 
     async def GetClusterStatus(self, _: object, context: Context) -> pb.GetClusterStatusResponse:
@@ -77,8 +77,10 @@ class InferenceServicer:
             return pb.GetClusterStatusResponse(workers=self._gateway.fleet.describe())
 
     async def _answer(self, context: Context, send: Send) -> None:
+        metadata = dict(context.invocation_metadata() or ())
+        presence = {key: metadata[key] for key in PRESENCE_KEYS.values() if key in metadata}
         with self._gateway.metrics.counting_failure():
-            request = await self._read(parse_generate, context)
+            request = await self._read(partial(parse_generate, metadata=presence), context)
         async with self._gateway.generate(request, context.time_remaining()) as answer:
             async for event in answer:
                 await send(_delta(event) if isinstance(event, Delta) else _summary(event))
@@ -106,17 +108,18 @@ def _serialize(message: Message) -> bytes:
 def _describe_model(gateway: Gateway) -> pb.GetModelInfoResponse:
     bundle = gateway.bundle
     return pb.GetModelInfoResponse(
-        model=bundle.model,
+        model=gateway.model_name,
         family=bundle.config.family,
         backend=bundle.fingerprint.backend,
         quantization=bundle.fingerprint.quantization,
-        context_length=bundle.config.text.context,
+        bundle_context_length=bundle.config.text.context,
         vocab_size=bundle.config.text.vocab_size,
         accepts_images=gateway.prompter.accepts_images,
         eos_token_ids=sorted(gateway.prompter.tokenizer.eos_ids),
         fingerprint=bundle.fingerprint.digest,
         version=version("kvrelay"),
         limits=limits.by_name(),
+        sampling_defaults=in_force(gateway.prompter.sampling_defaults),
     )
 
 

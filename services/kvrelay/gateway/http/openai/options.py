@@ -10,7 +10,14 @@ from pydantic import AliasChoices, BeforeValidator, Field, create_model
 from kvrelay.core import limits
 from kvrelay.core.errors import shorten
 from kvrelay.core.request import Chat, Request, SharedPrompt
-from kvrelay.core.sampling import NUMBER_OPTIONS, Sampling, fresh_seed, int_if_whole, numbers_of
+from kvrelay.core.sampling import (
+    DEFAULTABLE,
+    NUMBER_OPTIONS,
+    Sampling,
+    fresh_seed,
+    int_if_whole,
+    numbers_of,
+)
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields, SwitchedOff
 from kvrelay.gateway.http.openai import unused_fields
@@ -104,6 +111,7 @@ class Options(_SamplingFields):  # type: ignore[misc]
             cache_salt=self.cache_salt,
             stop_token_ids=tuple(self.stop_token_ids),
             cache_prompt=self.cache_prompt,
+            unset=self._unset(),
         )
         firsts = [replace(common, input=each, shared_prompt=SharedPrompt()) for each in inputs]
         samplings = [common.sampling.for_choice(index) for index in range(self.n)]
@@ -123,6 +131,12 @@ class Options(_SamplingFields):  # type: ignore[misc]
         elif -(2**63) <= self.seed < 0:  # OpenAI's seeds are signed
             numbers["seed"] += 2**64
         return Sampling(**numbers, logit_bias=dict(map(_bias, self.logit_bias.items())))
+
+    def _unset(self) -> frozenset[str]:
+        unset = DEFAULTABLE.difference(self.model_fields_set)
+        if self.repeat_penalty is not None or self.repeat_last_n == 0:
+            return unset - {"repetition_penalty"}
+        return unset
 
     def _llama_cpp_penalties(self) -> dict[str, Any]:
         """Its window counts all tokens at -1, and none at 0."""

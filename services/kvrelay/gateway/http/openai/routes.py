@@ -60,15 +60,20 @@ class OpenAiRoutes:
         reply = OpenAiReply(
             shape,
             parsed.requests,
-            self._gateway.bundle.model,
+            self._gateway.model_name,
             streamed=parsed.streamed,
             include_usage=parsed.include_usage,
         )
         return Exchange(self._gateway, parsed.requests, reply)
 
     def _model(self) -> Json:
-        name = self._gateway.bundle.model
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "kvrelay"}
+        return {
+            "id": self._gateway.model_name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "kvrelay",
+            "max_model_len": self._gateway.context,  # vLLM's name, which clients know
+        }
 
 
 def _parse(kind: type[Body], raw: bytearray) -> _Parsed:

@@ -1,0 +1,91 @@
+"""The sampling options that a model or an operator supplies where a request leaves them unset."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.sampling import DEFAULTABLE, NUMBER_OPTIONS, int_if_whole
+
+logger = logging.getLogger(__name__)
+
+_OPTIONS = {option.name: option for option in NUMBER_OPTIONS if option.name in DEFAULTABLE}
+_NAMES = (*_OPTIONS, "do_sample")
+
+
+def sampling_defaults(
+    generation_config: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> dict[str, float]:
+    """The model's values under those of `parse_overrides`. Others keep kvrelay's own default."""
+    values, overrides = _usable(generation_config), overrides or {}
+    if overrides.get("temperature") is not None:
+        values.pop("do_sample", None)
+    values.update(overrides)
+    # Greedy only if it says so: most files lack do_sample because nobody chose a value.
+    if values.pop("do_sample", None) is False:
+        values["temperature"] = 0.0
+    return {name: values[name] for name in _OPTIONS if values.get(name) is not None}
+
+
+def in_force(defaults: Mapping[str, float]) -> dict[str, float]:
+    """What a request that sets nothing gets."""
+    return {name: defaults.get(name, option.default) for name, option in _OPTIONS.items()}
+
+
+def describe(defaults: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.10g}" for name, value in in_force(defaults).items())
+
+
+def parse_overrides(text: str) -> dict[str, Any]:
+    """The value of --sampling-defaults, in which null drops the model's value."""
+    try:
+        given = json.loads(os.fsencode(text))  # as bytes, which may keep a file's BOM
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        raise InvalidRequestError(
+            f'--sampling-defaults takes a JSON object such as {{"temperature": 0.7}}, '
+            f"not {shorten(text)}"
+        )
+    try:
+        values = {name: _checked(name, value) for name, value in given.items()}
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"--sampling-defaults: {error}") from None
+    if values.get("do_sample") is False and values.get("temperature"):
+        raise InvalidRequestError(
+            "--sampling-defaults: do_sample false means temperature 0; give only one"
+        )
+    return values
+
+
+def _usable(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """A bad value is the model's fault, and no reason not to serve it."""
+    values = {}
+    for name in _NAMES:
+        try:
+            values[name] = _checked(name, generation_config.get(name))
+        except InvalidRequestError as error:
+            logger.warning("ignoring a value in the model's generation_config.json: %s", error)
+    return values
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name not in _NAMES:
+        raise InvalidRequestError(f"{shorten(name)} is not one of {', '.join(_NAMES)}")
+    if value is None or (name == "do_sample" and isinstance(value, bool)):
+        return value
+    if name == "do_sample":
+        raise InvalidRequestError(f"do_sample must be true or false, not {shorten(value)}")
+    option, number = _OPTIONS[name], int_if_whole(value)
+    if name == "top_k" and number == -1:  # other servers' way to write "all"
+        return 0
+    with suppress(OverflowError):  # an integer past every float
+        if type(number) in (int, option.type) and option.allowed.holds(float(number)):
+            return option.type(number)
+    kind = "a whole number" if option.type is int else "a number"
+    raise InvalidRequestError(
+        f"{name} must be {kind} that is {option.allowed.words}, not {shorten(value)}"
+    )

@@ -1,0 +1,130 @@
+"""Chooses the context that an engine serves and the size of its KV pool, and says why."""
+
+import math
+from dataclasses import dataclass
+
+from kvrelay.core import limits
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.errors import ModelError
+from kvrelay.core.memory import usable_memory
+from kvrelay.engine.settings import DEFAULT_KV_CACHE_BYTES, EngineSettings
+from kvrelay.kv.pool import blocks_for
+
+_GIB = 1 << 30
+# The first release exported no more than this unasked, and started with it whatever the memory.
+_ASSURED_CONTEXT = 8192
+# The prefix cache fills a pool in time, so the gateway and the system need a part of their own.
+_WORKERS_PART = 0.8
+_PROCESS_BYTES = _GIB  # beside weights and KV: libraries, rotary tables, activations and images
+_CONTEXT_STEP = 4096  # like machines report slightly different totals
+_DEFAULT_IMAGES = 4
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """`context` is at most the bundle's, which stays as it is: the rotary tables depend on it."""
+
+    context: int
+    blocks: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"the context is {self.context:,} positions: {self.reason}"
+
+
+def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
+    """Raises ModelError for a pool that holds nothing, or less than --max-seq-length asked for."""
+    if settings.kv_cache_bytes is not None:
+        return _within_pool(bundle, settings.kv_cache_bytes)
+    context, reason = _within_memory(bundle, settings.workers_on_host)
+    largest = blocks_for(context) + _image_blocks(bundle, _DEFAULT_IMAGES)
+    usual = min(DEFAULT_KV_CACHE_BYTES // _block_bytes(bundle), settings.max_running * largest)
+    return Capacity(context, max(largest, usual), reason)
+
+
+def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
+    """The size of a pool that holds one sequence of this length, with its images."""
+    return (blocks_for(context) + _image_blocks(bundle, images)) * _block_bytes(bundle)
+
+
+def _within_pool(bundle: Bundle, size: int) -> Capacity:
+    whole, blocks = bundle.config.text.context, size // _block_bytes(bundle)
+    # An answer may run to the end of the context, so a long one must not crowd out its images.
+    fixed = _was_asked_for(bundle) or whole <= _ASSURED_CONTEXT
+    needed = pool_bytes(bundle, whole, 1 if fixed else limits.MAX_IMAGES)
+    if size >= needed:
+        return Capacity(whole, blocks, _origin(bundle))
+    if _was_asked_for(bundle):
+        raise ModelError(
+            f"a KV pool of {size:,} bytes is smaller than one context of {whole} positions, "
+            f"which takes {needed:,}; raise --kv-cache-size, or export with a lower "
+            "--max-seq-length or none"
+        )
+    if size < (least := pool_bytes(bundle, 1, images=1)):
+        raise ModelError(
+            f"a KV pool of {size:,} bytes is too small for any context: the shortest takes "
+            f"{least:,}; raise --kv-cache-size"
+        )
+    beside_one, beside_all = (
+        (blocks - _image_blocks(bundle, images)) * BLOCK_SIZE for images in (1, limits.MAX_IMAGES)
+    )
+    context = max(min(beside_one, _ASSURED_CONTEXT), beside_all)
+    reason = f"what the KV pool holds; the bundle's {whole:,} need --kv-cache-size {_size(needed)}"
+    return Capacity(context, blocks, reason)
+
+
+def _within_memory(bundle: Bundle, workers: int) -> tuple[int, str]:
+    whole, memory = bundle.config.text.context, usable_memory()
+    weights = sum(record.size for record in bundle.files.values())
+    spare = int(memory * _WORKERS_PART) // workers - weights - _PROCESS_BYTES
+    needed = pool_bytes(bundle, whole, _DEFAULT_IMAGES)
+    if needed <= spare or whole <= _ASSURED_CONTEXT:
+        return whole, _origin(bundle)
+    if _was_asked_for(bundle):
+        return whole, f"{_origin(bundle)}; its {_size(needed)} of KV may not fit in memory"
+    blocks = spare // _block_bytes(bundle) - _image_blocks(bundle, _DEFAULT_IMAGES)
+    fitting = blocks * BLOCK_SIZE // _CONTEXT_STEP * _CONTEXT_STEP
+    sharing = f", shared by {workers} workers," if workers > 1 else ""
+    verdict = "allows no more" if fitting >= _ASSURED_CONTEXT else "may not hold even that"
+    return max(fitting, _ASSURED_CONTEXT), (
+        f"memory of {_size(memory)}{sharing} {verdict} beside {_size(weights)} of weights; the "
+        f"model's {whole:,} need {_size(needed)} of KV, so add memory, or choose a context with "
+        "--max-seq-length or a worker's --kv-cache-size"
+    )
+
+
+def _origin(bundle: Bundle) -> str:
+    """Why the bundle has the context that it has."""
+    if _was_asked_for(bundle):
+        return "set by --max-seq-length, without which an export has the model's own"
+    if not bundle.reader_version and bundle.config.text.context == _ASSURED_CONTEXT:
+        return (
+            "the most that the earlier release which wrote this bundle kept; if the model's own "
+            f"is longer, remove {bundle.path} and export it again"
+        )
+    return "the model's own"
+
+
+def _was_asked_for(bundle: Bundle) -> bool:
+    return any(flag.startswith("--max-seq-length") for flag in bundle.export_flags)
+
+
+def _block_bytes(bundle: Bundle) -> int:
+    return BLOCK_SIZE * bundle.config.text.kv_bytes_per_position
+
+
+def _image_blocks(bundle: Bundle, images: int) -> int:
+    if not bundle.config.text.cross_layers:
+        return 0
+    # Imported late: it loads torch, and a runner checks a prompt's length before that.
+    from kvrelay.models.cross_attention import cross_blocks
+
+    return cross_blocks(bundle.config, images)
+
+
+def _size(size: int) -> str:
+    """As --kv-cache-size takes it, rounded up."""
+    if size < _GIB:
+        return f"{math.ceil(size / limits.MIB)}MB"
+    return f"{math.ceil(size * 10 / _GIB) / 10:g}GB"
