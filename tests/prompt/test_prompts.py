@@ -179,5 +179,5 @@ def test_with_no_template_chat_is_refused_and_raw_text_works(with_template):
 def test_an_image_for_a_text_decoder_is_refused(kit_of):
     alone = Prompter(kit_of("mllama").folder, context=2048, vocab_size=512, vision=False)
     for prompter in (kit_of("llama").prompter, alone):
-        with pytest.raises(InvalidRequestError, match=r"image 1 .* only text"):
+        with pytest.raises(InvalidRequestError, match="takes text only, not images"):
             prompter.prompt(chat(("user", PICTURE, "Hi")))
