@@ -17,6 +17,7 @@ from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.export.options import DType, ExportOptions
 from kvrelay.export.resolving import resolve_bundle
 from kvrelay.prompt.prompter import Prompter
+from kvrelay.runner import MultimodalRunner
 from tests.families.variants import MOST_KL, chat_kl, export
 
 
@@ -104,6 +105,11 @@ def test_a_bundle_refuses_export_options(bundle_of, option):
     flag = "--" + next(iter(option)).replace("_", "-")
     with pytest.raises(ModelError, match=f"is a bundle already, so {flag} cannot apply"):
         resolve_bundle(str(bundle_of("llama", "eager").path), None, ExportOptions(**option))
+
+
+def test_a_runner_passes_its_revision_on(model_of):
+    with pytest.raises(ModelError, match="--revision is for a Hugging Face id"):
+        MultimodalRunner(model_of("llama"), revision="v1")
 
 
 def test_each_option_has_its_own_place_in_the_cache():

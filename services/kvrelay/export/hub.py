@@ -54,7 +54,10 @@ def _explain(model: str, revision: str | None, error: Exception) -> str:
     else:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
     if revision and not isinstance(error, RepositoryNotFoundError):
-        return f"cannot download revision {shorten(revision)} of {name} from Hugging Face: {cause}"
+        return (
+            f"cannot download revision {shorten(revision)} of {name}; check that it is a branch, "
+            f"tag or commit there, and that Hugging Face can be reached: {cause}"
+        )
     return (
         f"{name} is neither a local path nor a model that could be downloaded from Hugging Face: "
         f"{cause}"

@@ -69,7 +69,7 @@ def remove_command(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME]...",
+            metavar="NAME",
             help="A model, for all its bundles, or a name that `cache list` shows.",
             show_default=False,
         ),
