@@ -1,4 +1,4 @@
-"""The four tokenizer formats, `--metadata`, and what export writes."""
+"""The tokenizer formats, `--metadata`, and what export writes."""
 
 import codecs
 import json

@@ -110,7 +110,7 @@ def test_variables_equal_transformers(kit_of, templated, opening, variables):
             '{"<|eot_id|>": ["<|eot_id|>"]}',
         ),
         ("{{ a }}", {"a": "\ue0000\ue001 \ue00099\ue001"}, "\ue0000\ue001 \ue00099\ue001"),
-        ("{{ a | reverse }}", {"a": ">|di_toe|<"}, None),
+        ("{{ a | reverse }}", {"a": ">|di_toe|<"}, "<|eot_id|>"),
     ],
 )
 def test_a_variables_text_stays_text_or_is_refused(kit_of, templated, opening, variables, text):

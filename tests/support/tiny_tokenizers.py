@@ -189,3 +189,33 @@ def write_tiktoken(path: Path, ranks: int = VOCAB_SIZE - len(LLAMA3_SPECIALS)) -
     pieces = [base64.b64encode(bytes(byte_of[char] for char in name)) for name in names]
     path.write_bytes(b"".join(b"%s %d\n" % (piece, rank) for rank, piece in enumerate(pieces)))
     return path
+
+
+TEKKEN_SPLIT = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN_MERGED = [b"he", b"The", b"'The", b"eB", b"12", b"\n\n", b"is", b" is", "你".encode()[:2]]
+TEKKEN_SIZE = 1000 + 256 + len(_TEKKEN_MERGED)
+
+
+def tekken_fields(version: str = "v13") -> dict:
+    """A tekken.json. Like the real ones, it goes on past the tokens that the model has."""
+    pieces = [*(bytes([byte]) for byte in range(256)), *_TEKKEN_MERGED, b"un"]
+    specials = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+    specials += [f"<SPECIAL_{rank}>" for rank in range(5, 17)]
+    specials += ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"]
+    return {
+        "config": {
+            "pattern": TEKKEN_SPLIT,
+            "default_vocab_size": TEKKEN_SIZE,
+            "default_num_special_tokens": 1000,
+            "version": version,
+        },
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(piece).decode()}
+            for rank, piece in enumerate(pieces)
+        ],
+        "special_tokens": [{"rank": rank, "token_str": name} for rank, name in enumerate(specials)],
+    }

@@ -20,12 +20,17 @@ from kvrelay.prompt.folder import (
 from kvrelay.prompt.model_files import read_added_tokens, read_chat_template, read_token_names
 from kvrelay.prompt.tokenizer.files import read_tokenizer_file
 from kvrelay.prompt.tokenizer.metadata import apply_metadata
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
+from kvrelay.prompt.turn_ends import turn_ends
 
-TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin")
+TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "tekken.json")
 
 # For a tokenizer that comes with no configuration.
 _USUAL_BOS = ("<|begin_of_text|>", "<s>")
 _USUAL_EOS = ("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "</s>", "<|im_end|>", "<|endoftext|>")
+# The fingerprint covers the prompt folder, so these keep the bytes that they were released with.
+# None is a checkpoint with no config.json.
+_RELEASED_TYPES = (None, "llama", "idefics3", "smolvlm", "llava", "mllama", "mllama_text_model")
 
 
 def write_assets(
@@ -50,19 +55,28 @@ def write_assets(
     if not is_hugging_face:
         folder = path.parent
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
-    data, settings = read_tokenizer_file(path, tokenizer_config, read_added_tokens(folder))
+    config = read_json(source / "config.json") if is_hugging_face else {}
+    is_released = config.get("model_type") in _RELEASED_TYPES
+    added = read_added_tokens(folder)
+    file, vocabulary = read_tokenizer_file(path, tokenizer_config, added, mend=not is_released)
+    settings = file.settings
     if images:
         settings = _with_image_token(settings, images, folder)
     names = read_token_names(folder)
-    settings = apply_metadata(_with_bos_and_eos(settings, names, folder), metadata or {})
+    settings = _with_bos_and_eos(settings, names, folder)
     template = read_chat_template(folder)
     # A configured tokenizer with no template belongs to a base model, which has no chat format.
     if template is None and not tokenizer_config:
-        template = standard_template(settings)
+        template = standard_template(settings, file.tekken_version)
+    if not is_released:
+        chat = _chat_settings(template, names, settings, images) if template else None
+        ends = turn_ends(Tokenizer(vocabulary, settings), config, chat)
+        settings = replace(settings, eos_ids=tuple(dict.fromkeys((*settings.eos_ids, *ends))))
+    settings = apply_metadata(settings, metadata or {})
     chat = _chat_settings(template, names, settings, images) if template else None
 
     out.mkdir(parents=True, exist_ok=True)
-    write_file(out / VOCABULARY_FILES[settings.format], data)
+    write_file(out / VOCABULARY_FILES[settings.format], file.data)
     PromptSettings(settings, chat, images).write(out)
 
 

@@ -12,11 +12,12 @@ SETTINGS_FILE = "settings.json"
 # The fingerprint covers that file, so a model with no use for these keeps its released bytes.
 _WRITTEN_ONLY_IF_USED = ("words", "strips_left", "strips_right")
 
-VocabularyFormat = Literal["tokenizers", "tiktoken", "sentencepiece"]
+VocabularyFormat = Literal["tokenizers", "tiktoken", "sentencepiece", "tekken"]
 VOCABULARY_FILES: dict[VocabularyFormat, str] = {
     "tokenizers": "tokenizer.json",
     "tiktoken": "tokenizer.tiktoken",
     "sentencepiece": "tokenizer.model",
+    "tekken": "tokenizer.tekken",
 }
 
 

@@ -1,23 +1,31 @@
-"""Numbered markers, which stand for users' text while a template runs."""
+"""What stands for users' text, or for the dangerous parts of it, while a template runs."""
 
 import re
 import string
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
+
+from kvrelay.prompt.tokenizer.names import any_of
 
 # Private-use characters: `repr` escapes them, so a list that is printed whole holds no marker.
 MARKER = re.compile("\ue000(\\d+)\ue001")
 # Where a message that is to be continued ends.
 END = "\ue002"
+_OWN_CHARACTERS = f"\ue000\ue001{END}"
+# Valid text has no surrogates, so each can stand in for a character.
+_FIRST_STAND_IN = 0xD800
+# What a template may look for in a message, such as </think>.
+_TAG = re.compile(r"<[^\s<>'\"]+>|\[/?[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """`markup` is the template's own output, with markers for `texts`."""
+    """`markup` is the template's own output, with markers for `texts` and with `stand_ins`."""
 
     markup: str
     texts: tuple[str, ...]
+    stand_ins: Mapping[int, int] = field(default_factory=dict)
 
     def fill(self, run: str, first: int = 0) -> str:
         """Put the users' texts, from number `first` on, back into a run of the markup."""
@@ -26,12 +34,17 @@ class Rendered:
             number = int(marker[1])
             return self.texts[number] if first <= number < len(self.texts) else marker[0]
 
-        return MARKER.sub(text, run)
+        filled = MARKER.sub(text, run)
+        return filled.translate(self.stand_ins) if self.stand_ins else filled
+
+    @property
+    def text(self) -> str:
+        return self.fill(self.markup)
 
 
 class Hider(Protocol):
     def __call__(self, text: str, texts: list[str]) -> str:
-        """`text` with markers in it. What they stand for is added to `texts`."""
+        """`text` with markers or stand-ins in it. What markers stand for is added to `texts`."""
 
 
 def hide_all(text: str, texts: list[str]) -> str:
@@ -44,21 +57,35 @@ def hide_all(text: str, texts: list[str]) -> str:
     return f"{text[:before]}\ue000{len(texts) - 1}\ue001{text[before + len(core) :]}"
 
 
-def hide_brackets(specials: Collection[str]) -> Hider:
-    """Hides only the characters that special tokens begin and end with, and so leaves words.
+class Escaper:
+    """Swaps the characters that special tokens begin and end with for stand-ins, one for one."""
 
-    A word that is such a token's name is hidden too, in case the template supplies the brackets.
-    """
-    edges = {edge for name in specials for edge in name[:1] + name[-1:]}
-    brackets = re.compile(f"[\ue000-{END}{re.escape(''.join(edges))}]+")
-    names = set(map(_bare, specials))
+    def __init__(self, specials: Collection[str], template: str) -> None:
+        edges = {edge for name in specials for edge in name[:1] + name[-1:]}
+        characters = sorted(map(ord, {*edges, *_OWN_CHARACTERS}))
+        self.stand_ins = dict(enumerate(characters, _FIRST_STAND_IN))
+        self._brackets = {character: stand_in for stand_in, character in self.stand_ins.items()}
+        self._own = {ord(each): self._brackets[ord(each)] for each in _OWN_CHARACTERS}
+        self._special = any_of(specials)
+        self._tag = any_of({tag for tag in _TAG.findall(template) if not self._special.search(tag)})
+        self._names = set(map(_bare, specials))
 
-    def hide(text: str, texts: list[str]) -> str:
-        if _bare(text) in names:
+    def hide_spellings(self, text: str, texts: list[str]) -> str:
+        """Hides only whole special tokens. A template that cuts or joins text could make one."""
+        pieces = self._special.split(text.translate(self._own))
+        pieces[1::2] = [name.translate(self._brackets) for name in pieces[1::2]]
+        return "".join(pieces)
+
+    def hide_brackets(self, text: str, texts: list[str]) -> str:
+        """Hides all brackets but those of the template's plain tags, and so leaves words.
+
+        A word that is a special token's name is hidden too, in case the template adds brackets.
+        """
+        if _bare(text) in self._names:
             return hide_all(text, texts)
-        return brackets.sub(lambda found: hide_all(found[0], texts), text)
-
-    return hide
+        pieces = self._tag.split(self.hide_spellings(text, texts))
+        pieces[::2] = [piece.translate(self._brackets) for piece in pieces[::2]]
+        return "".join(pieces)
 
 
 def _bare(text: str) -> str:

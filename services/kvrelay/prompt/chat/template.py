@@ -1,15 +1,19 @@
-"""Runs a model's chat template without showing it anybody's text.
+"""Runs a model's chat template so that nothing that a user types can become a special token.
 
-The template sees a numbered marker in place of each text. So nothing that a user types can become
-a special token, and a marker that is missing from the output shows what the template dropped.
+The output is what the template makes of the real text, with special tokens' names escaped. To know
+which parts of it are the template's own, it is made again with as much hidden as leaves it the
+same: each text behind a numbered marker, or else each bracket behind a stand-in. A marker that is
+missing from the output also shows what the template dropped.
 """
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
+from math import inf
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,7 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kvrelay.core.errors import InvalidRequestError, ModelError, shorten
 from kvrelay.core.request import Chat, Message
 from kvrelay.prompt.chat import variables
-from kvrelay.prompt.chat.markers import END, MARKER, Hider, Rendered, hide_all, hide_brackets
+from kvrelay.prompt.chat.markers import END, MARKER, Escaper, Hider, Rendered, hide_all
 from kvrelay.prompt.folder import ChatSettings
 
 # Marks the assistant's text for training, and changes no output.
@@ -26,6 +30,9 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 # Templates want a message without images as a string, as a list, or either by its role. These
 # are the roles that get a string, in the order tried.
 _STRING_ROLES = (("system", "user", "assistant"), (), ("system",), ("system", "assistant"))
+_QUESTION, _ANSWER = Message("user", ("a",)), Message("assistant", ("b",))
+
+_Parts = list[dict[str, str]]
 
 
 class ChatTemplate:
@@ -34,7 +41,7 @@ class ChatTemplate:
     def __init__(
         self, settings: ChatSettings, image_token: str | None = None, specials: Collection[str] = ()
     ) -> None:
-        self._hiders: tuple[Hider, ...] = (hide_all, hide_brackets(specials))
+        self._escaper = Escaper(specials, settings.template)
         self._variables = settings.variables
         self._image_token = image_token
         environment = ImmutableSandboxedEnvironment(
@@ -51,26 +58,24 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> Rendered:
         """Render up to the start of the assistant's answer, or refuse rather than lose a part."""
-        texts: list[str] = []
-        contents = [_marked_parts(message, texts) for message in chat.messages]
-        if chat.continue_final_message:
-            _leave_open(contents[-1])
         given = variables.for_template(chat.chat_template_kwargs, self._own_names)
-        failures = []
-        for string_roles in _STRING_ROLES:
-            try:
-                rendered = self._run_with(_context(chat, contents, string_roles), given, texts)
-                if chat.continue_final_message:
-                    rendered = _cut_at_the_end(rendered, contents[-1])
-            except InvalidRequestError as error:
-                failures.append((len(texts) + 2, str(error)))
-                continue
-            losses = self._losses(chat, contents, rendered.markup)
-            if not losses:
+        string_roles, blind = self._render_blind(chat, given)
+        run = partial(self._render_as, chat, given, string_roles)
+        wanted = run(self._escaper.hide_spellings)[0].text
+        if chat.continue_final_message and not _ends_with(wanted, chat.messages[-1]):
+            # The template cut it as it would an old answer, but the model is to go on from it all.
+            run = partial(run, hide_last=hide_all)
+            wanted = run(self._escaper.hide_spellings)[0].text
+        if blind.text == wanted:
+            return blind
+        with suppress(InvalidRequestError):
+            rendered, contents = run(self._escaper.hide_brackets)
+            if rendered.text == wanted and not self._lost_images(contents, rendered.markup):
                 return rendered
-            failures.append((len(losses), f"the model's chat template would drop {losses[0]}"))
-        # The form that came closest names the real obstacle.
-        raise InvalidRequestError(min(failures, key=lambda failure: failure[0])[1])
+        raise InvalidRequestError(
+            "the model's chat template works on text in the messages that could become a special "
+            "token; take such tokens' names and brackets out of it"
+        )
 
     @cached_property
     def spaces_answers(self) -> bool:
@@ -78,13 +83,58 @@ class ChatTemplate:
 
         The model has to write that space, and the template adds it again to an earlier answer.
         """
-        question, answer = Message("user", ("a",)), Message("assistant", ("b",))
         try:
-            asked = self.render(Chat((question,))).markup
-            answered = self.render(Chat((question, answer, question))).markup
+            asked = self.render(Chat((_QUESTION,))).markup
+            answered = self.render(Chat((_QUESTION, _ANSWER, _QUESTION))).markup
         except InvalidRequestError:
             return False
         return answered.startswith(asked + " ")
+
+    def after_an_answer(self) -> str:
+        """What the template writes between an answer and the next question, without white space."""
+        try:
+            rendered = self.render(Chat((_QUESTION, _ANSWER, _QUESTION)))
+        except InvalidRequestError:
+            return ""
+        pieces = MARKER.split(rendered.markup)
+        return pieces[-3].strip() if pieces[-4::2] == ["1", "2"] else ""
+
+    def _render_blind(
+        self, chat: Chat, given: Mapping[str, Any]
+    ) -> tuple[tuple[str, ...], Rendered]:
+        """With all text hidden, in the first form of the messages that loses none of it."""
+        failures = []
+        for string_roles in _STRING_ROLES:
+            try:
+                rendered, contents = self._render_as(chat, given, string_roles, hide_all)
+            except InvalidRequestError as error:
+                failures.append((inf, str(error)))
+                continue
+            losses = _lost_texts(chat, contents, rendered.markup)
+            losses += self._lost_images(contents, rendered.markup)
+            if not losses:
+                return string_roles, rendered
+            failures.append((len(losses), f"the model's chat template would drop {losses[0]}"))
+        # The form that came closest names the real obstacle.
+        raise InvalidRequestError(min(failures, key=lambda failure: failure[0])[1])
+
+    def _render_as(
+        self,
+        chat: Chat,
+        given: Mapping[str, Any],
+        string_roles: tuple[str, ...],
+        hide: Hider,
+        hide_last: Hider | None = None,
+    ) -> tuple[Rendered, list[_Parts]]:
+        texts: list[str] = []
+        contents = [_parts(message, partial(hide, texts=texts)) for message in chat.messages[:-1]]
+        contents.append(_parts(chat.messages[-1], partial(hide_last or hide, texts=texts)))
+        if chat.continue_final_message:
+            _leave_open(contents[-1])
+        rendered = self._run_with(_context(chat, contents, string_roles), given, texts)
+        if chat.continue_final_message:
+            rendered = _cut_at_the_end(rendered, contents[-1])
+        return rendered, contents
 
     def _run_with(
         self, context: Mapping[str, Any], given: Mapping[str, Any], texts: list[str]
@@ -93,15 +143,16 @@ class ChatTemplate:
 
         A template may compare or change a variable's text, which it cannot do to a marker.
         """
+        stand_ins = self._escaper.stand_ins
         wanted = self._run({**given, **context})
-        for hide in self._hiders:
+        for hide in (hide_all, self._escaper.hide_brackets):
             all_texts = list(texts)
             hidden = variables.with_text_changed(given, partial(hide, texts=all_texts))
-            if len(all_texts) == len(texts):
-                return Rendered(wanted, tuple(texts))
+            if len(all_texts) == len(texts) and hide is hide_all:
+                return Rendered(wanted, tuple(texts), stand_ins)
             with suppress(InvalidRequestError):
-                rendered = Rendered(self._run({**hidden, **context}), tuple(all_texts))
-                if rendered.fill(rendered.markup, first=len(texts)) == wanted:
+                rendered = Rendered(self._run({**hidden, **context}), tuple(all_texts), stand_ins)
+                if rendered.fill(rendered.markup, first=len(texts)) == wanted.translate(stand_ins):
                     return rendered
         raise InvalidRequestError(
             "the model's chat template works on text in chat_template_kwargs that could become a "
@@ -112,27 +163,29 @@ class ChatTemplate:
         try:
             return self._template.render({**self._variables, **context})
         except Exception as error:  # a template is a program, and can raise anything
+            cause = str(error).translate(self._escaper.stand_ins)
             raise InvalidRequestError(
-                f"the model's chat template refuses these messages: {shorten(str(error), 200)}"
+                f"the model's chat template refuses these messages: {shorten(cause, 200)}"
             ) from error
 
-    def _losses(self, chat: Chat, contents: list[list[dict[str, str]]], markup: str) -> list[str]:
-        kept = set(MARKER.findall(markup))
-        losses = [
-            f"the text of message {number} (role {message.role})"
-            for number, (message, parts) in enumerate(zip(chat.messages, contents, strict=True), 1)
-            for part in parts
-            if not kept.issuperset(MARKER.findall(part.get("text", "")))
-        ]
+    def _lost_images(self, contents: list[_Parts], markup: str) -> list[str]:
         images = sum(part["type"] == "image" for parts in contents for part in parts)
         if self._image_token and (places := markup.count(self._image_token)) != images:
-            losses.append(f"images: it has places for {places}, and the messages hold {images}")
-        return losses
+            return [f"images: it has places for {places}, and the messages hold {images}"]
+        return []
 
 
-def _context(
-    chat: Chat, contents: list[list[dict[str, str]]], string_roles: tuple[str, ...]
-) -> dict[str, Any]:
+def _lost_texts(chat: Chat, contents: list[_Parts], markup: str) -> list[str]:
+    kept = set(MARKER.findall(markup))
+    return [
+        f"the text of message {number} (role {message.role})"
+        for number, (message, parts) in enumerate(zip(chat.messages, contents, strict=True), 1)
+        for part in parts
+        if not kept.issuperset(MARKER.findall(part.get("text", "")))
+    ]
+
+
+def _context(chat: Chat, contents: list[_Parts], string_roles: tuple[str, ...]) -> dict[str, Any]:
     messages = []
     for message, parts in zip(chat.messages, contents, strict=True):
         as_string = message.role in string_roles and len(parts) == 1 and "text" in parts[0]
@@ -145,33 +198,39 @@ def _context(
     }
 
 
-def _marked_parts(message: Message, texts: list[str]) -> list[dict[str, str]]:
+def _parts(message: Message, hide: Callable[[str], str]) -> _Parts:
     """Neighbouring texts are joined, so text in several parts equals the same text in one."""
-    parts: list[dict[str, str]] = []
+    parts: _Parts = []
     for is_text, group in groupby(message.parts or ("",), key=lambda part: isinstance(part, str)):
         if is_text:
             text = "".join(part for part in group if isinstance(part, str))
-            parts.append({"type": "text", "text": hide_all(text, texts)})
+            parts.append({"type": "text", "text": hide(text)})
         else:
             parts += [{"type": "image"} for _ in group]
     return parts
 
 
-def _leave_open(parts: list[dict[str, str]]) -> None:
+def _leave_open(parts: _Parts) -> None:
     """Mark a message's end. The space after the mark will show whether the template trims."""
     if "text" not in parts[-1]:
         parts.append({"type": "text", "text": ""})
     parts[-1]["text"] += f"{END} "
 
 
-def _cut_at_the_end(rendered: Rendered, parts: list[dict[str, str]]) -> Rendered:
+def _ends_with(text: str, message: Message) -> bool:
+    """Whether the message's closing text ends `text`, white space apart."""
+    last = _parts(message, str)[-1].get("text", "")
+    return "".join(text.split()).endswith("".join(last.split()))
+
+
+def _cut_at_the_end(rendered: Rendered, parts: _Parts) -> Rendered:
     markup, found, rest = rendered.markup.rpartition(END)
     if not found:
         raise InvalidRequestError("the model's chat template would drop the message to continue")
     # Before a message with no text, the space is the template's own.
-    if not rest.startswith(" ") and MARKER.search(parts[-1]["text"]):
+    if not rest.startswith(" ") and parts[-1]["text"].strip() != END:
         markup = markup.rstrip()
-    return Rendered(markup, rendered.texts)
+    return replace(rendered, markup=markup)
 
 
 def _refuse(message: str) -> NoReturn:

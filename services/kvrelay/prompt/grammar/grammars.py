@@ -42,7 +42,7 @@ class Grammars:
         self._grammar = cached(self._compiled, _itself, condition=self._changed)(self._compile)
 
     def load(self) -> None:
-        """Index the vocabulary now, which holds the GIL for a few tenths of a second."""
+        """Index the vocabulary now, which holds the GIL for up to a second or two."""
         if self._eos_ids:
             _ = self._tokens
 

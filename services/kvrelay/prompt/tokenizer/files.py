@@ -1,4 +1,4 @@
-"""Reads the four tokenizer formats. The format is told from the content, not the file's name."""
+"""Reads the five tokenizer formats. The format is told from the content, not the file's name."""
 
 import codecs
 import json
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from kvrelay.core.errors import ModelError
 from kvrelay.prompt.folder import TokenizerSettings
 from kvrelay.prompt.model_files import AddedToken
-from kvrelay.prompt.tokenizer.vocabularies import load_vocabulary
+from kvrelay.prompt.tokenizer import tekken
+from kvrelay.prompt.tokenizer.vocabularies import Vocabulary, load_vocabulary
 
 _LLAMA3_NAMED = (
     "begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 "
@@ -31,30 +32,40 @@ class TokenizerFile(NamedTuple):
 
     data: bytes
     settings: TokenizerSettings
+    tekken_version: str | None = None
 
 
 def read_tokenizer_file(
-    path: Path, config: dict[str, Any], added: Sequence[AddedToken]
-) -> TokenizerFile:
-    """`config` and `added` are from the files beside it. Only SentencePiece needs either."""
+    path: Path, config: dict[str, Any], added: Sequence[AddedToken], *, mend: bool
+) -> tuple[TokenizerFile, Vocabulary]:
+    """`config` and `added` are from the files beside it. Only SentencePiece needs either.
+
+    With `mend`, a tokenizer.json that is known to have been converted wrongly is put right.
+    """
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ModelError(f"the tokenizer {path} cannot be read: {error.strerror}") from error
     try:
-        file = _read(data, config, added)
-        load_vocabulary(file.settings.format, file.data)
+        file = _read(data, config, added, mend)
+        return file, load_vocabulary(file.settings.format, file.data)
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(
-            f"{path} is not a usable tokenizer.json, tiktoken, SentencePiece or llama2.c "
-            f"tokenizer: {' '.join(str(error).split())[:120]}"
+            f"{path} is not a usable tokenizer.json, Tekken, tiktoken, SentencePiece or "
+            f"llama2.c tokenizer: {' '.join(str(error).split())[:120]}"
         ) from error
-    return file
 
 
-def _read(data: bytes, config: dict[str, Any], added: Sequence[AddedToken]) -> TokenizerFile:
+def _read(
+    data: bytes, config: dict[str, Any], added: Sequence[AddedToken], mend: bool
+) -> TokenizerFile:
     if _JSON_OPENING.match(data):
-        return _from_json(json.loads(data))
+        fields = json.loads(data)
+        if tekken.is_tekken(fields):
+            return TokenizerFile(*tekken.read_tekken(fields), fields["config"].get("version"))
+        if mend:
+            tekken.mend_split(fields)
+        return _from_json(fields)
     if _TIKTOKEN_OPENING.match(text := data.removeprefix(codecs.BOM_UTF8)):
         return _from_tiktoken(text)
     return _from_sentencepiece(_llama2c_as_sentencepiece(data) or data, config, added)

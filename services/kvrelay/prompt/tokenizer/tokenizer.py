@@ -6,26 +6,40 @@ from pathlib import Path
 
 from kvrelay.core.errors import BundleError, InvalidRequestError
 from kvrelay.prompt.folder import VOCABULARY_FILES, PromptSettings, TokenizerSettings
+from kvrelay.prompt.tokenizer.names import any_of, marks_a_turn
 from kvrelay.prompt.tokenizer.vocabularies import Vocabulary, load_vocabulary
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Safe to share between threads.
+
+    `specials` are the tokens that plain text cannot become: those declared special, and the added
+    tokens that mark turns, whatever they are declared as.
+    """
 
     def __init__(self, vocabulary: Vocabulary, settings: TokenizerSettings) -> None:
         self._vocabulary = vocabulary
         self._settings = settings
-        self.specials = settings.specials
         self.bos_id = settings.bos_id
         self.eos_ids = settings.eos_ids
-        self.adds_space = settings.space_prefix != "never"
-        self._names = {token_id: name for name, token_id in self.specials.items()}
-        self._any_special = _any_of(self.specials)
-        self._words = {word: id_ for word, id_ in settings.words.items() if id_ not in self._names}
-        self._word_bytes = {
-            id_: word.replace("▁", " ").encode() for word, id_ in self._words.items()
+        self.adds_space = settings.space_prefix != "never" and vocabulary.can_space
+        self._names = {token_id: name for name, token_id in settings.specials.items()}
+        words = {word: id_ for word, id_ in settings.words.items() if id_ not in self._names}
+        self._word_bytes = {id_: word.replace("▁", " ").encode() for word, id_ in words.items()}
+        # Where runs get a space, a token that does not end a run must not start to.
+        added = words if self.adds_space else {**vocabulary.words, **words}
+        self.specials = self._turn_markers(added) | settings.specials
+        self._reserved = {token_id: name for name, token_id in self.specials.items()}
+        self._any_special = any_of(self.specials)
+        self._words = {word: id_ for word, id_ in words.items() if id_ not in self._reserved}
+        self._any_word = any_of(self._words)
+
+    def _turn_markers(self, added: dict[str, int]) -> dict[str, int]:
+        return {
+            name: token_id
+            for name, token_id in added.items()
+            if marks_a_turn(name) or (token_id in self.eos_ids and not name.isspace())
         }
-        self._any_word = _any_of(self._words)
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -96,8 +110,21 @@ class Tokenizer:
             if isinstance(piece, int):
                 ids.append(piece)
             elif piece:
-                ids += self._vocabulary.encode(piece, is_spaced(piece, not ids))
+                ids += self._as_text(self._vocabulary.encode(piece, is_spaced(piece, not ids)))
         return ids
+
+    def _as_text(self, ids: list[int]) -> list[int]:
+        """Spell out the special tokens that a vocabulary takes for words, or reaches by merges."""
+        spelled = {id_: self._spelled(id_) for id_ in self._reserved.keys() & ids}
+        return [each for id_ in ids for each in spelled.get(id_, (id_,))] if spelled else ids
+
+    def _spelled(self, token_id: int) -> list[int]:
+        name, encode = self._reserved[token_id], self._vocabulary.encode
+        letters = [id_ for letter in name for id_ in encode(letter, False)]
+        # The token for an unknown character does not come from its name, and has to stay.
+        return (
+            letters if token_id in encode(name, False) and token_id not in letters else [token_id]
+        )
 
     def _is_spaced(self, run: str, first: bool) -> bool:
         if run.startswith((" ", "▁")) and not self._settings.space_doubles:
@@ -122,11 +149,6 @@ class Tokenizer:
         data = b"".join(self.token_bytes(id_) for id_ in token_ids if not self.is_special(id_))
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space and not continues else text
-
-
-def _any_of(names: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(names, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _split(text: str, names: re.Pattern[str], ids: dict[str, int]) -> Iterator[str | int]:

@@ -1,13 +1,14 @@
 """One small interface over the three tokenizer libraries. None of them parses special tokens."""
 
 import base64
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from kvrelay.prompt.folder import VocabularyFormat
 
-_LLAMA3_WORDS = (
+LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -17,7 +18,11 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Vocabulary(Protocol):
+    """`words` are the added tokens that it finds by itself. Not all have a leading space to add."""
+
     size: int
+    words: Mapping[str, int]
+    can_space: bool
 
     def encode(self, text: str, spaced: bool) -> list[int]:
         """Encode plain text, behind SentencePiece's leading space if `spaced`."""
@@ -29,7 +34,16 @@ class Vocabulary(Protocol):
 def load_vocabulary(kind: VocabularyFormat, data: bytes) -> Vocabulary:
     if kind == "tokenizers":
         return TokenizersVocabulary(data)
-    return TiktokenVocabulary(data) if kind == "tiktoken" else SentencePieceVocabulary(data)
+    if kind == "tiktoken":
+        lines = (line.split() for line in data.splitlines() if line.strip())
+        ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in lines}
+        return TiktokenVocabulary(ranks, LLAMA3_WORDS)
+    if kind == "tekken":
+        fields = json.loads(data)
+        pieces = (base64.b64decode(piece, validate=True) for piece in fields["tokens"])
+        ranks = {piece: rank for rank, piece in enumerate(pieces)}
+        return TiktokenVocabulary(ranks, fields["pattern"], fields["first_id"])
+    return SentencePieceVocabulary(data)
 
 
 class TokenizersVocabulary:
@@ -43,7 +57,13 @@ class TokenizersVocabulary:
         self._added = self._tokenizer.get_added_tokens_decoder()
         decoder = self._tokenizer.decoder
         self._byte_of = _byte_level_alphabet() if "ByteLevel" in repr(decoder) else None
-        self.size: int = self._tokenizer.get_vocab_size()
+        # The library's own count copies the vocabulary, and misses ids that follow a gap.
+        trained = self._tokenizer.get_vocab_size(with_added_tokens=False)
+        self.size: int = max(trained, max(self._added, default=0) + 1)
+        self.words: Mapping[str, int] = {
+            token.content: token_id for token_id, token in self._added.items() if not token.special
+        }
+        self.can_space = True
 
     def encode(self, text: str, spaced: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL and skips the offsets.
@@ -60,29 +80,31 @@ class TokenizersVocabulary:
 
 
 class TiktokenVocabulary:
-    """Llama 3's ranks: a line of base64 and a number for each token."""
+    """Llama 3's or Tekken's ranks. The token of rank 0 has the id `first_id`."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, ranks: dict[bytes, int], pattern: str, first_id: int = 0) -> None:
         import tiktoken
 
-        lines = (line.split() for line in data.splitlines() if line.strip())
-        ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in lines}
         # The library panics, rather than raising, on either of these faults.
         if sorted(ranks.values()) != list(range(len(ranks))):
             raise ValueError("the ranks do not count up from 0")
         if any(bytes([byte]) not in ranks for byte in range(256)):
             raise ValueError("some bytes have no token")
         self._encoding = tiktoken.Encoding(
-            "llama3", pat_str=_LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens={}
+            "ranks", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
         )
-        self.size = len(ranks)
+        self._first_id = first_id
+        self.size = first_id + len(ranks)
+        self.words: Mapping[str, int] = {}
+        self.can_space = True
 
     def encode(self, text: str, spaced: bool) -> list[int]:
         slices = _cut_long_runs(" " + text if spaced else text)
-        return [token for part in slices for token in self._encoding.encode_ordinary(part)]
+        ranks = (rank for part in slices for rank in self._encoding.encode_ordinary(part))
+        return [self._first_id + rank for rank in ranks]
 
     def piece(self, token_id: int) -> bytes:
-        return self._encoding.decode_single_token_bytes(token_id)
+        return self._encoding.decode_single_token_bytes(token_id - self._first_id)
 
 
 class SentencePieceVocabulary:
@@ -91,6 +113,8 @@ class SentencePieceVocabulary:
 
         self._spaced = SentencePieceProcessor(model_proto=data)
         model = sentencepiece_model_pb2.ModelProto.FromString(data)
+        self.can_space: bool = model.normalizer_spec.add_dummy_prefix
+        self.words: Mapping[str, int] = {}
         model.normalizer_spec.add_dummy_prefix = False
         self._bare = SentencePieceProcessor(model_proto=model.SerializeToString())
         self.size: int = self._spaced.get_piece_size()

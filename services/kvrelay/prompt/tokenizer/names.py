@@ -1,0 +1,39 @@
+"""Finds tokens by their names."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from os.path import commonprefix
+
+_BRACKETED = re.compile(r"[<\[].+[>\]]")
+_WORD = re.compile(r"(?:header_id|[a-z]+)")
+_TURN_WORDS = frozenset(
+    {"system", "developer", "user", "human", "prompter", "assistant", "model", "bot", "chatbot"}
+    | {"turn", "role", "header_id", "inst", "im", "eot", "eom"}
+)
+
+
+def marks_a_turn(name: str) -> bool:
+    """Whether an added token opens or closes a turn, going by names such as `<start_of_turn>`.
+
+    Files do not say: DeepSeek's declare their role markers just as they do `<think>`.
+    """
+    words = _WORD.findall(name.lower())
+    is_about_turns = words == ["end"] or not _TURN_WORDS.isdisjoint(words)
+    return is_about_turns and _BRACKETED.fullmatch(name) is not None
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the names, as its one group."""
+    ordered = sorted(filter(None, names))
+    return re.compile(f"({_as_a_tree(ordered) if ordered else '(?!)'})")
+
+
+def _as_a_tree(names: list[str]) -> str:
+    """A flat list would have each of Mistral's thousand names tried at every `<` of a text."""
+    shared = commonprefix(names)  # noqa: RUF071 - these are no paths
+    rests = [name[len(shared) :] for name in names if name != shared]
+    branches = [_as_a_tree(list(group)) for _, group in groupby(rests, key=lambda rest: rest[0])]
+    if not branches:
+        return re.escape(shared)
+    return f"{re.escape(shared)}(?:{'|'.join(branches)}){'?' if shared in names else ''}"
