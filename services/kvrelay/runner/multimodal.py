@@ -50,7 +50,6 @@ class MultimodalRunner(Runner):
         dtype: str | None = None,
         text_only: bool = False,
         revision: str | None = None,
-        revision: str | None = None,
         chat_template: PathName | None = None,
     ) -> None:
         export = ExportOptions(
@@ -60,7 +59,6 @@ class MultimodalRunner(Runner):
             metadata=metadata,
             dtype=_choice("dtype", DType, dtype),
             text_only=text_only,
-            revision=revision,
             revision=revision,
         )
         chosen = backend if callable(backend) else _choice("backend", BackendName, backend)
