@@ -109,7 +109,7 @@ def test_a_bundle_refuses_export_options(bundle_of, option):
 
 def test_a_runner_passes_its_revision_on(model_of):
     with pytest.raises(ModelError, match="--revision is for a Hugging Face id"):
-        MultimodalRunner(model_of("llama"), revision="v1")
+        MultimodalRunner(model_of("llama"), revision="v1").load()
 
 
 def test_each_option_has_its_own_place_in_the_cache():
