@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.core.layers import Heads
-from kvrelay.kv.attention import Attention, Run
+from kvrelay.core.layers import Heads, QueryGrowth, Rotary
+from kvrelay.kv.attention import Attention, HeadWeights, Run
 from kvrelay.kv.pool import blocks_for
 from kvrelay.kv.threads import run_in_turn
+from kvrelay.models.rope import RopeTable
 
 SHAPES = [Heads(9, 3, 64), Heads(4, 2, 16), Heads(2, 2, 80), Heads(8, 1, 128), Heads(5, 1, 72)]
 
@@ -22,8 +23,9 @@ def random_rows(heads, tokens):
     return 2 * torch.randn(tokens, (heads.queries + 2 * heads.kv) * heads.size, generator=generator)
 
 
-def attend(heads, storage, runs, rows, hidden_keys=None):
-    attention = Attention(heads, storage, runs, run_in_turn)
+def attend(heads, storage, runs, rows, hidden_keys=None, weights=None, **options):
+    attention = Attention(heads, storage, runs, run_in_turn, **options)
+    attention.use(weights or HeadWeights(heads))
     attention.store(rows)
     return attention.attend(rows, hidden_keys=hidden_keys).clone()
 
@@ -46,6 +48,34 @@ def test_causal_attention_matches_torch_in_blocks_full_of_nan(heads, tokens):
     torch.testing.assert_close(out, torch_attention(heads, rows, is_causal=True), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("window", [1, 17, 64, 65, 130])
+def test_a_window_matches_torch_and_reads_no_block_before_it(window):
+    heads, tokens = SHAPES[0], 260
+    rows, storage, slabs = random_rows(heads, tokens), stale_storage(heads, 5), [4, 2, 0, 3, 1]
+    out = attend(heads, storage, [Run(slabs, 0, tokens)], rows, window=window)
+    seen = torch.ones(tokens, tokens, dtype=torch.bool).tril().triu(1 - window)
+    torch.testing.assert_close(out, torch_attention(heads, rows, attn_mask=seen), atol=1e-4, rtol=0)
+    storage[slabs[:2]] = np.nan
+    last = attend(heads, storage, [Run(slabs, tokens - 1, 1)], rows[-1:], window=window)
+    assert torch.equal(last, out[-1:])
+
+
+def test_a_large_key_bias_costs_float16_no_precision():
+    """With no RoPE it adds the same to all of a query's scores, and so must change nothing."""
+    heads, tokens = SHAPES[1], 200
+    rows, runs = random_rows(heads, tokens), [Run([0, 1, 2, 3], 0, tokens)]
+    bias = 500 * (torch.arange(heads.kv * heads.size) % 8 == 7)
+    biased = rows.clone()
+    biased[:, heads.queries * heads.size :][:, : len(bias)] += bias
+    expected = torch_attention(heads, rows, is_causal=True)
+
+    def error(weights):
+        out = attend(heads, stale_storage(heads, 4), runs, biased, weights=weights)
+        return (out - expected).abs().max()
+
+    assert error(HeadWeights(heads, key_bias=bias)) < 0.01 < 0.1 < error(None)
+
+
 def test_hidden_keys_are_left_out():
     heads, tokens = SHAPES[0], 100
     rows, hidden = random_rows(heads, tokens), np.arange(tokens) % 3 == 0
@@ -56,14 +86,23 @@ def test_hidden_keys_are_left_out():
 
 @pytest.mark.parametrize("heads", SHAPES, ids=str)
 @pytest.mark.parametrize("chunk", [1, 7, 64])
-def test_a_row_is_bit_identical_in_any_chunk_and_beside_another_sequence(heads, chunk):
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_row_is_bit_identical_in_any_chunk_and_beside_another_sequence(heads, chunk, plain):
     rows, other = random_rows(heads, 150), random_rows(heads, 5)
-    whole = attend(heads, stale_storage(heads, 3), [Run([0, 1, 2], 0, 150)], rows)
+    norm, bias = rows[0, : heads.size], 100 * rows[1, : heads.kv * heads.size]
+    everything = {
+        "weights": HeadWeights(heads, 1e-6, True, query_norm=norm, key_norm=norm, key_bias=bias),
+        "rope": RopeTable(Rotary(1e4, channels=8), heads.size, 150).up_to(150),
+        "window": 45,
+        "query_growth": QueryGrowth(0.1, 50),
+    }
+    options = {} if plain else everything
+    whole = attend(heads, stale_storage(heads, 3), [Run([0, 1, 2], 0, 150)], rows, **options)
     storage, parts = stale_storage(heads, 4), []
     for start in range(0, 150, chunk):
         part = rows[start : start + chunk]
         runs = [Run([2], 0, 5), Run([3, 1, 0], start, len(part))]
-        parts.append(attend(heads, storage, runs, torch.cat([other, part]))[5:])
+        parts.append(attend(heads, storage, runs, torch.cat([other, part]), **options)[5:])
     assert torch.equal(torch.cat(parts), whole)
 
 

@@ -39,6 +39,6 @@ def test_llama_vision_11b():
         vision_config={"image_size": 560},
     )
     text = config.text
-    assert (text.kv_shape.layers, len(text.cross_layers)) == (32, 8)
+    assert (len(text.kv_layers), len(text.cross_layers)) == (32, 8)
     assert text.layers[0].rotary == Rotary(500000, RopeScaling(8))
     assert 205e6 < cross_blocks(config, images=1) * BLOCK_SIZE * text.kv_bytes_per_position < 220e6

@@ -13,7 +13,8 @@ from kvrelay.core.layers import Heads
 from kvrelay.models import families
 from tests.families.variants import MOST_KL, change_json, copy_with, export, text_kl
 
-# A Llama with no rotary positions in some layers, which transformers runs as SmolLM3.
+# A Llama with no rotary positions in some layers, which transformers runs as SmolLM3. Its folder
+# is searched first, so it is found before kvrelay's own family for that.
 FAMILY_FILE = """
 from dataclasses import replace
 
@@ -28,7 +29,7 @@ def read_text(source):
     return replace(plain, layers=layers)
 
 
-FAMILY = Family("sparse-rotary", ("smollm3",), read_text, llama.LlamaWeights)
+FAMILY = Family("sparse-rotary", ("smollm3",), read_text, llama.FAMILY.weights)
 """
 
 
@@ -36,7 +37,7 @@ FAMILY = Family("sparse-rotary", ("smollm3",), read_text, llama.LlamaWeights)
 def model_with(model_of, tmp_path, monkeypatch):
     """The tiny three-layer Llama, with rotary positions in the layers that are marked."""
     (tmp_path / "sparse_rotary.py").write_text(FAMILY_FILE)
-    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    monkeypatch.setattr(families, "__path__", [str(tmp_path), *families.__path__])
 
     def model_with(*marks):
         changes = {"model_type": "smollm3", "no_rope_layers": marks, "pad_token_id": None}
@@ -76,9 +77,9 @@ def test_format_2_stores_no_default_and_refuses_an_unknown_field(model_with, tmp
     assert layers[1] == {"attention": {"heads": heads, "mlp_size": 128, "rotary": None}}
     assert config.keys() == {"family", "text"}
 
-    layers[1]["attention"]["window"] = 8
+    layers[1]["attention"]["sinks"] = 8
     change_json(bundle.path / MANIFEST, {"config": config})
-    with pytest.raises(BundleError, match="window") as caught:
+    with pytest.raises(BundleError, match="sinks") as caught:
         Bundle.open(bundle.path)
     assert "\n" not in str(caught.value)
 
@@ -92,11 +93,20 @@ def test_cross_attention_and_a_tower_survive_format_2(bundle_of, tmp_path):
     assert (format_of(changed), Bundle.open(tmp_path)) == (2, changed)
 
 
-def test_layers_that_one_pool_cannot_hold_are_refused(bundle_of):
-    text = bundle_of("llama", "eager").config.text
-    other = replace(text.layers[1], heads=Heads(4, 4, 16))
-    with pytest.raises(ModelError, match="key-value heads differ"):
-        replace(text, layers=(text.layers[0], other))
+@pytest.mark.parametrize(
+    "changes", [{"kv_from": 0, "heads": Heads(4, 4, 16)}, {"kv_from": 2}, {"kv_from": -1}]
+)
+def test_a_layer_reads_only_earlier_kv_of_its_own_shape(bundle_of, changes):
+    text = bundle_of("llama3", "eager").config.text
+    first, second, third = text.layers
+    with pytest.raises(ModelError, match="layer 1 cannot read the KV of layer"):
+        replace(text, layers=(first, replace(second, **changes), third))
+
+
+def test_cross_attention_is_refused_beside_kv_of_another_shape(bundle_of):
+    text = bundle_of("mllama", "eager").config.text
+    with pytest.raises(ModelError, match="same key-value heads"):
+        replace(text, layers=(replace(text.layers[0], heads=Heads(4, 4, 16)), *text.layers[1:]))
 
 
 @pytest.mark.parametrize(("count", "cause"), [(0, "at least one"), (10**12, "limit is 4096")])
@@ -106,7 +116,7 @@ def test_a_count_of_layers_that_cannot_be_is_refused(model_of, tmp_path, count, 
         export(model, tmp_path / "out")
 
 
-@pytest.mark.parametrize("family", ["llama", "smolvlm", "llava", "mllama"])
+@pytest.mark.parametrize("family", ["llama", "smolvlm", "llava", "mllama", "gemma4"])
 def test_a_family_counts_its_pieces_before_it_writes_them(bundle_of, family):
     bundle = bundle_of(family, "eager")
     assert families.family_named(family).piece_count(bundle.config) == len(bundle.pieces)

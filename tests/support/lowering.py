@@ -11,7 +11,7 @@ import kvrelay.export
 # No other model shares these families' towers, so each is traced and lowered for its own tests.
 SLOW_TO_LOWER = ("llava", "mllama")
 # All that decides a lowered program, beside what the program cache's own key holds.
-LOWERING_SOURCES = ("export/lowering.py", "export/schemes/*.py", "models/pieces.py")
+LOWERING_SOURCES = ("export/lowering.py", "export/schemes/*.py", "models/modules/*.py")
 
 
 def on_executorch(families):

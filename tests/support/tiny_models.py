@@ -1,6 +1,7 @@
 """Tiny random models of every family, written as Hugging Face folders with no download.
 
-All share one decoder shape and one vision width, so their lowered programs are shared too.
+The Llamas share one decoder shape and one vision width, so their lowered programs are shared too.
+`tiny_decoders` describes the other families.
 """
 
 from pathlib import Path
@@ -11,6 +12,7 @@ from transformers.models.clip.image_processing_pil_clip import CLIPImageProcesso
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
 
+from tests.support.tiny_decoders import DECODERS, build_decoder, plant_outliers
 from tests.support.tiny_tokenizers import (
     VOCAB_SIZE,
     llama2_tokenizer,
@@ -50,10 +52,20 @@ def write_tiny_model(family: str, folder: Path, seed: int = 0) -> Path:
     """Write a model and its tokenizer or processor. `seed` changes the weights alone."""
     folder.mkdir(parents=True, exist_ok=True)
     hf.logging.disable_progress_bar()
+    if family in DECODERS:
+        return write_decoder(*build_decoder(*DECODERS[family]), folder, seed)
     model, processor = _BUILDERS[family](folder)
     _randomize(model, seed)
     model.save_pretrained(folder, max_shard_size="200KB" if family == "llama3" else "1GB")
     processor.save_pretrained(folder)
+    return folder
+
+
+def write_decoder(model, tokenizer, folder, seed=0):
+    _randomize(model, seed)
+    plant_outliers(model.get_decoder())
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -1,22 +1,29 @@
 """A model's shape, in the same words for every family."""
 
-import math
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from kvrelay.core.errors import InvalidRequestError, ModelError
-from kvrelay.core.layers import CrossAttentionLayer, Layer
+from kvrelay.core.layers import AttentionLayer, CrossAttentionLayer, Layer
 
 BLOCK_SIZE = 64  # positions in a KV block
 
 
-class KVShape(NamedTuple):
-    """What one position keeps: a key and a value for each of these layers and heads."""
+class KVGroup(NamedTuple):
+    """Layers in each of which a position keeps a key and a value of this size for these heads."""
 
-    layers: int
+    layers: tuple[int, ...]
     heads: int
     size: int
+
+
+class Recipe(StrEnum):
+    """How export rewrites a decoder's weights for int8. See `kvrelay.models.recipes`."""
+
+    ROTATED = "rotated"
+    BALANCED = "balanced"
 
 
 @dataclass(frozen=True)
@@ -28,12 +35,27 @@ class TextConfig:
     context: int
     norm_eps: float
     layers: tuple[Layer, ...]
+    recipe: Recipe = Recipe.ROTATED
+    activation: str = "silu"
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # on what attention and the MLP add to the stream
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits are cap * tanh(logit / cap)
+    layer_embedding_size: int = 0  # each layer is also given a row of this width for each token
+    head_slices: int = 1  # the output head is this many pieces, each for a run of tokens
 
     def __post_init__(self) -> None:
-        if len(self.cross_layers) == len(self.layers):
+        if not self.kv_layers:
             raise ModelError("a decoder needs at least one self-attention layer")
-        if len({(layer.heads.kv, layer.heads.size) for layer in self.layers}) > 1:
-            raise ModelError("layers whose key-value heads differ cannot share a KV pool")
+        if self.cross_layers and len(set(map(_kv_heads, self.layers))) > 1:
+            raise ModelError("cross-attention needs the same key-value heads in every layer")
+        for index, layer in enumerate(self.layers):
+            source = self.kv_source(index)
+            is_kept = source in self.kv_layers and source < index
+            if source != index and not (
+                is_kept and _kv_heads(self.layers[source]) == _kv_heads(layer)
+            ):
+                raise ModelError(f"layer {index} cannot read the KV of layer {source}")
 
     @cached_property
     def cross_layers(self) -> tuple[int, ...]:
@@ -42,18 +64,38 @@ class TextConfig:
         return tuple(index for index, layer in layers if isinstance(layer, CrossAttentionLayer))
 
     @cached_property
-    def kv_shape(self) -> KVShape:
-        heads = self.layers[0].heads
-        return KVShape(len(self.layers) - len(self.cross_layers), heads.kv, heads.size)
+    def kv_layers(self) -> tuple[int, ...]:
+        """The indices of the layers that keep KV for each position."""
+        own = (index for index in range(len(self.layers)) if self.kv_source(index) == index)
+        return tuple(index for index in own if index not in self.cross_layers)
+
+    def kv_source(self, index: int) -> int:
+        """The layer whose keys and values this one attends to: itself, as a rule."""
+        layer = self.layers[index]
+        shared = layer.kv_from if isinstance(layer, AttentionLayer) else None
+        return index if shared is None else shared
+
+    @cached_property
+    def kv_groups(self) -> tuple[KVGroup, ...]:
+        """In the order in which a block holds them."""
+        groups: dict[tuple[int, int], list[int]] = {}
+        for index in self.kv_layers:
+            groups.setdefault(_kv_heads(self.layers[index]), []).append(index)
+        return tuple(KVGroup(tuple(layers), *shape) for shape, layers in groups.items())
 
     @property
     def kv_bytes_per_position(self) -> int:
-        return math.prod(self.kv_shape) * 2 * 2  # keys and values, float16
+        channels = sum(len(layers) * heads * size for layers, heads, size in self.kv_groups)
+        return channels * 2 * 2  # keys and values, float16
 
     @property
     def kv_layout(self) -> str:
-        layers, heads, size = self.kv_shape
-        return f"v1:float16:{layers}x{heads}x{size}:block{BLOCK_SIZE}"
+        shapes = (f"{len(layers)}x{heads}x{size}" for layers, heads, size in self.kv_groups)
+        return f"v1:float16:{'+'.join(shapes)}:block{BLOCK_SIZE}"
+
+
+def _kv_heads(layer: Layer) -> tuple[int, int]:
+    return layer.heads.kv, layer.heads.size
 
 
 @dataclass(frozen=True)

@@ -39,20 +39,80 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class Yarn:
+    """Stretches the waves that turn under `slow` times in the original context.
+
+    It keeps those that turn over `fast` times, and blends between. With `whole`, the blend
+    begins and ends on whole channels.
+    """
+
+    factor: float
+    original_context: int
+    fast: float
+    slow: float
+    whole: bool
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """A stretch for each frequency: `long` if the exported context passes the original one."""
+
+    short: tuple[float, ...]
+    long: tuple[float, ...]
+    original_context: int
+
+
+@dataclass(frozen=True)
 class Rotary:
-    """A table of the angles by which each position turns queries and keys."""
+    """A table of the angles by which each position turns queries and keys.
+
+    It covers a head's first `channels`, or all of them, and multiplies those by `gain`. Every
+    frequency is divided by `slowdown`, and the slowest `still` of them are zero.
+    """
 
     theta: float
-    scaling: RopeScaling | None = None
+    scaling: RopeScaling | Yarn | LongRope | None = None
+    channels: int | None = None
+    gain: float = 1.0
+    slowdown: float = 1.0
+    still: int = 0
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Queries are multiplied by 1 + rate * ln(1 + position // period)."""
+
+    rate: float
+    period: int
 
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """Attends to the positions so far, and then runs an MLP. It keeps KV for each position."""
+    """Attends to the positions so far, and then runs an MLP."""
 
     heads: Heads
     mlp_size: int
     rotary: Rotary | None
+    window: int | None = None  # how many positions a query sees, its own included
+    score_scale: float | None = None  # in place of 1 / sqrt(head size)
+    query_growth: QueryGrowth | None = None
+    qk_norm: bool = False  # an RMSNorm on each head's queries and keys, before they are turned
+    value_norm: bool = False  # and one without weights on its values
+    key_bias: bool = False
+    kv_from: int | None = None  # an earlier layer, whose KV this one reads and keeps none
+
+    def __post_init__(self) -> None:
+        if self.window is not None and self.window < 1:
+            raise ModelError(f"sliding_window={self.window} is not supported; it must be positive")
+        if self.rotary is None:
+            return
+        channels = self.heads.size if self.rotary.channels is None else self.rotary.channels
+        if channels % 2 or not 0 < channels <= self.heads.size:
+            raise ModelError(f"RoPE cannot turn {channels} of a head's {self.heads.size} channels")
+        scaling = self.rotary.scaling
+        for factors in (scaling.short, scaling.long) if isinstance(scaling, LongRope) else ():
+            if len(factors) != channels // 2:
+                raise ModelError(f"LongRoPE has {len(factors)} factors, not {channels // 2}")
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A config is written in the oldest format that can say all of it. So a model that
 could run keeps its fingerprint, and that release can open its bundle.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from kvrelay.core.config import ModelConfig, TextConfig, VisionConfig
@@ -35,6 +36,21 @@ _VISION = (
     *("hidden_size", "layers", "heads", "tile_size", "patch_size"),
     *("positions_per_tile", "options"),
 )
+_FORMAT_1_DEFAULT_CONTEXT = 8192
+
+
+def identity(config: ModelConfig, *, context_was_chosen: bool) -> Json:
+    """What the fingerprint hashes.
+
+    The first release cut a default context to 8,192 and kept the head in one piece. Neither
+    changes any KV, so a model that it could export is hashed as it was then.
+    """
+    context = config.text.context
+    if not context_was_chosen:
+        context = min(context, _FORMAT_1_DEFAULT_CONTEXT)
+    text = replace(config.text, context=context, head_slices=1)
+    as_then = StoredConfig.of(replace(config, text=text))
+    return as_then.fields if as_then.version == 1 else StoredConfig.of(config).fields
 
 
 class StoredConfig(NamedTuple):
@@ -56,13 +72,13 @@ def _write_uniform(config: ModelConfig) -> Json | None:
     """Format 1: one shape and one rotary table, taken to stand for every layer."""
     text = config.text
     layer = next(each for each in text.layers if isinstance(each, AttentionLayer))
-    if layer.rotary is None:
+    if layer.rotary is None or not isinstance(layer.rotary.scaling, RopeScaling | None):
         return None
     return {
         "family": config.family,
         "text": {
             **_picked(text, _SHARED),
-            "layers": text.kv_shape.layers,
+            "layers": len(text.kv_layers),
             "heads": layer.heads.queries,
             "kv_heads": layer.heads.kv,
             "head_dim": layer.heads.size,

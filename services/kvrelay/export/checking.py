@@ -4,7 +4,8 @@ import torch
 
 from kvrelay.core.errors import ModelError
 from kvrelay.models.backend import PieceFunction
-from kvrelay.models.pieces import Block, Piece
+from kvrelay.models.modules.base import Block
+from kvrelay.models.pieces import Piece
 
 _ROWS = 5
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
+from executorch.exir.scalar_type import ScalarType
+from executorch.exir.tensor_layout import TensorLayout
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 from torch import Tensor
 
@@ -37,15 +39,23 @@ class ExecuTorchWriter:
             "input_widths": piece.module().input_widths,
         }
         write_file(folder / f"{lowered.name}.pte", (lowered / "program.pte").read_bytes())
-        _write_weights(self._scheme.tensors(piece), lowered, folder / f"{name}.ptd")
+        _write_weights(
+            self._scheme.tensors(piece), piece.gain_tensors(), lowered, folder / f"{name}.ptd"
+        )
         check_piece(name, piece, load_piece(folder, entry), self._scheme.tolerance)
         return entry
 
 
-def _write_weights(tensors: dict[str, Tensor], lowered: Path, path: Path) -> None:
+def _write_weights(
+    tensors: dict[str, Tensor], gains: dict[str, Tensor], lowered: Path, path: Path
+) -> None:
     own = {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
     sources: dict[str, str] = json.loads((lowered / "keys.json").read_text())
     buffers = [own.get(source) or (lowered / source).read_bytes() for source in sources.values()]
     entries = {key: DataEntry(index, _ALIGNMENT, None) for index, key in enumerate(sources)}
+    for name, gain in gains.items():
+        layout = TensorLayout(ScalarType.FLOAT, list(gain.shape), [0])
+        entries[name] = DataEntry(len(buffers), _ALIGNMENT, layout)
+        buffers.append(own[name])
     with writing_to(path), path.open("wb") as file:
         FlatTensorSerializer().serialize(DataPayload(buffers, entries)).write_to_file(file)

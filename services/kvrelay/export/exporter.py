@@ -8,18 +8,18 @@ from typing import Any
 
 from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, BackendName, Bundle, FileRecord, is_bundle
 from kvrelay.core.fingerprint import Fingerprint
-from kvrelay.core.stored_config import StoredConfig
+from kvrelay.core.stored_config import identity
 from kvrelay.export.bundle_cache import RECIPE_VERSION
 from kvrelay.export.misread import READER_VERSION
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.schemes.scheme import Scheme
 from kvrelay.export.source import Source, open_source
 from kvrelay.export.staging import lock_for, staged
-from kvrelay.export.tensor_files import write_tensors
+from kvrelay.export.tables import Table, write_tables
 from kvrelay.export.writers import scheme_for, writer_for
 from kvrelay.models.pieces import Piece
 
-# Told the piece in hand, how many are done, and how many there are.
+# Told the step in hand, how many are done, and how many there are: each piece, and then the tables.
 Progress = Callable[[str, int, int], None]
 
 
@@ -65,7 +65,8 @@ def _write(
         if path.is_file()
     }
     weights = [FileRecord.of(path).sha256 for path in source.checkpoint.files]
-    config = json.dumps(StoredConfig.of(source.config).fields, sort_keys=True)
+    chosen = options.max_seq_length is not None
+    config = json.dumps(identity(source.config, context_was_chosen=chosen), sort_keys=True)
     fingerprint = Fingerprint(
         weights=_digest([config, *weights]),
         quantization=f"{scheme.name}:v{RECIPE_VERSION}",
@@ -86,17 +87,20 @@ def _write_parts(
 ) -> dict[str, dict[str, Any]]:
     writer = writer_for(backend, scheme)
     pieces: dict[str, dict[str, Any]] = {}
-    tables = {}
-    expected = source.family.piece_count(source.config)
+    tables: dict[str, Table] = {}
+    steps = source.family.piece_count(source.config) + 1
     for name, part in source.parts():
         if isinstance(part, Piece):
-            progress(name, len(pieces), expected)
+            progress(name, len(pieces), steps)
             pieces[name] = writer.write(name, part, folder)
         else:
-            tables[name] = part.to(scheme.table_dtype).contiguous()
+            tables[name] = part
         del part  # before the next is read
-    write_tensors(tables, folder / TABLES)
-    progress("done", len(pieces), len(pieces))
+    write_tables(
+        *(tables, scheme.table_dtype, folder / TABLES),
+        progress=lambda share: progress(f"tables {share:.0%}", len(pieces), steps),
+    )
+    progress("done", steps, steps)
     return pieces
 
 

@@ -17,7 +17,8 @@ from kvrelay.core.writing import write_file
 from kvrelay.export.checking import check_piece
 from kvrelay.export.schemes.scheme import Scheme
 from kvrelay.export.tensor_files import write_tensors
-from kvrelay.models.pieces import Piece, PieceModule
+from kvrelay.models.modules.base import PieceModule
+from kvrelay.models.pieces import Piece
 
 
 class EagerWriter:

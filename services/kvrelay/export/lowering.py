@@ -1,5 +1,6 @@
 """Lowers one shape of piece to an XNNPACK program whose weights are all kept outside it."""
 
+import hashlib
 import json
 import tempfile
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import to_edge_transform_and_lower
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes.external_constants_pass import (
     delegate_external_constants_pass_unlifted,
 )
@@ -17,6 +18,7 @@ from torch.export import Dim, ExportedProgram
 from kvrelay.core.errors import ModelError
 from kvrelay.core.writing import write_file, writing_to
 from kvrelay.export.schemes.scheme import LoweredScheme
+from kvrelay.models.modules.base import PieceModule
 from kvrelay.models.pieces import Affine, Piece
 
 _TAG = "weights"
@@ -26,17 +28,19 @@ def lower(piece: Piece, scheme: LoweredScheme, folder: Path) -> None:
     """Write program.pte, and keys.json with the source of each key that the program looks up.
 
     A source is the name of one of the piece's own tensors, or of a constant's file in `folder`.
+    Gains are not listed: each one's key is its name.
     """
-    module = _with_random_weights(piece).module()
-    placeholders = {
-        tensor.detach().numpy().tobytes(): name for name, tensor in scheme.quantize(module).items()
-    }
+    module, placeholders = _quantized_stand_in(piece, scheme)
+    gains = {f"b_{name}" for name in piece.gain_tensors()}  # as export names a buffer
     graph = _trace(module, module.input_widths, piece.max_rows).run_decompositions({}).module()
     delegate_external_constants_pass_unlifted(graph, lambda _: _TAG)
     traced = _trace(graph, module.input_widths, piece.max_rows)
     with writing_to(Path(tempfile.gettempdir())):  # where ExecuTorch serializes
         edge = to_edge_transform_and_lower(traced, partitioner=[XnnpackPartitioner()])
-        program = edge.to_executorch()
+        program = edge.to_executorch(
+            # XNNPACK is handed the gains by the program, which must then look them up itself.
+            ExecutorchBackendConfig(external_constants=lambda n: _TAG if n.name in gains else None)
+        )
     write_file(folder / "program.pte", program.buffer)
     sources = _find_sources(program._named_data, placeholders, folder)
     write_file(folder / "keys.json", json.dumps(sources).encode())
@@ -47,6 +51,19 @@ def _trace(module: torch.nn.Module, widths: tuple[int, ...], max_rows: int) -> E
     rows = Dim("rows", min=1, max=max_rows)
     example = tuple(torch.ones(3, width) for width in widths)
     return torch.export.export(module, example, dynamic_shapes=[{0: rows}] * len(widths))
+
+
+def _quantized_stand_in(
+    piece: Piece, scheme: LoweredScheme
+) -> tuple[PieceModule, dict[bytes, str]]:
+    """A module of the piece's shape, and the name of each of its tensors by that one's digest."""
+    module = _with_random_weights(piece).module()
+    tensors = scheme.quantize(module)
+    return module, {_digest(each.detach().numpy()): name for name, each in tensors.items()}
+
+
+def _digest(data: Any) -> bytes:
+    return hashlib.sha256(data).digest()
 
 
 def _with_random_weights(piece: Piece) -> Piece:
@@ -60,16 +77,18 @@ def _with_random_weights(piece: Piece) -> Piece:
         name: Affine(like(weight), None if bias is None else like(bias))
         for name, (weight, bias) in sorted(piece.linears.items())
     }
-    return replace(piece, linears=linears)
+    gains = {name: like(gain) for name, gain in sorted(piece.gains.items())}
+    return replace(piece, linears=linears, gains=gains)
 
 
 def _find_sources(data: Any, placeholders: dict[bytes, str], folder: Path) -> dict[str, str]:
     sources = {}
     for key, entry in sorted(data.external_data[_TAG].items()):
-        content = bytes(data.buffers[entry.buffer_index])
-        sources[key] = placeholders.get(content, f"{key}.bin")
-        if content not in placeholders:
-            write_file(folder / sources[key], content)
+        content = data.buffers[entry.buffer_index]
+        own = placeholders.get(_digest(content))
+        sources[key] = own or f"{key}.bin"
+        if not own:
+            write_file(folder / sources[key], bytes(content))
     if missing := set(placeholders.values()) - set(sources.values()):
         raise ModelError(f"lowering left {', '.join(sorted(missing))} inside the program")
     return sources

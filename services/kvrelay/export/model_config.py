@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.config_files import read_json
@@ -40,4 +40,6 @@ def is_tied(folder: Path) -> bool:
 
 def _read_fields(path: Path) -> dict[str, Any]:
     """config.json, with the defaults of its class filled in."""
-    return AutoConfig.for_model(**read_json(path)).to_dict()
+    # transformers saves infinity as an object, and has no public way to read a dict with one.
+    fields = PreTrainedConfig._decode_special_floats(read_json(path))
+    return AutoConfig.for_model(**fields).to_dict()

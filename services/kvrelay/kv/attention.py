@@ -1,16 +1,19 @@
 """Attention over paged keys and values, planned once for a batch and run for each layer."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.core.layers import Heads
+from kvrelay.core.layers import Heads, QueryGrowth
 from kvrelay.kv import kernel
+from kvrelay.kv.call import Call
 from kvrelay.kv.threads import ParallelFor
 
 
@@ -27,10 +30,28 @@ class Run:
     visible: int | None = None
 
 
+class HeadWeights:
+    """What one layer does to each head beside turning it. The fields are those of `Call`."""
+
+    def __init__(
+        self, heads: Heads, eps: float = 0.0, value_norm: bool = False, **tensors: torch.Tensor
+    ) -> None:
+        sizes = dict.fromkeys(("query_norm", "key_norm"), heads.size)
+        sizes["key_bias"] = heads.kv * heads.size
+        self._kept_alive = {name: each.float().contiguous() for name, each in tensors.items()}
+        self.fields: dict[str, float] = dict.fromkeys(sizes, 0)
+        self.fields |= {"eps": eps, "value_norm": value_norm}
+        for name, tensor in self._kept_alive.items():
+            if tensor.numel() != sizes[name]:
+                raise ValueError(f"{name} has {tensor.numel()} values, not {sizes[name]}")
+            self.fields[name] = tensor.data_ptr()
+
+
 class Attention:
     """Rows are the runs' tokens in order. A row's result does not depend on the other rows.
 
-    `storage` is contiguous float16 that divides into slabs; see `kernel` for their layout.
+    `storage` is contiguous float16 that divides into slabs; see `kernel` for their layout. By
+    default a slab is as large as this layer's share of a block.
     """
 
     def __init__(
@@ -40,29 +61,45 @@ class Attention:
         runs: Sequence[Run],
         parallel_for: ParallelFor,
         rope: NDArray[np.float32] | None = None,
+        *,
+        window: int | None = None,
+        query_growth: QueryGrowth | None = None,
+        slab_size: int | None = None,
     ) -> None:
-        arrays = _plan(heads, runs)
+        arrays: dict[str, NDArray[Any]] = _plan(heads, runs)
+        if query_growth:
+            arrays["query_gains"] = _query_gains(query_growth, arrays["positions"].tolist())
+        layer_size = 2 * heads.kv * heads.size * BLOCK_SIZE
+        slab_size = slab_size or layer_size
         self._heads = heads
         self._parallel_for = parallel_for
         self._tokens = len(arrays["positions"])
         self._tasks = len(arrays["tasks"]) // 3
         self._out = torch.empty(self._tokens, heads.queries * heads.size)
         self._kept_alive = (arrays, storage, rope)
-        self._call = kernel.Call(
+        self._call = Call(
             heads=heads.queries,
             kv_heads=heads.kv,
             head_dim=heads.size,
+            window=window or 0,
             slabs=storage.ctypes.data,
+            slab_size=slab_size,
             rope=0 if rope is None else rope.ctypes.data,
+            rope_dim=0 if rope is None else rope.shape[1],
             tokens=self._tokens,
             out=self._out.data_ptr(),
             **{name: array.ctypes.data for name, array in arrays.items()},
         )
         self._address = ctypes.addressof(self._call)
-        slab_count = storage.size // (2 * heads.kv * heads.size * BLOCK_SIZE)
-        self._layers = slab_count - int(arrays["tables"].max())
+        self._layers = (storage.size - layer_size) // slab_size + 1 - int(arrays["tables"].max())
         if rope is not None and arrays["positions"].max() >= len(rope):
             raise IndexError("a position lies past the end of the context")
+
+    def use(self, weights: HeadWeights) -> None:
+        """For the calls from now on."""
+        self._weights = weights
+        for name, value in weights.fields.items():
+            setattr(self._call, name, value)
 
     def store(self, rows: torch.Tensor, layer: int = 0) -> None:
         """Write the keys and values with which each row ends, into each slab plus `layer`."""
@@ -92,6 +129,11 @@ class Attention:
             raise IndexError("a block lies outside the KV storage")
         call = self._call
         call.rows, call.row_size, call.layer = rows.data_ptr(), width, layer
+
+
+def _query_gains(growth: QueryGrowth, positions: list[int]) -> NDArray[np.float32]:
+    gains = [1 + growth.rate * math.log1p(position // growth.period) for position in positions]
+    return np.array(gains, np.float32)
 
 
 def _plan(heads: Heads, runs: Sequence[Run]) -> dict[str, NDArray[np.int64]]:

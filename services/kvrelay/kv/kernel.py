@@ -1,11 +1,10 @@
-"""RoPE and paged attention, compiled as C callbacks so that a native thread pool can run them.
+"""Paged attention, compiled as C callbacks so that a native thread pool can run them.
 
-A slab is one layer of one block: float16 keys as [kv_heads, head_dim, BLOCK_SIZE], then values
-as [kv_heads, BLOCK_SIZE, head_dim]. Both attention products then run along contiguous rows.
+One layer of one block starts at a slab: float16 keys as [kv_heads, head_dim, BLOCK_SIZE], then
+values as [kv_heads, BLOCK_SIZE, head_dim]. Both attention products then run along contiguous rows.
 Nothing here checks an index: `attention.py` builds every argument.
 """
 
-import ctypes
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +16,9 @@ from numba.core.caching import FunctionCache
 
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.writing import writing_to
+from kvrelay.kv.call import CALL
 from kvrelay.kv.cpu import require_half_floats
+from kvrelay.kv.heads import block_bias, inverse_rms, read_head, score_biases
 from kvrelay.kv.vector import (
     LANES,
     MAX_TILE_ROWS,
@@ -32,35 +33,6 @@ require_half_floats()  # importing this module compiles it
 
 QUERIES_PER_TASK = 4 * MAX_TILE_ROWS  # they share each block while it is in the L1 cache
 TOKENS_PER_STORE = 32
-
-
-class Call(ctypes.Structure):
-    """The arguments of one layer's attention. Arrays are given by address, and 0 means none."""
-
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in (
-            "heads",
-            "kv_heads",
-            "head_dim",
-            "slabs",  # float16, all slabs
-            "layer",  # added to each entry of `tables`
-            "rope",  # float32 [position, head_dim]: cosines, then sines
-            "bias",  # float32 [key]: added to every query's scores
-            "tokens",
-            "rows",  # float32 [token, row_size]: queries first, keys and values last
-            "row_size",
-            "out",  # float32 [token, heads, head_dim]
-            "positions",  # int64 [token]
-            "visible",  # int64 [token]: how many keys it attends to, rising within a sequence
-            "table_starts",  # int64 [token]: where its sequence begins in `tables`
-            "tables",  # int64: the slab of each block
-            "tasks",  # int64 [task, 3]: KV head, first query, query count
-        )
-    )
-
-
-CALL = np.dtype([(field[0], np.int64) for field in Call._fields_])
 TASK = types.void(types.voidptr, types.intp)
 
 
@@ -74,23 +46,7 @@ def _task(function: Callable[[Any, int], None]) -> Any:
 def _head_address(call: Any, token: int, block: int, head: int) -> int:
     """Where a KV head's keys are in a token's block. Its values are at `kv_heads + head`."""
     slab = integers_at(call.tables)[integers_at(call.table_starts)[token] + block] + call.layer
-    return call.slabs + 2 * (slab * 2 * call.kv_heads + head) * call.head_dim * BLOCK_SIZE
-
-
-@njit(inline="always")
-def _rotate(call: Any, token: int, offset: int, target: Any) -> None:
-    """Copy one head out of a token's row, turned by the token's position."""
-    source = floats_at(call.rows + 4 * (token * call.row_size + offset))
-    if call.rope == 0:
-        for i in range(call.head_dim):
-            target[i] = source[i]
-        return
-    half = call.head_dim // 2
-    angles = floats_at(call.rope + 4 * integers_at(call.positions)[token] * call.head_dim)
-    for i in range(half):
-        target[i] = source[i] * angles[i] - source[half + i] * angles[half + i]
-    for i in range(half):
-        target[half + i] = source[half + i] * angles[i] + source[i] * angles[half + i]
+    return call.slabs + 2 * (slab * call.slab_size + head * call.head_dim * BLOCK_SIZE)
 
 
 @_task
@@ -98,7 +54,8 @@ def store(arguments: Any, index: int) -> None:
     """Write the keys and values of TOKENS_PER_STORE tokens into their slabs."""
     call = carray(arguments, 1, CALL)[0]
     size = call.head_dim
-    key = np.empty(size, np.float32)
+    room = np.empty((2, size), np.float32)
+    key, spare = floats_at(room.ctypes.data), floats_at(np.int64(room.ctypes.data) + 4 * size)
     first = index * TOKENS_PER_STORE
     for head in range(call.kv_heads):
         value_offset = call.row_size - (call.kv_heads - head) * size
@@ -106,25 +63,53 @@ def store(arguments: Any, index: int) -> None:
             block, slot = divmod(integers_at(call.positions)[token], BLOCK_SIZE)
             keys = _head_address(call, token, block, head)
             values = _head_address(call, token, block, call.kv_heads + head)
-            _rotate(call, token, value_offset - call.kv_heads * size, floats_at(key.ctypes.data))
+            read_head(call, token, value_offset - call.kv_heads * size, call.key_norm, spare, key)
+            if call.key_bias != 0:
+                block_bias(call, head, block, spare)
+                for i in range(size):
+                    key[i] -= spare[i]
             for i in range(size):
                 store_half(keys, i * BLOCK_SIZE + slot, key[i])
-            value = floats_at(call.rows + 4 * (token * call.row_size + value_offset))
+            address = call.rows + 4 * (token * call.row_size + value_offset)
+            factor = inverse_rms(call, address) if call.value_norm else np.float32(1)
             for i in range(size):
-                store_half(values, slot * size + i, value[i])
+                store_half(values, slot * size + i, floats_at(address)[i] * factor)
+    room[0, 0] = 0  # Numba frees an array after its last use, and a raw address is none
 
 
 @njit(inline="always")
-def _score(call: Any, token: int, head: int, queries: Any, scores: Any) -> None:
+def _read_queries(call: Any, head: int, first: int, spare: Any, queries: Any) -> None:
+    """Scaled so that their scores are powers of 2."""
+    count, size = queries.shape
+    group = call.heads // call.kv_heads
+    for row in range(count):
+        token, member = divmod(first + row, group)
+        target = floats_at(np.int64(queries.ctypes.data) + 4 * row * size)
+        read_head(call, token, (head * group + member) * size, call.query_norm, spare, target)
+        factor = np.float32(math.log2(math.e) / math.sqrt(size))
+        if call.query_gains != 0:
+            factor *= floats_at(call.query_gains)[token]
+        for i in range(size):
+            target[i] *= factor
+
+
+@njit(inline="always")
+def _first_key(call: Any, token: int) -> int:
+    return max(integers_at(call.visible)[token] - call.window, 0) if call.window else 0
+
+
+@njit(inline="always")
+def _score(call: Any, token: int, head: int, skipped: int, queries: Any, scores: Any) -> None:
+    """`scores` begins after the `skipped` blocks, which lie before every query's window."""
     count, size = queries.shape
     width = scores.shape[1]
     blocks = width // BLOCK_SIZE
     for block in range(blocks):
-        keys = _head_address(call, token, block, head)
+        keys = _head_address(call, token, skipped + block, head)
         if block + 1 < blocks:
-            ahead = _head_address(call, token, block + 1, head)
+            ahead = _head_address(call, token, skipped + block + 1, head)
         else:
-            ahead = _head_address(call, token, 0, call.kv_heads + head)
+            ahead = _head_address(call, token, skipped, call.kv_heads + head)
         for row in range(0, count, MAX_TILE_ROWS):
             rows = min(MAX_TILE_ROWS, count - row)
             out = np.int64(scores.ctypes.data) + 4 * (row * width + block * BLOCK_SIZE)
@@ -133,29 +118,31 @@ def _score(call: Any, token: int, head: int, queries: Any, scores: Any) -> None:
 
 
 @njit(inline="always")
-def _weigh(call: Any, scores: Any, visible: int) -> float:
-    """Turn one query's scores into weights, zero past `visible`, and return their sum."""
+def _weigh(call: Any, scores: Any, start: int, stop: int) -> float:
+    """Turn one query's scores into weights, zero outside start to stop, and return their sum."""
     if call.bias != 0:
         bias = floats_at(call.bias)
-        for key in range(visible):
+        for key in range(stop):
             scores[key] += bias[key]
-    padded = (visible + LANES - 1) // LANES * LANES
+    padded = (stop + LANES - 1) // LANES * LANES
     # Assigned, not added to: the rest of a block can hold any stale bits.
-    scores[visible:padded] = -np.inf
+    scores[:start] = -np.inf
+    scores[stop:padded] = -np.inf
     scores[padded:] = 0
     return exponentiate(scores.ctypes.data, padded)
 
 
 @njit(inline="always")
-def _mix(call: Any, token: int, head: int, weights: Any, mixed: Any) -> None:
+def _mix(call: Any, token: int, head: int, skipped: int, weights: Any, mixed: Any) -> None:
     count, size = mixed.shape
     width = weights.shape[1]
     blocks = width // BLOCK_SIZE
     for block in range(blocks):
-        values = _head_address(call, token, block, call.kv_heads + head)
-        ahead = _head_address(call, token, min(block + 1, blocks - 1), call.kv_heads + head)
+        values = _head_address(call, token, skipped + block, call.kv_heads + head)
+        following = skipped + min(block + 1, blocks - 1)
+        ahead = _head_address(call, token, following, call.kv_heads + head)
         # Stop at the last filled position: zero times a stale NaN would poison the row.
-        depth = min(BLOCK_SIZE, integers_at(call.visible)[token] - block * BLOCK_SIZE)
+        depth = min(BLOCK_SIZE, integers_at(call.visible)[token] - (skipped + block) * BLOCK_SIZE)
         for row in range(0, count, MAX_TILE_ROWS):
             rows = min(MAX_TILE_ROWS, count - row)
             out = np.int64(mixed.ctypes.data) + 4 * row * size
@@ -176,27 +163,28 @@ def attend(arguments: Any, index: int) -> None:
     visible = integers_at(call.visible)
     last_token = (first + count - 1) // group
 
-    queries = np.empty((count, size), np.float32)
-    for row in range(count):
-        token, member = divmod(first + row, group)
-        target = floats_at(np.int64(queries.ctypes.data) + 4 * row * size)
-        _rotate(call, token, (head * group + member) * size, target)
-        for i in range(size):
-            target[i] *= np.float32(math.log2(math.e) / math.sqrt(size))
+    room = np.empty((count + 1, size), np.float32)
+    queries, spare = room[:count], floats_at(room[count].ctypes.data)
+    _read_queries(call, head, first, spare, queries)
 
-    blocks = (visible[last_token] + BLOCK_SIZE - 1) // BLOCK_SIZE
+    skipped = _first_key(call, first // group) // BLOCK_SIZE
+    blocks = (visible[last_token] + BLOCK_SIZE - 1) // BLOCK_SIZE - skipped
     scores = np.zeros((count, blocks * BLOCK_SIZE), np.float32)
-    _score(call, last_token, head, queries, scores)
+    if call.key_bias != 0:
+        score_biases(call, head, skipped, queries, spare, scores)
+    _score(call, last_token, head, skipped, queries, scores)
     totals = np.empty(count, np.float32)
     for row in range(count):
-        totals[row] = _weigh(call, scores[row], visible[(first + row) // group])
+        token, base = (first + row) // group, skipped * BLOCK_SIZE
+        totals[row] = _weigh(
+            call, scores[row], _first_key(call, token) - base, visible[token] - base
+        )
     mixed = np.zeros((count, size), np.float32)
-    _mix(call, last_token, head, scores, mixed)
+    _mix(call, last_token, head, skipped, scores, mixed)
 
     for row in range(count):
         token, member = divmod(first + row, group)
         out = floats_at(call.out + 4 * (token * call.heads + head * group + member) * size)
         for i in range(size):
             out[i] = mixed[row, i] / totals[row]
-    # Numba frees an array after its last use, and a raw address does not count as one.
-    queries[0, 0] = scores[0, 0]
+    room[0, 0] = scores[0, 0]  # as in `store`

@@ -1,13 +1,17 @@
 """The memory that holds every sequence's keys and values."""
 
+import math
 import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.core.config import BLOCK_SIZE, TextConfig
+
+Halves = NDArray[np.float16]
 
 
 def blocks_for(positions: int) -> int:
@@ -15,34 +19,37 @@ def blocks_for(positions: int) -> int:
 
 
 class KVPool:
-    """Blocks of BLOCK_SIZE positions, each with one slab for every layer.
+    """Blocks of BLOCK_SIZE positions, each with keys and values for every layer that keeps them.
 
-    As bytes, `count` positions are float16 [layer][keys, values], with keys as
-    [kv_heads, head_dim, count] and values as [kv_heads, count, head_dim]. For a whole block that
-    is its layout in memory, so relaying it is one copy.
+    A block divides into slabs of `slab_size` values: one for a layer, or several for a layer that
+    is wider than others. As bytes, `count` positions are float16 [group][layer][keys, values],
+    with keys as [kv_heads, head_dim, count] and values as [kv_heads, count, head_dim]. For a whole
+    block that is its layout in memory, so relaying it is one copy.
     """
 
     def __init__(self, config: TextConfig, blocks: int) -> None:
         self.blocks = blocks
-        self._shape = config.kv_shape
+        self._groups = config.kv_groups
+        sizes = {i: 2 * g.heads * g.size * BLOCK_SIZE for g in self._groups for i in g.layers}
+        self.slab_size = math.gcd(*sizes.values())
+        starts = accumulate((size // self.slab_size for size in sizes.values()), initial=0)
+        self.first_slabs = dict(zip(sizes, starts, strict=False))  # of each layer, in a block
+        self._block_slabs = sum(sizes.values()) // self.slab_size
         self._position_bytes = config.kv_bytes_per_position
         # Anonymous pages cost nothing until they are written.
         size = blocks * BLOCK_SIZE * self._position_bytes
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
             memory.madvise(mmap.MADV_HUGEPAGE)
-        self.data = np.frombuffer(memory, np.float16).reshape(blocks, self._shape.layers, 2, -1)
+        self.data = np.frombuffer(memory, np.float16).reshape(blocks, -1)
 
     def slabs(self, blocks: Sequence[int]) -> list[int]:
         """The slab of each block's first layer."""
-        layers = self._shape.layers
-        return [block * layers for block in blocks]
+        return [block * self._block_slabs for block in blocks]
 
     def all_slabs(self, blocks: Sequence[int]) -> list[int]:
         """Every slab of the blocks. Cross-attention spreads its own layers over them."""
-        return [
-            first + layer for first in self.slabs(blocks) for layer in range(self._shape.layers)
-        ]
+        return [first + slab for first in self.slabs(blocks) for slab in range(self._block_slabs)]
 
     def read(self, blocks: Sequence[int], start: int, count: int) -> bytes:
         if count == BLOCK_SIZE and start % BLOCK_SIZE == 0:
@@ -57,21 +64,25 @@ class KVPool:
             stored[...] = sent
 
     def _pairs(
-        self, blocks: Sequence[int], start: int, wire: NDArray[np.float16]
-    ) -> Iterator[tuple[NDArray[np.float16], NDArray[np.float16]]]:
+        self, blocks: Sequence[int], start: int, wire: Halves
+    ) -> Iterator[tuple[Halves, Halves]]:
         """Matching views of the pool and of `wire`, block by block."""
-        keys, values = self._split(wire)
-        stop = start + keys.shape[-1]
+        stop = start + wire.nbytes // self._position_bytes
+        sent = list(self._split(wire))
         for index in range(start // BLOCK_SIZE, blocks_for(stop)):
             base = index * BLOCK_SIZE
             first, last = max(start, base), min(stop, base + BLOCK_SIZE)
             here, there = slice(first - base, last - base), slice(first - start, last - start)
-            block_keys, block_values = self._split(self.data[blocks[index]])
-            yield block_keys[..., here], keys[..., there]
-            yield block_values[..., here, :], values[..., there, :]
+            stored = self._split(self.data[blocks[index]])
+            for (block_keys, block_values), (keys, values) in zip(stored, sent, strict=True):
+                yield block_keys[..., here], keys[..., there]
+                yield block_values[..., here, :], values[..., there, :]
 
-    def _split(self, flat: NDArray[np.float16]) -> tuple[NDArray[np.float16], NDArray[np.float16]]:
-        layers, heads, size = self._shape
-        keys = flat.reshape(layers, 2, heads, size, -1)[:, 0]
-        values = flat.reshape(layers, 2, heads, -1, size)[:, 1]
-        return keys, values
+    def _split(self, flat: Halves) -> Iterator[tuple[Halves, Halves]]:
+        """Each group's keys and values."""
+        count = flat.nbytes // self._position_bytes
+        for layers, heads, size in self._groups:
+            length = len(layers) * 2 * heads * size * count
+            group, flat = flat[:length].reshape(len(layers), 2, heads, size * count), flat[length:]
+            keys = group[:, 0].reshape(len(layers), heads, size, count)
+            yield keys, group[:, 1].reshape(len(layers), heads, count, size)

@@ -121,6 +121,17 @@ def exponentiate(builder: Any, address: Any, count: Any) -> Any:
     return builder.extract_element(_fold(builder, builder.load(total), builder.fadd), I32(0))
 
 
+@_inlined(types.float32, types.int64, types.int64)
+def sum_of_squares(builder: Any, address: Any, count: Any) -> Any:
+    """Of `count` floats, which must be a multiple of NARROWEST_TILE."""
+    zeros = ir.VectorType(F32, NARROWEST_TILE)([0.0] * NARROWEST_TILE)
+    total = cgutils.alloca_once_value(builder, zeros)
+    with _loop(builder, I64(0), count, NARROWEST_TILE) as index:
+        values = _load(builder, _element(builder, address, F32, index), NARROWEST_TILE)
+        builder.store(_fma(builder, values, values, builder.load(total)), total)
+    return builder.extract_element(_fold(builder, builder.load(total), builder.fadd), I32(0))
+
+
 def _exp2(builder: Any, x: Any) -> Any:
     """2^x for x <= 0, to about 3e-6. Exactly 0 far down, so that masked keys add nothing."""
     # Adding 1.5 * 2^23 rounds to a whole number, which then sits in the low mantissa bits.
@@ -139,8 +150,9 @@ def _exp2(builder: Any, x: Any) -> Any:
 
 def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Combine all lanes pairwise, leaving the result in each."""
-    for distance in (8, 4, 2, 1):
-        partners = ir.VectorType(I32, LANES)([lane ^ distance for lane in range(LANES)])
+    distance = lanes = vector.type.count
+    while distance := distance // 2:
+        partners = ir.VectorType(I32, lanes)([lane ^ distance for lane in range(lanes)])
         vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
     return vector
 

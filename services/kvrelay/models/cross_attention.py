@@ -36,7 +36,7 @@ def tile_slots(config: ModelConfig, images: int) -> int:
 def cross_blocks(config: ModelConfig, images: int) -> int:
     """The pool blocks that hold every cross layer's KV for this many images."""
     keys = tile_slots(config, images) * (config.vision.positions_per_tile if config.vision else 0)
-    return -(-blocks_for(keys) * len(config.text.cross_layers) // config.text.kv_shape.layers)
+    return -(-blocks_for(keys) * len(config.text.cross_layers) // len(config.text.kv_layers))
 
 
 def mask_at(position: int, images: Sequence[tuple[int, int]], max_tiles: int) -> bytes:
@@ -67,7 +67,7 @@ class CrossAttention:
             for index, layer in enumerate(text.layers)
             if isinstance(layer, CrossAttentionLayer) and layer.causal
         }
-        self._head_size = text.kv_shape.size
+        self._head_size = text.layers[0].heads.size
         self._eps = text.norm_eps
         self._tile_keys = config.vision.positions_per_tile if config.vision else 0
         self._pool = pool

@@ -1,15 +1,29 @@
 """Cuts any family's decoder into the pieces and tables that `Decoder` loads."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from kvrelay.core.config import TextConfig
+from torch.nn import functional
+
+from kvrelay.core.config import Recipe, TextConfig
 from kvrelay.core.layers import AttentionLayer, Layer
-from kvrelay.models.decoder_weights import AttentionInput, CrossAttentionInput, DecoderWeights
-from kvrelay.models.folding import balanced_mlp, reading, rotate, stacked, writing
-from kvrelay.models.pieces import Affine, Parts, Piece
+from kvrelay.models.decoder_weights import AttentionInput, DecoderWeights
+from kvrelay.models.pieces import Affine, Exact, Parts, Piece
+from kvrelay.models.recipes.balanced import BalancedRecipe
+from kvrelay.models.recipes.rotated import RotatedRecipe, cross_attention_parts
 
+EMBEDDINGS = "text.embeddings"
+LAYER_EMBEDDINGS = "text.layer_embeddings"
 # Logits are wide, and a lowered program keeps room for its largest output.
 HEAD_ROWS = 16
+# Export's memory follows its largest piece.
+MOST_HEAD_WEIGHTS = 1 << 25
+
+_RECIPES: Mapping[Recipe, type[RotatedRecipe | BalancedRecipe]] = {
+    Recipe.ROTATED: RotatedRecipe,
+    Recipe.BALANCED: BalancedRecipe,
+}
 
 
 def has_own_input(layers: Sequence[Layer], index: int) -> bool:
@@ -18,54 +32,99 @@ def has_own_input(layers: Sequence[Layer], index: int) -> bool:
     return len(pair) < 2 or not all(isinstance(layer, AttentionLayer) for layer in pair)
 
 
+def with_sliced_head(config: TextConfig) -> TextConfig:
+    weights = config.vocab_size * config.hidden_size
+    return replace(config, head_slices=max(1, math.ceil(weights / MOST_HEAD_WEIGHTS)))
+
+
+def head_names(config: TextConfig) -> list[str]:
+    slices = range(config.head_slices)
+    return [f"text.head.{index}" for index in slices] if len(slices) > 1 else ["text.head"]
+
+
+def head_tables(config: TextConfig, index: int) -> dict[str, str]:
+    """The tables that the kernel needs for a layer's heads, by its names for them."""
+    source = config.kv_source(index)
+    layer, keeper = config.layers[index], config.layers[source]
+    if not (isinstance(layer, AttentionLayer) and isinstance(keeper, AttentionLayer)):
+        return {}
+    owners = {"query_norm": index} if layer.qk_norm else {}
+    if keeper.qk_norm:
+        owners["key_norm"] = source
+    elif keeper.key_bias:
+        owners["key_bias"] = source
+    return {field: f"text.{owner}.{field}" for field, owner in owners.items()}
+
+
 def piece_count(config: TextConfig) -> int:
     inputs = sum(has_own_input(config.layers, index) for index in range(len(config.layers)))
-    return inputs + len(config.layers) + len(config.cross_layers) + 1
+    return inputs + len(config.layers) + len(config.cross_layers) + config.head_slices
 
 
-def decoder_parts(config: TextConfig, weights: DecoderWeights, sources: Sequence[int]) -> Parts:
+class DecoderParts:
     """`sources` gives each layer's index in `weights`, which may hold more layers than are kept."""
-    eps = {"eps": config.norm_eps}
-    yield "text.embeddings", rotate(weights.embeddings())
-    for index, source in enumerate(sources):
-        name, options = f"text.{index}", eps
-        if has_own_input(config.layers, index):
-            yield from _input_parts(name, weights.attention_input(source), eps)
-        linears = _block_linears(weights, source)
+
+    def __init__(self, config: TextConfig, weights: DecoderWeights, sources: Sequence[int]) -> None:
+        self._config = config
+        self._weights = weights
+        self._sources = sources
+        self._recipe = _RECIPES[config.recipe](config)
+
+    def __iter__(self) -> Parts:
+        scale = self._config.embedding_scale
+        yield EMBEDDINGS, self._weights.embeddings().map(lambda x: self._recipe.stream(x * scale))
+        if (more := self._weights.layer_embeddings()) is not None:
+            yield LAYER_EMBEDDINGS, more
+        for index in range(len(self._sources)):
+            yield from self._layer(index)
+        yield from self._head()
+
+    def _layer(self, index: int) -> Parts:
+        config, name = self._config, f"text.{index}"
         if index in config.cross_layers:
-            options = {**eps, "masked": True}
-        elif not has_own_input(config.layers, index + 1):
-            linears["next"] = _qkv(weights.attention_input(sources[index + 1]))
-        yield f"{name}.out", Piece("gated_block", linears, options)
-    yield "text.head", Piece("projection", {"project": _head(weights)}, eps, HEAD_ROWS)
+            yield from cross_attention_parts(name, self._input(index), config.norm_eps)
+        elif has_own_input(config.layers, index):
+            source = self._input(index)
+            yield from self._head_tables(index, source)
+            yield f"{name}.in", self._recipe.opening(index, source)
+        following = None
+        if not has_own_input(config.layers, index + 1):
+            following = self._input(index + 1)
+            yield from self._head_tables(index + 1, following)
+        yield f"{name}.out", self._block(index, following)
 
+    def _input(self, index: int) -> AttentionInput:
+        """The kernel scales scores by 1 / sqrt(head size), so any other scale goes into queries."""
+        source = self._weights.attention_input(self._sources[index])
+        layer = self._config.layers[index]
+        if not isinstance(layer, AttentionLayer) or layer.score_scale is None:
+            return source
+        gain = layer.score_scale * math.sqrt(layer.heads.size)
+        if source.query_norm is None:
+            return replace(source, query=source.query.times(gain))
+        return replace(source, query_norm=source.query_norm * gain)
 
-def _input_parts(name: str, source: AttentionInput, eps: dict[str, float]) -> Parts:
-    if not isinstance(source, CrossAttentionInput):
-        yield f"{name}.in", Piece("projection", {"project": _qkv(source)}, eps)
-        return
-    yield f"{name}.in", Piece("projection", {"project": reading(source.query, source.norm)}, eps)
-    keys_values = reading(stacked(source.key, source.value))
-    yield f"{name}.image_kv", Piece("projection", {"project": keys_values})
-    yield f"{name}.key_scale", source.query_norm * source.key_norm
+    def _head_tables(self, index: int, source: AttentionInput) -> Parts:
+        tensors = {"query_norm": source.query_norm, "key_norm": source.key_norm}
+        tensors["key_bias"] = source.key.bias if source.key else None
+        for field, name in head_tables(self._config, index).items():
+            if (tensor := tensors[field]) is not None:  # else it is an earlier layer's
+                yield name, Exact(tensor)
 
+    def _block(self, index: int, following: AttentionInput | None) -> Piece:
+        source, scale = self._sources[index], self._config.residual_scale
+        out, mlp = self._weights.attention_output(source).times(scale), self._weights.mlp(source)
+        mlp = replace(mlp, gain=mlp.gain * scale)
+        return self._recipe.block(index, out, mlp, self._weights.extras(source), following)
 
-def _qkv(source: AttentionInput) -> Affine:
-    return reading(stacked(source.query, source.key, source.value), source.norm)
-
-
-def _block_linears(weights: DecoderWeights, index: int) -> dict[str, Affine]:
-    mlp = weights.mlp(index)
-    gate = reading(mlp.gate, mlp.norm)
-    up, down = balanced_mlp(gate.weight, reading(Affine(mlp.up), mlp.norm).weight, mlp.down)
-    return {
-        "gate": gate,
-        "up": Affine(up),
-        "down": writing(Affine(down), mlp.gain),
-        "out": writing(weights.attention_output(index)),
-    }
-
-
-def _head(weights: DecoderWeights) -> Affine:
-    source = weights.unembedding()
-    return reading(source.linear, source.norm)
+    def _head(self) -> Parts:
+        """The last slice is padded to the others' size, so that all share one program."""
+        config, source = self._config, self._weights.unembedding()
+        size = math.ceil(config.vocab_size / config.head_slices)
+        for index, name in enumerate(head_names(config)):
+            rows = source.matrix.read(
+                slice(index * size, min((index + 1) * size, config.vocab_size))
+            )
+            linear = Affine(functional.pad(rows, (0, 0, 0, size - len(rows))))
+            piece = self._recipe.head(linear.times(config.logit_scale), source.norm)
+            yield name, replace(piece, max_rows=HEAD_ROWS)

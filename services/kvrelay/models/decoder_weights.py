@@ -5,30 +5,32 @@ from typing import Protocol
 
 from torch import Tensor
 
+from kvrelay.models.matrix import Matrix
 from kvrelay.models.pieces import Affine
 
 
 @dataclass(frozen=True)
 class AttentionInput:
-    """The norm before attention, and the three linear layers that read it."""
+    """The norm before attention, the linear layers that read it, and any norms on each head.
+
+    A layer that reads another's KV has no key and value. In cross-attention they read image rows.
+    """
 
     norm: Affine
     query: Affine
-    key: Affine
-    value: Affine
+    key: Affine | None = None
+    value: Affine | None = None
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
 
-
-@dataclass(frozen=True)
-class CrossAttentionInput(AttentionInput):
-    """Keys and values read image rows, not `norm`. Each head's queries and keys get a norm."""
-
-    query_norm: Tensor
-    key_norm: Tensor
+    @property
+    def linears(self) -> list[Affine]:
+        return [each for each in (self.query, self.key, self.value) if each is not None]
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """A norm and a SwiGLU, whose output is multiplied by `gain`."""
+    """A norm and a gated MLP, whose output is multiplied by `gain`."""
 
     norm: Affine
     gate: Affine
@@ -38,22 +40,49 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class EmbeddingGate:
+    """After the MLP, adds norm(out(activation(gate(stream)) * the token's row for this layer))."""
+
+    gate: Tensor
+    out: Tensor
+    norm: Tensor
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What some layers have beside attention and an MLP."""
+
+    attention_post_norm: Tensor | None = None  # on what attention adds to the stream
+    mlp_post_norm: Tensor | None = None
+    embedding_gate: EmbeddingGate | None = None
+    stream_gain: float | None = None  # on the whole stream, at the layer's end
+
+
+@dataclass(frozen=True)
 class Unembedding:
-    """The last norm, and the linear layer that gives the logits."""
+    """The last norm, and the matrix that gives the logits."""
 
     norm: Affine
-    linear: Affine
+    matrix: Matrix
 
 
 class DecoderWeights(Protocol):
-    """Each call reads from the checkpoint, in float32. `index` is a layer's, in the config."""
+    """Each call reads from the checkpoint, in float32. `index` is a layer's, in the config.
 
-    def embeddings(self) -> Tensor: ...
+    The multipliers that the config states are not applied yet.
+    """
+
+    def embeddings(self) -> Matrix: ...
+
+    def layer_embeddings(self) -> Matrix | None:
+        """For each token, every layer's row side by side."""
 
     def attention_input(self, index: int) -> AttentionInput: ...
 
     def attention_output(self, index: int) -> Affine: ...
 
     def mlp(self, index: int) -> Mlp: ...
+
+    def extras(self, index: int) -> Extras: ...
 
     def unembedding(self) -> Unembedding: ...

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvrelay.core.config import ModelConfig, TextConfig
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.decoder_parts import decoder_parts, piece_count
+from kvrelay.models.decoder_parts import DecoderParts, piece_count, with_sliced_head
 from kvrelay.models.decoder_weights import DecoderWeights
 from kvrelay.models.pieces import Parts
 from kvrelay.models.vision.processor import read_processor
@@ -29,9 +29,13 @@ class Family:
     vision: Vision | None = None
 
     def read_config(self, source: Mapping[str, Any]) -> ModelConfig:
-        text = self.read_text(source)
+        text = with_sliced_head(self.read_text(source))
         vision = self.vision.read_config(source) if self.vision else None
-        return ModelConfig(self.name, text, vision)
+        towers = ("audio",) if self.vision else ("vision", "audio")
+        unused = (name for name in towers if source.get(f"{name}_config"))
+        return ModelConfig(
+            self.name, text, vision, tuple(unused) if "text_config" in source else ()
+        )
 
     def image_settings(self, folder: Path, config: ModelConfig) -> ImageSettings | None:
         if self.vision is None or config.vision is None:
@@ -42,12 +46,12 @@ class Family:
         """Leave out the vision tower, and the layers that text alone skips."""
         layers = tuple(config.text.layers[index] for index in _text_layers(config.text))
         name = self.vision.decoder_family if self.vision else self.name
-        return ModelConfig(name, replace(config.text, layers=layers))
+        return replace(config, family=name, text=replace(config.text, layers=layers), vision=None)
 
     def parts(self, checkpoint: Checkpoint, whole: ModelConfig, kept: ModelConfig) -> Parts:
         """`whole` describes the checkpoint. `kept` is the same, or that `without_images`."""
         sources = range(len(whole.text.layers)) if kept.vision else _text_layers(whole.text)
-        yield from decoder_parts(kept.text, self.weights(checkpoint, whole.text), sources)
+        yield from DecoderParts(kept.text, self.weights(checkpoint, whole.text), sources)
         if self.vision and kept.vision:
             yield from self.vision.parts(checkpoint, kept)
 

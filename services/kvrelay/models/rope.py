@@ -5,20 +5,65 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.core.layers import RopeScaling, Rotary
+from kvrelay.core.layers import LongRope, RopeScaling, Rotary, Yarn
+
+Floats = NDArray[np.float64]
+
+_POSITIONS_AT_ONCE = 1024
 
 
-def rope_table(rotary: Rotary, head_dim: int, context: int) -> NDArray[np.float32]:
-    """For each position, head_dim / 2 cosines and then as many sines."""
-    frequencies = rotary.theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    if rotary.scaling:
-        frequencies = _stretch(frequencies, rotary.scaling)
-    angles = np.outer(np.arange(context), frequencies)
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+class RopeTable:
+    """For each position, a cosine for each pair of turned channels, and then as many sines.
+
+    A whole context can take hundreds of megabytes, so rows are computed as prompts reach them.
+    """
+
+    def __init__(self, rotary: Rotary, head_size: int, context: int) -> None:
+        self._frequencies = _frequencies(rotary, rotary.channels or head_size, context)
+        self._gain = rotary.gain
+        self._rows = np.empty((context, 2 * len(self._frequencies)), np.float32)
+        self._filled = 0
+
+    def up_to(self, stop: int) -> NDArray[np.float32]:
+        """At least the first `stop` rows, or as many as the context has."""
+        while self._filled < min(stop, len(self._rows)):
+            start, end = self._filled, min(self._filled + _POSITIONS_AT_ONCE, len(self._rows))
+            angles = np.outer(np.arange(start, end), self._frequencies)
+            self._rows[start:end] = np.hstack([np.cos(angles), np.sin(angles)]) * self._gain
+            self._filled = end
+        return self._rows[: self._filled]
 
 
-def _stretch(frequencies: NDArray[np.float64], scaling: RopeScaling) -> NDArray[np.float64]:
-    """Slow down the waves that the original context was too short for, and blend at the edge."""
-    turns = frequencies * scaling.original_context / (2 * math.pi)
-    kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+def _frequencies(rotary: Rotary, channels: int, context: int) -> Floats:
+    frequencies = rotary.theta ** -(np.arange(0, channels, 2) / channels) / rotary.slowdown
+    frequencies[len(frequencies) - rotary.still :] = 0
+    scaling = rotary.scaling
+    if scaling is None:
+        return frequencies
+    if isinstance(scaling, LongRope):
+        # transformers switches as a sequence grows, which would outdate the KV that is cached.
+        return frequencies / (scaling.long if context > scaling.original_context else scaling.short)
+    if isinstance(scaling, Yarn):
+        kept = _kept_by_yarn(scaling, rotary.theta, channels)
+    else:
+        kept = _kept_by_llama3(scaling, frequencies)
     return frequencies * (kept + (1 - kept) / scaling.factor)
+
+
+def _kept_by_llama3(scaling: RopeScaling, frequencies: Floats) -> Floats:
+    """0 for the waves that the original context was too short for, 1 for fast ones, or between."""
+    turns = frequencies * scaling.original_context / (2 * math.pi)
+    return np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+
+
+def _kept_by_yarn(scaling: Yarn, theta: float, channels: int) -> Floats:
+    """As above, but the blend is even over the pairs' indices."""
+
+    def pair_that_makes(turns: float) -> float:
+        return channels / 2 * math.log(scaling.original_context / (2 * math.pi * turns), theta)
+
+    first, last = pair_that_makes(scaling.fast), pair_that_makes(scaling.slow)
+    if scaling.whole:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, channels - 1)
+    return 1 - np.clip((np.arange(channels // 2) - first) / (last - first or 1e-3), 0, 1)

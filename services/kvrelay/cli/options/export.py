@@ -42,7 +42,7 @@ class ExportFlags:
         Path | None,
         _option(
             "tokenizer",
-            "A tokenizer.json, tokenizer.model or tokenizer.bin.",
+            "A tokenizer.json, tokenizer.model, tekken.json or tokenizer.bin.",
             metavar="FILE",
             show_default="beside the model",
         ),

@@ -30,4 +30,5 @@ class FloatScheme:
 
     def tensors(self, piece: Piece) -> dict[str, Tensor]:
         dtype = getattr(torch, self.dtype)
-        return {name: tensor.to(dtype).contiguous() for name, tensor in piece.tensors().items()}
+        tensors = {name: tensor.to(dtype) for name, tensor in piece.tensors().items()}
+        return {name: each.contiguous() for name, each in (tensors | piece.gain_tensors()).items()}

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvrelay.models.pieces import Linear, Piece, PieceModule
+from kvrelay.models.modules.base import Linear, PieceModule
+from kvrelay.models.pieces import Piece
 
 
 @dataclass(frozen=True)

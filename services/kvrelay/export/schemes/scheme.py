@@ -5,7 +5,8 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from kvrelay.models.pieces import Piece, PieceModule
+from kvrelay.models.modules.base import PieceModule
+from kvrelay.models.pieces import Piece
 
 
 class Scheme(Protocol):
@@ -22,7 +23,7 @@ class Scheme(Protocol):
         """The relative error that a stored piece may have against its eager twin."""
 
     def tensors(self, piece: Piece) -> dict[str, Tensor]:
-        """What is stored of the piece's linear layers."""
+        """What is stored of the piece's linear layers, and its gains as they are."""
 
 
 @runtime_checkable

@@ -40,10 +40,10 @@ class Checkpoint(ABC):
         self._require(name, shape)
         return self._floats(name, ALL_ROWS)
 
-    def matrix(self, name: str, least_rows: int, columns: int) -> Matrix:
-        """A tensor with a row for each token, and perhaps some more."""
-        rows = self.shape(name)[:1] if name in self.names() else ()
-        shape = max((least_rows, *rows)), columns
+    def matrix(self, name: str, rows: int, columns: int, *, or_more: bool = False) -> Matrix:
+        """A tensor with a row for each token, to be read later."""
+        stored = self.shape(name)[:1] if or_more and name in self.names() else ()
+        shape = max((rows, *stored)), columns
         self._require(name, shape)
         return Matrix(*shape, partial(self._floats, name))
 

@@ -14,6 +14,7 @@ from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.models.checkpoints.checkpoint import ALL_ROWS, Checkpoint
 from kvrelay.models.checkpoints.meta_params import read_params
+from kvrelay.models.decoder_parts import with_sliced_head
 
 _EMBEDDINGS = "tok_embeddings.weight"
 _EXTRA_EMBEDDINGS = "learnable_embedding.weight"  # a vision model's last few tokens
@@ -48,7 +49,8 @@ class MetaCheckpoint(Checkpoint):
         self._tensors = _decoder_tensors(path, self._mapped)
         self._resident = 0
         self._interleaved = not params.get("use_hf_rope")
-        self.config = ModelConfig("llama", read_params(params, len(self._tensors[_EMBEDDINGS])))
+        text = read_params(params, len(self._tensors[_EMBEDDINGS]))
+        self.config = ModelConfig("llama", with_sliced_head(text))
         self._sources = dict(self._match_names(path))
 
     def names(self) -> Collection[str]:

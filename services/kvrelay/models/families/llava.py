@@ -14,7 +14,9 @@ from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.families import llama
 from kvrelay.models.family import Family
 from kvrelay.models.folding import reading, writing
-from kvrelay.models.pieces import ACTIVATIONS, Parts, Piece
+from kvrelay.models.modules.base import ACTIVATIONS
+from kvrelay.models.pieces import Parts, Piece
+from kvrelay.models.transformers_weights import StandardWeights
 from kvrelay.models.vision.class_token import norm_table, normalised, patch_piece, with_class_row
 from kvrelay.models.vision.encoder import (
     Encoder,
@@ -123,7 +125,7 @@ FAMILY = Family(
     "llava",
     ("llava",),
     llama.read_inner_text,
-    llama.LlamaWeights,
+    StandardWeights,
     Vision(
         decoder_family=llama.FAMILY.name,
         read_config=read_vision,

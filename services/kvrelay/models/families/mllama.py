@@ -9,10 +9,11 @@ from PIL.Image import Resampling
 from kvrelay.core.config import TextConfig, VisionConfig
 from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import CrossAttentionLayer
-from kvrelay.models.decoder_weights import AttentionInput, CrossAttentionInput, Mlp
+from kvrelay.models.decoder_weights import Mlp
 from kvrelay.models.families import llama
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Affine
+from kvrelay.models.transformers_weights import StandardWeights
 from kvrelay.models.vision.mllama_tower import (
     MllamaTower,
     read_gate,
@@ -54,21 +55,13 @@ def read_images(config: dict[str, Any], images: dict[str, Any]) -> ImageSettings
     )
 
 
-class MllamaWeights(llama.LlamaWeights):
-    """A cross-attention layer has other names, norms on its heads, and a gate on each half."""
+class MllamaWeights(StandardWeights):
+    """A cross-attention layer has other names, and a gate on each half."""
 
     def attention_name(self, index: int) -> str:
         if index in self.config.cross_layers:
             return f"{self.layer_name(index)}.cross_attn"
         return super().attention_name(index)
-
-    def attention_input(self, index: int) -> AttentionInput:
-        plain = super().attention_input(index)
-        if index not in self.config.cross_layers:
-            return plain
-        name, size = self.attention_name(index), self.config.layers[index].heads.size
-        norms = (self.checkpoint.tensor(f"{name}.{kind}_norm.weight", size) for kind in "qk")
-        return CrossAttentionInput(plain.norm, plain.query, plain.key, plain.value, *norms)
 
     def attention_output(self, index: int) -> Affine:
         return super().attention_output(index).times(self._gate(index, "attn"))

@@ -14,6 +14,7 @@ from kvrelay.models.families import llama
 from kvrelay.models.family import Family
 from kvrelay.models.folding import reading, rotate, writing
 from kvrelay.models.pieces import Affine, Parts, Piece
+from kvrelay.models.transformers_weights import StandardWeights
 from kvrelay.models.vision.encoder import (
     Encoder,
     encoder_parts,
@@ -106,7 +107,7 @@ FAMILY = Family(
     "smolvlm",
     ("idefics3", "smolvlm"),
     llama.read_inner_text,
-    llama.LlamaWeights,
+    StandardWeights,
     Vision(
         decoder_family=llama.FAMILY.name,
         read_config=read_vision,

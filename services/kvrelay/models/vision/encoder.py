@@ -17,7 +17,8 @@ from kvrelay.kv.pool import blocks_for
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.folding import reading, stacked, writing
-from kvrelay.models.pieces import ACTIVATIONS, Affine, Parts, Piece
+from kvrelay.models.modules.base import ACTIVATIONS
+from kvrelay.models.pieces import Affine, Parts, Piece
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,44 @@
+"""Gemma 3's text: post-norms, and local and global layers with a rotary table each."""
+
+import math
+
+from torch import Tensor
+
+from kvrelay.core.config import TextConfig
+from kvrelay.core.config_files import require_supported
+from kvrelay.models.decoder_weights import Extras
+from kvrelay.models.family import Family
+from kvrelay.models.transformers_config import Fields, read_decoder, read_layers, text_fields
+from kvrelay.models.transformers_weights import StandardWeights
+
+
+def read_text(source: Fields) -> TextConfig:
+    fields = text_fields(source, "gemma3_text")
+    require_supported(fields, "use_bidirectional_attention", False, None)
+    require_supported(fields, "attn_logit_softcapping", None)
+    scale = 1 / math.sqrt(fields["query_pre_attn_scalar"])
+    return read_decoder(
+        fields,
+        read_layers(fields, qk_norm=True, score_scale=scale),
+        embedding_scale=math.sqrt(fields["hidden_size"]),
+        logit_cap=fields["final_logit_softcapping"],
+    )
+
+
+class PostNormWeights(StandardWeights):
+    mlp_norm = "pre_feedforward_layernorm"
+
+    def extras(self, index: int) -> Extras:
+        name = self.layer_name(index)
+        return Extras(
+            attention_post_norm=self.norm(f"{name}.post_attention_layernorm"),
+            mlp_post_norm=self.norm(f"{name}.post_feedforward_layernorm"),
+        )
+
+
+class Gemma3Weights(PostNormWeights):
+    def norm(self, name: str, size: int | None = None) -> Tensor:
+        return 1 + super().norm(name, size)
+
+
+FAMILY = Family("gemma3", ("gemma3_text", "gemma3"), read_text, Gemma3Weights)

@@ -1,0 +1,89 @@
+"""Gemma 4's text: Gemma 3's layers, with per-layer embeddings, shared KV and wider global heads."""
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.core.config import TextConfig
+from kvrelay.core.config_files import require_supported
+from kvrelay.core.layers import AttentionLayer, layer_count
+from kvrelay.models.decoder_weights import EmbeddingGate, Extras
+from kvrelay.models.families.gemma3 import PostNormWeights
+from kvrelay.models.family import Family
+from kvrelay.models.matrix import Matrix
+from kvrelay.models.transformers_config import Fields, read_decoder, read_layer, text_fields
+
+
+def read_text(source: Fields) -> TextConfig:
+    fields = text_fields(source, "gemma4_text")
+    require_supported(fields, "use_bidirectional_attention", None, "vision")
+    require_supported(fields, "enable_moe_block", False)
+    require_supported(fields, "attention_k_eq_v", False)
+    indices = range(layer_count(fields["num_hidden_layers"]))
+    return read_decoder(
+        fields,
+        [_read_layer(fields, index) for index in indices],
+        embedding_scale=math.sqrt(fields["hidden_size"]),
+        logit_cap=fields["final_logit_softcapping"],
+        layer_embedding_size=fields["hidden_size_per_layer_input"] or 0,
+    )
+
+
+def _read_layer(fields: Fields, index: int) -> AttentionLayer:
+    """The last layers read the KV of the last layer of their own type that keeps any."""
+    overrides = {int(key): own for key, own in (fields.get("per_layer_config") or {}).items()}
+    layer = read_layer({**fields, **overrides.get(index, {})}, index)
+    layer = replace(layer, score_scale=1.0, qk_norm=True, value_norm=True)
+    kinds, keeping = (
+        fields["layer_types"],
+        fields["num_hidden_layers"] - fields["num_kv_shared_layers"],
+    )
+    if index < keeping:
+        return layer
+    source = max((i for i in range(keeping) if kinds[i] == kinds[index]), default=-1)
+    widening = 2 if fields["use_double_wide_mlp"] else 1
+    return replace(layer, kv_from=source, mlp_size=widening * layer.mlp_size)
+
+
+class Gemma4Weights(PostNormWeights):
+    def layer_embeddings(self) -> Matrix | None:
+        """A table's row, plus a projection of the token's embedding.
+
+        For text both depend on the token alone, so their sum is stored.
+        """
+        config, size = self.config, self.config.layer_embedding_size
+        if not size:
+            return None
+        tokens, width = self.embeddings(), len(config.layers) * size
+        table = self.checkpoint.matrix(
+            f"{self.prefix}embed_tokens_per_layer.weight", tokens.rows, width, or_more=True
+        )
+        name = f"{self.prefix}per_layer_model_projection.weight"
+        # The projection's scale, 1 / sqrt(hidden size), cancels that of the embeddings.
+        projection = self.checkpoint.tensor(name, width, config.hidden_size).double()
+        norm = self.norm(f"{self.prefix}per_layer_projection_norm", size).double()
+
+        def read(rows: slice) -> Tensor:
+            projected = (tokens.read(rows).double() @ projection.T).unflatten(1, (-1, size))
+            normed = functional.rms_norm(projected, [size], norm, config.norm_eps).flatten(1)
+            return ((normed + table.read(rows) * math.sqrt(size)) / math.sqrt(2)).float()
+
+        return Matrix(tokens.rows, width, read)
+
+    def extras(self, index: int) -> Extras:
+        name, read = self.layer_name(index), self.checkpoint.tensor
+        extras = replace(super().extras(index), stream_gain=float(read(f"{name}.layer_scalar", 1)))
+        size, width = self.config.layer_embedding_size, self.config.hidden_size
+        if not size:
+            return extras
+        gate = EmbeddingGate(
+            read(f"{name}.per_layer_input_gate.weight", size, width),
+            read(f"{name}.per_layer_projection.weight", width, size),
+            self.norm(f"{name}.post_per_layer_input_norm"),
+        )
+        return replace(extras, embedding_gate=gate)
+
+
+FAMILY = Family("gemma4", ("gemma4_text", "gemma4"), read_text, Gemma4Weights)

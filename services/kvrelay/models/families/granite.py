@@ -1,0 +1,47 @@
+"""Granite 3, and the models of Granite 4 that have neither experts nor recurrent layers."""
+
+from torch import Tensor
+
+from kvrelay.core.config import TextConfig
+from kvrelay.core.config_files import require_supported
+from kvrelay.models.checkpoints.checkpoint import Checkpoint
+from kvrelay.models.family import Family
+from kvrelay.models.transformers_config import Fields, read_decoder, read_layers
+from kvrelay.models.transformers_weights import StandardWeights
+
+_GRANITE_4 = "granitemoehybrid"
+
+
+def read_text(source: Fields) -> TextConfig:
+    changes = {"score_scale": source["attention_multiplier"]}
+    if source["model_type"] == _GRANITE_4:
+        require_supported(source, "num_local_experts", 0, None)
+        changes["mlp_size"] = source["shared_intermediate_size"]
+        if source["position_embedding_type"] != "rope":
+            changes["rotary"] = None
+    return read_decoder(
+        source,
+        read_layers(source, **changes),
+        embedding_scale=source["embedding_multiplier"],
+        residual_scale=source["residual_multiplier"],
+        logit_scale=1 / source["logits_scaling"],
+    )
+
+
+class Granite4Weights(StandardWeights):
+    """The MLP is the one that experts would share, with gate and up in one tensor."""
+
+    anchor = "layers.0.shared_mlp.output_linear.weight"
+
+    def mlp_matrices(self, index: int, inner: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+        name, read = f"{self.layer_name(index)}.shared_mlp", self.checkpoint.tensor
+        gate, up = read(f"{name}.input_linear.weight", 2 * inner, width).chunk(2)
+        return gate, up, read(f"{name}.output_linear.weight", width, inner)
+
+
+def weights(checkpoint: Checkpoint, config: TextConfig) -> StandardWeights:
+    is_4 = any(name.endswith(Granite4Weights.anchor) for name in checkpoint.names())
+    return (Granite4Weights if is_4 else StandardWeights)(checkpoint, config)
+
+
+FAMILY = Family("granite", ("granite", _GRANITE_4), read_text, weights)

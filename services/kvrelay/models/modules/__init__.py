@@ -1,0 +1,1 @@
+"""What each kind of piece computes. It keeps to what XNNPACK runs in a single delegate call."""

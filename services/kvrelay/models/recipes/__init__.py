@@ -1,0 +1,1 @@
+"""Ways to rewrite a decoder as pieces that compute the same, and stay accurate in int8."""

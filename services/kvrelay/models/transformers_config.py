@@ -1,0 +1,108 @@
+"""Reads what the families' transformers configs say in the same words."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from kvrelay.core.config import Recipe, TextConfig
+from kvrelay.core.config_files import require_supported
+from kvrelay.core.errors import ModelError, shorten
+from kvrelay.core.layers import (
+    AttentionLayer,
+    Heads,
+    LongRope,
+    RopeScaling,
+    Rotary,
+    Yarn,
+    layer_count,
+)
+from kvrelay.models.modules.base import GATE_ACTIVATIONS
+
+Fields = Mapping[str, Any]
+
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+
+
+def text_fields(source: Fields, *model_types: str) -> Fields:
+    """The decoder's config. One that is nested beside towers could be of any kind."""
+    if "text_config" not in source:
+        return source
+    require_supported(source["text_config"], "model_type", *model_types)
+    return source["text_config"]
+
+
+def read_decoder(source: Fields, layers: list[AttentionLayer], **changes: Any) -> TextConfig:
+    require_supported(source, "mlp_bias", False)
+    activation = "hidden_activation" if "hidden_activation" in source else "hidden_act"
+    config = TextConfig(
+        hidden_size=source["hidden_size"],
+        vocab_size=source["vocab_size"],
+        context=source["max_position_embeddings"],
+        norm_eps=source["rms_norm_eps"],
+        layers=tuple(layers),
+        recipe=Recipe.BALANCED,
+        activation=require_supported(source, activation, *GATE_ACTIVATIONS),
+    )
+    return replace(config, **changes)
+
+
+def read_layers(source: Fields, **changes: Any) -> list[AttentionLayer]:
+    """Every layer, with `changes` made to what `read_layer` gives."""
+    indices = range(layer_count(source["num_hidden_layers"]))
+    return [replace(read_layer(source, index), **changes) for index in indices]
+
+
+def read_layer(source: Fields, index: int) -> AttentionLayer:
+    """Without `layer_types`, a sliding window is every layer's."""
+    kinds = source.get("layer_types")
+    kind = kinds[index] if kinds else "sliding_attention"
+    if kind not in ("full_attention", "sliding_attention"):
+        raise ModelError(
+            f"layer_types has {shorten(kind)}, and kvrelay runs attention layers only; "
+            "choose a model of this family that has no recurrent layers"
+        )
+    queries, rope = source["num_attention_heads"], source["rope_parameters"]
+    size = source.get("head_dim") or source["hidden_size"] // queries
+    return AttentionLayer(
+        Heads(queries, source["num_key_value_heads"], size),
+        source["intermediate_size"],
+        _read_rotary(rope.get(kind, rope), size, source["max_position_embeddings"]),
+        window=source.get("sliding_window") if kind == "sliding_attention" else None,
+        key_bias=bool(source.get("attention_bias")),
+    )
+
+
+def _read_rotary(rope: Fields, head_size: int, context: int) -> Rotary:
+    kind = require_supported(rope, "rope_type", *_ROPE_TYPES)
+    plain = Rotary(float(rope["rope_theta"]))
+    if kind == "proportional":
+        turning = int(rope.get("partial_rotary_factor", 1) * head_size // 2)
+        return replace(plain, slowdown=rope.get("factor", 1), still=head_size // 2 - turning)
+    channels = int((rope.get("partial_rotary_factor") or 1) * head_size)
+    plain = replace(plain, channels=None if channels == head_size else channels)
+    if kind == "default":
+        return plain
+    if kind == "linear":
+        return replace(plain, slowdown=rope["factor"])
+    original = rope["original_max_position_embeddings"]
+    if kind == "llama3":
+        edges = rope["low_freq_factor"], rope["high_freq_factor"]
+        return replace(plain, scaling=RopeScaling(rope["factor"], *edges, original))
+    read = _read_yarn if kind == "yarn" else _read_long_rope
+    scaling, gain = read(rope, rope.get("factor") or context / original, original)
+    # Rounded, since the fingerprint hashes it and a logarithm's last bit differs between hosts.
+    return replace(plain, scaling=scaling, gain=round(rope.get("attention_factor") or gain, 9))
+
+
+def _read_yarn(rope: Fields, factor: float, original: int) -> tuple[Yarn, float]:
+    edges = rope.get("beta_fast") or 32, rope.get("beta_slow") or 1
+    growth = 0.1 * math.log(max(factor, 1))
+    over, under = rope.get("mscale"), rope.get("mscale_all_dim")
+    gain = (1 + over * growth) / (1 + under * growth) if over and under else 1 + growth
+    return Yarn(factor, original, *edges, whole=rope.get("truncate", True)), gain
+
+
+def _read_long_rope(rope: Fields, factor: float, original: int) -> tuple[LongRope, float]:
+    scaling = LongRope(tuple(rope["short_factor"]), tuple(rope["long_factor"]), original)
+    return scaling, math.sqrt(1 + math.log(max(factor, 1), original))

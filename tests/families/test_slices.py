@@ -1,0 +1,60 @@
+"""A large vocabulary is exported a slice at a time, and gives what it would give whole."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvrelay.core.bundle import TABLES
+from kvrelay.core.errors import ModelError
+from kvrelay.core.job import Prompt
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.scoring import prompt_logits
+from tests.families.variants import IDS, MOST_KL, copy_with, export, text_kl
+
+
+@pytest.fixture
+def sliced(monkeypatch, tmp_path):
+    """Exports with slices that divide the vocabulary unevenly."""
+
+    def sliced(model, backend="eager"):
+        monkeypatch.setattr("kvrelay.models.decoder_parts.MOST_HEAD_WEIGHTS", 64 * 200)
+        monkeypatch.setattr("kvrelay.models.matrix._VALUES_AT_ONCE", 64 * 100)
+        bundle = export(model, tmp_path / "sliced", backend)
+        text = bundle.config.text
+        assert (text.head_slices, text.vocab_size % text.head_slices > 0) == (3, True)
+        return bundle
+
+    return sliced
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+def test_slices_match_transformers(model_of, bundle_of, sliced, family):
+    whole, bundle = bundle_of(family, "eager"), sliced(model_of(family))
+    assert text_kl(bundle, model_of(family)) < MOST_KL["eager"]
+    torch.testing.assert_close(load_file(bundle.path / TABLES), load_file(whole.path / TABLES))
+
+
+@pytest.mark.slow
+def test_slices_change_no_bit_of_a_llama_and_so_keep_its_fingerprint(model_of, bundle_of, sliced):
+    bundles = bundle_of("llama"), sliced(model_of("llama"), "executorch")
+    assert torch.equal(*(prompt_logits(Engine.load(each), Prompt(IDS)) for each in bundles))
+    assert bundles[0].fingerprint == bundles[1].fingerprint
+
+
+def test_a_llamas_whole_context_keeps_the_fingerprint_of_8192(model_of, tmp_path):
+    model = copy_with(model_of("llama"), tmp_path / "model", {"max_position_embeddings": 131072})
+    whole, cut, chosen = (
+        export(model, tmp_path / str(length), max_seq_length=length)
+        for length in (None, 8192, 9000)
+    )
+    assert whole.config.text.context == 131072
+    assert whole.fingerprint == cut.fingerprint != chosen.fingerprint
+
+
+def test_a_table_that_float16_cannot_hold_is_refused(model_of, tmp_path):
+    model = copy_with(model_of("mistral"), tmp_path / "model")
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.embed_tokens.weight"][7, 7] = 1e5
+    save_file({name: each.clone() for name, each in tensors.items()}, model / "model.safetensors")
+    with pytest.raises(ModelError, match=r"text\.embeddings holds values that are not finite"):
+        export(model, tmp_path / "out", dtype="bfloat16")

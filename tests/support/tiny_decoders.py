@@ -1,0 +1,166 @@
+"""Tiny random decoders of the families other than Llama, with what makes the real ones hard.
+
+Each is one row: a `model_type` and what its config sets. Windows and original contexts are short,
+so that a prompt of 300 tokens passes them. Rows share shapes where they can, and so programs.
+"""
+
+import copy
+
+import torch
+import transformers as hf
+
+from tests.support.tiny_tokenizers import VOCAB_SIZE, smol_tokenizer
+
+SHARED = {
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 128,
+    "num_hidden_layers": 3,
+    "vocab_size": VOCAB_SIZE,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+}
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
+MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 2,
+    "tie_word_embeddings": True,
+}
+MINISTRAL3 = {
+    "head_dim": 16,
+    "rope_parameters": YARN
+    | {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+GEMMA3 = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 48,
+    "sliding_window": 40,
+    "layer_types": [LOCAL, GLOBAL, LOCAL],
+    "rope_parameters": {
+        LOCAL: {"rope_type": "default", "rope_theta": 1e4},
+        GLOBAL: {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    },
+}
+GEMMA4 = {
+    "num_hidden_layers": 5,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 40,
+    "layer_types": [LOCAL, GLOBAL, LOCAL, LOCAL, GLOBAL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "final_logit_softcapping": 6.0,
+}
+
+DECODERS = {
+    "qwen2": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e7}}),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "granite4": (
+        "granitemoehybrid",
+        MULTIPLIERS
+        | {"layer_types": ["attention"] * 3, "num_local_experts": 0, "num_experts_per_tok": 0}
+        | {"shared_intermediate_size": 128, "intermediate_size": 32, "mamba_n_heads": 8}
+        | {"position_embedding_type": "rope"},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
+    "mistral": ("mistral", {"sliding_window": 70}),
+    "ministral3": ("ministral3", MINISTRAL3),
+    "phi3": (
+        "phi3",
+        {
+            "sliding_window": 200,
+            "original_max_position_embeddings": 64,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "partial_rotary_factor": 0.75,
+                "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+                "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+            },
+        },
+    ),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4_text", GEMMA4),
+}
+
+# As in real models: a few channels of the stream are hundreds of times the rest, and the norms
+# that read it hold those down with tiny weights and lift the rest with large ones.
+HUGE_CHANNELS, HUGE = [3, 41], 200.0
+LOUD_CHANNELS, LOUD = [10, 50], 3.0
+KEY_BIAS, QUERY_BIAS = 400.0, 8.0
+_LAYER_NORMS = ("input_layernorm", "pre_feedforward_layernorm", "post_attention_layernorm")
+
+
+def decoder_config(model_type, fields, tokenizer):
+    ids = {f"{n}_token_id": getattr(tokenizer, f"{n}_token_id") for n in ("bos", "eos", "pad")}
+    return hf.AutoConfig.for_model(model_type, **copy.deepcopy(SHARED | ids | fields))
+
+
+def build_decoder(model_type, fields):
+    tokenizer = smol_tokenizer(vision=False)
+    config = decoder_config(model_type, fields, tokenizer)
+    return hf.AutoModelForCausalLM.from_config(config), tokenizer
+
+
+@torch.no_grad()
+def plant_outliers(decoder):
+    """In a decoder whose weights are random and of even size, with norms near 1."""
+    config, table = decoder.config, decoder.embed_tokens
+    scale = getattr(table, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))
+    table.weight /= table.weight.std() * scale
+    table.weight[:, HUGE_CHANNELS] += HUGE / scale
+    if getattr(config, "tie_word_embeddings", False):
+        decoder.norm.weight *= 0.3 * scale  # logits as large as a head of its own would give
+    decoder.norm.weight[HUGE_CHANNELS] = 0  # a tied head would add them to every logit
+    stream_norms = [decoder.norm]
+    for layer in decoder.layers:
+        norms = [getattr(layer, name) for name in _LAYER_NORMS if hasattr(layer, name)]
+        stream_norms += norms[:2]
+        for norm in norms[:2]:
+            norm.weight[LOUD_CHANNELS] *= LOUD
+        for name, weight in layer.named_parameters():
+            if name.endswith(("down_proj.weight", "output_linear.weight")):
+                weight /= 4  # or the model is chaotic: the huge channels leave norms no say
+        for post_norm in norms[2:]:
+            post_norm.weight[HUGE_CHANNELS] = HUGE / 2
+        if hasattr(layer, "per_layer_input_gate"):
+            layer.per_layer_input_gate.weight[:, HUGE_CHANNELS] /= HUGE
+            layer.layer_scalar.fill_(0.9 + 0.05 * layer.layer_idx)
+        _plant_in_heads(layer.self_attn)
+    offset = 1 if config.model_type == "gemma3_text" else 0  # which it adds to each norm's weights
+    for name, weight in decoder.named_parameters():
+        if "norm" in name:
+            weight -= offset
+    _fit_norms(decoder, stream_norms, offset)
+
+
+def _fit_norms(decoder, norms, offset):
+    """As training would, divide each weight by the usual size of its channel."""
+
+    def fit(norm, arguments):
+        sizes = torch.nn.functional.normalize(arguments[0][0], dim=1).square().mean(0)
+        norm.weight.copy_((norm.weight + offset) / (sizes / sizes.mean()).sqrt() - offset)
+
+    hooks = [norm.register_forward_pre_hook(fit) for norm in norms]
+    decoder(input_ids=torch.arange(10, 110)[None])
+    for hook in hooks:
+        hook.remove()
+
+
+def _plant_in_heads(attention):
+    """In the pair of channels that turns slowest."""
+    size = attention.head_dim
+    slowest = [size // 2 - 1, size - 1]
+    if hasattr(attention, "q_norm"):
+        attention.q_norm.weight *= size**-0.5 / attention.scaling
+        attention.q_norm.weight[slowest] /= 30
+    if hasattr(attention, "k_norm"):
+        attention.k_norm.weight[slowest] *= 30
+    elif hasattr(attention, "k_proj") and attention.k_proj.bias is not None:
+        attention.k_proj.bias.view(-1, size)[:, slowest] += KEY_BIAS
+        attention.q_proj.bias.view(-1, size)[:, slowest] += QUERY_BIAS
