@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.models.pieces import Affine, mixer_for
+from kvrelay.models.pieces import Affine
+from kvrelay.models.modules.base import mixer_for
+from kvrelay.models.modules.rotated import MIX_WIDTH
 
 _ROWS_AT_ONCE = 2048  # bounds the float64 copies of a large matrix
 
@@ -78,6 +80,6 @@ def balanced_mlp(gate: Tensor, up: Tensor, down: Tensor) -> tuple[Tensor, Tensor
     sizes = gate.double().norm(dim=1) * up.double().norm(dim=1)
     scale = (down.double().norm(dim=0) / sizes).sqrt().nan_to_num(1.0, 1.0)
     scale = (scale / scale.median().clamp(min=1e-30)).clamp(1 / 64, 64).float()
-    mixer = mixer_for(down.shape[1]).double()
+    mixer = mixer_for(down.shape[1], MIX_WIDTH).double()
     mixed = (down / scale).double().view(-1, len(mixer)) @ mixer
     return up * scale[:, None], mixed.view(down.shape).float()
