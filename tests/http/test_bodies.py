@@ -87,8 +87,9 @@ def test_constraints(fields, constraint):
 def test_nulls_and_features_that_are_switched_off_change_nothing():
     names = chat_create_params.CompletionCreateParamsBase.__annotations__.keys() - {"messages"}
     nulls = dict.fromkeys(names - {"seed"})
-    off = {"tools": [], "tool_choice": "none", "store": False, "user": "me", "top_k": -1}
+    off = {"tools": [], "tool_choice": "none", "store": False, "user": "me"}
     assert chat(**nulls, seed=1) == chat(**off, seed=1) == chat(seed=1)
+    assert chat(top_k=-1, seed=1) == chat(top_k=0, seed=1)
     names = completion_create_params.CompletionCreateParamsBase.__annotations__
     assert completion(**dict.fromkeys(names) | {"prompt": "a"})[0].max_tokens == 16
 

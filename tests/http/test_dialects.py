@@ -107,7 +107,10 @@ def test_so_is_a_token_id(holding):
         ({"repeat_penalty": 1.2}, {"repetition_penalty": 1.2}),
         ({"repeat_penalty": 1.2, "repetition_penalty": 1.2}, {"repetition_penalty": 1.2}),
         ({"repeat_penalty": 1.2, "repeat_last_n": -1}, {"repetition_penalty": 1.2}),
-        ({"repeat_penalty": 1.2, "presence_penalty": 1, "repeat_last_n": 0}, {}),
+        (
+            {"repeat_penalty": 1.2, "presence_penalty": 1, "repeat_last_n": 0},
+            {"repetition_penalty": 1},
+        ),
         ({"repeat_last_n": 64}, {"penalty_window": 64}),
         ({"n_predict": 9}, {"max_tokens": 9}),
         ({"n_predict": 9, "max_tokens": 9}, {"max_tokens": 9}),
@@ -189,7 +192,9 @@ DEFAULTS = {
 @on_both_routes
 @pytest.mark.parametrize("server", DEFAULTS)
 def test_another_servers_defaults_change_nothing(route, server):
-    assert route(seed=1, **json.loads(DEFAULTS[server])) == route(seed=1)
+    # A neutral value is still set, and so overrides the model's own default.
+    ours = {"repetition_penalty": 1} if server == "llama.cpp" else {}
+    assert route(seed=1, **json.loads(DEFAULTS[server])) == route(seed=1, **ours)
 
 
 @pytest.mark.parametrize("more", [{}, {"add_generation_prompt": False}])

@@ -27,7 +27,7 @@ HELLO = {"model": "any", "messages": [{"role": "user", "content": "hi"}]}
 class ScriptedGateway:
     """`before` and `after` the texts: None, an error to raise, or "hang"."""
 
-    bundle = SimpleNamespace(model="scripted")
+    model_name = "scripted"
     prompter = SimpleNamespace(accepts_images=False)
     settings = GatewaySettings()
 
