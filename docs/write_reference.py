@@ -37,7 +37,8 @@ VARIABLES = {
 
 SAMPLING = """\
 Each has the same name in gRPC's `SamplingParams`, the Python client, an HTTP body and a runner's
-`GenerationConfig`, and as a flag with hyphens."""
+`GenerationConfig`, and as a flag with hyphens. [The model's own defaults](api.md#sampling-defaults)
+come before those here."""
 
 LIMITS = {
     "max_request_bytes": "One gRPC message or HTTP body. Base64 makes an image a third larger.",

@@ -9,16 +9,12 @@ on the same cores as the cluster.
 
 import argparse
 import asyncio
-import json
 import multiprocessing
-import subprocess
-import sys
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from benchmarks.bystander.hogs import HOGS, Ports, run_hog
 from benchmarks.bystander.watching import Times, watch
+from benchmarks.serving import served
 from kvrelay.core.bundle import DEFAULT_MODEL
 
 _ALONE_SECONDS = 4
@@ -33,7 +29,8 @@ def main() -> None:
     print("| Beside | Short request | Slowest | Token gap | Longest | The input's requests |")
     print("|---|---|---|---|---|---|")
     for name in arguments.inputs:
-        with _cluster(arguments.model) as ports:
+        with served(arguments.model, threads=1) as facts:
+            ports = Ports(int(facts["address"].rpartition(":")[2]), facts["http_port"])
             print(asyncio.run(_measure(name, ports, arguments.seconds)), flush=True)
 
 
@@ -69,19 +66,6 @@ def _row(title: str, alone: Times, beside: Times, outcomes: Counter[str]) -> str
         ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items())),
     ]
     return f"| {' | '.join(cells)} |"
-
-
-@contextmanager
-def _cluster(model: str) -> Iterator[Ports]:
-    command = [sys.executable, "-m", "kvrelay.cli", "serve", model, "--threads=1", "--port=0"]
-    command += ["--http-port=0", "--supervised", "--log-level=warning", "--drain-seconds=0"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        try:
-            assert process.stdout
-            facts = json.loads(process.stdout.readline() or sys.exit("kvrelay did not start"))
-            yield Ports(int(facts["address"].rpartition(":")[2]), facts["http_port"])
-        finally:
-            process.terminate()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""The two real models against transformers' float32."""
+"""Small real models against transformers' float32."""
 
 import pytest
 import skimage.data
 import torch
 
+from benchmarks.long_context import CODE, haystack
 from benchmarks.quality import answer_kl, load_reference, prose_tokens, text_kl
 from kvrelay.core.job import Prompt
 from kvrelay.core.request import Detail, Request
@@ -11,11 +12,13 @@ from kvrelay.core.sampling import Sampling
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.scoring import prompt_logits
 from kvrelay.prompt.prompter import Prompter
+from tests.support.cluster import PATIENT, Cluster
 from tests.support.reference import png, question
 
 pytestmark = pytest.mark.slow
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 @pytest.mark.parametrize("model", [TEXT, VISION])
@@ -29,6 +32,16 @@ def test_eager_matches_and_executorch_stays_close(exported, model):
     if model == VISION:
         assert answer_kl(eager, reference, model, "chelsea").mean() < 1e-4
         assert answer_kl(int8, reference, model, "chelsea").mean() <= 0.006
+
+
+def test_granite_stays_close_and_finds_a_fact_across_the_split(exported, tmp_path):
+    engine = Engine.load(exported(GRANITE))
+    assert text_kl(engine, load_reference(GRANITE), prose_tokens(engine)[:1024]).mean() <= 0.005
+    with Cluster(engine.bundle.path, tmp_path).start(gateway_flags=PATIENT) as cluster:
+        prompt = haystack(cluster.client, 400)
+        answer = cluster.client.generate(prompt, temperature=0, max_tokens=48)
+    assert (CODE in answer.text, answer.finish_reason) == (True, "stop")
+    assert (answer.stats.prefill_worker, answer.stats.kv_bytes > 0) == ("prefill-0", True)
 
 
 def test_real_logits_are_bit_identical_in_any_chunks(exported):

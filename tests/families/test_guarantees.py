@@ -19,7 +19,7 @@ TOKENS, LONG = 40, 700
 
 
 def job(ids, max_tokens=TOKENS):
-    return Job(Prompt(ids), Sampling(seed=5), max_tokens, ignore_eos=True, logprobs=1)
+    return Job(Prompt(ids), Sampling(seed=5), max_tokens, logprobs=1)
 
 
 async def together(engine, rounds):

@@ -1,7 +1,8 @@
-"""Real models of a billion weights and more. Only `make test-models` runs them."""
+"""Real models of a billion weights and more, and long prompts, for `make test-models` alone."""
 
 import pytest
 
+from benchmarks.long_context import CODE, haystack
 from benchmarks.quality import load_reference, prose_tokens, text_kl
 from kvrelay.engine.engine import Engine
 from kvrelay.runner import GenerationConfig, TextLLMRunner
@@ -11,7 +12,7 @@ from tests.support.reference import question
 pytestmark = [pytest.mark.large, pytest.mark.timeout(3600)]
 
 # The most mean KL divergence from float32 that each may have.
-MOST_KL = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": 0.006}
+MOST_KL = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": 0.006, "HuggingFaceTB/SmolLM3-3B": 0.006}
 STORY = "Tell a long story about a lighthouse."
 
 
@@ -28,11 +29,23 @@ def test_the_tokens_are_the_same_alone_split_and_after_a_kill(exported, model, t
     alone = TextLLMRunner(path).generate(question(STORY), config)
 
     with Cluster(path, tmp_path).start(decode=2, gateway_flags=PATIENT) as cluster:
-        fact = cluster.client.generate(
-            "What is the capital of France?", temperature=0, max_tokens=16
-        )
+        chat = [
+            {"role": "system", "content": "/no_think"},
+            {"role": "user", "content": "What is the capital of France?"},
+        ]
+        fact = cluster.client.generate(chat, temperature=0, max_tokens=16)
         moved, _ = cluster.interrupt(Service.kill, STORY, seed=5, max_tokens=48, ignore_eos=True)
 
     assert "Paris" in fact.text
     assert (fact.stats.prefill_worker, fact.stats.kv_bytes > 0) == ("prefill-0", True)
     assert (moved.token_ids, moved.stats.migrations) == (alone.token_ids, 1)
+
+
+def test_a_fact_is_found_in_16000_tokens_across_the_split(exported, tmp_path):
+    path = exported("ibm-granite/granite-4.0-350m").path
+    with Cluster(path, tmp_path).start(flags=["--threads", 2], timeout=3000) as cluster:
+        prompt = haystack(cluster.client, 16000)
+        answer = cluster.client.generate(prompt, temperature=0, max_tokens=48)
+    assert CODE in answer.text
+    assert answer.stats.prompt_tokens >= 16000
+    assert (answer.stats.prefill_worker, answer.stats.kv_bytes > 0) == ("prefill-0", True)
