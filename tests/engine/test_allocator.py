@@ -15,9 +15,9 @@ def keys_of(prompt):
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.lists(prompts | st.integers(0, 9), max_size=60))
-def test_a_block_is_never_lost_or_handed_out_twice(operations):
-    allocator, held, contents = BlockAllocator(TOTAL), [], {}
+@given(st.lists(prompts | st.integers(0, 9), max_size=60), st.sampled_from([TOTAL, 5]))
+def test_a_block_is_never_lost_or_handed_out_twice(operations, usual):
+    allocator, held, contents, most = BlockAllocator(TOTAL, usual), [], {}, usual
     for operation in operations:
         if isinstance(operation, int):
             if held:
@@ -37,6 +37,8 @@ def test_a_block_is_never_lost_or_handed_out_twice(operations):
                     contents[block] = key
                     allocator.index.add(key, block)
                 held.append(blocks)
+                most = max(most, allocator.in_use)
+                assert max(blocks) < most  # the cache alone touches no more memory
         assert allocator.in_use == len({block for blocks in held for block in blocks})
     for blocks in held:
         allocator.release(blocks)

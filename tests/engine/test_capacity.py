@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay.cli.options.server import parse_size
 from kvrelay.core import limits
-from kvrelay.core.bundle import FileRecord
+from kvrelay.core.bundle import TABLES, FileRecord
 from kvrelay.core.errors import ModelError
 from kvrelay.engine import capacity
 from kvrelay.engine.settings import EngineSettings
@@ -59,6 +59,25 @@ def test_by_default_memory_bounds_the_context(bundle, choose, gib, workers, cont
     chosen = choose(bundle, gib, workers_on_host=workers)
     assert (chosen.context, chosen.blocks * 64) == (context, context)
     assert reason in chosen.reason
+
+
+def test_a_context_is_not_cut_to_less_than_the_pool_holds_anyway(bundle, choose):
+    text = bundle.config.text
+    text = replace(text, layers=text.layers[: len(text.layers) // 8])
+    light = replace(bundle, config=replace(bundle.config, text=text))
+    chosen = choose(light, gib=6, workers_on_host=2)
+    assert (chosen.context, chosen.blocks * 64) == (65_536, 65_536)
+    assert choose(with_context(light, 32_768), gib=6).reason == "the model's own"
+
+
+def test_mapped_tables_take_no_memory_from_the_context(bundle, choose):
+    files = bundle.files | {TABLES: FileRecord(5 * GIB, "")}
+    assert choose(replace(bundle, files=files), gib=16) == choose(bundle, gib=16)
+
+
+def test_only_a_pool_that_was_asked_for_is_all_open_to_the_prefix_cache(bundle, choose):
+    assert choose(bundle).usual_blocks * 64 * POSITION == GIB
+    assert choose(bundle, kv_cache_bytes=4 * GIB).usual_blocks is None
 
 
 def test_a_short_context_is_served_whatever_the_memory(bundle, choose):

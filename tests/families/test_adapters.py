@@ -42,6 +42,7 @@ KINDS = {
             "alpha_pattern": {"layers.0.mlp.down_proj": 3, "proj": 99},
         },
     ),
+    "fused tensors": ("phi3", {"target_modules": "all-linear"}),
     "dora": (UNTIED, {"use_dora": True, "target_modules": ["v_proj", "up_proj", *OUTER]}),
     "tied embeddings alone": (TIED, {"target_modules": ["embed_tokens"]}),
     "tied head alone": (TIED, {"target_modules": ["lm_head"]}),
@@ -179,6 +180,13 @@ def test_the_adapters_tokenizer_template_and_defaults_come_first(model_of, tmp_p
     assert list(prompter.prompt(question("Hi")).token_ids) == expected
     assert expected[-1] == tokenizer.eos_token_id == prompter.tokenizer.eos_ids[0]
     assert bundle.generation_config == {"temperature": 0.25}
+
+
+def test_the_token_that_closes_its_templates_answers_ends_one(adapter, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<|im_start|>{% endfor %}"
+    (adapter / "chat_template.jinja").write_text(template)
+    tokenizer = Prompter.from_bundle(export(adapter, tmp_path / "out")).tokenizer
+    assert tokenizer.specials["<|im_start|>"] in tokenizer.eos_ids
 
 
 def test_only_the_weights_differ_from_the_base_and_follow_the_config(bundle_of, adapter, tmp_path):

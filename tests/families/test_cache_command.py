@@ -14,7 +14,7 @@ from kvrelay.core.bundle import MANIFEST, BackendName
 from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.staging import beside, lock_for
-from tests.families.variants import change_json
+from tests.families.variants import change_json, export
 
 PROGRAM = "projection-0123456789abcdef"
 
@@ -154,3 +154,16 @@ def test_the_examples_have_flags_that_exist():
         words = shlex.split(command.help.partition("Examples:")[2])
         flags = {flag for parameter in command.params for flag in parameter.opts}
         assert name in words and {word for word in words if word.startswith("--")} <= flags
+
+
+def test_two_folders_of_one_relative_name_are_told_apart(cache, model_of, monkeypatch, tmp_path):
+    places = {}
+    for name in "xy":
+        shutil.copytree(model_of("llama"), tmp_path / name / "model")
+        monkeypatch.chdir(tmp_path / name)
+        places[name] = export("model", place("model")).path
+    assert listed()[places["x"].name]["model"] == str(tmp_path / "x" / "model")
+    assert run("remove", "model").exit_code == 0
+    assert (places["x"].exists(), places["y"].exists()) == (True, False)
+    assert run("remove", tmp_path / "x" / "model").exit_code == 0
+    assert not places["x"].exists()

@@ -1,5 +1,7 @@
 """A large vocabulary is exported a slice at a time, and gives what it would give whole."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,6 +11,7 @@ from kvrelay.core.errors import ModelError
 from kvrelay.core.job import Prompt
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.scoring import prompt_logits
+from kvrelay.models.checkpoints.checkpoint import SafetensorsCheckpoint
 from tests.families.variants import IDS, MOST_KL, copy_with, export, text_kl
 
 
@@ -49,6 +52,20 @@ def test_a_llamas_whole_context_keeps_the_fingerprint_of_8192(model_of, tmp_path
     )
     assert whole.config.text.context == 131072
     assert whole.fingerprint == cut.fingerprint != chosen.fingerprint
+
+
+def test_rows_are_read_from_a_file_larger_than_memory(tmp_path):
+    """Half a terabyte, of which only the last two rows are on the disk."""
+    rows, last = 1 << 28, torch.randn(2, 1024).bfloat16()
+    entry = {"dtype": "BF16", "shape": [rows, 1024], "data_offsets": [0, rows * 2048]}
+    header, path = json.dumps({"table": entry}).encode(), tmp_path / "model.safetensors"
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek((rows - 2) * 2048, 1)
+        file.write(last.view(torch.uint8).numpy())
+    table = SafetensorsCheckpoint(path, tied=False).matrix("table", rows, 1024)
+    assert torch.equal(table.read(slice(rows - 2, rows + 5)), last.float())
+    path.unlink()
 
 
 def test_a_table_that_float16_cannot_hold_is_refused(model_of, tmp_path):

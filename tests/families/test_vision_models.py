@@ -124,7 +124,7 @@ def test_an_mllama_decoder_saved_alone_runs_as_text(model_of, tmp_path):
         ("llava", "projector_hidden_act", "relu"),
         ("llava", "vision_config.model_type", "siglip_vision_model"),
         ("llava", "text_config.model_type", "mistral"),
-        ("llava", "text_config.attention_bias", True),
+        ("llava", "text_config.mlp_bias", True),
         ("mllama", "vision_config.hidden_act", "relu"),
         ("mllama", "vision_config.intermediate_layers_indices", [0, 3]),
         ("mllama", "vision_config.num_global_layers", 0),
@@ -160,7 +160,7 @@ def test_a_missing_tensor_is_named(model_of, tmp_path):
 def test_export_reads_one_layers_mlp_for_each_piece(model_of, family):
     source = open_source(str(model_of(family)), ExportOptions())
     read, names, mlps = source.checkpoint.read, [], []
-    source.checkpoint.read = lambda name: names.append(name) or read(name)
+    source.checkpoint.read = lambda name, rows: names.append(name) or read(name, rows)
     for _ in source.parts():
         mlps.append(len({name.partition(".mlp.")[0] for name in names if ".mlp." in name}))
         names.clear()

@@ -1,6 +1,7 @@
 """The gateway goes by the context that its workers serve."""
 
 import asyncio
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -41,6 +42,14 @@ async def test_the_least_context_is_reported_budgeted_and_enforced(bench):
     assert (await bench.ask(None, PROMPT))[0] == bench.expected(24)
     with pytest.raises(InvalidRequestError, match=f"context of 64 that is served.* {CONTEXT}"):
         await bench.ask(1, (10,) * 64)
+
+
+@pytest.mark.parametrize(("flags", "context"), [([], 8192), (["--max-seq-length=9000"], 9000)])
+async def test_a_released_worker_has_the_context_that_it_would_export(bench, flags, context):
+    config = replace(bench.bundle.config, text=replace(bench.bundle.config.text, context=9000))
+    bench.bundle = replace(bench.bundle, config=config, export_flags=flags)
+    await start(bench, [0])
+    assert bench.gateway.context == context
 
 
 async def test_a_worker_of_another_model_does_not_bound_the_context(bench, bundle_of):

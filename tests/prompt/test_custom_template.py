@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from kvrelay.core.errors import InvalidRequestError, ModelError
-from kvrelay.core.request import Chat, Image, Message
+from kvrelay.core.request import Chat, Image, Message, Request
 from kvrelay.prompt.custom_template import read_template
 from kvrelay.prompt.folder import PromptSettings
 from kvrelay.prompt.prompter import Prompter
@@ -45,6 +45,14 @@ def test_a_template_gives_the_tokens_of_transformers(bundle_of, model_of, tmp_pa
         template = read_template(tmp_path / name)
         prompter = Prompter(folder, context=2048, vocab_size=512, chat_template=template)
         assert list(prompter.prompt(chat).token_ids) == expected
+
+
+def test_the_token_that_closes_the_templates_answers_ends_one(bundle_of):
+    bundle, request = bundle_of("llama3", "eager"), Request(Chat((Message("user", ("Why?",)),)))
+    template = TEMPLATE.replace("{{ eos_token }}", "<|end_header_id|>")
+    own, other = Prompter.from_bundle(bundle), Prompter.from_bundle(bundle, chat_template=template)
+    added = other.resolve(request).stop_token_ids - own.resolve(request).stop_token_ids
+    assert added == {own.tokenizer.specials["<|end_header_id|>"]}
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ class Bundle:
     `export_flags` are those that `kvrelay export` needs to write the bundle again.
     `reader_version` rises with each correction to how export reads a model's files.
     `generation_config` is the model's generation_config.json. The fingerprint leaves it out.
+    `local_path` is where `model` was, if that is a relative path.
     """
 
     path: Path
@@ -56,10 +57,15 @@ class Bundle:
     export_flags: list[str] = field(default_factory=list)
     reader_version: int = 0
     generation_config: dict[str, Any] = field(default_factory=dict)
+    local_path: str | None = None
 
     @property
     def backend(self) -> BackendName:
         return BackendName(self.fingerprint.backend)
+
+    @property
+    def context_was_chosen(self) -> bool:
+        return any(flag.startswith("--max-seq-length") for flag in self.export_flags)
 
     @property
     def prompt_folder(self) -> Path:
@@ -81,6 +87,7 @@ class Bundle:
                 manifest.get("export_flags", []),
                 manifest.get("reader_version", 0),
                 dict(manifest.get("generation_config", {})),
+                manifest.get("local_path"),
             )
         except BundleError:
             raise
@@ -97,7 +104,7 @@ class Bundle:
         version, config = StoredConfig.of(self.config)
         manifest = {"format_version": version, **asdict(self), "config": config}
         del manifest["path"]
-        for optional in ("reader_version", "generation_config"):
+        for optional in ("reader_version", "generation_config", "local_path"):
             if not manifest[optional]:
                 del manifest[optional]
         write_file(self.path / MANIFEST, json.dumps(manifest, indent=1).encode())

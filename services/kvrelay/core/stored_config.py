@@ -36,7 +36,7 @@ _VISION = (
     *("hidden_size", "layers", "heads", "tile_size", "patch_size"),
     *("positions_per_tile", "options"),
 )
-_FORMAT_1_DEFAULT_CONTEXT = 8192
+FIRST_RELEASE_CONTEXT = 8192  # the most that it exported unasked
 
 
 def identity(config: ModelConfig, *, context_was_chosen: bool) -> Json:
@@ -47,7 +47,7 @@ def identity(config: ModelConfig, *, context_was_chosen: bool) -> Json:
     """
     context = config.text.context
     if not context_was_chosen:
-        context = min(context, _FORMAT_1_DEFAULT_CONTEXT)
+        context = min(context, FIRST_RELEASE_CONTEXT)
     text = replace(config.text, context=context, head_slices=1)
     as_then = StoredConfig.of(replace(config, text=text))
     return as_then.fields if as_then.version == 1 else StoredConfig.of(config).fields

@@ -4,18 +4,17 @@ import math
 from dataclasses import dataclass
 
 from kvrelay.core import limits
-from kvrelay.core.bundle import Bundle
+from kvrelay.core.bundle import TABLES, Bundle
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import ModelError
 from kvrelay.core.memory import usable_memory
+from kvrelay.core.stored_config import FIRST_RELEASE_CONTEXT
 from kvrelay.engine.settings import DEFAULT_KV_CACHE_BYTES, EngineSettings
 from kvrelay.kv.pool import blocks_for
 
 _GIB = 1 << 30
-# The first release exported no more than this unasked, and started with it whatever the memory.
-_ASSURED_CONTEXT = 8192
-# The prefix cache fills a pool in time, so the gateway and the system need a part of their own.
-_WORKERS_PART = 0.8
+_ASSURED_CONTEXT = FIRST_RELEASE_CONTEXT  # which started with it whatever the memory
+_WORKERS_PART = 0.8  # the rest is for the gateway and the system
 _PROCESS_BYTES = _GIB  # beside weights and KV: libraries, rotary tables, activations and images
 _CONTEXT_STEP = 4096  # like machines report slightly different totals
 _DEFAULT_IMAGES = 4
@@ -23,11 +22,15 @@ _DEFAULT_IMAGES = 4
 
 @dataclass(frozen=True)
 class Capacity:
-    """`context` is at most the bundle's, which stays as it is: the rotary tables depend on it."""
+    """`context` is at most the bundle's, which stays as it is: the rotary tables depend on it.
+
+    Past `usual_blocks`, if given, the pool is there for long requests and not for the prefix cache.
+    """
 
     context: int
     blocks: int
     reason: str
+    usual_blocks: int | None = None
 
     def __str__(self) -> str:
         return f"the context is {self.context:,} positions: {self.reason}"
@@ -40,7 +43,8 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
     context, reason = _within_memory(bundle, settings.workers_on_host)
     largest = blocks_for(context) + _image_blocks(bundle, _DEFAULT_IMAGES)
     usual = min(DEFAULT_KV_CACHE_BYTES // _block_bytes(bundle), settings.max_running * largest)
-    return Capacity(context, max(largest, usual), reason)
+    assured = blocks_for(min(context, _ASSURED_CONTEXT)) + _image_blocks(bundle, _DEFAULT_IMAGES)
+    return Capacity(context, max(largest, usual), reason, usual_blocks=max(assured, usual))
 
 
 def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
@@ -51,11 +55,11 @@ def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
 def _within_pool(bundle: Bundle, size: int) -> Capacity:
     whole, blocks = bundle.config.text.context, size // _block_bytes(bundle)
     # An answer may run to the end of the context, so a long one must not crowd out its images.
-    fixed = _was_asked_for(bundle) or whole <= _ASSURED_CONTEXT
+    fixed = bundle.context_was_chosen or whole <= _ASSURED_CONTEXT
     needed = pool_bytes(bundle, whole, 1 if fixed else limits.MAX_IMAGES)
     if size >= needed:
         return Capacity(whole, blocks, _origin(bundle))
-    if _was_asked_for(bundle):
+    if bundle.context_was_chosen:
         raise ModelError(
             f"a KV pool of {size:,} bytes is smaller than one context of {whole} positions, "
             f"which takes {needed:,}; raise --kv-cache-size, or export with a lower "
@@ -76,17 +80,20 @@ def _within_pool(bundle: Bundle, size: int) -> Capacity:
 
 def _within_memory(bundle: Bundle, workers: int) -> tuple[int, str]:
     whole, memory = bundle.config.text.context, usable_memory()
-    weights = sum(record.size for record in bundle.files.values())
+    # Tables are mapped, and only their rows in use are resident.
+    weights = sum(record.size for name, record in bundle.files.items() if name != TABLES)
     spare = int(memory * _WORKERS_PART) // workers - weights - _PROCESS_BYTES
+    is_tight = spare < max(DEFAULT_KV_CACHE_BYTES, pool_bytes(bundle, _ASSURED_CONTEXT, images=0))
+    spare = max(spare, DEFAULT_KV_CACHE_BYTES)  # a shorter context would not shrink the pool
     needed = pool_bytes(bundle, whole, _DEFAULT_IMAGES)
     if needed <= spare or whole <= _ASSURED_CONTEXT:
         return whole, _origin(bundle)
-    if _was_asked_for(bundle):
+    if bundle.context_was_chosen:
         return whole, f"{_origin(bundle)}; its {_size(needed)} of KV may not fit in memory"
     blocks = spare // _block_bytes(bundle) - _image_blocks(bundle, _DEFAULT_IMAGES)
     fitting = blocks * BLOCK_SIZE // _CONTEXT_STEP * _CONTEXT_STEP
     sharing = f", shared by {workers} workers," if workers > 1 else ""
-    verdict = "allows no more" if fitting >= _ASSURED_CONTEXT else "may not hold even that"
+    verdict = "may not hold even that" if is_tight else "allows no more"
     return max(fitting, _ASSURED_CONTEXT), (
         f"memory of {_size(memory)}{sharing} {verdict} beside {_size(weights)} of weights; the "
         f"model's {whole:,} need {_size(needed)} of KV, so add memory, or choose a context with "
@@ -96,7 +103,7 @@ def _within_memory(bundle: Bundle, workers: int) -> tuple[int, str]:
 
 def _origin(bundle: Bundle) -> str:
     """Why the bundle has the context that it has."""
-    if _was_asked_for(bundle):
+    if bundle.context_was_chosen:
         return "set by --max-seq-length, without which an export has the model's own"
     if not bundle.reader_version and bundle.config.text.context == _ASSURED_CONTEXT:
         return (
@@ -104,10 +111,6 @@ def _origin(bundle: Bundle) -> str:
             f"is longer, remove {bundle.path} and export it again"
         )
     return "the model's own"
-
-
-def _was_asked_for(bundle: Bundle) -> bool:
-    return any(flag.startswith("--max-seq-length") for flag in bundle.export_flags)
 
 
 def _block_bytes(bundle: Bundle) -> int:

@@ -75,7 +75,9 @@ class Engine:
         capacity = choose_capacity(bundle, settings)
         self.context = capacity.context
         self.pool = KVPool(config.text, capacity.blocks)
-        self.scheduler = Scheduler(config, self.pool.blocks, settings)
+        self.scheduler = Scheduler(
+            config, self.pool.blocks, settings, usual_blocks=capacity.usual_blocks
+        )
         self.decoder = Decoder(config, backend, self.pool)
         self.errands = Errands()
         self.images = ImagePrefiller(

@@ -49,8 +49,9 @@ class Scheduler:
         blocks: int,
         settings: EngineSettings,
         clock: Callable[[], float] = time.monotonic,
+        usual_blocks: int | None = None,
     ) -> None:
-        self.allocator = BlockAllocator(blocks)
+        self.allocator = BlockAllocator(blocks, usual_blocks)
         self.waiting: list[Sequence] = []  # oldest first, as is `running`
         self.running: list[Sequence] = []
         self.capacity = settings.max_running + settings.max_waiting

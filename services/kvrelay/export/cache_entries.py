@@ -53,7 +53,9 @@ class Entry:
         if self.model is None:
             named = _BUNDLE_NAME.fullmatch(self.place.name)
             return bool(named and named[1] == short_name(model))
-        return os.path.realpath(self.model) == os.path.realpath(model)
+        if Path(self.model).is_absolute():
+            return os.path.realpath(self.model) == os.path.realpath(model)
+        return os.path.normpath(self.model) == os.path.normpath(model)
 
 
 def bundles() -> list[Entry]:
@@ -129,7 +131,8 @@ def _described(entry: Entry) -> Entry:
     with suppress(ModelError, KeyError, TypeError):
         manifest = read_json(entry.path / MANIFEST)
         options = list(map(str, manifest.get("export_flags", [])))
-        entry = replace(entry, model=str(manifest["model"]), options=options)
+        model = manifest.get("local_path") or manifest["model"]
+        entry = replace(entry, model=str(model), options=options)
     return entry
 
 

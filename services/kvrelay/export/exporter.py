@@ -79,6 +79,7 @@ def _write(
         export_flags=options.flags(),
         reader_version=READER_VERSION,
         generation_config=source.generation_config,
+        local_path=_local_path(model),
     ).write_manifest()
 
 
@@ -102,6 +103,11 @@ def _write_parts(
     )
     progress("done", steps, steps)
     return pieces
+
+
+def _local_path(model: str) -> str | None:
+    path = Path(model)
+    return str(path.resolve()) if path.exists() and not path.is_absolute() else None
 
 
 def _digest(parts: Iterable[str]) -> str:

@@ -16,9 +16,12 @@ def write_prompt_folder(
     config: ModelConfig,
     options: ExportOptions,
     out: Path,
+    adapted: bool = False,
 ) -> None:
     tokenizer = Path(options.tokenizer) if options.tokenizer else None
-    write_assets(source, out, tokenizer=tokenizer, metadata=options.metadata, images=images)
+    write_assets(
+        source, out, tokenizer=tokenizer, metadata=options.metadata, images=images, adapted=adapted
+    )
     settings = PromptSettings.read(out)
     if config.vision is None:
         replace(settings, images=None).write(out)

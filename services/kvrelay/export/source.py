@@ -73,7 +73,8 @@ def _open_adapted(given: Location, adapter: Adapter, options: ExportOptions) -> 
 
     def write(out: Path) -> None:
         with overlaid(base.folder, given.folder) as folder:
-            write_prompt_folder(folder, family.image_settings(folder, whole), config, options, out)
+            images = family.image_settings(folder, whole)
+            write_prompt_folder(folder, images, config, options, out, adapted=True)
 
     generation = _generation(given.folder) or _generation(base.folder)
     return Source(family, checkpoint, whole, config, write, generation)

@@ -10,16 +10,18 @@ class BlockAllocator:
     """Each block is in use, cached or free.
 
     A cached block is one that nobody holds and that `index` still names. It is handed out
-    again, least recently used first, only when no block is free.
+    again, least recently used first, only when no block is free. A block costs memory once it has
+    been used, so those past the first `usual` are first used only when none is cached.
     """
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, usual: int | None = None) -> None:
         self.total = total
         self.index = PrefixIndex()
         self._holders: Counter[int] = Counter()
         self._cached: OrderedDict[int, None] = OrderedDict()
         # A stack, so that pages already touched are used before new ones.
-        self._free = list(reversed(range(total)))
+        self._free = list(reversed(range(usual or total)))
+        self._reserve = list(reversed(range(usual or total, total)))
 
     @property
     def in_use(self) -> int:
@@ -57,6 +59,8 @@ class BlockAllocator:
     def _take(self) -> int:
         if self._free:
             return self._free.pop()
+        if not self._cached:
+            return self._reserve.pop()
         block, _ = self._cached.popitem(last=False)
         self.index.remove(block)
         return block

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.models.pieces import Affine
 from kvrelay.models.modules.base import mixer_for
 from kvrelay.models.modules.rotated import MIX_WIDTH
+from kvrelay.models.pieces import Affine
 
 _ROWS_AT_ONCE = 2048  # bounds the float64 copies of a large matrix
 

@@ -40,12 +40,13 @@ def write_assets(
     tokenizer: Path | None = None,
     metadata: Mapping[str, Any] | None = None,
     images: ImageSettings | None = None,
+    adapted: bool = False,
 ) -> None:
     """The same input always gives the same bytes.
 
     `source` is a Hugging Face folder, or a checkpoint or its folder. `tokenizer` replaces the one
     found there. A checkpoint takes its chat template from beside the tokenizer, if there is one.
-    `images` are a vision model's, as its family reads them.
+    `images` are a vision model's, as its family reads them. An `adapted` model has an adapter.
     """
     folder = source if source.is_dir() else source.parent
     path = tokenizer or _find_tokenizer(folder)
@@ -56,7 +57,7 @@ def write_assets(
         folder = path.parent
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     config = read_json(source / "config.json") if is_hugging_face else {}
-    is_released = config.get("model_type") in _RELEASED_TYPES
+    is_released = config.get("model_type") in _RELEASED_TYPES and not adapted
     added = read_added_tokens(folder)
     file, vocabulary = read_tokenizer_file(path, tokenizer_config, added, mend=not is_released)
     settings = file.settings

@@ -24,6 +24,7 @@ from kvrelay.prompt.folder import PromptSettings
 from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
+from kvrelay.prompt.turn_ends import turn_ends
 
 _SLICE = 16_384  # characters tokenized at a time, to find out that a text is hopelessly long
 
@@ -54,6 +55,9 @@ class Prompter:
         self._why_no_images = why_no_images
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer.load(folder)
+        self.eos_ids = frozenset(self.tokenizer.eos_ids)
+        if chat_template is not None:
+            self.eos_ids |= set(turn_ends(self.tokenizer, {}, settings.chat))
         self.grammars = Grammars(self.tokenizer, vocab_size)
         self._tiler = Tiler(settings.images) if settings.images and vision else None
         image_token = settings.images.token if settings.images else None
@@ -114,7 +118,7 @@ class Prompter:
         max_tokens = self.max_tokens(request, len(prompt))
         if request.constraint:
             self.grammars.check(request.constraint)
-        eos_ids = () if request.ignore_eos else self.tokenizer.eos_ids
+        eos_ids = () if request.ignore_eos else self.eos_ids
         return Job(
             prompt,
             _resolved(request, self.sampling_defaults),

@@ -143,7 +143,7 @@ def _unset_options(
     params: pb.SamplingParams, metadata: Mapping[str, str | bytes]
 ) -> frozenset[str]:
     unset = DEFAULTABLE - {field.name for field, _ in params.ListFields()}
-    # Released clients send no metadata. One that chooses how to sample must keep its tokens.
+    # Released clients send no metadata, and one that sets every option sends no 0 either.
     chooses = not unset >= DEFAULTABLE - PRESENCE_KEYS.keys()
     for name, key in PRESENCE_KEYS.items():
         said = metadata.get(key, "set" if chooses else "unset")

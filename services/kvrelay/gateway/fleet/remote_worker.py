@@ -9,6 +9,7 @@ import grpc
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import MismatchError
+from kvrelay.core.stored_config import FIRST_RELEASE_CONTEXT
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.rpc.worker_messages import fingerprint_from_proto
 from kvrelay.v1 import inference_pb2 as pb
@@ -58,6 +59,9 @@ class RemoteWorker:
         self._channel = channel
         self._fingerprint = bundle.fingerprint
         self._bundle_context = bundle.config.text.context
+        # A released worker reports none, and may have exported its own bundle of this fingerprint.
+        chosen = bundle.context_was_chosen
+        self._unreported_context = self._bundle_context if chosen else FIRST_RELEASE_CONTEXT
         self._settings = settings
         self._info = pb.WorkerInfo(state=pb.WORKER_STATE_DOWN, reason="it has not answered yet")
         # Other gateways' load. Ours is counted live, since a burst outruns the polls.
@@ -161,8 +165,7 @@ class RemoteWorker:
         if info.role != self.role:
             info.state = pb.WORKER_STATE_DOWN
             info.reason = f"it is not a {ROLE_NAMES[self.role]} worker"
-        # A released worker reports none. It serves its bundle's, which the fingerprint covers.
-        context = min(info.context_length or self._bundle_context, self._bundle_context)
+        context = min(info.context_length or self._unreported_context, self._bundle_context)
         self.context = 0 if self.mismatch or info.role != self.role else context
         if info.state not in STATE_NAMES:
             info.state, info.reason = pb.WORKER_STATE_DOWN, "it reports an unknown state"

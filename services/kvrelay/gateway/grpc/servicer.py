@@ -115,7 +115,7 @@ def _describe_model(gateway: Gateway) -> pb.GetModelInfoResponse:
         bundle_context_length=bundle.config.text.context,
         vocab_size=bundle.config.text.vocab_size,
         accepts_images=gateway.prompter.accepts_images,
-        eos_token_ids=sorted(gateway.prompter.tokenizer.eos_ids),
+        eos_token_ids=sorted(gateway.prompter.eos_ids),
         fingerprint=bundle.fingerprint.digest,
         version=version("kvrelay"),
         limits=limits.by_name(),

@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import ModelError
+from kvrelay.models.checkpoints.safetensors_file import SafetensorsFile
 from kvrelay.models.matrix import Matrix
 from kvrelay.models.pieces import Affine
 
@@ -79,25 +79,17 @@ class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, weights: Path, tied: bool) -> None:
         self.files = _shards(weights) if weights.suffix == ".json" else [weights]
         self.tied = tied
-        self._homes: dict[str, Path] = {}
-        for path in self.files:
-            try:
-                with safe_open(path, "pt") as file:
-                    self._homes.update(dict.fromkeys(file.keys(), path))
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"cannot read the weights in {path}: {error}") from error
+        opened = map(SafetensorsFile, self.files)
+        self._homes = {name: file for file in opened for name in file.names}
 
     def names(self) -> Collection[str]:
         return self._homes
 
     def shape(self, name: str) -> tuple[int, ...]:
-        with safe_open(self._homes[name], "pt") as file:
-            return tuple(file.get_slice(name).get_shape())
+        return self._homes[name].shape(name)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
-        # Mapped anew for each tensor, so that pages already read do not stay resident.
-        with safe_open(self._homes[name], "pt") as file:
-            return file.get_tensor(name) if rows == ALL_ROWS else file.get_slice(name)[rows]
+        return self._homes[name].read(name, rows)
 
 
 def _shards(index: Path) -> list[Path]:
