@@ -65,7 +65,7 @@ test-fast: install
 	$(FAST_TESTS) --lowering first
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 test-models: install
 	$(BIN)/pytest -m large
