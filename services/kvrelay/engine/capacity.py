@@ -41,15 +41,15 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
     if settings.kv_cache_bytes is not None:
         return _within_pool(bundle, settings.kv_cache_bytes)
     context, reason = _within_memory(bundle, settings.workers_on_host)
-    largest = blocks_for(context) + _image_blocks(bundle, _DEFAULT_IMAGES)
+    largest = _sequence_blocks(bundle, context, _DEFAULT_IMAGES)
     usual = min(DEFAULT_KV_CACHE_BYTES // _block_bytes(bundle), settings.max_running * largest)
-    assured = blocks_for(min(context, _ASSURED_CONTEXT)) + _image_blocks(bundle, _DEFAULT_IMAGES)
+    assured = _sequence_blocks(bundle, min(context, _ASSURED_CONTEXT), _DEFAULT_IMAGES)
     return Capacity(context, max(largest, usual), reason, usual_blocks=max(assured, usual))
 
 
 def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
     """The size of a pool that holds one sequence of this length, with its images."""
-    return (blocks_for(context) + _image_blocks(bundle, images)) * _block_bytes(bundle)
+    return _sequence_blocks(bundle, context, images) * _block_bytes(bundle)
 
 
 def _within_pool(bundle: Bundle, size: int) -> Capacity:
@@ -115,6 +115,10 @@ def _origin(bundle: Bundle) -> str:
 
 def _block_bytes(bundle: Bundle) -> int:
     return BLOCK_SIZE * bundle.config.text.kv_bytes_per_position
+
+
+def _sequence_blocks(bundle: Bundle, context: int, images: int) -> int:
+    return blocks_for(context) + _image_blocks(bundle, images)
 
 
 def _image_blocks(bundle: Bundle, images: int) -> int:
