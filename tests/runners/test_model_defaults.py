@@ -60,6 +60,9 @@ def test_assigning_an_option_sets_it_and_copying_a_config_does_not():
 def test_memory_bounds_a_runners_context(bundle, monkeypatch, caplog):
     assert TextLLMRunner(bundle.path).prompter.context == 32_768
     monkeypatch.setattr(capacity, "usable_memory", lambda: 1 << 30)
+    # A context that the default pool holds is never cut, and the tiny model's takes a few MB.
+    assert TextLLMRunner(bundle.path).prompter.context == 32_768
+    monkeypatch.setattr(capacity, "DEFAULT_KV_CACHE_BYTES", 1 << 16)
     runner = TextLLMRunner(bundle.path, threads=1)
     runner.load()
 
