@@ -11,6 +11,7 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Constraint
+from kvrelay.prompt.grammar.matcher import Matcher
 from tests.prompt.cases import TOKENIZERS
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -112,6 +113,18 @@ def test_any_of_the_models_eos_tokens_may_end_an_answer(kit_of):
     matcher.advance(prompter.tokenizer.encode_exactly("a")[0])
     specials = set(allowed(prompter, matcher)) & set(prompter.tokenizer.specials.values())
     assert specials == set(prompter.tokenizer.eos_ids)
+
+
+def test_a_special_stop_token_may_come_where_eos_may_and_a_plain_one_only_as_text(kit_of):
+    prompter = kit_of("llama3").prompter
+    tokenizer, grammar = prompter.tokenizer, prompter.grammars.compile(Constraint("regex", ("a+",)))
+    (a,), (b,) = tokenizer.encode_exactly("a"), tokenizer.encode_exactly("b")
+    end = tokenizer.specials["<|end_header_id|>"]
+    plain, stopping = Matcher(grammar), Matcher(grammar, [end, b])
+    assert allowed(prompter, stopping) == allowed(prompter, plain)
+    for matcher in (plain, stopping):
+        matcher.advance(a)
+    assert set(allowed(prompter, stopping)) ^ set(allowed(prompter, plain)) == {end}
 
 
 def test_replaying_tokens_rebuilds_the_same_state(kit_of):

@@ -89,16 +89,17 @@ def test_a_file_that_lacks_tokens_is_refused(tmp_path):
         prompter_of(tmp_path, fields)
 
 
+@pytest.mark.parametrize("adapted", [False, True])
 @pytest.mark.parametrize(("model_type", "mended"), [("mistral", True), ("llama", False)])
 def test_a_tokenizer_json_with_llama_3s_pattern_gets_tekkens(
-    reference, tmp_path, model_type, mended
+    reference, tmp_path, model_type, mended, adapted
 ):
-    """A Llama's prompt folder was released, so it has to stay as it was."""
+    """A Llama's prompt folder was released, so it has to stay. An adapter splits as its base."""
     fields = json.loads(reference.to_str())
     fields["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": LLAMA3_SPLIT}
     wrong = tokenizers.Tokenizer.from_str(json.dumps(fields))
     write_json(tmp_path, tokenizer=fields, config={"model_type": model_type})
-    write_assets(tmp_path, tmp_path / "out")
+    write_assets(tmp_path, tmp_path / "out", adapted=adapted)
     tokenizer = Tokenizer.load(tmp_path / "out")
     for text in TELLING:
         assert wrong.encode(text).ids != reference.encode(text).ids

@@ -1,6 +1,7 @@
 """The runners take a model's context, sampling defaults and template as a cluster does."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from kvrelay.cli.main import app
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.engine import capacity
-from kvrelay.runner import GenerationConfig, TextLLMRunner
+from kvrelay.runner import Constraint, GenerationConfig, TextLLMRunner
 from tests.runners.cases import PROMPT, greedy
 
 MODELS = {"temperature": 5.0, "top_k": 3, "repetition_penalty": 1.3}
@@ -76,3 +77,18 @@ def test_run_takes_a_chat_template(bundle, tmp_path):
     (tmp_path / "qa.jinja").write_text("Q: {{ messages[0].content }} A:")
     templated = run(bundle, "Why?", f"--chat-template={tmp_path / 'qa.jinja'}")
     assert templated["token_ids"] == run(bundle, "Q: Why? A:", "--raw")["token_ids"]
+
+
+def test_a_constrained_answer_ends_at_the_token_that_closes_the_templates_turns(bundle, tmp_path):
+    template = tmp_path / "turns.jinja"
+    template.write_text("{% for m in messages %}{{ m.content }}<|im_start|>{% endfor %}")
+    runner = TextLLMRunner(bundle.path, chat_template=template)
+    runner.load()
+    end = runner.prompter.tokenizer.specials["<|im_start|>"]
+    digits = Constraint("regex", ("[0-9]{3,}",))
+
+    config = greedy(20, ignore_eos=False, constraint=digits, logit_bias={end: 100})
+    answer = runner.generate("Why?", config)
+
+    assert re.fullmatch("[0-9]{3}", answer.text)
+    assert (answer.token_ids[-1], answer.finish_reason) == (end, "stop")

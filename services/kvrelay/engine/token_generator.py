@@ -64,7 +64,8 @@ class TokenGenerator:
         if sequence.sampler is None:
             matcher = None
             if job.constraint:
-                matcher = Matcher(sequence.grammar or self._grammars().compile(job.constraint))
+                grammar = sequence.grammar or self._grammars().compile(job.constraint)
+                matcher = Matcher(grammar, job.stop_token_ids)
             sequence.sampler = Sampler(job, len(logits), matcher)
         token = sequence.sampler.sample(logits)
         return token, None if job.logprobs is None else logprobs_of(logits, token, job.logprobs)

@@ -57,7 +57,7 @@ def write_assets(
         folder = path.parent
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     config = read_json(source / "config.json") if is_hugging_face else {}
-    is_released = config.get("model_type") in _RELEASED_TYPES and not adapted
+    is_released = config.get("model_type") in _RELEASED_TYPES
     added = read_added_tokens(folder)
     file, vocabulary = read_tokenizer_file(path, tokenizer_config, added, mend=not is_released)
     settings = file.settings
@@ -69,7 +69,7 @@ def write_assets(
     # A configured tokenizer with no template belongs to a base model, which has no chat format.
     if template is None and not tokenizer_config:
         template = standard_template(settings, file.tekken_version)
-    if not is_released:
+    if adapted or not is_released:  # an adapter is often what teaches a base its turn's end
         chat = _chat_settings(template, names, settings, images) if template else None
         ends = turn_ends(Tokenizer(vocabulary, settings), config, chat)
         settings = replace(settings, eos_ids=tuple(dict.fromkeys((*settings.eos_ids, *ends))))

@@ -34,6 +34,9 @@ class Grammars:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = [token_id for token_id in tokenizer.eos_ids if token_id < vocab_size]
+        self._specials = frozenset(
+            token_id for token_id in tokenizer.specials.values() if token_id < vocab_size
+        ).difference(self._eos_ids)
         self._children = Children(limits.MAX_GRAMMAR_MEMORY_BYTES, [try_out.__module__])
         self._changed = threading.Condition()
         self._refusals: LRUCache[Constraint, str | None] = LRUCache(_KEPT)
@@ -84,7 +87,7 @@ class Grammars:
         name, started = NAMES[constraint.kind], time.thread_time()
         start = compile_grammar(tokens, text, name)
         seconds = time.thread_time() - started
-        return Grammar(start, name, seconds, slow=seconds > _SLOW_TO_COMPILE_SECONDS)
+        return Grammar(start, name, seconds, seconds > _SLOW_TO_COMPILE_SECONDS, self._specials)
 
     def _in_a_child(self, work: Callable[[Constraint], T], constraint: Constraint) -> T:
         try:

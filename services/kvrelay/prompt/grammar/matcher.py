@@ -1,7 +1,7 @@
 """Holds an answer to a JSON Schema, a regex or a list of choices, by masking logits."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -28,13 +28,19 @@ class Grammar:
     name: str
     seconds: float
     slow: bool
+    specials: frozenset[int]  # the special tokens other than EOS, which no text spells
 
 
 class Matcher:
-    """One answer's progress through its constraint. The state follows from the tokens alone."""
+    """One answer's progress through its constraint. The state follows from the tokens alone.
 
-    def __init__(self, grammar: Grammar) -> None:
+    A special token among `stop_ids` may come wherever EOS may. Workers know only the bundle's EOS,
+    and a gateway's own chat template can close its turns with another token.
+    """
+
+    def __init__(self, grammar: Grammar, stop_ids: Iterable[int] = ()) -> None:
         self._grammar = grammar
+        self._ends = list(grammar.specials.intersection(stop_ids))
         self._matcher = grammar.start.deep_copy()
 
     @property
@@ -46,9 +52,14 @@ class Matcher:
         """Set the logit of every token that cannot come next to -inf."""
         with self._checked():
             bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        if self._ends:
+            allowed[self._ends] = self._matcher.is_accepting()
+        logits[allowed == 0] = -np.inf
 
     def advance(self, token_id: int) -> None:
+        if token_id in self._ends:
+            return
         with self._checked():
             self._matcher.consume_token(token_id)
 
