@@ -52,8 +52,19 @@ def prose_tokens(engine: Engine) -> tuple[int, ...]:
 
 
 @torch.no_grad()
+def text_logits(reference: Any, ids: tuple[int, ...]) -> torch.Tensor:
+    logits: torch.Tensor = reference(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+    return logits
+
+
 def text_kl(engine: Engine, reference: Any, ids: tuple[int, ...]) -> torch.Tensor:
-    expected = reference(input_ids=torch.tensor([ids])).logits[0]
+    return kl_rows(text_logits(reference, ids), prompt_logits(engine, Prompt(ids)))
+
+
+def prose_kl(engine: Engine, model: str) -> torch.Tensor:
+    """Lets go of the reference before the engine runs, since that of a 3B model takes 12 GB."""
+    ids = prose_tokens(engine)
+    expected = text_logits(load_reference(model), ids)
     return kl_rows(expected, prompt_logits(engine, Prompt(ids)))
 
 
@@ -118,17 +129,17 @@ def main() -> None:
     parser.add_argument("--peer", nargs=3, metavar=("LLAMA_PERPLEXITY", "F32_GGUF", "Q8_GGUF"))
     arguments = parser.parse_args()
     engine = Engine.load(resolve_bundle(arguments.model, arguments.backend))
-    reference = load_reference(arguments.model)
 
     def report(name: str, rows: torch.Tensor) -> None:
         print(f"{name}: mean KL {rows.mean():.2g} over {len(rows)} positions", flush=True)
 
-    report("prose", text_kl(engine, reference, prose_tokens(engine)))
+    report("prose", prose_kl(engine, arguments.model))
     if engine.bundle.config.vision:
+        reference = load_reference(arguments.model)
         answers = [answer_kl(engine, reference, arguments.model, photo) for photo in PHOTOS]
         report("answers about images", torch.cat(answers))
     if arguments.peer:
-        report("prose, in the peer's windows", windowed_kl(engine, reference))
+        report("prose, in the peer's windows", windowed_kl(engine, load_reference(arguments.model)))
         print(f"llama.cpp, in the same windows: mean KL {peer_kl(*arguments.peer):.2g}")
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from benchmarks.long_context import CODE, haystack
-from benchmarks.quality import load_reference, prose_tokens, text_kl
+from benchmarks.quality import prose_kl
+from kvrelay.client import Message
 from kvrelay.engine.engine import Engine
 from kvrelay.runner import GenerationConfig, TextLLMRunner
 from tests.support.cluster import PATIENT, Cluster, Service
@@ -19,7 +20,7 @@ STORY = "Tell a long story about a lighthouse."
 @pytest.mark.parametrize("model", MOST_KL)
 def test_executorch_stays_close_to_transformers(exported, model):
     engine = Engine.load(exported(model))
-    assert text_kl(engine, load_reference(model), prose_tokens(engine)).mean() <= MOST_KL[model]
+    assert prose_kl(engine, model).mean() <= MOST_KL[model]
 
 
 @pytest.mark.parametrize("model", MOST_KL)
@@ -29,10 +30,7 @@ def test_the_tokens_are_the_same_alone_split_and_after_a_kill(exported, model, t
     alone = TextLLMRunner(path).generate(question(STORY), config)
 
     with Cluster(path, tmp_path).start(decode=2, gateway_flags=PATIENT) as cluster:
-        chat = [
-            {"role": "system", "content": "/no_think"},
-            {"role": "user", "content": "What is the capital of France?"},
-        ]
+        chat = [Message("system", "/no_think"), Message("user", "What is the capital of France?")]
         fact = cluster.client.generate(chat, temperature=0, max_tokens=16)
         moved, _ = cluster.interrupt(Service.kill, STORY, seed=5, max_tokens=48, ignore_eos=True)
 
