@@ -26,13 +26,14 @@ def test_executorch_stays_close_to_transformers(exported, model):
 @pytest.mark.parametrize("model", MOST_KL)
 def test_the_tokens_are_the_same_alone_split_and_after_a_kill(exported, model, tmp_path):
     path = exported(model).path
-    config = GenerationConfig(temperature=1, seed=5, max_new_tokens=48, ignore_eos=True)
+    options = {"temperature": 1, "seed": 5, "ignore_eos": True}
+    config = GenerationConfig(max_new_tokens=48, **options)
     alone = TextLLMRunner(path).generate(question(STORY), config)
 
     with Cluster(path, tmp_path).start(decode=2, gateway_flags=PATIENT) as cluster:
         chat = [Message("system", "/no_think"), Message("user", "What is the capital of France?")]
         fact = cluster.client.generate(chat, temperature=0, max_tokens=16)
-        moved, _ = cluster.interrupt(Service.kill, STORY, seed=5, max_tokens=48, ignore_eos=True)
+        moved, _ = cluster.interrupt(Service.kill, STORY, max_tokens=48, **options)
 
     assert "Paris" in fact.text
     assert (fact.stats.prefill_worker, fact.stats.kv_bytes > 0) == ("prefill-0", True)
