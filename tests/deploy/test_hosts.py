@@ -88,12 +88,13 @@ def test_requires_python_admits_only_what_every_dependency_does():
 
 
 @pytest.mark.parametrize("role", ROLES)
-def test_the_export_step_has_the_memory_that_the_docs_give_for_llama_3_8b(role):
+def test_the_export_step_has_twice_the_memory_that_the_docs_give_for_llama_3_8b(role):
     rule = r"(\d+) GB, plus (\d+) bytes for each weight"
     base, each = map(int, re.search(rule, (ROOT / "docs" / "models.md").read_text()).groups())
     (export,) = pod(role)["initContainers"]
     limit = int(export["resources"]["limits"]["memory"].removesuffix("Gi")) << 30
-    assert limit >= base * 10**9 + each * 128256 * 4096
+    layer = 4096 * (3 * 14336 + 2 * 4096 + 2 * 1024)
+    assert limit >= 2 * (base * 10**9 + each * layer)
 
 
 def test_make_install_shows_pips_progress():

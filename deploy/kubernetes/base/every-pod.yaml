@@ -37,9 +37,9 @@ spec:
                 secretKeyRef: {name: kvrelay-hub, key: token, optional: true}
           resources:
             requests: {cpu: 500m, memory: 2Gi}
-            # 1 GB, and 24 bytes for each weight of the largest piece: see Export options in
-            # docs/models.md. This covers Llama 3 up to 8B. Only the request is set aside on a
-            # node, so raise that too, to the rule's figure for your model.
+            # 2 GB, and 16 bytes for each weight of the widest layer: see Export options in
+            # docs/models.md. Llama 3 8B needs under half of this. Only the request is set aside
+            # on a node, so raise that to the rule's figure for your model.
             limits: {memory: 13Gi}
           securityContext:
             allowPrivilegeEscalation: false
