@@ -16,6 +16,7 @@ from kvrelay.client import AsyncClient
 from kvrelay.client.connection import Connection
 from kvrelay.core import limits
 from kvrelay.core.children import Children
+from kvrelay.gateway.http.uploads import Uploads
 from kvrelay.rpc.callers import CALLER_KEY
 from kvrelay.rpc.transport import open_channel
 from tests.support.scripted_worker import Cue
@@ -79,19 +80,21 @@ async def test_a_grpc_upload_that_stalls_gives_its_place_to_the_next_caller(benc
 
 
 @pytest.mark.slow
-async def test_uploads_that_fill_their_memory_leave_room_for_small_bodies(bench):
-    await bench.start(plan=HTTP, unread_seconds=120)
+async def test_uploads_that_fill_their_memory_leave_room_for_small_bodies(bench, monkeypatch):
+    uploads = Uploads(pause_seconds=120)
+    monkeypatch.setattr("kvrelay.gateway.http.app.Uploads", lambda _: uploads)
+    await bench.start(plan=HTTP)
     size = limits.MAX_REQUEST_BYTES
     stalled = [
         await begin_upload(bench, size, size - 1) for _ in range(limits.MAX_UPLOADING_BYTES // size)
     ]
     large = json.dumps(HELLO).encode().ljust(limits.MAX_SMALL_REQUEST_BYTES + 1)
-    # The last bytes of the eighth may still be on their way.
-    while (await post(bench, content=large)).status_code != 429:  # noqa: ASYNC110
-        await asyncio.sleep(0.05)
+    # A body sent any sooner could take the room of the eighth's last bytes, and have it refused.
+    await bench.until(lambda: uploads._room == len(stalled))
 
+    assert (await post(bench, content=large)).status_code == 429
     assert (await post(bench, content=large[:-1])).status_code == 200
-    assert bench.metric("refusals_total", cause="memory_full") >= 1
+    assert bench.metric("refusals_total", cause="memory_full") == 1
     for _, writer in stalled:
         writer.close()
 
