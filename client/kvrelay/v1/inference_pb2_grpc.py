@@ -45,6 +45,16 @@ class InferenceServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Detokenize',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Score',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/kvrelay.v1.InferenceService/GetModelInfo',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -76,6 +86,20 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Returns the text of token ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Returns the log probability of each token of a prompt, given those before it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the served model and the limits on requests.
         """
@@ -102,6 +126,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -169,6 +203,60 @@ class InferenceService:
             '/kvrelay.v1.InferenceService/Tokenize',
             kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Detokenize',
+            kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Score',
+            kvrelay_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

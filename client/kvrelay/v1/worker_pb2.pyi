@@ -183,6 +183,78 @@ class PrefillResponse(_message.Message):
 Global___PrefillResponse: _TypeAlias = PrefillResponse  # noqa: Y015
 
 @_typing.final
+class Thought(_message.Message):
+    """How an answer's thought is marked, and how long it may be."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPENING_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    BEGUN_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    opening: _builtins.str
+    """The marker before it."""
+    closing: _builtins.str
+    """The marker after it."""
+    begun: _builtins.bool
+    """Whether the prompt ends inside it."""
+    budget: _builtins.int
+    """As reasoning_budget in GenerateRequest."""
+    def __init__(
+        self,
+        *,
+        opening: _builtins.str = ...,
+        closing: _builtins.str = ...,
+        begun: _builtins.bool = ...,
+        budget: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "begun", b"begun", "budget", b"budget", "closing", b"closing", "opening", b"opening"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
+    _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__budget) -> _WhichOneofReturnType__budget | None: ...
+
+Global___Thought: _TypeAlias = Thought  # noqa: Y015
+
+@_typing.final
+class Calls(_message.Message):
+    """The tool calls that an answer may make."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    REQUIRED_FIELD_NUMBER: _builtins.int
+    PARALLEL_FIELD_NUMBER: _builtins.int
+    format: _builtins.str
+    """As tool_format in GetModelInfoResponse."""
+    required: _builtins.bool
+    """Whether the answer must begin with a call."""
+    parallel: _builtins.bool
+    """Whether it may have more than one."""
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Tool]:
+        """Those that can be called, without their descriptions. With none, a call cannot open."""
+
+    def __init__(
+        self,
+        *,
+        format: _builtins.str = ...,
+        tools: _abc.Iterable[_inference_pb2.Tool] | None = ...,
+        required: _builtins.bool = ...,
+        parallel: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "parallel", b"parallel", "required", b"required", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Calls: _TypeAlias = Calls  # noqa: Y015
+
+@_typing.final
 class DecodeRequest(_message.Message):
     """Asks for the rest of an answer."""
 
@@ -198,6 +270,8 @@ class DecodeRequest(_message.Message):
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     PREFILL_ADDRESS_FIELD_NUMBER: _builtins.int
     AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    THOUGHT_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The answer's greatest length, `generated` included. The worker's own context can end it sooner."""
     logprobs: _builtins.int
@@ -230,6 +304,14 @@ class DecodeRequest(_message.Message):
     def constraint(self) -> _inference_pb2.Constraint:
         """As in GenerateRequest."""
 
+    @_builtins.property
+    def thought(self) -> Global___Thought:
+        """Sent only where it can change a token: with a budget, a constraint or tools."""
+
+    @_builtins.property
+    def calls(self) -> Global___Calls:
+        """Sent if the chat has tools."""
+
     def __init__(
         self,
         *,
@@ -243,10 +325,12 @@ class DecodeRequest(_message.Message):
         constraint: _inference_pb2.Constraint | None = ...,
         prefill_address: _builtins.str = ...,
         age_seconds: _builtins.float = ...,
+        thought: Global___Thought | None = ...,
+        calls: Global___Calls | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "constraint", b"constraint", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt", b"prompt", "sampling", b"sampling", "thought", b"thought"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "age_seconds", b"age_seconds", "constraint", b"constraint", "fingerprint", b"fingerprint", "generated", b"generated", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prefill_address", b"prefill_address", "prompt", b"prompt", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "age_seconds", b"age_seconds", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "generated", b"generated", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prefill_address", b"prefill_address", "prompt", b"prompt", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "thought", b"thought"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
+from kvrelay.core.outline import Outline
 from kvrelay.core.request import Image
 from kvrelay.core.sampling import Constraint, Sampling
 
@@ -64,11 +65,20 @@ class Job:
     logprobs: int | None = None
     constraint: Constraint | None = None
     generated: tuple[int, ...] = ()
+    outline: Outline = field(default_factory=Outline)
+
+    @property
+    def guided(self) -> bool:
+        """Whether some tokens may have to be ruled out. A thought alone is only read."""
+        thought = self.outline.thought
+        has_budget = thought is not None and thought.budget is not None
+        return bool(self.constraint or self.outline.calls or has_budget)
 
 
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"  # never a token's: it is found in reading them
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.core.tools import Tool, ToolCall, ToolChoice
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Detail(StrEnum):
@@ -28,8 +30,13 @@ class Image:
 
 @dataclass(frozen=True)
 class Message:
+    """An assistant's can have `reasoning` and `tool_calls`. A tool's is the result of one call."""
+
     role: Role
     parts: tuple[str | Image, ...]
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,14 @@ class Chat:
     """With `continue_final_message` the answer goes on with the last message, and is no new turn.
 
     `chat_template_kwargs` are further variables for the model's template, as JSON values.
+    A `reasoning_effort` of "none" switches reasoning off, and any other switches it on.
     """
 
     messages: tuple[Message, ...]
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    tools: tuple[Tool, ...] = ()
+    reasoning_effort: Effort | None = None
 
 
 class SharedPrompt:
@@ -53,6 +63,7 @@ class Request:
     """`input` is a conversation, raw text or token ids.
 
     `unset` names the options of `sampling` that its author left to the model's defaults.
+    With `inline_reasoning` a thought stays in the text, markers and all.
     """
 
     input: Chat | str | tuple[int, ...]
@@ -67,3 +78,6 @@ class Request:
     cache_prompt: bool = True
     shared_prompt: SharedPrompt | None = field(default=None, compare=False, repr=False)
     unset: frozenset[str] = frozenset()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    reasoning_budget: int | None = None
+    inline_reasoning: bool = False

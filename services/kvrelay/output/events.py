@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrelay.core.job import FinishReason
+from kvrelay.core.tools import ToolCall
 
 
 class TokenLogprob(NamedTuple):
@@ -17,12 +18,29 @@ class PositionLogprobs(NamedTuple):
     top: tuple[TokenLogprob, ...]
 
 
+class ToolCallDelta(NamedTuple):
+    """More of the JSON text of one call's arguments. Only its first has an `id` and a `name`.
+
+    A call is whole once the next has begun, or the summary lists it.
+    """
+
+    call_index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
 class Delta(NamedTuple):
-    """`text` is empty while it is held back; `logprobs` is empty unless they were asked for."""
+    """`text` is empty while it is held back; `logprobs` is empty unless they were asked for.
+
+    All of an answer's reasoning comes before its text, and all of its text before its calls.
+    """
 
     text: str
     token_ids: tuple[int, ...]
     logprobs: tuple[PositionLogprobs, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,7 @@ class Usage:
     prompt_tokens: int
     generated_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,8 +68,12 @@ class GenerateStats:
 
 @dataclass(frozen=True)
 class Summary:
+    """`tool_calls` leaves out a call that was cut short. `stop_string` is the one that matched."""
+
     finish_reason: FinishReason
     usage: Usage
     stats: GenerateStats
     seed: int
     request_id: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop_string: str = ""

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, Literal, cast
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.job import FinishReason, Logprobs
-from kvrelay.core.request import Chat, Detail, Image, Message, Request, Role
+from kvrelay.core.request import Chat, Detail, Effort, Image, Message, Request, Role
 from kvrelay.core.sampling import DEFAULTABLE, Constraint, Sampling
+from kvrelay.core.tools import Tool, ToolCall, ToolChoice
 from kvrelay.prompt.chat.variables import parse_variables
 from kvrelay.rpc.strict import known, refuse_unknown_fields
 from kvrelay.v1 import inference_pb2 as pb
@@ -25,11 +26,19 @@ _ROLES: dict[pb.Role.ValueType, Role] = {
     pb.ROLE_SYSTEM: "system",
     pb.ROLE_USER: "user",
     pb.ROLE_ASSISTANT: "assistant",
+    pb.ROLE_TOOL: "tool",
+}
+_TOOL_MODES: dict[pb.ToolMode.ValueType, Literal["auto", "none", "required"]] = {
+    pb.TOOL_MODE_UNSPECIFIED: "auto",
+    pb.TOOL_MODE_AUTO: "auto",
+    pb.TOOL_MODE_NONE: "none",
+    pb.TOOL_MODE_REQUIRED: "required",
 }
 _FINISH_NUMBERS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     FinishReason.STOP: pb.FINISH_REASON_STOP,
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
+    FinishReason.TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
 }
 _FINISH_REASONS = {number: reason for reason, number in _FINISH_NUMBERS.items()}
 # The options in which the wire cannot tell 0 from unset, and the metadata that can.
@@ -54,6 +63,9 @@ def request_from_proto(
         stop_token_ids=tuple(request.stop_token_ids),
         cache_prompt=request.cache_prompt or not request.HasField("cache_prompt"),
         unset=_unset_options(request.sampling, metadata or {}),
+        tool_choice=_tool_choice_from_proto(request.tool_choice),
+        reasoning_budget=request.reasoning_budget if request.HasField("reasoning_budget") else None,
+        inline_reasoning=request.inline_reasoning,
     )
 
 
@@ -79,6 +91,10 @@ def image_from_proto(image: pb.Image) -> Image:
 
 def image_to_proto(image: Image) -> pb.Image:
     return pb.Image(data=image.data, detail=_DETAIL_NUMBERS[image.detail])
+
+
+def tool_from_proto(tool: pb.Tool) -> Tool:
+    return Tool(tool.name, tool.description, tool.parameters)
 
 
 def sampling_from_proto(params: pb.SamplingParams) -> Sampling:
@@ -154,14 +170,27 @@ def _unset_options(
     return unset
 
 
+def _tool_choice_from_proto(choice: pb.ToolChoice) -> ToolChoice:
+    _require_at_most(len(choice.names), limits.MAX_TOOLS, "names in tool_choice")
+    mode = known(_TOOL_MODES, choice.mode, "tool_choice's mode")
+    return ToolChoice(mode, tuple(choice.names), choice.parallel or not choice.HasField("parallel"))
+
+
 def _chat_from_proto(chat: pb.Chat) -> Chat:
-    messages = tuple(map(_message_from_proto, chat.messages))
-    return Chat(messages, chat.continue_final_message, parse_variables(chat.chat_template_kwargs))
+    return Chat(
+        tuple(map(_message_from_proto, chat.messages)),
+        chat.continue_final_message,
+        parse_variables(chat.chat_template_kwargs),
+        tuple(map(tool_from_proto, chat.tools)),
+        cast(Effort, chat.reasoning_effort) or None,  # checked with the rest of the chat
+    )
 
 
 def _message_from_proto(message: pb.Message) -> Message:
     role = known(_ROLES, message.role, "a message's role")
-    return Message(role, tuple(_part_from_proto(part) for part in message.parts))
+    parts = tuple(_part_from_proto(part) for part in message.parts)
+    calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
+    return Message(role, parts, message.reasoning, calls, message.tool_call_id)
 
 
 def _part_from_proto(part: pb.Part) -> str | Image:
@@ -177,6 +206,9 @@ def _require_walkable(chat: pb.Chat) -> None:
     _require_at_most(len(chat.messages), limits.MAX_MESSAGES, "messages")
     parts = sum(len(message.parts) for message in chat.messages)
     _require_at_most(parts, limits.MAX_PARTS, "message parts")
+    _require_at_most(len(chat.tools), limits.MAX_TOOLS, "tools")
+    calls = sum(len(message.tool_calls) for message in chat.messages)
+    _require_at_most(calls, limits.MAX_HISTORY_TOOL_CALLS, "tool calls")
 
 
 def _require_at_most(count: int, limit: int, what: str) -> None:

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.job import Job, PlacedImage, Prompt, Span, Token
+from kvrelay.core.outline import Calls, Outline, Thought
 from kvrelay.rpc import public_messages as public
 from kvrelay.rpc.strict import refuse_unknown_fields
 from kvrelay.v1 import kv_pb2, worker_pb2
@@ -46,6 +47,7 @@ def prompt_from_proto(prompt: worker_pb2.Prompt) -> Prompt:
 def decode_request(
     job: Job, fingerprint: Fingerprint, *, prefill_address: str = "", age_seconds: float = 0.0
 ) -> worker_pb2.DecodeRequest:
+    thought, calls = job.outline.thought, job.outline.calls
     return worker_pb2.DecodeRequest(
         fingerprint=fingerprint_to_proto(fingerprint),
         prompt=prompt_to_proto(job.prompt),
@@ -57,6 +59,9 @@ def decode_request(
         constraint=public.constraint_to_proto(job.constraint) if job.constraint else None,
         prefill_address=prefill_address,
         age_seconds=age_seconds,
+        # So an older worker takes every request that needs nothing new of it.
+        thought=worker_pb2.Thought(**asdict(thought)) if thought and job.guided else None,
+        calls=worker_pb2.Calls(**asdict(calls)) if calls else None,
     )
 
 
@@ -72,7 +77,21 @@ def job_from_proto(request: worker_pb2.DecodeRequest) -> Job:
         if request.HasField("constraint")
         else None,
         generated=tuple(request.generated),
+        outline=Outline(
+            _thought_from_proto(request.thought) if request.HasField("thought") else None,
+            _calls_from_proto(request.calls) if request.HasField("calls") else None,
+        ),
     )
+
+
+def _thought_from_proto(thought: worker_pb2.Thought) -> Thought:
+    budget = thought.budget if thought.HasField("budget") else None
+    return Thought(thought.opening, thought.closing, thought.begun, budget)
+
+
+def _calls_from_proto(calls: worker_pb2.Calls) -> Calls:
+    tools = tuple(map(public.tool_from_proto, calls.tools))
+    return Calls(calls.format, tools, calls.required, calls.parallel)
 
 
 def token_to_proto(token: Token) -> worker_pb2.Token:

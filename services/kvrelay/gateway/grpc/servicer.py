@@ -47,6 +47,7 @@ class InferenceServicer:
                 getattr(self, method.name), response_serializer=_serialize
             )
             for method in SERVICE.methods
+            if hasattr(self, method.name)
         }
         generic = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
         server.add_generic_rpc_handlers([generic])
@@ -126,7 +127,13 @@ def _describe_model(gateway: Gateway) -> pb.GetModelInfoResponse:
 def _delta(delta: Delta) -> pb.GenerateResponse:
     logprobs = [_logprobs(position) for position in delta.logprobs]
     return pb.GenerateResponse(
-        delta=pb.Delta(text=delta.text, token_ids=delta.token_ids, logprobs=logprobs)
+        delta=pb.Delta(
+            text=delta.text,
+            token_ids=delta.token_ids,
+            logprobs=logprobs,
+            reasoning=delta.reasoning,
+            tool_calls=[pb.ToolCallDelta(**call._asdict()) for call in delta.tool_calls],
+        )
     )
 
 
@@ -143,5 +150,7 @@ def _summary(summary: Summary) -> pb.GenerateResponse:
             stats=pb.GenerateStats(**asdict(summary.stats)),
             seed=summary.seed,
             request_id=summary.request_id,
+            tool_calls=[pb.ToolCall(**asdict(call)) for call in summary.tool_calls],
+            stop_string=summary.stop_string,
         )
     )
