@@ -14,7 +14,7 @@ from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields, SwitchedOff
 from kvrelay.gateway.http.openai.options import Options
 from kvrelay.gateway.http.openai.replies import Json, json_logprob
-from kvrelay.output.events import PositionLogprobs, TokenLogprob
+from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
 from kvrelay.prompt.chat.variables import check_variables
 from kvrelay.prompt.checks import check_limit
 
@@ -174,10 +174,12 @@ class ChatShape:
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def chunk(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json:
+    def chunk(self, delta: Delta) -> Json:
+        text, logprobs = delta.text, delta.logprobs
         return {"delta": {"content": text} if text or logprobs else {}, **_logprobs(logprobs)}
 
-    def whole(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json:
+    def whole(self, answer: Delta, summary: Summary) -> Json:
+        text, logprobs = answer.text, answer.logprobs
         message = {"role": "assistant", "content": text, "refusal": None}
         return {"message": message, **_logprobs(logprobs)}
 

@@ -12,7 +12,7 @@ from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import SwitchedOff
 from kvrelay.gateway.http.openai.options import Input, Options
 from kvrelay.gateway.http.openai.replies import Json, json_logprob
-from kvrelay.output.events import PositionLogprobs, TokenLogprob
+from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
 
 # OpenAI's default on this endpoint, and on this one only.
 DEFAULT_MAX_TOKENS = 16
@@ -64,11 +64,12 @@ class CompletionShape:
     def opening(self) -> Json | None:
         return None
 
-    def chunk(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json:
-        return {"text": text, "logprobs": self._logprobs(logprobs) if logprobs else None}
+    def chunk(self, delta: Delta) -> Json:
+        logprobs = self._logprobs(delta.logprobs) if delta.logprobs else None
+        return {"text": delta.text, "logprobs": logprobs}
 
-    def whole(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json:
-        return self.chunk(text, logprobs)
+    def whole(self, answer: Delta, summary: Summary) -> Json:
+        return self.chunk(answer)
 
     def _logprobs(self, positions: Sequence[PositionLogprobs]) -> Json:
         return {

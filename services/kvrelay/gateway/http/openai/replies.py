@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from kvrelay.core.request import Request
 from kvrelay.gateway.http.answers import Events
 from kvrelay.gateway.http.errors import json_bytes, report
-from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
+from kvrelay.output.events import Delta, Summary, TokenLogprob
 from kvrelay.rpc.logs import request_id
 
 Json = dict[str, Any]
@@ -28,8 +28,8 @@ class Shape(Protocol):
     chunk_object: str
 
     def opening(self) -> Json | None: ...
-    def chunk(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json: ...
-    def whole(self, text: str, logprobs: Sequence[PositionLogprobs]) -> Json: ...
+    def chunk(self, delta: Delta) -> Json: ...
+    def whole(self, answer: Delta, summary: Summary) -> Json: ...
 
 
 def json_logprob(token: TokenLogprob) -> float:
@@ -97,9 +97,9 @@ class OpenAiReply:
         async for index, event in events:
             if isinstance(event, Summary):
                 self._summaries[index] = event
-                content = self._shapes[index].chunk("", ())
-            elif event.text or event.logprobs:
-                content = self._shapes[index].chunk(event.text, event.logprobs)
+                content = self._shapes[index].chunk(Delta("", ()))
+            elif event.text or event.logprobs or event.reasoning or event.tool_calls:
+                content = self._shapes[index].chunk(event)
             else:
                 continue
             yield {**head, "choices": [self._choice(index, content)]}
@@ -107,9 +107,13 @@ class OpenAiReply:
             yield {**head, "choices": [], "usage": self._usage()}
 
     def _whole_choice(self, index: int, deltas: list[Delta]) -> Json:
-        text = "".join(delta.text for delta in deltas)
-        logprobs = [position for delta in deltas for position in delta.logprobs]
-        return self._choice(index, self._shapes[index].whole(text, logprobs))
+        answer = Delta(
+            "".join(delta.text for delta in deltas),
+            tuple(token for delta in deltas for token in delta.token_ids),
+            tuple(position for delta in deltas for position in delta.logprobs),
+            "".join(delta.reasoning for delta in deltas),
+        )
+        return self._choice(index, self._shapes[index].whole(answer, self._summaries[index]))
 
     def _choice(self, index: int, content: Json) -> Json:
         summary = self._summaries.get(index)
