@@ -4,6 +4,7 @@ import json
 
 from kvrelay.gateway.http.openai.chat import ChatBody
 from kvrelay.gateway.http.openai.completions import CompletionBody
+from kvrelay.gateway.http.responses.body import ResponseBody
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -14,6 +15,10 @@ def chat(**fields):
 
 def completion(**fields):
     return CompletionBody.from_json(json.dumps(fields).encode()).requests()
+
+
+def response(**fields):
+    return [ResponseBody.from_json(json.dumps({"input": "hi", **fields}).encode()).parsed().request]
 
 
 def saying(*parts):

@@ -1,7 +1,12 @@
-"""One real cluster on a tiny SmolVLM, with both APIs open."""
+"""One real cluster on a tiny SmolVLM, with both APIs open, and a scripted gateway."""
 
+import httpx2
+import openai
 import pytest
 
+from kvrelay.gateway.http.app import build_app
+from kvrelay.gateway.keys import ApiKeys
+from tests.http.scripted import ScriptedGateway
 from tests.support.cluster import PATIENT, Cluster
 from tests.support.openai_sdk import open_sdk
 
@@ -25,4 +30,23 @@ def cluster(both_apis):
 @pytest.fixture
 def sdk(cluster):
     with open_sdk(cluster.gateway) as sdk:
+        yield sdk
+
+
+@pytest.fixture
+def script():
+    return ScriptedGateway()
+
+
+@pytest.fixture
+async def scripted_sdk(script):
+    """The official client, which checks each reply against its types, in front of `script`."""
+    transport = httpx2.ASGITransport(build_app(script, ApiKeys()))
+    async with openai.AsyncOpenAI(
+        base_url="http://127.0.0.1/v1",
+        api_key="unused",
+        max_retries=0,
+        http_client=httpx2.AsyncClient(transport=transport, trust_env=False),
+        _strict_response_validation=True,
+    ) as sdk:
         yield sdk

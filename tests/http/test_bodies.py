@@ -115,13 +115,14 @@ def test_the_seed_minus_one_is_fresh_and_other_negative_seeds_repeat():
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
-        ({"tool_choice": "required"}, "tool_choice is not supported"),
+        ({"tools": [{"type": "function"}]}, "a tool needs a function"),
+        ({"functions": [{"name": "f"}]}, "functions is not supported"),
         ({"modalities": ["audio"]}, "modalities is not supported"),
         ({"typical_p": 0.5}, "typical_p is not supported"),
+        ({"echo": True}, "echo is not supported"),
         ({"x\n" * 50_000: 1}, "is not supported"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, r"messages\[0\].role"),
-        ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, "tool_calls is not supported"),
+        ({"messages": [{"role": "function", "content": "a"}]}, r"messages\[0\].role"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, r"calls\[0\] must be an obj"),
         ({"messages": [{"role": "user"}]}, "content is required"),
         ({"messages": ["hi"]}, r"messages\[0\] must be an object"),
         ({"messages": None}, "messages is required"),
@@ -154,7 +155,7 @@ def test_refusals_are_short_and_name_the_cause(fields, named):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("field", [{"echo": True}, {"suffix": "a"}, {"best_of": 2}])
+@pytest.mark.parametrize("field", [{"suffix": "a"}, {"best_of": 2}])
 def test_completion_features_that_are_missing_are_refused(field):
     with pytest.raises(InvalidRequestError, match=f"{next(iter(field))} is not supported"):
         completion(prompt="a", **field)
@@ -174,6 +175,9 @@ def test_a_bom_and_crlf_change_nothing():
 TOO_MANY = {
     "messages": lambda: json.dumps({"messages": HELLO * limits.MAX_MESSAGES * 10}),
     "parts": lambda: json.dumps(saying(*[{}] * limits.MAX_PARTS * 10)),
+    "tool calls": lambda: json.dumps(
+        {"messages": [{"tool_calls": [{}] * limits.MAX_HISTORY_TOOL_CALLS * 10}]}
+    ),
     "entries": lambda: json.dumps({"messages": HELLO, "stop": [0] * 100_000}),
     "logit_bias": lambda: json.dumps(
         {"messages": HELLO, "logit_bias": dict.fromkeys(range(limits.MAX_LOGIT_BIASES * 10), 1)}

@@ -37,7 +37,7 @@ def test_an_assistant_without_content_had_an_empty_turn(fields):
     "fields",
     [
         ChatCompletionMessage(role="assistant", content="Yes").model_dump(),
-        {"content": "Yes", "reasoning_content": "Hm", "provider_specific_fields": {"a": None}},
+        {"content": "Yes", "reasoning": {"id": "1"}, "provider_specific_fields": {"a": None}},
         {"content": "Yes", "tool_calls": [], "images": [], "thinking_blocks": [{}], "id": 7},
         {"content": "Yes", **{f"note {number}": number for number in range(50)}},
         {"content": ["Yes"]},
@@ -53,7 +53,6 @@ def test_a_reply_is_its_text_whatever_notes_are_on_it(fields):
 @pytest.mark.parametrize(
     "field",
     [
-        {"tool_calls": [{"id": "1"}]},
         {"function_call": {"name": "f"}},
         {"audio": {"id": "1"}},
         {"images": ["aGk="]},

@@ -3,63 +3,22 @@
 import asyncio
 import itertools
 import json
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import openai
 import pytest
-from prometheus_client import CollectorRegistry
 
 from kvrelay.core import limits
 from kvrelay.core.errors import KvrelayError, OverloadedError, UnavailableError
-from kvrelay.core.job import FinishReason
 from kvrelay.gateway.http.server import serve_http
 from kvrelay.gateway.http.uploads import Uploads
 from kvrelay.gateway.keys import ApiKeys
-from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.settings import GatewaySettings
-from kvrelay.output.events import Delta, Summary, Usage
 from kvrelay.rpc.errors import DeadlineError
+from tests.http.scripted import ScriptedGateway
 
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "hi"}]}
-
-
-class ScriptedGateway:
-    """`before` and `after` the texts: None, an error to raise, or "hang"."""
-
-    model_name = "scripted"
-    prompter = SimpleNamespace(accepts_images=False)
-    settings = GatewaySettings()
-
-    def __init__(self):
-        self.metrics = GatewayMetrics(CollectorRegistry())
-        self.before = self.after = None
-        self.texts = ["one", " two"]
-        self.room = nullcontext()
-        self.hanging, self.left = asyncio.Event(), asyncio.Event()
-
-    @asynccontextmanager
-    async def generate(self, request):
-        try:
-            async with self.room:
-                await self._act(self.before)
-                yield self._events()
-        finally:
-            self.left.set()
-
-    async def _events(self):
-        for text in self.texts:
-            await asyncio.sleep(0)
-            yield Delta(text, (1,))
-        await self._act(self.after)
-        yield Summary(FinishReason.STOP, Usage(3, 2, 0), None, 0, "id")
-
-    async def _act(self, step):
-        if step == "hang":
-            self.hanging.set()
-            await asyncio.Future()
-        if step:
-            raise step
 
 
 @pytest.fixture

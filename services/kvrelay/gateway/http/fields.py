@@ -4,7 +4,14 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
@@ -77,6 +84,42 @@ class Fields(BaseModel):
             faults = error.errors(include_url=False)
         # An unknown field often explains a missing one, as `tool_calls` does a lack of content.
         raise _explain(next((f for f in faults if f["type"] == "extra_forbidden"), faults[0]))
+
+
+class Notes(Fields):
+    """An object that clients get, keep with fields of their own, and send back."""
+
+    @classmethod
+    def takes_notes(cls, given: Mapping[str, Any]) -> bool:
+        return True
+
+
+def by_type(what: str, kinds: Mapping[str, type[Fields]], default: str) -> PlainValidator:
+    """Unlike a tagged union, it keeps the tag out of the path that an error gives."""
+
+    def validate(given: Any) -> Fields:
+        kind = (given.get("type") if isinstance(given, dict) else None) or default
+        if not isinstance(kind, str) or kind not in kinds:
+            raise ValueError(
+                f"{what} of type {shorten(kind)} is not supported; the types are {', '.join(kinds)}"
+            )
+        return kinds[kind].model_validate(given)
+
+    return PlainValidator(validate)
+
+
+def agreed(spellings: dict[str, Any], default: Any) -> Any:
+    """The one value that was given for an option, under any of its names."""
+    given = {name: value for name, value in spellings.items() if value is not None}
+    if len(set(given.values())) > 1:
+        raise BadFieldError(next(iter(given)), f"{' and '.join(given)} disagree; give only one")
+    return next(iter(given.values()), default)
+
+
+def entries_in(objects: list[Any], name: str) -> int:
+    """The length of the lists that `objects`, not yet validated, hold under `name`."""
+    found = (each.get(name) for each in objects if isinstance(each, dict))
+    return sum(len(each) for each in found if isinstance(each, list))
 
 
 def _parse_object(body: bytes | bytearray) -> dict[str, Any]:

@@ -8,14 +8,15 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.request import Chat, Detail, Image, Message, Request
+from kvrelay.core.request import Detail, Image, Message, Request
+from kvrelay.core.tools import ToolCall
 from kvrelay.gateway.http.data_urls import decode_data_url
 from kvrelay.gateway.http.errors import BadFieldError
-from kvrelay.gateway.http.fields import Fields, SwitchedOff
-from kvrelay.gateway.http.openai.options import Options
+from kvrelay.gateway.http.fields import Fields, Notes, SwitchedOff, entries_in
+from kvrelay.gateway.http.openai.chat_options import ChatOptions
 from kvrelay.gateway.http.openai.replies import Json, json_logprob
-from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
-from kvrelay.prompt.chat.variables import check_variables
+from kvrelay.gateway.http.openai.tools import ChatTool, ChatToolCall
+from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob, ToolCallDelta
 from kvrelay.prompt.checks import check_limit
 
 # The types of part that hold text, each with the field that has it.
@@ -69,87 +70,80 @@ class ContentPart(Fields):
 Part = Annotated[ContentPart, BeforeValidator(_wrap_text)]
 
 
-class ChatMessage(Fields):
+class ChatMessage(Notes):
     # Agent frameworks name every speaker, and the supported models' templates print no names. The
     # SDKs put the other two on the messages that they return, which users then send back.
     harmless = frozenset({"name", "annotations", "parsed"})
     # No notes, these: elsewhere they reach the model. The last two ask to continue the message.
     switched_off: ClassVar[SwitchedOff] = {
         "images": ([],),
-        "tool_calls": ([],),
         "tools": ([],),
         "partial": (False,),
         "prefix": (False,),
     }
     lacking = frozenset({"audio", "function_call"})
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_wrap_part)] = Field(
         default_factory=list
     )
     # What the assistant said, when it declined.
     refusal: str = ""
-
-    @classmethod
-    def takes_notes(cls, given: Mapping[str, Any]) -> bool:
-        return True
+    # DeepSeek's and llama.cpp's name, and vLLM's. Whatever is no text there is a note.
+    reasoning_content: Any = None
+    reasoning: Any = None
+    tool_calls: list[ChatToolCall] = Field(default_factory=list, fail_fast=True)
+    tool_call_id: str = ""
 
     @model_validator(mode="after")
-    def _only_an_assistant_may_be_silent(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+    def _fits_its_role(self) -> Self:
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError(f"content is required in a {self.role} message")
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError(f"tool_calls belong in an assistant message, not a {self.role} one")
         return self
 
     def message(self, image_numbers: Iterator[int]) -> Message:
         parts = tuple(part.part(image_numbers) for part in self.content)
         parts += (self.refusal,) if self.refusal else ()
+        if self.role == "assistant":
+            given = self.reasoning_content, self.reasoning
+            thought = next((each for each in given if each and isinstance(each, str)), "")
+            return Message(self.role, parts, thought, tuple(c.call() for c in self.tool_calls))
+        if self.role == "tool":
+            return Message(self.role, parts, tool_call_id=self.tool_call_id)
         return Message("system" if self.role == "developer" else self.role, parts)
 
 
 def _count_first(messages: Any) -> Any:
-    """Refuse too many messages or parts before an object is built for each."""
+    """Refuse too many messages, parts or calls before an object is built for each."""
     if isinstance(messages, list):
-        contents = (each.get("content") for each in messages if isinstance(each, dict))
-        parts = sum(len(content) for content in contents if isinstance(content, list))
         check_limit("the conversation", len(messages), "messages", limits.MAX_MESSAGES)
+        parts, calls = entries_in(messages, "content"), entries_in(messages, "tool_calls")
         check_limit("the conversation", parts, "parts", limits.MAX_PARTS)
+        check_limit("the conversation", calls, "tool calls", limits.MAX_HISTORY_TOOL_CALLS)
     return messages
 
 
-def _measure_first(variables: Any) -> Any:
-    if isinstance(variables, dict):
-        check_variables(variables)
-    return variables
-
-
-class ChatBody(Options):
-    harmless = Options.harmless | {"parallel_tool_calls", "parse_tool_calls", "prediction"}
+class ChatBody(ChatOptions):
+    harmless = ChatOptions.harmless | {"parse_tool_calls", "prediction", "verbosity"}
     switched_off: ClassVar[SwitchedOff] = {
-        **Options.switched_off,
+        **ChatOptions.switched_off,
         "add_special_tokens": (False,),
         "documents": ([],),
         "function_call": ("none", "auto"),
         "functions": ([],),
-        "include_reasoning": (True,),
         "media_io_kwargs": ({},),
         "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
-        "reasoning_effort": ("none",),
-        "reasoning_format": ("none", "auto"),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
-        "verbosity": ("medium",),
     }
-    lacking = Options.lacking | {"audio", "chat_template", "moderation", "web_search_options"}
+    lacking = ChatOptions.lacking | {"audio", "web_search_options"}
 
     messages: Annotated[list[ChatMessage], Field(fail_fast=True), BeforeValidator(_count_first)]
+    tools: list[ChatTool] = Field(default_factory=list, max_length=limits.MAX_TOOLS, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = 0
-    continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_measure_first)] = Field(
-        default_factory=dict
-    )
 
     def requests(self) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
@@ -159,11 +153,12 @@ class ChatBody(Options):
                 "add_generation_prompt",
                 "add_generation_prompt must be the opposite of continue_final_message, or left out",
             )
-        self._check_answer_count(1)
         image_numbers = itertools.count(1)
-        messages = tuple(message.message(image_numbers) for message in self.messages)
-        chat = Chat(messages, self.continue_final_message, self.chat_template_kwargs)
-        return self._requests([chat], self.top_logprobs if self.logprobs else None)
+        return self._chat_requests(
+            (message.message(image_numbers) for message in self.messages),
+            (tool.tool() for tool in self.tools),
+            self.top_logprobs if self.logprobs else None,
+        )
 
 
 class ChatShape:
@@ -175,13 +170,34 @@ class ChatShape:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def chunk(self, delta: Delta) -> Json:
-        text, logprobs = delta.text, delta.logprobs
-        return {"delta": {"content": text} if text or logprobs else {}, **_logprobs(logprobs)}
+        fields = _thought(delta)
+        if delta.text or (delta.logprobs and not delta.reasoning and not delta.tool_calls):
+            fields["content"] = delta.text
+        if delta.tool_calls:
+            fields["tool_calls"] = list(map(_piece_of_call, delta.tool_calls))
+        return {"delta": fields, **_logprobs(delta.logprobs)}
 
     def whole(self, answer: Delta, summary: Summary) -> Json:
-        text, logprobs = answer.text, answer.logprobs
-        message = {"role": "assistant", "content": text, "refusal": None}
-        return {"message": message, **_logprobs(logprobs)}
+        message = {"role": "assistant", "content": answer.text, "refusal": None}
+        calls = list(map(_call, summary.tool_calls))
+        calling = {"content": answer.text or None, "tool_calls": calls} if calls else {}
+        return {"message": message | _thought(answer) | calling, **_logprobs(answer.logprobs)}
+
+
+def _thought(delta: Delta) -> Json:
+    """Under both of its names, since many clients read only one."""
+    names = ("reasoning_content", "reasoning") if delta.reasoning else ()
+    return dict.fromkeys(names, delta.reasoning)
+
+
+def _call(call: ToolCall | ToolCallDelta) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _piece_of_call(piece: ToolCallDelta) -> Json:
+    fields = _call(piece) if piece.id else {"function": {"arguments": piece.arguments}}
+    return {"index": piece.call_index, **fields}
 
 
 def _logprobs(positions: Sequence[PositionLogprobs]) -> Json:

@@ -1,6 +1,5 @@
 """The many fields in which OpenAI, vLLM and llama.cpp ask for an answer of a certain shape."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,12 +9,13 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.sampling import Constraint
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields, SwitchedOff
+from kvrelay.gateway.http.json_text import json_text
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 _LABELS = frozenset({"name", "description", "strict"})
 
 # A field's name, the kind of its constraint, and its value. A value of None was not given.
-_Asked = tuple[str, Literal["json_schema", "regex", "choices"], Any]
+Asked = tuple[str, Literal["json_schema", "regex", "choices"], Any]
 
 
 class NamedSchema(Fields):
@@ -32,7 +32,7 @@ class ResponseFormat(Fields):
     # Where llama.cpp has it, with either of the JSON types.
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
-    def asked(self) -> Iterator[_Asked]:
+    def asked(self) -> Iterator[Asked]:
         if self.type == "json_schema" and self.json_schema is None and self.definition is None:
             raise BadFieldError("response_format", "response_format needs a json_schema")
         if self.type != "json_schema" and self.json_schema is not None:
@@ -45,7 +45,7 @@ class ResponseFormat(Fields):
             )
         given = self.definition, self.json_schema and self.json_schema.definition
         if self.type != "text":
-            for schema in [each for each in given if each is not None] or [_ANY_OBJECT]:
+            for schema in [each for each in given if each is not None] or [ANY_OBJECT]:
                 yield "response_format", "json_schema", schema
 
 
@@ -60,12 +60,12 @@ class StructuredOutputs(Fields):
     regex: str | None = None
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
 
-    def asked(self) -> Iterator[_Asked]:
+    def asked(self) -> Iterator[Asked]:
         yield "structured_outputs.json", "json_schema", self.definition
         yield "structured_outputs.regex", "regex", self.regex
         yield "structured_outputs.choice", "choices", self.choice
         if self.json_object:
-            yield "structured_outputs.json_object", "json_schema", _ANY_OBJECT
+            yield "structured_outputs.json_object", "json_schema", ANY_OBJECT
 
 
 class ConstraintFields(Fields):
@@ -82,7 +82,7 @@ class ConstraintFields(Fields):
         """A client that is written for several servers may ask for one shape in several fields."""
         asked = [each for each in self._asked() if each[2] is not None]
         if any(_narrows_any_object(value) for *_, value in asked):
-            asked = [each for each in asked if each[2] != _ANY_OBJECT]
+            asked = [each for each in asked if each[2] != ANY_OBJECT]
         names = {_constraint(*each): each[0] for each in asked}
         if len(names) > 1:
             raise InvalidRequestError(
@@ -90,7 +90,7 @@ class ConstraintFields(Fields):
             )
         return next(iter(names), None)
 
-    def _asked(self) -> Iterator[_Asked]:
+    def _asked(self) -> Iterator[Asked]:
         yield from self.response_format.asked()
         yield from self.structured_outputs.asked()
         yield "json_schema", "json_schema", self.json_schema
@@ -112,7 +112,4 @@ def _constraint(
         return Constraint(kind, (value,))
     if not isinstance(value, dict):
         raise BadFieldError(name, f"{name} must be a JSON Schema, as an object or as text")
-    try:
-        return Constraint(kind, (json.dumps(value, ensure_ascii=False, separators=(",", ":")),))
-    except RecursionError:
-        raise BadFieldError(name, "the schema is nested too deeply") from None
+    return Constraint(kind, (json_text(value, "the schema"),))

@@ -19,7 +19,7 @@ from kvrelay.core.sampling import (
     numbers_of,
 )
 from kvrelay.gateway.http.errors import BadFieldError
-from kvrelay.gateway.http.fields import Fields, SwitchedOff
+from kvrelay.gateway.http.fields import Fields, SwitchedOff, agreed
 from kvrelay.gateway.http.openai import unused_fields
 from kvrelay.gateway.http.openai.constraints import ConstraintFields
 from kvrelay.prompt.checks import check_limit
@@ -64,9 +64,10 @@ _SamplingFields: Any = create_model("_SamplingFields", __base__=ConstraintFields
 class Options(_SamplingFields):  # type: ignore[misc]
     """Only types are checked here. Ranges are checked where gRPC requests have theirs checked."""
 
-    harmless = unused_fields.HARMLESS
+    harmless: ClassVar[frozenset[str]] = unused_fields.HARMLESS
     switched_off: ClassVar[SwitchedOff] = unused_fields.SWITCHED_OFF
-    lacking = unused_fields.LACKING
+    lacking: ClassVar[frozenset[str]] = unused_fields.LACKING
+    max_tokens_names: ClassVar[Sequence[str]] = ("max_tokens", "max_completion_tokens", "n_predict")
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -118,8 +119,7 @@ class Options(_SamplingFields):  # type: ignore[misc]
         return [replace(first, sampling=sampling) for first in firsts for sampling in samplings]
 
     def _max_tokens(self, default: int | None) -> int | None:
-        names = "max_tokens", "max_completion_tokens", "n_predict"
-        most = _agreed({name: getattr(self, name) for name in names}, default)
+        most = agreed({name: getattr(self, name) for name in self.max_tokens_names}, default)
         return None if most == -1 else most  # llama.cpp's "no limit"
 
     def _sampling(self) -> Sampling:
@@ -149,17 +149,9 @@ class Options(_SamplingFields):  # type: ignore[misc]
         }
         given = self.model_dump(include=theirs.keys() & self.model_fields_set)
         return {
-            name: _agreed({name: given.get(name), **other}, getattr(self, name))
+            name: agreed({name: given.get(name), **other}, getattr(self, name))
             for name, other in theirs.items()
         }
-
-
-def _agreed(spellings: dict[str, Any], default: Any) -> Any:
-    """The one value that was given for an option, under any of its names."""
-    given = {name: value for name, value in spellings.items() if value is not None}
-    if len(set(given.values())) > 1:
-        raise BadFieldError(next(iter(given)), f"{' and '.join(given)} disagree; give only one")
-    return next(iter(given.values()), default)
 
 
 def _bias(entry: tuple[str, Any]) -> tuple[int, float]:

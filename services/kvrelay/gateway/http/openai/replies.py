@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from kvrelay.core.request import Request
 from kvrelay.gateway.http.answers import Events
 from kvrelay.gateway.http.errors import json_bytes, report
+from kvrelay.gateway.http.openai.reasoning import shown
 from kvrelay.output.events import Delta, Summary, TokenLogprob
 from kvrelay.rpc.logs import request_id
 
@@ -66,7 +67,7 @@ class OpenAiReply:
             if isinstance(event, Summary):
                 self._summaries[index] = event
             else:
-                deltas[index].append(event)
+                deltas[index].append(shown(event, self._requests[index]))
         if sum(map(len, deltas)) * (1 + (self._requests[0].logprobs or 0)) <= _INLINE_ENTRIES:
             return json_bytes(self._whole(deltas))
         return await asyncio.to_thread(lambda: json_bytes(self._whole(deltas), yielding=True))
@@ -98,10 +99,11 @@ class OpenAiReply:
             if isinstance(event, Summary):
                 self._summaries[index] = event
                 content = self._shapes[index].chunk(Delta("", ()))
-            elif event.text or event.logprobs or event.reasoning or event.tool_calls:
-                content = self._shapes[index].chunk(event)
             else:
-                continue
+                delta = shown(event, self._requests[index])
+                if not (delta.text or delta.logprobs or delta.reasoning or delta.tool_calls):
+                    continue
+                content = self._shapes[index].chunk(delta)
             yield {**head, "choices": [self._choice(index, content)]}
         if self._include_usage:
             yield {**head, "choices": [], "usage": self._usage()}
@@ -132,6 +134,9 @@ class OpenAiReply:
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
+            },
         }
 
 

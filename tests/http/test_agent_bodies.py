@@ -1,0 +1,279 @@
+"""Tools, calls and reasoning in a body, as the clients of chat and of responses write them."""
+
+import re
+
+import pytest
+from openai.types.responses import response_create_params
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.request import Detail, Image, Message
+from kvrelay.core.tools import Tool, ToolCall, ToolChoice
+from tests.http.bodies import HELLO, chat, completion, response
+
+SCHEMA = {"type": "object", "properties": {"b": {"const": "é"}, "a": {}}}
+F = {"name": "f", "description": "Does it", "parameters": SCHEMA, "strict": True}
+G = {"name": "g", "parameters": None, "strict": False}
+CALL = ToolCall("call_1", "f", '{"a":1}')
+on_both_routes = pytest.mark.parametrize("route", [chat, response])
+
+
+def nested(function):
+    return {"type": "function", "function": function}
+
+
+def flat(function):
+    return {"type": "function", **function}
+
+
+def with_tools(route, **fields):
+    (request,) = route(tools=list(map(nested if route is chat else flat, [F, G])), **fields)
+    return request
+
+
+@on_both_routes
+def test_a_schema_keeps_its_order_and_its_characters(route):
+    schema = '{"type":"object","properties":{"b":{"const":"é"},"a":{}}}'
+    assert with_tools(route).input.tools == (Tool("f", "Does it", schema), Tool("g"))
+
+
+@on_both_routes
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (None, ToolChoice()),
+        ("none", ToolChoice("none")),
+        ("required", ToolChoice("required")),
+        (nested({"name": "g"}), ToolChoice("required", ("g",), parallel=False)),
+        (flat({"name": "g"}), ToolChoice("required", ("g",), parallel=False)),
+        (
+            {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [nested(F)]}},
+            ToolChoice("required", ("f",)),
+        ),
+        (
+            {"type": "allowed_tools", "mode": "auto", "tools": [flat(G), flat(F)]},
+            ToolChoice("auto", ("g", "f")),
+        ),
+        ({"type": "allowed_tools", "mode": "auto", "tools": []}, ToolChoice("none")),
+    ],
+)
+def test_tool_choice(route, given, meant):
+    assert with_tools(route, tool_choice=given).tool_choice == meant
+
+
+@on_both_routes
+def test_parallel_calls_can_be_forbidden(route):
+    assert with_tools(route, parallel_tool_calls=False).tool_choice == ToolChoice(parallel=False)
+
+
+@on_both_routes
+@pytest.mark.parametrize(
+    ("fields", "effort", "budget"),
+    [
+        ({}, None, None),
+        ({"reasoning_effort": "none"}, "none", None),
+        ({"reasoning": {"effort": "low", "summary": "auto"}}, "low", None),
+        ({"reasoning": {"summary": "auto", "exclude": True}}, None, None),
+        ({"reasoning": {"enabled": True}, "reasoning_effort": "high"}, "high", None),
+        ({"reasoning": {"enabled": False}}, "none", None),
+        ({"reasoning": {"max_tokens": 9}}, "medium", 9),
+        ({"thinking": {"type": "disabled"}}, "none", None),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "medium", 9),
+        ({"reasoning_budget": 0}, None, 0),
+        ({"thinking_token_budget": 9.0}, None, 9),
+        ({"thinking_token_budget": -1}, None, None),
+        ({"reasoning_budget_tokens": 9, "thinking_budget_tokens": 9}, None, 9),
+    ],
+)
+def test_every_way_to_switch_and_bound_reasoning(route, fields, effort, budget):
+    (request,) = route(**fields)
+    assert (request.input.reasoning_effort, request.reasoning_budget) == (effort, budget)
+
+
+def test_only_the_format_none_leaves_a_thought_in_the_text():
+    inline = [chat(reasoning_format=f)[0].inline_reasoning for f in ("none", "auto", "deepseek")]
+    assert inline == [True, False, False]
+
+
+def test_a_raw_prompt_has_no_thought_to_bound():
+    with pytest.raises(InvalidRequestError, match="thinking_token_budget is not supported"):
+        completion(prompt="a", thinking_token_budget=9)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"content": None, "reasoning_content": "Hm"},
+        {"reasoning": "Hm", "reasoning_content": ""},
+        {"reasoning": "Hm", "reasoning_content": "Hm", "reasoning_details": [{}]},
+    ],
+)
+@pytest.mark.parametrize("arguments", ['{"a":1}', {"a": 1}])
+def test_a_chats_history(turn, arguments):
+    function = {"name": "f", "arguments": arguments, "parsed_arguments": {"a": 1}}
+    calls = [{"index": 0, "id": "call_1", **nested(function)}]
+    result = {"role": "tool", "tool_call_id": "call_1", "name": "f", "content": "2"}
+    (request,) = chat(messages=[*HELLO, {"role": "assistant", "tool_calls": calls, **turn}, result])
+    assert request.input.messages[1:] == (
+        Message("assistant", (), "Hm", (CALL,)),
+        Message("tool", ("2",), tool_call_id="call_1"),
+    )
+
+
+def test_the_items_of_one_turn_are_one_message():
+    call = {"type": "function_call", "call_id": "call_1", "name": "f", "arguments": '{"a":1}'}
+    picture = {"type": "input_image", "image_url": "data:;base64,aGk=", "detail": "low"}
+    items = [
+        {"role": "developer", "content": "Be kind"},
+        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "hi"}]},
+        {
+            "type": "reasoning",
+            "id": "rs_1",
+            "summary": [{"type": "summary_text", "text": "H"}],
+            "content": [{"type": "reasoning_text", "text": "Hm"}],
+        },
+        {"role": "assistant", "phase": "commentary", "content": "Wait"},
+        call | {"id": "fc_1", "status": "completed", "parsed_arguments": {}},
+        call | {"namespace": "n"},
+        {"type": "function_call_output", "call_id": "call_1", "output": "2"},
+        {"type": "function_call_output", "call_id": "call_1", "output": [picture]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "So"}]},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "2", "annotations": []}]},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No more"}]},
+        *HELLO,
+        {"type": "reasoning", "summary": [], "encrypted_content": "another server's"},
+    ]
+    assert response(input=items, instructions="Be brief")[0].input.messages == (
+        Message("system", ("Be brief",)),
+        Message("system", ("Be kind",)),
+        Message("user", ("hi",)),
+        Message("assistant", ("Wait",), "Hm", (CALL, ToolCall("call_1", "n__f", '{"a":1}'))),
+        Message("tool", ("2",), tool_call_id="call_1"),
+        Message("tool", (Image(b"hi", Detail.LOW),), tool_call_id="call_1"),
+        Message("assistant", ("2",), "So"),
+        Message("assistant", ("No more",)),
+        Message("user", ("hi",)),
+    )
+
+
+def test_a_namespace_is_described_once_and_lengthens_its_names():
+    space = {"type": "namespace", "name": "n", "description": "Mine", "tools": [flat(F), flat(G)]}
+    (request,) = response(tools=[space, flat(G)], tool_choice=flat({"name": "g", "namespace": "n"}))
+    described = [(tool.name, tool.description) for tool in request.input.tools]
+    assert described == [("n__f", "n__*: Mine\n\nDoes it"), ("n__g", ""), ("g", "")]
+    assert request.tool_choice.names == ("n__g",)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict.fromkeys(response_create_params.ResponseCreateParamsBase.__annotations__.keys()),
+        {"store": True, "truncation": "auto", "metadata": {"a": "b"}, "background": False},
+        {"include": [], "tools": [], "text": {"verbosity": "low"}, "top_logprobs": 0},
+        {"text": {"format": {"type": "text"}}, "stream_options": {"include_obfuscation": False}},
+        # Codex CLI's.
+        {
+            **{"tool_choice": "auto", "parallel_tool_calls": True, "store": False},
+            **{"reasoning": {"summary": "auto"}, "include": ["reasoning.encrypted_content"]},
+            **{"prompt_cache_key": "1", "client_metadata": {"turn_id": "1"}},
+        },
+    ],
+)
+def test_a_response_is_the_chats_request_whatever_hints_are_on_it(fields):
+    assert response(**fields | {"input": "hi"}, seed=1) == chat(seed=1)
+
+
+@pytest.mark.parametrize(
+    ("ours", "chats"),
+    [
+        ({"max_output_tokens": 9}, {"max_tokens": 9}),
+        ({"top_k": 3, "stop": "a"}, {"top_k": 3, "stop": "a"}),
+        ({"text": {"format": {"type": "json_object"}}}, {"json_schema": {"type": "object"}}),
+        (
+            {"text": {"format": {"type": "json_schema", "name": "x", "schema": SCHEMA}}},
+            {"json_schema": SCHEMA},
+        ),
+    ],
+)
+def test_a_responses_options_are_a_chats(ours, chats):
+    assert response(**ours, seed=1) == chat(**chats, seed=1)
+
+
+def user(part):
+    return [{"role": "user", "content": [part]}]
+
+
+TOO_MANY = limits.MAX_TOOLS + 1
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        (chat, {"tools": [{"type": "custom", "custom": {}}]}, "a tool of type 'custom' is not"),
+        (chat, {"tools": [flat(F)]}, "'name' is not supported in tools[0]"),
+        (chat, {"tools": [nested({})]}, "tools[0].function.name is required"),
+        (chat, {"tools": [nested(F)] * TOO_MANY}, "tools has 129 entries; the limit is 128"),
+        (chat, {"tool_choice": "always"}, "tool_choice must be auto, none, required or"),
+        (chat, {"tool_choice": {"type": "custom", "custom": {}}}, "tool_choice of type 'custom'"),
+        (chat, {"tool_choice": {"type": "function"}}, "tool_choice needs the name"),
+        (chat, {"tool_choice": {"type": "allowed_tools"}}, "needs the list of its allowed"),
+        (chat, {"tool_choice": {"mode": "required", "tools": []}}, "allows none"),
+        (chat, {"function_call": {"name": "f"}}, "function_call is not supported"),
+        (chat, {"messages": [HELLO[0] | {"tool_calls": [{}]}]}, "belong in an assistant message"),
+        (chat, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "needs a function"),
+        (
+            chat,
+            {"messages": [{"role": "assistant", "tool_calls": [{"type": "custom"}]}]},
+            "a tool call of type 'custom'",
+        ),
+        (chat, {"reasoning_effort": "huge"}, "effort must be one of none, minimal"),
+        (chat, {"reasoning_effort": "low", "reasoning": {"effort": "high"}}, "disagree"),
+        (chat, {"reasoning_effort": "low", "thinking": {"type": "disabled"}}, "disagree"),
+        (chat, {"reasoning_budget": 1, "thinking_token_budget": 2}, "disagree"),
+        (chat, {"reasoning_budget": 1, "reasoning": {"max_tokens": 2}}, "disagree"),
+        (chat, {"reasoning_budget": -2}, "reasoning_budget"),
+        (chat, {"reasoning_budget_message": "Stop"}, "reasoning_budget_message is not"),
+        (chat, {"reasoning_format": "none", "include_reasoning": False}, "cannot be left out"),
+        (response, {"tools": [{"type": "web_search", "a": 1}]}, "tool of type 'web_search' is not"),
+        (
+            response,
+            {"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom"}]}]},
+            "a tool of type 'custom'",
+        ),
+        (response, {"tools": [flat(F) | {"defer_loading": True}]}, "tools[0].defer_loading is"),
+        (response, {"tools": [{"tools": [{}] * TOO_MANY}]}, "129 tools; the limit is 128"),
+        (response, {"tool_choice": {"type": "file_search"}}, "of type 'file_search' is not"),
+        (response, {"previous_response_id": "1"}, "previous_response_id is not supported: this"),
+        (response, {"conversation": {"id": "1"}}, "conversation is not supported: this server"),
+        (response, {"background": True}, "background is not supported"),
+        (response, {"prompt": {"id": "1"}}, "prompt is not supported"),
+        (response, {"context_management": [{}]}, "context_management is not supported"),
+        (response, {"include": ["message.output_text.logprobs"]}, "logprobs is not supported"),
+        (response, {"n": 2}, "n is not supported"),
+        (response, {"text": {"format": {"type": "json_schema"}}}, "text.format needs"),
+        (response, {"input": None}, "input is required"),
+        (response, {"input": ["hi"]}, "input[0] must be an object"),
+        (response, {"input": [{"id": "1"}]}, "item_reference is not supported"),
+        (response, {"input": [{"type": "item_reference", "id": "1"}]}, "with store false"),
+        (response, {"input": [{"type": "mcp_call"}]}, "an item of type 'mcp_call' is not"),
+        (response, {"input": [{"type": ["message"]}]}, "an item of type"),
+        (response, {"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id is req"),
+        (response, {"input": [{}] * (limits.MAX_PARTS + 1)}, "8193 items; the limit"),
+        (response, {"input": [{"output": [{}] * (limits.MAX_PARTS + 1)}]}, "8193 parts; the limit"),
+        (response, {"input": user({"type": "input_file"})}, "a part of type 'input_file' is not"),
+        (
+            response,
+            {"input": user({"type": "input_image", "file_id": "1"})},
+            "input[0].content[0].file_id is not supported",
+        ),
+        (
+            response,
+            {"input": user({"type": "input_image", "image_url": "http://example.invalid/a"})},
+            "image 1 must be a data URL",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_the_cause(route, fields, words):
+    with pytest.raises(InvalidRequestError, match=re.escape(words)):
+        route(**fields)
