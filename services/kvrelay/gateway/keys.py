@@ -34,13 +34,16 @@ class ApiKeys:
 
     def accepts(self, authorization: str | None) -> bool:
         """Check the value of an `authorization` header, which should be `Bearer KEY`."""
+        scheme, _, key = (authorization or "").partition(" ")
+        return self.accepts_key(key if scheme.lower() == "bearer" else "")
+
+    def accepts_key(self, key: str) -> bool:
         if not self._digests:
             return True
-        scheme, _, key = (authorization or "").partition(" ")
         # Digests are all of one length, and every one is compared, so timing reveals nothing.
         offered = _digest(key.strip())
         matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
-        return scheme.lower() == "bearer" and matches > 0
+        return matches > 0
 
 
 def _uncommented_lines(file: Path) -> list[str]:

@@ -25,19 +25,24 @@ class BadFieldError(InvalidRequestError):
         return type(self), (self.param, str(self))
 
 
+class TooLargeError(InvalidRequestError):
+    """A body over the limit, for which some APIs have a status of their own."""
+
+
 class Failure(NamedTuple):
     status: int
     type: str
     code: str
     message: str
     param: str | None = None
+    too_large: bool = False
 
     def body(self) -> dict[str, Any]:
         names = ("message", "type", "param", "code")
         return {"error": {name: getattr(self, name) for name in names}}
 
     def response(self) -> Response:
-        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+        return json_response(self.body(), self.status, HEADERS.get(self.status))
 
 
 _KINDS = {
@@ -49,7 +54,7 @@ _KINDS = {
     "FAILED_PRECONDITION": (503, "server_error", "model_mismatch"),
     "DEADLINE_EXCEEDED": (504, "server_error", "timeout"),
 }
-_HEADERS = {
+HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
@@ -65,7 +70,8 @@ def report(error: Exception) -> Failure:
     else:
         cause = without_quotes(str(error)) if kind[0] == 400 else message
         log.info("HTTP %d: %s", kind[0], cause)
-    return Failure(*kind, message, error.param if isinstance(error, BadFieldError) else None)
+    param = error.param if isinstance(error, BadFieldError) else None
+    return Failure(*kind, message, param, isinstance(error, TooLargeError))
 
 
 def json_response(

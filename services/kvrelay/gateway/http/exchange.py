@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from fastapi import Response
@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.answers import Events, open_answers
-from kvrelay.gateway.http.errors import report
+from kvrelay.gateway.http.errors import Failure, report
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +43,18 @@ class Exchange(Response):
     out queueing, prefill and every answer that is not streamed.
     """
 
-    def __init__(self, gateway: Gateway, requests: Sequence[Request], reply: Reply) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        requests: Sequence[Request],
+        reply: Reply,
+        error_response: Callable[[Failure], Response] = Failure.response,
+    ) -> None:
         super().__init__()
         self._gateway = gateway
         self._requests = requests
         self._reply = reply
+        self._error_response = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._respond(scope, receive, send))
@@ -69,7 +76,7 @@ class Exchange(Response):
                     return
                 response = Response(await self._reply.whole(answers), media_type="application/json")
         except Exception as error:
-            response = report(error).response()
+            response = self._error_response(report(error))
         await response(scope, receive, send)
 
     async def _send_stream(self, events: AsyncIterator[str], send: Send) -> None:

@@ -1,19 +1,30 @@
 """What every HTTP request passes first: it gets an id and a caller, and its key is checked."""
 
+from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvrelay.gateway.http.errors import report
+from kvrelay.gateway.http.anthropic.errors import error_response
+from kvrelay.gateway.http.anthropic.routes import is_anthropic
+from kvrelay.gateway.http.errors import Failure, report
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.rpc.callers import caller_scope
 from kvrelay.rpc.errors import UnauthenticatedError
 from kvrelay.rpc.logs import REQUEST_ID_KEY, request_scope
 
+# OpenAI's clients read the first, and Anthropic's the second.
+ID_HEADERS = (REQUEST_ID_KEY, "request-id")
+
+
+def refusal(path: str, failure: Failure) -> Response:
+    """The failure as an error of the API that `path` belongs to."""
+    return error_response(failure) if is_anthropic(path) else failure.response()
+
 
 class Guard:
-    """ASGI middleware. It also gives whatever a route raises the shape of an OpenAI error."""
+    """ASGI middleware. It also turns whatever a route raises into a response."""
 
     def __init__(self, app: ASGIApp, keys: ApiKeys, metrics: GatewayMetrics) -> None:
         self._app = app
@@ -27,8 +38,8 @@ class Guard:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                tagged = [*message["headers"], (REQUEST_ID_KEY.encode(), name.encode())]
-                message = {**message, "headers": tagged}
+                ids = [(header.encode(), name.encode()) for header in ID_HEADERS]
+                message = {**message, "headers": [*message["headers"], *ids]}
             await send(message)
 
         with request_scope(headers.get(REQUEST_ID_KEY)) as name, caller_scope(scope["client"]):
@@ -41,11 +52,14 @@ class Guard:
                 if started:
                     raise
                 self._metrics.count_failure(error)
-                await report(error).response()(scope, receive, send_with_id)
+                await refusal(scope["path"], report(error))(scope, receive, send_with_id)
 
     def _check_key(self, path: str, headers: Headers) -> None:
         # Load balancers and Kubernetes probe without a key.
-        if path != "/health" and not self._keys.accepts(headers.get("authorization")):
+        if path == "/health" or self._keys.accepts(headers.get("authorization")):
+            return
+        if not self._keys.accepts_key(headers.get("x-api-key", "")):
             raise UnauthenticatedError(
-                "the API key is missing or wrong; send the header Authorization: Bearer KEY"
+                "the API key is missing or wrong; send the header Authorization: Bearer KEY, "
+                "or x-api-key: KEY"
             )

@@ -8,6 +8,7 @@ from fastapi import Request
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.gateway.http.errors import TooLargeError
 from kvrelay.gateway.refusals import NoMemoryError, SlowUploadError
 
 
@@ -54,4 +55,4 @@ class Uploads:
 
 def _check_size(size: int) -> None:
     if size > limits.MAX_REQUEST_BYTES:
-        raise InvalidRequestError(f"the body is over the limit of {limits.MAX_REQUEST_BYTES} bytes")
+        raise TooLargeError(f"the body is over the limit of {limits.MAX_REQUEST_BYTES} bytes")

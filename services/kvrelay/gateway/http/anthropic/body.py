@@ -1,0 +1,150 @@
+"""The bodies of /v1/messages and /v1/messages/count_tokens, and the request that they stand for."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, create_model, model_validator
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.request import Chat, Effort, Request
+from kvrelay.core.sampling import (
+    DEFAULTABLE,
+    NUMBER_OPTIONS,
+    Constraint,
+    Sampling,
+    fresh_seed,
+    numbers_of,
+)
+from kvrelay.gateway.http.anthropic import turns
+from kvrelay.gateway.http.anthropic.tools import Choice, Tools, offered
+from kvrelay.gateway.http.fields import Fields, SwitchedOff
+from kvrelay.gateway.http.json_text import json_text
+from kvrelay.prompt.chat.variables import check_variables
+
+# The edits that ask for a history to be left as it is. Claude Code sends one with every request.
+_KEEP_ALL = [{"type": "clear_thinking_20251015", "keep": all_} for all_ in ("all", {"type": "all"})]
+
+
+class ThinkingConfig(Fields):
+    harmless = frozenset({"block_binding"})  # no thought is bound to its conversation
+
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+
+    @model_validator(mode="after")
+    def _enabled_needs_a_budget(self) -> Self:
+        if self.type == "enabled" and self.budget_tokens is None:
+            raise ValueError('thinking.budget_tokens is required, unless the type is "adaptive"')
+        return self
+
+    @property
+    def on(self) -> bool:
+        """`between_tools` is how some of Anthropic's models are told not to think."""
+        return self.type in ("enabled", "adaptive")
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(turns.EffortConfig):
+    lacking = frozenset({"task_budget"})
+
+    format: OutputFormat | None = None
+
+
+_NUMBERS: dict[str, Any] = {each.name: (each.type, each.default) for each in NUMBER_OPTIONS}
+_SamplingFields: Any = create_model("_SamplingFields", __base__=Fields, **_NUMBERS)
+
+
+class CountBody(_SamplingFields):  # type: ignore[misc]
+    """It takes all that /v1/messages does, so that one body can go to both."""
+
+    harmless = frozenset(
+        {
+            # Labels and billing.
+            *("model", "metadata", "diagnostics", "billing_policy", "fallback_credit_token"),
+            # Caches and speed.
+            *("cache_control", "inference_geo", "server_timeout_minutes", "service_tier", "speed"),
+            # What other hosts take in the body in place of a header.
+            *("anthropic_beta", "anthropic_version", "betas"),
+            # The models to try after a refusal on grounds of policy, which never happens here.
+            "fallbacks",
+        }
+    )
+    switched_off: ClassVar[SwitchedOff] = {
+        "context_management": ({}, {"edits": []}, *({"edits": [edit]} for edit in _KEEP_ALL)),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+    }
+    lacking = frozenset({"compaction", "container", "thread"})
+
+    messages: turns.Turns
+    system: turns.System = Field(default_factory=list)
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Choice = Choice()
+    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
+    output_config: OutputConfig = OutputConfig()
+    # Where the first beta of structured outputs had it.
+    output_format: OutputFormat | None = None
+    max_tokens: int = 0
+    stop_sequences: list[str] = Field(default_factory=list, max_length=limits.MAX_STOP_STRINGS)
+    stream: bool = False
+    cache_salt: str = ""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def chat(self) -> Chat:
+        check_variables(self.chat_template_kwargs)
+        messages = turns.conversation(self.system, self.messages)
+        return Chat(
+            messages,
+            continue_final_message=bool(messages) and messages[-1].role == "assistant",
+            chat_template_kwargs=self.chat_template_kwargs,
+            tools=offered(self.tools, turns.tool_changes(self.messages)),
+            reasoning_effort=self._effort(),
+        )
+
+    def _effort(self) -> Effort | None:
+        """An effort says how hard to think, and does not switch thinking on."""
+        if "thinking" not in self.model_fields_set and _switches(self.chat_template_kwargs):
+            return None
+        if not self.thinking.on:
+            return "none"
+        later = (turn.output_config for turn in self.messages if turn.role == "system")
+        efforts = [config.effort for config in (self.output_config, *later) if config.effort]
+        return efforts[-1] if efforts else "high"
+
+
+class MessagesBody(CountBody):
+    max_tokens: int = Field(ge=0)
+
+    def request(self) -> Request:
+        """A `max_tokens` of 0 only warms the cache, for which the core must draw one token."""
+        numbers = numbers_of(self)
+        if self.seed in (None, -1):  # drawn here, since a stream's first event reports it
+            numbers["seed"] = fresh_seed()
+        return Request(
+            self.chat(),
+            Sampling(**numbers),
+            max_tokens=max(self.max_tokens, 1),
+            stop=tuple(self.stop_sequences),
+            constraint=self._constraint(),
+            cache_salt=self.cache_salt,
+            unset=DEFAULTABLE.difference(self.model_fields_set),
+            tool_choice=self.tool_choice.tool_choice(),
+            reasoning_budget=self.thinking.budget_tokens if self.thinking.on else None,
+        )
+
+    def _constraint(self) -> Constraint | None:
+        if self.output_format and self.output_config.format not in (None, self.output_format):
+            raise InvalidRequestError("output_format and output_config.format disagree; give one")
+        if (asked := self.output_config.format or self.output_format) is None:
+            return None
+        return Constraint("json_schema", (json_text(asked.definition, "the output's schema"),))
+
+
+def _switches(variables: Mapping[str, Any]) -> bool:
+    return not variables.keys().isdisjoint({"enable_thinking", "thinking", "reasoning_effort"})

@@ -1,0 +1,173 @@
+"""Builds a message from the events of its answer: as one object, or as a stream."""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kvrelay.core.job import FinishReason
+from kvrelay.gateway.http.answers import Events
+from kvrelay.gateway.http.anthropic.errors import error_body
+from kvrelay.gateway.http.anthropic.signatures import signature_of
+from kvrelay.gateway.http.errors import json_bytes, report
+from kvrelay.output.events import Delta, Summary, Usage
+from kvrelay.rpc.logs import request_id
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MessageReply:
+    """`prompt_tokens` opens a stream. How many of them were cached is known only at its end."""
+
+    model: str
+    seed: int | None
+    max_tokens: int
+    streamed: bool
+    hides_thought: bool
+    prompt_tokens: int = 0
+
+    async def whole(self, events: Events) -> bytes:
+        *deltas, summary = [event async for event in self._kept(events)]
+        content: list[Json] = []
+        if thought := "".join(delta.reasoning for delta in deltas):
+            shown, hidden = ("", thought) if self.hides_thought else (thought, "")
+            content.append(_thinking(shown, signature_of(hidden)))
+        if text := "".join(delta.text for delta in deltas):
+            content.append(_text(text))
+        content += [_tool_use(c.id, c.name, json.loads(c.arguments)) for c in summary.tool_calls]
+        return json_bytes(self._message(content, summary.usage) | self._ending(summary))
+
+    async def stream(self, events: Events) -> AsyncIterator[str]:
+        """A stream that fails ends with an error in place of message_stop. SDKs raise it."""
+        try:
+            async for event in self._events(events):
+                yield _frame(event)
+        except Exception as error:
+            yield _frame(error_body(report(error)))
+
+    async def _events(self, events: Events) -> AsyncIterator[Json]:
+        opening = self._message([], Usage(self.prompt_tokens, 0, 0))
+        yield {"type": "message_start", "message": opening}
+        blocks = _Blocks(self.hides_thought)
+        async for event in self._kept(events):
+            is_delta = isinstance(event, Delta)
+            for each in blocks.add(event) if is_delta else self._closing(blocks, event):
+                yield each
+
+    def _closing(self, blocks: "_Blocks", summary: Summary) -> Iterator[Json]:
+        # A client may run a call as soon as its block stops, so one that was cut short never does.
+        if blocks.calls == len(summary.tool_calls):
+            yield from blocks.close()
+        ending = self._ending(summary)
+        yield {"type": "message_delta", "delta": ending, "usage": self._usage(summary.usage)}
+        yield {"type": "message_stop"}
+
+    async def _kept(self, events: Events) -> AsyncIterator[Any]:
+        async for _, event in events:
+            if self.max_tokens or isinstance(event, Summary):
+                yield event
+
+    def _message(self, content: list[Json], usage: Usage) -> Json:
+        return {
+            "id": f"msg_{request_id()}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(usage),
+            "seed": self.seed,
+        }
+
+    def _ending(self, summary: Summary) -> Json:
+        reason = self._stop_reason(summary)
+        matched = summary.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": matched}
+
+    def _stop_reason(self, summary: Summary) -> str:
+        if summary.finish_reason is FinishReason.LENGTH or not self.max_tokens:
+            ran_out = summary.usage.generated_tokens < self.max_tokens
+            return "model_context_window_exceeded" if ran_out else "max_tokens"
+        if summary.finish_reason is FinishReason.TOOL_CALLS:
+            return "tool_use"
+        return "stop_sequence" if summary.stop_string else "end_turn"
+
+    def _usage(self, usage: Usage) -> Json:
+        """The three counts of input add up to the prompt."""
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "output_tokens": min(usage.generated_tokens, self.max_tokens),
+            "output_tokens_details": {
+                "thinking_tokens": min(usage.reasoning_tokens, self.max_tokens)
+            },
+        }
+
+
+class _Blocks:
+    """Turns deltas into the events of numbered blocks, of which one is open at a time."""
+
+    def __init__(self, hides_thought: bool) -> None:
+        self.calls = 0
+        self._hides_thought = hides_thought
+        self._hidden: list[str] = []
+        self._index = -1
+        self._open = ""
+
+    def add(self, delta: Delta) -> Iterator[Json]:
+        if delta.reasoning:
+            yield from self._think(delta.reasoning)
+        if delta.text:
+            if self._open != "text":
+                yield from self._start(_text(""))
+            yield self._delta("text_delta", text=delta.text)
+        for call in delta.tool_calls:
+            if call.call_index == self.calls:
+                self.calls += 1
+                yield from self._start(_tool_use(call.id, call.name, {}))
+            if call.arguments:
+                yield self._delta("input_json_delta", partial_json=call.arguments)
+
+    def close(self) -> Iterator[Json]:
+        if self._open == "thinking":
+            yield self._delta("signature_delta", signature=signature_of("".join(self._hidden)))
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._index}
+
+    def _think(self, thought: str) -> Iterator[Json]:
+        if self._open != "thinking":
+            yield from self._start(_thinking("", ""))
+        if self._hides_thought:
+            self._hidden.append(thought)
+            yield {"type": "ping"}  # or a long thought would look like a dead connection
+        else:
+            yield self._delta("thinking_delta", thinking=thought)
+
+    def _start(self, block: Json) -> Iterator[Json]:
+        yield from self.close()
+        self._index, self._open = self._index + 1, block["type"]
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _delta(self, kind: str, **fields: str) -> Json:
+        delta = {"type": kind, **fields}
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+
+def _thinking(thought: str, signature: str) -> Json:
+    return {"type": "thinking", "thinking": thought, "signature": signature}
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+
+
+def _frame(event: Json) -> str:
+    # ASCII, because some clients split lines at U+2028 and its like.
+    return f"event: {event['type']}\ndata: {json.dumps(event, separators=(',', ':'))}\n\n"

@@ -1,0 +1,138 @@
+"""A request's `system` and `messages`, and the core's messages that they stand for."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from kvrelay.core import limits
+from kvrelay.core.errors import shorten
+from kvrelay.core.request import Message
+from kvrelay.gateway.http.anthropic import blocks
+from kvrelay.gateway.http.anthropic.blocks import content_of, parts_of
+from kvrelay.gateway.http.fields import Fields, Notes
+from kvrelay.prompt.checks import check_limit
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+# Claude Code's note to Anthropic's server. It varies, and so would spoil every cache hit after it.
+_BILLING_NOTE = re.compile(r"x-anthropic-billing-header:[^\n]*\n?")
+
+_UserContent: Any = content_of(blocks.Text, blocks.Picture, blocks.ToolResult)
+_AssistantContent: Any = content_of(
+    blocks.Text, blocks.Thinking, blocks.RedactedThinking, blocks.ToolUse
+)
+_SystemContent: Any = content_of(blocks.Text, blocks.ToolAddition, blocks.ToolRemoval)
+
+
+class UserTurn(Notes):
+    role: Literal["user"]
+    content: _UserContent
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterator[Message]:
+        """Results come first, since they must follow their calls."""
+        results = _only(blocks.ToolResult, self.content)
+        yield from (result.message(image_numbers) for result in results)
+        parts = parts_of(_only(blocks.Text | blocks.Picture, self.content), image_numbers)
+        if parts or not results:
+            yield Message("user", parts)
+
+
+class AssistantTurn(Notes):
+    role: Literal["assistant"]
+    content: _AssistantContent
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterator[Message]:
+        """Its texts join with nothing between: citations cut an answer in mid-sentence."""
+        yield Message(
+            "assistant",
+            tuple(block.text for block in _only(blocks.Text, self.content) if block.text),
+            "\n".join(block.thought() for block in _only(blocks.Thinking, self.content)),
+            tuple(block.call() for block in _only(blocks.ToolUse, self.content)),
+        )
+
+
+class EffortConfig(Fields):
+    effort: Effort | None = None
+
+
+class SystemTurn(Notes):
+    role: Literal["system"]
+    content: _SystemContent = Field(default_factory=list)
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: EffortConfig = EffortConfig()
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterator[Message]:
+        return _system_messages(_only(blocks.Text, self.content))
+
+
+Turn = UserTurn | AssistantTurn | SystemTurn
+
+
+def _by_role(given: Any) -> Turn:
+    """Unlike a tagged union, it keeps the role out of the path that an error gives."""
+    match given.get("role") if isinstance(given, dict) else None:
+        case "user" | None:
+            return UserTurn.model_validate(given)
+        case "assistant":
+            return AssistantTurn.model_validate(given)
+        case "system":
+            return SystemTurn.model_validate(given)
+        case other:
+            raise ValueError(f"the role must be user, assistant or system, not {shorten(other)}")
+
+
+def _count_first(items: Any) -> Any:
+    """Refuse too many blocks before an object is built for each."""
+    if isinstance(items, list):
+        inner = _contents(items)
+        count = len(inner) + len(_contents(inner))
+        check_limit("the conversation", len(items), "messages", limits.MAX_MESSAGES)
+        check_limit("the conversation", count, "blocks", limits.MAX_PARTS)
+    return items
+
+
+def _contents(items: list[Any]) -> list[Any]:
+    contents = (item.get("content") for item in items if isinstance(item, dict))
+    return [block for content in contents if isinstance(content, list) for block in content]
+
+
+Turns = Annotated[
+    list[Annotated[Turn, PlainValidator(_by_role)]],
+    Field(fail_fast=True),
+    BeforeValidator(_count_first),
+]
+System: Any = Annotated[content_of(blocks.Text), Field(max_length=limits.MAX_PARTS)]
+
+
+def conversation(system: Sequence[blocks.Text], turns: Sequence[Turn]) -> tuple[Message, ...]:
+    image_numbers = itertools.count(1)
+    messages = list(_system_messages(system))
+    last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    for at, turn in enumerate(turns):
+        if turn.role != "system" or turn.clear_at == "never" or at >= last_user:
+            messages += turn.messages(image_numbers)
+    if messages[-1:] == [Message("assistant", ())]:  # an empty prefill
+        del messages[-1]
+    return tuple(messages)
+
+
+def tool_changes(turns: Sequence[Turn]) -> Iterator[tuple[str, bool]]:
+    """The tools that the conversation loads (True) or withdraws (False), in order."""
+    for block in (block for turn in turns for block in turn.content):
+        if isinstance(block, blocks.ToolAddition | blocks.ToolRemoval):
+            yield block.tool.name, isinstance(block, blocks.ToolAddition)
+        elif isinstance(block, blocks.ToolResult):
+            yield from ((b.tool_name, True) for b in _only(blocks.ToolReference, block.content))
+
+
+def _system_messages(texts: Sequence[blocks.Text]) -> Iterator[Message]:
+    kept = [block for block in texts if not _BILLING_NOTE.fullmatch(block.text)]
+    if parts := parts_of(kept, iter(())):
+        yield Message("system", parts)
+
+
+def _only(kind: Any, content: Sequence[Any]) -> list[Any]:
+    return [block for block in content if isinstance(block, kind)]
