@@ -81,6 +81,7 @@ def events(*chunks):
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 WORD = {"choices": [{"delta": {"content": "a"}}]}
+THOUGHTS = [{"choices": [{"delta": {name: "a"}}]} for name in ("reasoning_content", "reasoning")]
 END = {"choices": [{"delta": {}, "finish_reason": "length"}]}
 
 
@@ -88,6 +89,7 @@ END = {"choices": [{"delta": {}, "finish_reason": "length"}]}
     ("status", "body", "tokens", "error"),
     [
         (200, ": ping\n\n" + events(ROLE, WORD, WORD, END) + "data: [DONE]\n\n", 2, None),
+        (200, events(ROLE, *THOUGHTS, WORD, END), 3, None),
         (200, events(ROLE, WORD), 1, "the stream ended before the answer did"),
         (200, events(WORD, {"error": {"message": "lost"}}), 1, "'lost'"),
         (200, events(ROLE, END), 0, "the answer was empty"),

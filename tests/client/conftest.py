@@ -12,11 +12,12 @@ from kvrelay.v1 import inference_pb2_grpc as rpc
 
 
 class ScriptedGateway(rpc.InferenceServiceServicer):
-    """Sends `texts` and then ends as `ending` says: "summary", "hang", "silence" or a status."""
+    """Sends `thoughts` and `texts`, and ends as "summary", "hang", "silence" or a status."""
 
     def __init__(self):
         self.address = None
         self.texts = ["one", " two"]
+        self.thoughts = []
         self.ending = "summary"
         self.workers = []
         self.requests = []
@@ -27,6 +28,8 @@ class ScriptedGateway(rpc.InferenceServiceServicer):
         ending, ended = self.ending, threading.Event()
         context.add_callback(ended.set)
         context.add_callback(self.ended.set)
+        for thought in self.thoughts:
+            yield pb.GenerateResponse(delta=pb.Delta(reasoning=thought, token_ids=[9]))
         for token, text in enumerate(self.texts):
             yield pb.GenerateResponse(delta=pb.Delta(text=text, token_ids=[token]))
         if ending == "summary":

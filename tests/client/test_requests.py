@@ -94,8 +94,9 @@ def test_an_empty_constraint_reaches_the_server_to_be_judged():
         ("hi", {"images": [Image(b"x", "huge")]}, "detail"),
         ("half \ud83d", {}, "Unicode"),
         ([-1], {}, "prompt"),
-        ([{"role": "user"}], {}, "Message objects"),
-        ([Message("tool", "hi")], {}, "role"),
+        ([{"role": "user"}], {}, "'content' is missing"),
+        ([("user", "hi")], {}, "Message objects"),
+        ([Message("robot", "hi")], {}, "role"),
     ],
 )
 def test_what_cannot_be_sent_is_refused_by_name(prompt, options, named):

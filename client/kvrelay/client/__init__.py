@@ -10,6 +10,7 @@ from kvrelay.client.answers import (
     Delta,
     ModelInfo,
     PositionLogprobs,
+    Scores,
     Stats,
     TokenLogprob,
     Worker,
@@ -27,6 +28,7 @@ from kvrelay.client.errors import (
 from kvrelay.client.prompts import Image, Message
 from kvrelay.client.requests import GenerateOptions
 from kvrelay.client.sync import Client, Stream
+from kvrelay.client.tools import Tool, ToolCall, ToolCallDelta, ToolChoice
 
 __all__ = [
     "Answer",
@@ -45,10 +47,15 @@ __all__ = [
     "ModelInfo",
     "OverloadedError",
     "PositionLogprobs",
+    "Scores",
     "ServerError",
     "Stats",
     "Stream",
     "TokenLogprob",
+    "Tool",
+    "ToolCall",
+    "ToolCallDelta",
+    "ToolChoice",
     "UnavailableError",
     "Worker",
 ]

@@ -7,16 +7,19 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client.answers import Answer, Delta, ModelInfo, Worker
+from kvrelay.client.answers import Answer, Delta, ModelInfo, Scores, Worker
 from kvrelay.client.connection import DEFAULT_TARGET, Connection
 from kvrelay.client.errors import CancelledError, from_rpc_error
-from kvrelay.client.prompts import Message
+from kvrelay.client.plain import MessageSource
 from kvrelay.client.requests import (
     GenerateOptions,
     Prompt,
     PromptOptions,
+    ScoreOptions,
+    detokenize_request,
     generate_request,
     presence_metadata,
+    score_request,
     tokenize_request,
 )
 from kvrelay.client.transcript import Transcript
@@ -105,13 +108,29 @@ class AsyncClient:
 
     async def tokenize(
         self,
-        prompt: str | Sequence[Message],
+        prompt: str | Sequence[MessageSource],
         *,
         timeout: float | None = None,
         **options: Unpack[PromptOptions],
     ) -> tuple[int, ...]:
         request = tokenize_request(prompt, options)
         return tuple((await self._ask(self._stub.Tokenize, request, timeout)).token_ids)
+
+    async def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        skip_special_tokens: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        request = detokenize_request(token_ids, skip_special_tokens)
+        return str((await self._ask(self._stub.Detokenize, request, timeout)).text)
+
+    async def score(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> Scores:
+        request = score_request(prompt, options)
+        return Scores.from_proto(await self._ask(self._stub.Score, request, timeout))
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         info = await self._ask(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout)

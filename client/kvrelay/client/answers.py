@@ -4,9 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Literal, Self
 
+from kvrelay.client.prompts import Message
+from kvrelay.client.tools import ToolCall, ToolCallDelta
 from kvrelay.v1 import inference_pb2 as pb
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+_FINISH_REASONS: dict[int, FinishReason] = {
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 @dataclass(frozen=True)
@@ -37,16 +44,22 @@ class PositionLogprobs:
 
 @dataclass(frozen=True)
 class Delta:
-    """The next stretch of an answer. `text` is empty while a possible stop string is held back."""
+    """The next stretch of an answer. `text` is empty while a possible stop string is held back.
+
+    All of an answer's reasoning comes before its text, and all of its text before its calls.
+    """
 
     text: str
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[PositionLogprobs, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
 
     @classmethod
     def from_proto(cls, delta: pb.Delta) -> Self:
         logprobs = tuple(map(PositionLogprobs.from_proto, delta.logprobs))
-        return cls(delta.text, tuple(delta.token_ids), logprobs)
+        calls = tuple(map(ToolCallDelta.from_proto, delta.tool_calls))
+        return cls(delta.text, tuple(delta.token_ids), logprobs, delta.reasoning, calls)
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,7 @@ class Stats:
     first_token_ms: float = 0.0
     decode_ms: float = 0.0
     total_ms: float = 0.0
+    reasoning_tokens: int = 0
 
     @classmethod
     def from_proto(cls, summary: pb.Summary) -> Self:
@@ -77,7 +91,10 @@ class Stats:
 
 @dataclass(frozen=True)
 class Answer:
-    """A finished answer. Sending `seed` with the same request repeats it."""
+    """A finished answer. Sending `seed` with the same request repeats it.
+
+    `tool_calls` leaves out a call that the token limit cut short.
+    """
 
     text: str
     token_ids: tuple[int, ...]
@@ -86,18 +103,48 @@ class Answer:
     stats: Stats
     logprobs: tuple[PositionLogprobs, ...] = ()
     request_id: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop_string: str = ""
+
+    @property
+    def message(self) -> Message:
+        """The answer as a turn, to append to the conversation."""
+        return Message("assistant", self.text, self.reasoning, self.tool_calls)
 
     @classmethod
     def from_events(cls, deltas: list[Delta], summary: pb.Summary) -> Self:
         return cls(
             text="".join(delta.text for delta in deltas),
             token_ids=tuple(token for delta in deltas for token in delta.token_ids),
-            finish_reason="length" if summary.finish_reason == pb.FINISH_REASON_LENGTH else "stop",
+            finish_reason=_FINISH_REASONS.get(summary.finish_reason, "stop"),
             seed=summary.seed,
             stats=Stats.from_proto(summary),
             logprobs=tuple(position for delta in deltas for position in delta.logprobs),
             request_id=summary.request_id,
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=tuple(map(ToolCall.from_proto, summary.tool_calls)),
+            stop_string=summary.stop_string,
         )
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`token_ids` is the whole prompt, and `logprobs` has an entry for each from `start` on."""
+
+    token_ids: tuple[int, ...]
+    logprobs: tuple[PositionLogprobs, ...]
+    cached_tokens: int = 0
+
+    @property
+    def total(self) -> float:
+        """The log probability of all the scored tokens together."""
+        return sum(position.chosen.logprob for position in self.logprobs)
+
+    @classmethod
+    def from_proto(cls, scores: pb.ScoreResponse) -> Self:
+        logprobs = tuple(map(PositionLogprobs.from_proto, scores.logprobs))
+        return cls(tuple(scores.token_ids), logprobs, scores.usage.cached_tokens)
 
 
 @dataclass(frozen=True)
@@ -105,7 +152,8 @@ class ModelInfo:
     """The served model, and by name the size limits and sampling defaults of a request.
 
     `context_length` is what the workers serve, and `bundle_context_length` what they would with
-    more memory. A gateway of the first release reports neither that nor `sampling_defaults`.
+    more memory. `tool_format` names how the model writes calls, and `reasons` says whether its
+    template knows of reasoning. A gateway of the first release reports no field after `limits`.
     """
 
     model: str
@@ -121,6 +169,8 @@ class ModelInfo:
     limits: Mapping[str, int]
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     bundle_context_length: int = 0
+    tool_format: str = ""
+    reasons: bool = False
 
     @classmethod
     def from_proto(cls, info: pb.GetModelInfoResponse) -> Self:

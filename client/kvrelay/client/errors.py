@@ -60,7 +60,10 @@ def from_rpc_error(error: grpc.RpcError, target: str) -> ClientError:
     if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
         return AuthenticationError(details or f"{target} refused the API key")
     if code is grpc.StatusCode.UNIMPLEMENTED:
-        return ServerError(f"{target} is not a kvrelay gateway; it may be a worker's address")
+        return ServerError(
+            f"{target} is not a kvrelay gateway, or is too old for this call; "
+            f"it may be a worker's address"
+        )
     return _BY_CODE.get(code, ServerError)(details or f"the call ended with {code.name}")
 
 

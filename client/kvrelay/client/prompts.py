@@ -1,18 +1,24 @@
 """The pieces of a conversation: messages, and the images in them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
 from kvrelay.client.errors import InvalidRequestError
+from kvrelay.client.tools import ToolCall
 from kvrelay.v1 import inference_pb2 as pb
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 Detail = Literal["auto", "low", "high", "original"]
 
-_ROLES = {"system": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT}
+_ROLES = {
+    "system": pb.ROLE_SYSTEM,
+    "user": pb.ROLE_USER,
+    "assistant": pb.ROLE_ASSISTANT,
+    "tool": pb.ROLE_TOOL,
+}
 _DETAILS = {
     "auto": pb.IMAGE_DETAIL_AUTO,
     "low": pb.IMAGE_DETAIL_LOW,
@@ -61,21 +67,39 @@ def as_image(source: ImageSource) -> Image:
 
 @dataclass(frozen=True)
 class Message:
-    """One turn of a conversation: a text, or texts and images in order."""
+    """One turn of a conversation: a text, or texts and images in order.
+
+    An assistant's can have `reasoning` and `tool_calls`. A tool's is the result of one call.
+    """
 
     role: Role
     content: str | Sequence[str | Image]
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+    @classmethod
+    def result(cls, call: ToolCall, content: str | Sequence[str | Image]) -> Self:
+        """What the tool gave for `call`."""
+        return cls("tool", content, tool_call_id=call.id)
 
     def to_proto(self) -> pb.Message:
         if self.role not in _ROLES:
             raise InvalidRequestError(
-                f"role must be system, user or assistant, not {self.role!r:.60}"
+                f"role must be system, user, assistant or tool, not {self.role!r:.60}"
             )
-        parts = [self.content] if isinstance(self.content, str | Image) else self.content
-        return pb.Message(role=_ROLES[self.role], parts=[_part(part) for part in parts])
+        # A dict, such as a tool's result, would otherwise be read as a list of its keys.
+        many = isinstance(self.content, Iterable) and not isinstance(self.content, str | Mapping)
+        return pb.Message(
+            role=_ROLES[self.role],
+            parts=[_part(part) for part in (self.content if many else [self.content])],
+            reasoning=checked_text("a message's reasoning", self.reasoning),
+            tool_calls=[call.to_proto() for call in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+        )
 
 
-def _part(part: str | Image) -> pb.Part:
+def _part(part: object) -> pb.Part:
     if isinstance(part, Image):
         return pb.Part(image=part.to_proto())
     if not isinstance(part, str):

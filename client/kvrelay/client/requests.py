@@ -4,15 +4,18 @@ import json
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, Literal, TypedDict, TypeVar, cast
 
 from google.protobuf.message import Message as ProtoMessage
 
 from kvrelay.client.errors import InvalidRequestError
+from kvrelay.client.plain import MessageSource, ToolSource, as_message, as_tool
 from kvrelay.client.prompts import ImageSource, Message, as_image, checked_text
+from kvrelay.client.tools import ToolChoice, ToolMode, json_text
 from kvrelay.v1 import inference_pb2 as pb
 
-Prompt = str | Sequence[Message] | Sequence[int]
+Prompt = str | Sequence[MessageSource] | Sequence[int]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _UINT32_MAX = 2**32 - 1
 _Proto = TypeVar("_Proto", bound=ProtoMessage)
@@ -26,6 +29,16 @@ class PromptOptions(TypedDict, total=False):
     raw: bool
     continue_final_message: bool
     chat_template_kwargs: str | Mapping[str, Any] | None
+    tools: Sequence[ToolSource] | None
+    reasoning_effort: Effort | None
+
+
+class ScoreOptions(PromptOptions, total=False):
+    """The fields of `ScoreRequest`. `start` is the first position to score."""
+
+    top_logprobs: int | None
+    start: int | None
+    cache_salt: str | None
 
 
 class GenerateOptions(PromptOptions, total=False):
@@ -53,6 +66,9 @@ class GenerateOptions(PromptOptions, total=False):
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None
+    tool_choice: ToolMode | ToolChoice | None
+    reasoning_budget: int | None
+    inline_reasoning: bool
 
 
 def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateRequest:
@@ -73,9 +89,24 @@ def presence_metadata(options: GenerateOptions) -> tuple[tuple[str, str], ...]:
     return tuple((key, "unset" if value is None else "set") for key, value in keys.items())
 
 
-def tokenize_request(prompt: str | Sequence[Message], options: PromptOptions) -> pb.TokenizeRequest:
+def tokenize_request(prompt: Prompt, options: PromptOptions) -> pb.TokenizeRequest:
     _given(options, PromptOptions)
     return _with_input(pb.TokenizeRequest, prompt, options)
+
+
+def detokenize_request(token_ids: Iterable[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
+    with _naming("token_ids"):
+        ids = _token_ids(token_ids)
+        return pb.DetokenizeRequest(token_ids=ids, skip_special_tokens=bool(skip_special_tokens))
+
+
+def score_request(prompt: Prompt, options: ScoreOptions) -> pb.ScoreRequest:
+    given = _given(options, ScoreOptions)
+    request = _with_input(pb.ScoreRequest, prompt, options)
+    for name in given.keys() - PromptOptions.__annotations__.keys():
+        with _naming(name):
+            setattr(request, name, _int_if_whole(given[name]))
+    return request
 
 
 def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
@@ -99,6 +130,8 @@ def _one_option(name: str, value: Any) -> pb.GenerateRequest:
         value = json.dumps(value)
     if name == "choices":
         value = pb.Choices(options=value)
+    if name == "tool_choice":
+        value = (value if isinstance(value, ToolChoice) else ToolChoice(value)).to_proto()
     field = {name: value}
     if name in pb.Constraint.DESCRIPTOR.fields_by_name:
         return pb.GenerateRequest(constraint=pb.Constraint(**field))
@@ -115,13 +148,13 @@ def _with_input(build: Callable[..., _Proto], prompt: Prompt, options: PromptOpt
         return build(chat=_chat([*opening, question], options))
     if images:
         raise InvalidRequestError("images go with a templated string prompt, or inside a Message")
-    if not isinstance(prompt, str) and all(isinstance(item, Message) for item in prompt):
+    if not isinstance(prompt, str) and all(isinstance(item, Message | Mapping) for item in prompt):
         if options.get("raw"):
             raise InvalidRequestError("raw takes a string, not messages")
-        return build(chat=_chat([*opening, *cast("Sequence[Message]", prompt)], options))
+        return build(chat=_chat([*opening, *cast("Sequence[MessageSource]", prompt)], options))
     if opening:
         raise InvalidRequestError("system needs the chat template, which this prompt skips")
-    for name in "continue_final_message", "chat_template_kwargs":
+    for name in "continue_final_message", "chat_template_kwargs", "tools", "reasoning_effort":
         if options.get(name):
             raise InvalidRequestError(f"{name} needs the chat template, which this prompt skips")
     if isinstance(prompt, str):
@@ -147,15 +180,20 @@ def _images(options: PromptOptions) -> Sequence[ImageSource]:
     return cast("Sequence[ImageSource]", images if many else [images])
 
 
-def _chat(messages: Sequence[Message], options: PromptOptions) -> pb.Chat:
-    chat = pb.Chat(messages=[message.to_proto() for message in messages])
+def _chat(messages: Sequence[MessageSource], options: PromptOptions) -> pb.Chat:
+    chat = pb.Chat()
+    for number, message in enumerate(messages, 1):
+        with _naming(f"message {number}"):
+            chat.messages.append(as_message(message).to_proto())
+    with _naming("tools"):
+        chat.tools.extend([as_tool(tool).to_proto() for tool in options.get("tools") or ()])
+    with _naming("reasoning_effort"):
+        chat.reasoning_effort = options.get("reasoning_effort") or ""
     with _naming("continue_final_message"):
         chat.continue_final_message = options.get("continue_final_message") or False
     if variables := options.get("chat_template_kwargs"):
         with _naming("chat_template_kwargs"):
-            if not isinstance(variables, str):
-                variables = json.dumps(dict(variables), ensure_ascii=False, separators=(",", ":"))
-            chat.chat_template_kwargs = variables
+            chat.chat_template_kwargs = json_text(variables)
     return chat
 
 
@@ -164,5 +202,9 @@ def _naming(name: str) -> Iterator[None]:
     """Protobuf refuses a value that does not fit its field without saying which field."""
     try:
         yield
-    except (TypeError, ValueError, OverflowError) as error:
+    except InvalidRequestError:
+        raise
+    except KeyError as error:
+        raise InvalidRequestError(f"{name} is not valid: {error} is missing") from error
+    except (TypeError, ValueError, OverflowError, AttributeError) as error:
         raise InvalidRequestError(f"{name} is not valid: {error!s:.120}") from error

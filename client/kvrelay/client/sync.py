@@ -6,16 +6,19 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client.answers import Answer, Delta, ModelInfo, Worker
+from kvrelay.client.answers import Answer, Delta, ModelInfo, Scores, Worker
 from kvrelay.client.connection import DEFAULT_TARGET, Connection
 from kvrelay.client.errors import from_rpc_error
-from kvrelay.client.prompts import Message
+from kvrelay.client.plain import MessageSource
 from kvrelay.client.requests import (
     GenerateOptions,
     Prompt,
     PromptOptions,
+    ScoreOptions,
+    detokenize_request,
     generate_request,
     presence_metadata,
+    score_request,
     tokenize_request,
 )
 from kvrelay.client.transcript import Transcript
@@ -111,7 +114,7 @@ class Client:
 
     def tokenize(
         self,
-        prompt: str | Sequence[Message],
+        prompt: str | Sequence[MessageSource],
         *,
         timeout: float | None = None,
         **options: Unpack[PromptOptions],
@@ -119,6 +122,24 @@ class Client:
         """The token ids that `generate` would use as the prompt."""
         request = tokenize_request(prompt, options)
         return tuple(self._ask(self._stub.Tokenize, request, timeout).token_ids)
+
+    def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        skip_special_tokens: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        """The text of token ids. Bytes that make no whole character become U+FFFD."""
+        request = detokenize_request(token_ids, skip_special_tokens)
+        return str(self._ask(self._stub.Detokenize, request, timeout).text)
+
+    def score(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> Scores:
+        """How likely each token of the prompt is, given those before it."""
+        request = score_request(prompt, options)
+        return Scores.from_proto(self._ask(self._stub.Score, request, timeout))
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         info = self._ask(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout)

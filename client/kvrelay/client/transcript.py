@@ -19,6 +19,11 @@ class Transcript:
         return "".join(delta.text for delta in self._deltas)
 
     @property
+    def reasoning(self) -> str:
+        """The thought so far, likewise."""
+        return "".join(delta.reasoning for delta in self._deltas)
+
+    @property
     def answer(self) -> Answer:
         """The finished answer, once the stream has been read to its end."""
         if self._answer is not None:

@@ -97,7 +97,7 @@ def _record(chunk: dict[str, Any], timing: Timing) -> bool:
         timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     choice = (chunk.get("choices") or [{}])[0]
     delta = choice.get("delta") or {}
-    if choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
+    if choice.get("text") or any(map(delta.get, ("content", "reasoning_content", "reasoning"))):
         timing.tokens.append(time.perf_counter())
     return bool(choice.get("finish_reason"))
 

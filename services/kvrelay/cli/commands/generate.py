@@ -9,6 +9,8 @@ from kvrelay.cli.options.groups import with_option_groups
 def command(prompt: PromptArgument, options: GenerationOptions, connection: ClientOptions) -> None:
     """Ask a running server, and stream its answer.
 
+    The model's reasoning goes to standard error.
+
     \b
     Examples:
       kvrelay generate "What is in this picture?" --image cat.jpg
@@ -23,5 +25,5 @@ def command(prompt: PromptArgument, options: GenerationOptions, connection: Clie
         printer = AnswerPrinter(as_json=options.as_json, stats=options.stats)
         with printer, start_answer(client, request) as stream:
             for delta in stream:
-                printer.text(delta.text)
+                printer.delta(delta)
             printer.finish(stream.answer)

@@ -8,6 +8,7 @@ from kvrelay.cli.options.export import ExportFlags
 from kvrelay.cli.options.generation import GenerationOptions, PromptArgument
 from kvrelay.cli.options.groups import with_option_groups
 from kvrelay.cli.options.server import Backend, ChatTemplateFile
+from kvrelay.core.errors import InvalidRequestError
 
 
 @with_option_groups
@@ -39,6 +40,8 @@ def command(
 ) -> None:
     """Answer one prompt in this process, with no server.
 
+    The model's reasoning stays in the text, and takes no --reasoning-budget.
+
     \b
     Examples:
       kvrelay run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
@@ -46,6 +49,8 @@ def command(
       kvrelay run consolidated.00.pth "Once upon a time" --raw --backend eager --no-kv-cache
       kvrelay run llama.pte "Once upon a time" --raw --tokenizer tokenizer.model
     """
+    if options.reasoning_budget is not None:
+        raise InvalidRequestError("--reasoning-budget needs a server: use serve, and then generate")
     request = options.request(prompt)
 
     from kvrelay.cli.terminal.local_answer import print_answer

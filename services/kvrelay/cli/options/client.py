@@ -50,6 +50,7 @@ def start_answer(gateway: "client.Client", request: Request) -> "client.Stream":
     if isinstance(prompt, Chat):
         options["continue_final_message"] = prompt.continue_final_message
         options["chat_template_kwargs"] = prompt.chat_template_kwargs
+        options["reasoning_effort"] = prompt.reasoning_effort
     return gateway.stream(
         list(map(_client_message, prompt.messages)) if isinstance(prompt, Chat) else prompt,
         raw=isinstance(prompt, str),
@@ -59,6 +60,7 @@ def start_answer(gateway: "client.Client", request: Request) -> "client.Stream":
         ignore_eos=request.ignore_eos,
         logprobs=request.logprobs,
         cache_salt=request.cache_salt,
+        reasoning_budget=request.reasoning_budget,
         **options,
     )
 
@@ -70,4 +72,4 @@ def _client_message(message: Message) -> "client.Message":
         client.Image(part.data, part.detail.value) if isinstance(part, Image) else part
         for part in message.parts
     ]
-    return client.Message(message.role, parts)
+    return client.Message(message.role, parts, message.reasoning)

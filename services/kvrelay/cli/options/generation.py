@@ -8,7 +8,7 @@ from typer import Argument, CallbackParam, Context, Option
 
 from kvrelay.cli.options.input_files import read_image, read_prompt, read_schema
 from kvrelay.core.errors import InvalidRequestError, shorten
-from kvrelay.core.request import Chat, Detail, Image, Message, Request
+from kvrelay.core.request import Chat, Detail, Effort, Image, Message, Request
 from kvrelay.core.sampling import (
     DEFAULTABLE,
     NUMBER_OPTIONS,
@@ -62,6 +62,16 @@ class ConversationOptions(_SamplingFlags):  # type: ignore[misc]
     chat_template_kwargs: Annotated[
         str | None, Option(metavar="JSON", help="Variables for the chat template, as an object.")
     ] = None
+    reasoning_effort: Annotated[
+        Effort | None,
+        Option(
+            help="none switches reasoning off, and any other level on.",
+            show_default="the template's",
+        ),
+    ] = None
+    reasoning_budget: Annotated[
+        int | None, Option(metavar="N", min=0, help="Close a thought after this many tokens.")
+    ] = None
 
     def sampling(self, logit_bias: dict[int, float] | None = None) -> Sampling:
         given = {name: value for name, value in numbers_of(self).items() if value is not None}
@@ -73,7 +83,8 @@ class ConversationOptions(_SamplingFlags):  # type: ignore[misc]
     def chat(self, *turns: Message) -> Chat:
         opening = () if self.system is None else (Message("system", (self.system,)),)
         variables = parse_variables(self.chat_template_kwargs or "")
-        return Chat((*opening, *turns), chat_template_kwargs=variables)
+        effort = self.reasoning_effort
+        return Chat((*opening, *turns), chat_template_kwargs=variables, reasoning_effort=effort)
 
 
 @dataclass(frozen=True)
@@ -123,6 +134,7 @@ class GenerationOptions(ConversationOptions):
             logprobs=self.logprobs,
             stop_token_ids=tuple(self.stop_token_id or ()),
             unset=self.unset(),
+            reasoning_budget=self.reasoning_budget,
         )
 
     def _input(self, prompt: str) -> Chat | str:
@@ -131,6 +143,8 @@ class GenerationOptions(ConversationOptions):
                 raise InvalidRequestError("--image and --system need the chat template: drop --raw")
             if self.chat_template_kwargs:
                 raise InvalidRequestError("--chat-template-kwargs needs the template: drop --raw")
+            if self.reasoning_effort:
+                raise InvalidRequestError("--reasoning-effort needs the template: drop --raw")
             return read_prompt(prompt)
         images = [Image(read_image(path), self.detail) for path in self.image or ()]
         return self.chat(Message("user", (*images, read_prompt(prompt))))

@@ -103,23 +103,24 @@ class ChatLoop:
             stop=tuple(self._options.stop or ()),
             stop_token_ids=tuple(self._options.stop_token_id or ()),
             unset=self._options.unset(),
+            reasoning_budget=self._options.reasoning_budget,
         )
-        self._turns += [question, Message("assistant", (self._stream(request),))]
+        self._turns += [question, self._stream(request)]
 
-    def _stream(self, request: Request) -> str:
+    def _stream(self, request: Request) -> Message:
         """Show the answer, and return as much of it as was shown."""
         with CtrlC() as ctrl_c, start_answer(self._client, request) as stream:
             ctrl_c.calls(stream.cancel)
             with AnswerPrinter() as printer:
                 for delta in stream:
-                    printer.text(delta.text)
+                    printer.delta(delta)
         if ctrl_c.pressed:
             _say("Stopped.")
         else:
             self._stats = stream.answer.stats
             if stream.answer.finish_reason == "length" and self._options.max_tokens is None:
                 _say("The context is full; /clear starts a new conversation.")
-        return stream.text
+        return Message("assistant", (stream.text,), stream.reasoning)
 
 
 def _dropped_path(argument: str) -> Path:

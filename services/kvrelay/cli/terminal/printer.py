@@ -2,12 +2,13 @@
 
 import json
 import math
+import os
 import re
 import sys
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
-from kvrelay.client import Answer, Stats, TokenLogprob
+from kvrelay.client import Answer, Delta, Stats, TokenLogprob
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -19,26 +20,43 @@ class AnswerPrinter:
         self._as_json = as_json
         self._stats = stats
         self._line_open = False
+        self._thought_open = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._end_thought()
         if self._line_open:
             print(flush=True)
+
+    def delta(self, delta: Delta) -> None:
+        """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+        if delta.reasoning and not self._as_json:
+            self._thought_open = True
+            thought = _dimmed(_printable(delta.reasoning, sys.stderr))
+            print(thought, end="", file=sys.stderr, flush=True)
+        self.text(delta.text)
 
     def text(self, piece: str) -> None:
         """Show the next stretch of the answer at once, unless JSON was asked for."""
         if self._as_json or not piece:
             return
+        self._end_thought()
         self._line_open = True
-        print(_printable(piece), end="", flush=True)
+        print(_printable(piece, sys.stdout), end="", flush=True)
 
     def finish(self, answer: Answer) -> None:
+        self._end_thought()
         print(json.dumps(answer_to_json(answer)) if self._as_json else "", flush=True)
         self._line_open = False
         if self._stats:
             print(describe(answer.stats), file=sys.stderr)
+
+    def _end_thought(self) -> None:
+        if self._thought_open:
+            print("\n", file=sys.stderr, flush=True)
+        self._thought_open = False
 
 
 def answer_to_json(answer: Answer) -> dict[str, Any]:
@@ -51,6 +69,8 @@ def answer_to_json(answer: Answer) -> dict[str, Any]:
         "seed": answer.seed,
         "stats": {name: round(v, 3) if name.endswith("_ms") else v for name, v in stats.items()},
     }
+    if answer.reasoning:
+        result["reasoning"] = answer.reasoning
     if answer.logprobs:
         result["logprobs"] = [
             {**_token_to_json(position.chosen), "top": list(map(_token_to_json, position.top))}
@@ -83,9 +103,14 @@ def _token_to_json(token: TokenLogprob) -> dict[str, Any]:
     }
 
 
-def _printable(text: str) -> str:
+def _dimmed(text: str) -> str:
+    plain = not sys.stderr.isatty() or os.environ.get("NO_COLOR")
+    return text if plain else f"\x1b[2m{text}\x1b[22m"
+
+
+def _printable(text: str, stream: TextIO) -> str:
     """Keep a model's escape codes from driving the terminal. A pipe gets the text unchanged."""
-    if sys.stdout.isatty():
+    if stream.isatty():
         text = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = stream.encoding or "utf-8"
     return text.encode(encoding, errors="replace").decode(encoding)
