@@ -18,7 +18,7 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Chat, Image, Message, Request
 from kvrelay.core.sampling import Constraint, Sampling
-from kvrelay.prompt.grammar import grammars
+from kvrelay.prompt.grammar import lexicon
 from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
@@ -93,7 +93,7 @@ def count_work(work):
 
     watch(Tokenizer, "encode_run", lambda args: len(args[1]))
     watch(Tiler, "tiles", lambda args: 1)
-    watch(grammars, "LLTokenizer", lambda args: 1)
+    watch(lexicon, "LLTokenizer", lambda args: 1)
 
 
 def main():

@@ -19,7 +19,7 @@ def pieces(stream, ids):
 
 
 def read(prompter, request, ids):
-    reader = AnswerReader(prompter, request)
+    reader = AnswerReader(prompter, request, prompter.resolve(request))
     return "".join(reader.read(Token(each)).text for each in ids) + reader.flush()
 
 

@@ -24,6 +24,10 @@ class Calls:
     required: bool = False
     parallel: bool = True
 
+    @property
+    def size(self) -> int:
+        return sum(len(tool.name) + len(tool.parameters) for tool in self.tools)
+
 
 @dataclass(frozen=True)
 class Outline:

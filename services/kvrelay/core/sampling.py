@@ -163,3 +163,7 @@ class Constraint:
 
     kind: Literal["json_schema", "regex", "choices"]
     values: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.values))

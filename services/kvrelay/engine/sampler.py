@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kvrelay.core.errors import ComputeError
 from kvrelay.core.job import Job, Logprobs
 from kvrelay.core.sampling import Sampling
-from kvrelay.prompt.grammar.matcher import Matcher
+from kvrelay.prompt.grammar.guide import Guide
 
 Row = NDArray[np.float32]
 
@@ -23,10 +23,10 @@ Row = NDArray[np.float32]
 class Sampler:
     """For one job. It replays `job.generated` to rebuild penalties and the grammar's state."""
 
-    def __init__(self, job: Job, vocab_size: int, matcher: Matcher | None = None) -> None:
+    def __init__(self, job: Job, vocab_size: int, guide: Guide | None = None) -> None:
         self.seconds = 0.0  # spent in `sample`
         self._settings = job.sampling
-        self._matcher = matcher
+        self._guide = guide
         self._vocab_size = vocab_size
         self._stop_ids = [token for token in job.stop_token_ids if token < vocab_size]
         self._prompt = job.prompt.token_ids
@@ -38,8 +38,8 @@ class Sampler:
 
     @property
     def finished(self) -> bool:
-        """Whether the job's constraint allows nothing more."""
-        return self._matcher is not None and self._matcher.finished
+        """Whether the last token was a stop token, or the grammar allows nothing more."""
+        return self._guide.ended if self._guide else self._answer[-1] in self._stop_ids
 
     def sample(self, logits: Row) -> int:
         """Choose the next token. `logits` is left as it is."""
@@ -60,8 +60,8 @@ class Sampler:
         self._answer.append(token)
         self._seen.add(token)
         self._counts[token] += 1
-        if self._matcher:
-            self._matcher.advance(token)
+        if self._guide:
+            self._guide.advance(token)
 
     def _adjusted(self, logits: Row) -> Row:
         settings = self._settings
@@ -78,8 +78,8 @@ class Sampler:
             logits[np.fromiter(uses, np.intp)] -= penalties
         for token, bias in settings.logit_bias.items():
             logits[token] += bias
-        if self._matcher:
-            self._matcher.mask(logits)
+        if self._guide:
+            self._guide.mask(logits)
         if len(self._answer) < settings.min_tokens:
             self._forbid_stopping(logits)
         return logits

@@ -12,7 +12,6 @@ from kvrelay.engine.request_faults import request_fault
 from kvrelay.engine.sampler import Row, Sampler, logprobs_of
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.prompt.grammar.grammars import Grammars
-from kvrelay.prompt.grammar.matcher import Matcher
 
 Choice = tuple[int, Logprobs | None]
 
@@ -45,8 +44,8 @@ class TokenGenerator:
         return self._append(sequence, lambda: self._choose(sequence, logits))
 
     def start_commit(self, sequence: Sequence, logits: Row, errands: Errands) -> None:
-        """`commit` as an errand, for a constraint. Call `end_commit` once `choosing` is done."""
-        slow = sequence.grammar is not None and sequence.grammar.slow
+        """`commit` as an errand, for a guided answer. Call `end_commit` once `choosing` is done."""
+        slow = sequence.has_slow_masks
         spent = sequence.sampler.seconds / (sequence.generated or 1) if sequence.sampler else 0
         sequence.hidden = None
         sequence.choosing = errands.start(
@@ -62,11 +61,8 @@ class TokenGenerator:
         """Touches nothing of the sequence but its sampler, so it may run on another thread."""
         job = sequence.job
         if sequence.sampler is None:
-            matcher = None
-            if job.constraint:
-                grammar = sequence.grammar or self._grammars().compile(job.constraint)
-                matcher = Matcher(grammar, job.stop_token_ids)
-            sequence.sampler = Sampler(job, len(logits), matcher)
+            guide = self._grammars().guide(job, sequence.grammars) if job.guided else None
+            sequence.sampler = Sampler(job, len(logits), guide)
         token = sequence.sampler.sample(logits)
         return token, None if job.logprobs is None else logprobs_of(logits, token, job.logprobs)
 
@@ -79,7 +75,7 @@ class TokenGenerator:
         sequence.hidden = None
 
         job, reason = sequence.job, None
-        if token in job.stop_token_ids or (sequence.sampler and sequence.sampler.finished):
+        if sequence.sampler and sequence.sampler.finished:
             reason = FinishReason.STOP
         elif sequence.generated >= job.max_tokens or sequence.length >= self._context:
             reason = FinishReason.LENGTH

@@ -101,7 +101,10 @@ class AnswerStream:
         """The figures for the prompt are those of the first attempt."""
         starts = self._tokens.starts
         first = starts[0]
-        usage = Usage(len(self._job.prompt), len(self._tokens.generated), first.cached_positions)
+        reader, generated = self._reader, len(self._tokens.generated)
+        usage = Usage(
+            len(self._job.prompt), generated, first.cached_positions, reader.reasoning_tokens
+        )
         stats = GenerateStats(
             start_pos=first.start_pos,
             kv_bytes=sum(start.kv_bytes for start in starts),
@@ -115,4 +118,6 @@ class AnswerStream:
             decode_ms=(self._last_at - self._first_at) * 1000,
             total_ms=(time.monotonic() - self._arrival) * 1000,
         )
-        return Summary(reason, usage, stats, self.seed, self.request_id)
+        return Summary(
+            reason, usage, stats, self.seed, self.request_id, reader.tool_calls, reader.stop_string
+        )

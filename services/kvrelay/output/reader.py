@@ -1,22 +1,41 @@
 """Reads one answer: its tokens in, its deltas and the reason why it ended out."""
 
-from kvrelay.core.job import FinishReason, Logprobs, Token
+import codecs
+import hashlib
+from array import array
+from functools import partial
+
+from kvrelay.core.job import FinishReason, Job, Logprobs, Token, rules_of
 from kvrelay.core.request import Chat, Request
+from kvrelay.core.tools import ToolCall
+from kvrelay.output.calls.parser import CallParser
 from kvrelay.output.events import Delta, PositionLogprobs, TokenLogprob
 from kvrelay.output.text_stream import TextStream
 from kvrelay.prompt.prompter import Prompter
+from kvrelay.prompt.stages import Piece, Stage, Stages, specials_of
+from kvrelay.prompt.tokenizer.spelling import SPECIAL, spell_token
+from kvrelay.prompt.tools.formats import format_named
+
+_AROUND_A_THOUGHT = (Stage.START, Stage.THOUGHT, Stage.GAP)
 
 
 class AnswerReader:
     """A function of the tokens alone, so an answer reads the same on whatever path it came.
 
     `finish_reason` is None until the answer ends. A stop string can end it before the engine does.
+    Stop strings are sought in its text, and not in a thought or a call.
     """
 
-    def __init__(self, prompter: Prompter, request: Request) -> None:
+    def __init__(self, prompter: Prompter, request: Request, job: Job) -> None:
         self.finish_reason: FinishReason | None = None
+        self.tool_calls: tuple[ToolCall, ...] = ()
         self._tokenizer = prompter.tokenizer
         self._stop_ids = frozenset(request.stop_token_ids)
+        self._stages = Stages(prompter.tokenizer, job)
+        self._text_stages = (Stage.TEXT, *_AROUND_A_THOUGHT * request.inline_reasoning)
+        self._thought = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._has_thought = False
+        self._calls = _call_parser(prompter, job)
         new_turn = isinstance(request.input, Chat) and not request.input.continue_final_message
         self._text = TextStream(
             prompter.tokenizer,
@@ -27,14 +46,35 @@ class AnswerReader:
             min_tokens=request.sampling.min_tokens,
         )
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._stages.thought_tokens
+
+    @property
+    def stop_string(self) -> str:
+        return self._text.matched
+
     def read(self, token: Token) -> Delta:
         # Like a stop string, a stop token is no part of the text.
-        text = "" if token.id in self._stop_ids else self._text.push(token.id)
-        self.finish_reason = FinishReason.STOP if self._text.stopped else token.finish_reason
+        stops = token.id in self._stop_ids and self._stages.stage is not Stage.CALLS
+        pieces = [] if stops else self._stages.push(spell_token(self._tokenizer, token.id))
         if token.finish_reason:
-            text += self.flush()
+            pieces += self._stages.finish()
+        text = self._read_text(pieces, ends=token.finish_reason is not None)
         logprobs = (self._position(token.id, token.logprobs),) if token.logprobs else ()
-        return Delta(text, (token.id,), logprobs)
+        delta = Delta(text, (token.id,), logprobs, self._read_thought(pieces))
+        if self._text.stopped:
+            self.finish_reason = FinishReason.STOP
+            return delta
+        self.finish_reason = token.finish_reason
+        if self._calls is None or self._stages.stage is not Stage.CALLS:
+            return delta
+        calls = self._calls.push(_joined(pieces, Stage.CALLS))
+        if token.finish_reason:
+            self.tool_calls = self._calls.whole_calls(token.finish_reason is FinishReason.STOP)
+            if token.finish_reason is FinishReason.STOP and self.tool_calls:
+                self.finish_reason = FinishReason.TOOL_CALLS
+        return delta._replace(tool_calls=tuple(calls))
 
     def flush(self) -> str:
         """The text that was held back. Only an answer that is cut short has any left."""
@@ -43,9 +83,41 @@ class AnswerReader:
             self.finish_reason = FinishReason.STOP
         return text
 
+    def _read_text(self, pieces: list[Piece], ends: bool) -> str:
+        text = self._text.add(_joined(pieces, *self._text_stages))
+        return text + self._text.finish() if ends or self._stages.stage is Stage.CALLS else text
+
+    def _read_thought(self, pieces: list[Piece]) -> str:
+        if Stage.THOUGHT in self._text_stages:
+            return ""
+        text = self._thought.decode(SPECIAL.sub(b"", _joined(pieces, Stage.THOUGHT)))
+        text = text if self._has_thought else text.lstrip()
+        self._has_thought |= bool(text)
+        return text
+
     def _position(self, token_id: int, logprobs: Logprobs) -> PositionLogprobs:
         chosen, *top = (
             TokenLogprob(each, logprob, self._tokenizer.token_bytes(each))
             for each, logprob in ((token_id, logprobs.chosen), *logprobs.top)
         )
         return PositionLogprobs(chosen, tuple(top))
+
+
+def _joined(pieces: list[Piece], *stages: Stage) -> bytes:
+    return b"".join(piece.data for piece in pieces if piece.stage in stages)
+
+
+def _call_parser(prompter: Prompter, job: Job) -> CallParser | None:
+    calls = job.outline.calls
+    if not calls or not calls.tools:
+        return None
+    kinds = prompter.grammars.check(*rules_of(None, calls))
+    specials = specials_of(prompter.tokenizer, format_named(calls.format))
+    return CallParser(calls, specials, kinds, partial(_call_id, job))
+
+
+def _call_id(job: Job, index: int) -> str:
+    """The same on every gateway. A later turn has another prompt, and so other ids."""
+    digest = hashlib.sha256(array("I", job.prompt.token_ids).tobytes())
+    digest.update(f"{job.sampling.seed} {job.sampling.choice_index} {index}".encode())
+    return f"call_{digest.hexdigest()[:24]}"

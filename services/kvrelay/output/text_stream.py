@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
+from kvrelay.prompt.tokenizer.spelling import spell_token, split_spelling
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
 # Decoded text has no surrogates, so one of them can stand for a special token.
@@ -32,24 +33,29 @@ class TextStream:
         self._tokenizer = tokenizer
         self._stand_ins: dict[int, str] = {}
         # A model can also write such a name letter by letter.
-        self._stop = {*stop, *map(self._with_stand_ins, stop)}
+        self._stop = {form: each for each in stop for form in (each, self._with_stand_ins(each))}
         self._without_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._min_tokens = min_tokens
         self._count = 0
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drop_space = (tokenizer.adds_space or spaced) and not continues
         self._held = ""
-        self.stopped = False
+        self.matched = ""
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.matched)
 
     def push(self, token_id: int) -> str:
         """The text that this token makes final, which may be none."""
+        return self.add(spell_token(self._tokenizer, token_id))
+
+    def add(self, spelling: bytes) -> str:
+        """Like `push`, for as much as one token has added to the text."""
         if self.stopped:
             return ""
         self._count += 1
-        if self._tokenizer.is_special(token_id):
-            text = self._extend(self._stand_ins.get(token_id, ""))
-        else:
-            text = self._extend(self._decode(self._tokenizer.token_bytes(token_id)))
+        text = self._extend("".join(map(self._read, split_spelling(spelling))))
         cut = len(text) if self.stopped else self._start_of_possible_stop(text)
         self._held = text[cut:]
         return text[:cut].translate(self._without_stand_ins)
@@ -69,6 +75,9 @@ class TextStream:
     def _stand_in(self, token_id: int) -> str:
         return self._stand_ins.setdefault(token_id, chr(_FIRST_STAND_IN + len(self._stand_ins)))
 
+    def _read(self, piece: bytes | int) -> str:
+        return self._stand_ins.get(piece, "") if isinstance(piece, int) else self._decode(piece)
+
     def _decode(self, data: bytes, final: bool = False) -> str:
         new = self._characters.decode(data, final)
         if new and self._drop_space:
@@ -81,14 +90,15 @@ class TextStream:
             return text
         # Of the matches that end in the new text the first wins, wherever tokens are cut.
         matches = [
-            (at + len(stop), at)
+            (at + len(stop), at, stop)
             for stop in self._stop
             if (at := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         ]
         if not matches:
             return text
-        self.stopped = True
-        return text[: min(matches)[1]]
+        _, at, stop = min(matches)
+        self.matched = self._stop[stop]
+        return text[:at]
 
     def _start_of_possible_stop(self, text: str) -> int:
         for start in range(len(text) if self._stop else 0):

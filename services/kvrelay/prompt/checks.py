@@ -1,11 +1,11 @@
 """Checks on a request that cost next to nothing, and so come before all other work."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import get_args
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
-from kvrelay.core.request import Chat, Image, Request, Role
+from kvrelay.core.request import Chat, Effort, Image, Message, Request, Role
 from kvrelay.prompt.images.picture import check_image_bytes
 from kvrelay.prompt.tokenizer.tokenizer import require_unicode
 
@@ -23,6 +23,11 @@ def check_options(request: Request, vocab_size: int) -> None:
     if request.ignore_eos and request.constraint:
         raise InvalidRequestError(
             "ignore_eos cannot be combined with a constraint, which ends the answer when it is met"
+        )
+    if request.reasoning_budget is not None and not 0 <= request.reasoning_budget < 2**32:
+        raise InvalidRequestError(
+            "the reasoning budget must be from 0 to 2^32 - 1 tokens, "
+            f"not {shorten(request.reasoning_budget)}"
         )
     check_stop_strings(request.stop)
     stop_ids = request.stop_token_ids
@@ -71,8 +76,14 @@ def check_chat(chat: Chat) -> None:
                 f"message {number} has the role {shorten(message.role)}; "
                 f"the roles are {', '.join(get_args(Role))}"
             )
-        text = "".join(part for part in message.parts if isinstance(part, str))
-        require_unicode(text, f"message {number}")
+        require_unicode("".join(_texts(message)), f"message {number}")
+    if chat.reasoning_effort not in (None, *get_args(Effort)):
+        raise InvalidRequestError(
+            f"reasoning_effort is one of {', '.join(get_args(Effort))}, "
+            f"not {shorten(chat.reasoning_effort)}"
+        )
+    if chat.continue_final_message and chat.messages[-1].tool_calls:
+        raise InvalidRequestError("a message with tool calls cannot be continued")
 
 
 def check_text(text: str, name: str, limit: int) -> None:
@@ -90,4 +101,10 @@ def images_of(chat: Chat) -> list[Image]:
 
 
 def texts_of(chat: Chat) -> list[str]:
-    return [part for message in chat.messages for part in message.parts if isinstance(part, str)]
+    return [text for message in chat.messages for text in _texts(message)]
+
+
+def _texts(message: Message) -> Iterator[str]:
+    yield from (part for part in message.parts if isinstance(part, str))
+    yield from (message.reasoning, message.tool_call_id)
+    yield from (text for it in message.tool_calls for text in (it.id, it.name, it.arguments))

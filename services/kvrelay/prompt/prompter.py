@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 from kvrelay.core import limits
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.job import Job, PlacedImage, Prompt
+from kvrelay.core.job import Job, PlacedImage, Prompt, Rules, rules_of
+from kvrelay.core.outline import Outline
 from kvrelay.core.request import Chat, Image, Request, SharedPrompt
 from kvrelay.core.sampling import Sampling, fresh_seed
 from kvrelay.core.sampling_defaults import sampling_defaults
@@ -23,7 +24,9 @@ from kvrelay.prompt.custom_template import chat_settings_with
 from kvrelay.prompt.folder import PromptSettings
 from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.images.tiles import Tiler
+from kvrelay.prompt.outlines import calls_of, thought_of
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
+from kvrelay.prompt.tools.checks import check_history, check_tools
 from kvrelay.prompt.turn_ends import turn_ends
 
 _SLICE = 16_384  # characters tokenized at a time, to find out that a text is hopelessly long
@@ -103,6 +106,18 @@ class Prompter:
         """Whether the chat template puts a space before an answer that is sent back as history."""
         return self._template is not None and self._template.spaces_answers
 
+    @property
+    def tool_format(self) -> str:
+        return self._template.habits.format.name if self._template else ""
+
+    @property
+    def reasons(self) -> bool:
+        return self._template is not None and self._template.thought is not None
+
+    def rules(self, request: Request) -> list[Rules]:
+        """What `resolve` will have `grammars` check, for a caller that does so elsewhere first."""
+        return rules_of(request.constraint, calls_of(request, self._template))
+
     def warm(self) -> None:
         """Start the process that reads image headers, so that the first need not wait for it."""
         if self._tiler:
@@ -114,10 +129,11 @@ class Prompter:
         A `prompt` that is built already takes the place of the request's input.
         """
         checks.check_options(request, self.vocab_size)
+        calls = calls_of(request, self._template)
         prompt = prompt or self._shared_prompt(request)
         max_tokens = self.max_tokens(request, len(prompt))
-        if request.constraint:
-            self.grammars.check(request.constraint)
+        for rules in rules_of(request.constraint, calls):
+            self.grammars.check(rules)
         eos_ids = () if request.ignore_eos else self.eos_ids
         return Job(
             prompt,
@@ -126,6 +142,7 @@ class Prompter:
             stop_token_ids=frozenset((*eos_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
             constraint=request.constraint,
+            outline=Outline(thought_of(request, prompt, self._template, self.tokenizer), calls),
         )
 
     def max_tokens(self, request: Request, prompt_length: int) -> int:
@@ -193,8 +210,9 @@ class Prompter:
     def _chat_prompt(self, chat: Chat) -> Prompt:
         checks.check_chat(chat)
         check_variables(chat.chat_template_kwargs)
-        images = checks.images_of(chat)
-        if images:
+        check_tools(chat.tools)
+        check_history(chat.messages)
+        if checks.images_of(chat):
             self._require_tiler()
         if self._template is None:
             raise InvalidRequestError(
@@ -211,7 +229,7 @@ class Prompter:
             if isinstance(piece, str):
                 builder.add_text(rendered.fill(piece))
             elif piece == self._image_id:
-                image, name = images[len(placed)], f"image {len(placed) + 1}"
+                image, name = rendered.images[len(placed)], f"image {len(placed) + 1}"
                 placed.append(builder.add_image(image, self._require_tiler(), name))
             else:
                 builder.add_special(piece)

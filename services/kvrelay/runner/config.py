@@ -78,6 +78,7 @@ class GenerationConfig(SamplingOptions):
             constraint=self.constraint,
             stop_token_ids=tuple(map(int_if_whole, self.stop_token_ids)),
             unset=frozenset(unset),
+            inline_reasoning=True,
         )
 
     def resolve_max_new_tokens(self, context: int, occupied: int) -> int:

@@ -76,7 +76,7 @@ class Conversation:
         session = self.load()
         added = len(prompt) - shared_positions(self.history, prompt)
         stats = replace(self._load_times, num_prompt_tokens=added, start_pos=len(prompt))
-        answer = GenerationBuilder(job, AnswerReader(self.prompter, request), stats, callback)
+        answer = GenerationBuilder(job, AnswerReader(self.prompter, request, job), stats, callback)
         if echo and callback:
             callback(echo)
 

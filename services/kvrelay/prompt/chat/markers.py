@@ -2,10 +2,11 @@
 
 import re
 import string
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+from kvrelay.core.request import Image
 from kvrelay.prompt.tokenizer.names import any_of
 
 # Private-use characters: `repr` escapes them, so a list that is printed whole holds no marker.
@@ -17,6 +18,8 @@ _OWN_CHARACTERS = f"\ue000\ue001{END}"
 _FIRST_STAND_IN = 0xD800
 # What a template may look for in a message, such as </think>.
 _TAG = re.compile(r"<[^\s<>'\"]+>|\[/?[A-Z_]+\]")
+# The escape of a stand-in or of a marker's edge, unless it is text or half of a real pair.
+_ESCAPE = re.compile(r"\\\\|\\u(d[89ab][0-9a-f]{2}(?!\\ud[c-f])|e00[01])")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Rendered:
     markup: str
     texts: tuple[str, ...]
     stand_ins: Mapping[int, int] = field(default_factory=dict)
+    images: tuple[Image, ...] = ()
 
     def fill(self, run: str, first: int = 0) -> str:
         """Put the users' texts, from number `first` on, back into a run of the markup."""
@@ -40,6 +44,26 @@ class Rendered:
     @property
     def text(self) -> str:
         return self.fill(self.markup)
+
+
+class Printable(str):
+    """Keeps its markers and stand-ins where a template prints a whole tool as Python would."""
+
+    def __repr__(self) -> str:
+        return unescaped(super().__repr__())
+
+
+def unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda it: chr(int(it[1], 16)) if it[1] else it[0], text)
+
+
+def with_text_changed(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value in which every string, each key too, has been through `change`."""
+    if isinstance(value, dict):
+        return {change(str(key)): with_text_changed(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_text_changed(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
 class Hider(Protocol):
@@ -83,9 +107,15 @@ class Escaper:
         """
         if _bare(text) in self._names:
             return hide_all(text, texts)
+        return self.hide_brackets_alone(text, texts)
+
+    def hide_brackets_alone(self, text: str, texts: list[str]) -> str:
         pieces = self._tag.split(self.hide_spellings(text, texts))
         pieces[::2] = [piece.translate(self._brackets) for piece in pieces[::2]]
         return "".join(pieces)
+
+    def specials_in(self, markup: str) -> list[str]:
+        return sorted(self._special.findall(markup))
 
 
 def _bare(text: str) -> str:

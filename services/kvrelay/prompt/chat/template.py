@@ -8,7 +8,7 @@ missing from the output also shows what the template dropped.
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,9 +21,22 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvrelay.core.errors import InvalidRequestError, ModelError, shorten
 from kvrelay.core.request import Chat, Message
-from kvrelay.prompt.chat import variables
-from kvrelay.prompt.chat.markers import END, MARKER, Escaper, Hider, Rendered, hide_all
+from kvrelay.core.tools import Tool, ToolCall
+from kvrelay.prompt.chat import history, thoughts, variables
+from kvrelay.prompt.chat.context import Habits, Parts, context_of, parts_of
+from kvrelay.prompt.chat.markers import (
+    END,
+    MARKER,
+    Escaper,
+    Hider,
+    Rendered,
+    hide_all,
+    unescaped,
+    with_text_changed,
+)
+from kvrelay.prompt.checks import images_of
 from kvrelay.prompt.folder import ChatSettings
+from kvrelay.prompt.tools.formats import FORMATS, PLAIN, CallFormat
 
 # Marks the assistant's text for training, and changes no output.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
@@ -31,8 +44,14 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 # are the roles that get a string, in the order tried.
 _STRING_ROLES = (("system", "user", "assistant"), (), ("system",), ("system", "assistant"))
 _QUESTION, _ANSWER = Message("user", ("a",)), Message("assistant", ("b",))
-
-_Parts = list[dict[str, str]]
+# Shows what a template does with a tool, a call and its result.
+_CALL = Message("assistant", (), tool_calls=(ToolCall("a" * 9, "called_tool", '{"a": 1}'),))
+_TOOL_USE = Chat(
+    (_QUESTION, _CALL, Message("tool", ("c",), tool_call_id="a" * 9)),
+    tools=(
+        Tool("listed_tool", "d", '{"type": "object", "properties": {"a": {"type": "number"}}}'),
+    ),
+)
 
 
 class ChatTemplate:
@@ -42,6 +61,8 @@ class ChatTemplate:
         self, settings: ChatSettings, image_token: str | None = None, specials: Collection[str] = ()
     ) -> None:
         self._escaper = Escaper(specials, settings.template)
+        self._source = settings.template
+        self.thought = thoughts.thought_of(settings.template)
         self._variables = settings.variables
         self._image_token = image_token
         environment = ImmutableSandboxedEnvironment(
@@ -58,23 +79,63 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> Rendered:
         """Render up to the start of the assistant's answer, or refuse rather than lose a part."""
+        habits, refusal = self.habits, None
+        for version, _ in groupby(history.versions(chat, habits.format)):
+            try:
+                return replace(self._render(version, habits), images=tuple(images_of(version)))
+            except InvalidRequestError as error:
+                refusal = refusal or error  # which is about the chat as its author knows it
+        assert refusal is not None
+        raise refusal
+
+    @cached_property
+    def habits(self) -> Habits:
+        """Its format is the first whose signs it has, and that it is seen to follow."""
+        in_parts = "[THINK]" in self._source and "reasoning_content" not in self._source
+        signed = (it for it in FORMATS if all(sign in self._source for sign in it.signs))
+        for format in signed:
+            if (prints_calls := self._prints_calls(format)) is not None:
+                return Habits(format, prints_calls, in_parts)
+        return Habits(thinks_in_parts=in_parts)
+
+    def _prints_calls(self, format: CallFormat) -> bool | None:
+        """None if the template has no tools, or writes calls in some other way."""
+        try:
+            text = "" if format is PLAIN else self._render(_TOOL_USE, Habits(format)).text
+        except InvalidRequestError:
+            return None
+        if "listed_tool" not in text:
+            return None
+        if "called_tool" not in text:
+            return False if format.notation == "json" else None
+        opening = "".join((*format.openings[0], "called_tool"))
+        return "".join(opening.split()) in "".join(text.split()) or None
+
+    def _render(self, chat: Chat, habits: Habits) -> Rendered:
         given = variables.for_template(chat.chat_template_kwargs, self._own_names)
-        string_roles, blind = self._render_blind(chat, given)
-        run = partial(self._render_as, chat, given, string_roles)
-        wanted = run(self._escaper.hide_spellings)[0].text
+        given = thoughts.switches(chat, self._source) | given
+        string_roles, blind = self._render_blind(chat, habits, given)
+        run = partial(self._render_as, chat, habits, given, string_roles)
+        escaper = self._escaper
+        wanted = run(escaper.hide_spellings)[0].text
         if chat.continue_final_message and not _ends_with(wanted, chat.messages[-1]):
             # The template cut it as it would an old answer, but the model is to go on from it all.
             run = partial(run, hide_last=hide_all)
-            wanted = run(self._escaper.hide_spellings)[0].text
+            wanted = run(escaper.hide_spellings)[0].text
         if blind.text == wanted:
             return blind
         with suppress(InvalidRequestError):
-            rendered, contents = run(self._escaper.hide_brackets)
-            if rendered.text == wanted and not self._lost_images(contents, rendered.markup):
+            rendered, contents = run(escaper.hide_brackets)
+            specials = escaper.specials_in(rendered.markup)
+            if rendered.text != wanted:
+                # A hidden word sorts in another place. It is harmless if it adds no special token.
+                rendered, contents = run(escaper.hide_brackets_alone)
+            is_same = rendered.text == wanted and escaper.specials_in(rendered.markup) == specials
+            if is_same and not self._lost_images(contents, rendered.markup):
                 return rendered
         raise InvalidRequestError(
-            "the model's chat template works on text in the messages that could become a special "
-            "token; take such tokens' names and brackets out of it"
+            "the model's chat template works on text in the messages or tools that could become a "
+            "special token; take such tokens' names and brackets out of it"
         )
 
     @cached_property
@@ -100,13 +161,13 @@ class ChatTemplate:
         return pieces[-3].strip() if pieces[-4::2] == ["1", "2"] else ""
 
     def _render_blind(
-        self, chat: Chat, given: Mapping[str, Any]
+        self, chat: Chat, habits: Habits, given: Mapping[str, Any]
     ) -> tuple[tuple[str, ...], Rendered]:
         """With all text hidden, in the first form of the messages that loses none of it."""
         failures = []
         for string_roles in _STRING_ROLES:
             try:
-                rendered, contents = self._render_as(chat, given, string_roles, hide_all)
+                rendered, contents = self._render_as(chat, habits, given, string_roles, hide_all)
             except InvalidRequestError as error:
                 failures.append((inf, str(error)))
                 continue
@@ -121,17 +182,21 @@ class ChatTemplate:
     def _render_as(
         self,
         chat: Chat,
+        habits: Habits,
         given: Mapping[str, Any],
         string_roles: tuple[str, ...],
         hide: Hider,
         hide_last: Hider | None = None,
-    ) -> tuple[Rendered, list[_Parts]]:
+    ) -> tuple[Rendered, list[Parts]]:
         texts: list[str] = []
-        contents = [_parts(message, partial(hide, texts=texts)) for message in chat.messages[:-1]]
-        contents.append(_parts(chat.messages[-1], partial(hide_last or hide, texts=texts)))
+        contents = [parts_of(message, partial(hide, texts=texts)) for message in chat.messages[:-1]]
+        contents.append(parts_of(chat.messages[-1], partial(hide_last or hide, texts=texts)))
         if chat.continue_final_message:
             _leave_open(contents[-1])
-        rendered = self._run_with(_context(chat, contents, string_roles), given, texts)
+        # A template has to read a schema's words, and to match an id with another.
+        hide_data = self._escaper.hide_brackets if hide is hide_all else hide
+        context = context_of(chat, contents, string_roles, habits, partial(hide_data, texts=texts))
+        rendered = self._run_with(context, given, texts)
         if chat.continue_final_message:
             rendered = _cut_at_the_end(rendered, contents[-1])
         return rendered, contents
@@ -147,7 +212,8 @@ class ChatTemplate:
         wanted = self._run({**given, **context})
         for hide in (hide_all, self._escaper.hide_brackets):
             all_texts = list(texts)
-            hidden = variables.with_text_changed(given, partial(hide, texts=all_texts))
+            change = partial(hide, texts=all_texts)
+            hidden = {name: with_text_changed(value, change) for name, value in given.items()}
             if len(all_texts) == len(texts) and hide is hide_all:
                 return Rendered(wanted, tuple(texts), stand_ins)
             with suppress(InvalidRequestError):
@@ -168,49 +234,25 @@ class ChatTemplate:
                 f"the model's chat template refuses these messages: {shorten(cause, 200)}"
             ) from error
 
-    def _lost_images(self, contents: list[_Parts], markup: str) -> list[str]:
+    def _lost_images(self, contents: list[Parts], markup: str) -> list[str]:
         images = sum(part["type"] == "image" for parts in contents for part in parts)
         if self._image_token and (places := markup.count(self._image_token)) != images:
             return [f"images: it has places for {places}, and the messages hold {images}"]
         return []
 
 
-def _lost_texts(chat: Chat, contents: list[_Parts], markup: str) -> list[str]:
+def _lost_texts(chat: Chat, contents: list[Parts], markup: str) -> list[str]:
+    """Some models say nothing beside a call, and their templates leave such text out."""
     kept = set(MARKER.findall(markup))
     return [
         f"the text of message {number} (role {message.role})"
         for number, (message, parts) in enumerate(zip(chat.messages, contents, strict=True), 1)
         for part in parts
-        if not kept.issuperset(MARKER.findall(part.get("text", "")))
+        if not message.tool_calls and not kept.issuperset(MARKER.findall(part.get("text", "")))
     ]
 
 
-def _context(chat: Chat, contents: list[_Parts], string_roles: tuple[str, ...]) -> dict[str, Any]:
-    messages = []
-    for message, parts in zip(chat.messages, contents, strict=True):
-        as_string = message.role in string_roles and len(parts) == 1 and "text" in parts[0]
-        messages.append({"role": message.role, "content": parts[0]["text"] if as_string else parts})
-    return {
-        "messages": messages,
-        "add_generation_prompt": not chat.continue_final_message,
-        "tools": None,
-        "documents": None,
-    }
-
-
-def _parts(message: Message, hide: Callable[[str], str]) -> _Parts:
-    """Neighbouring texts are joined, so text in several parts equals the same text in one."""
-    parts: _Parts = []
-    for is_text, group in groupby(message.parts or ("",), key=lambda part: isinstance(part, str)):
-        if is_text:
-            text = "".join(part for part in group if isinstance(part, str))
-            parts.append({"type": "text", "text": hide(text)})
-        else:
-            parts += [{"type": "image"} for _ in group]
-    return parts
-
-
-def _leave_open(parts: _Parts) -> None:
+def _leave_open(parts: Parts) -> None:
     """Mark a message's end. The space after the mark will show whether the template trims."""
     if "text" not in parts[-1]:
         parts.append({"type": "text", "text": ""})
@@ -219,11 +261,11 @@ def _leave_open(parts: _Parts) -> None:
 
 def _ends_with(text: str, message: Message) -> bool:
     """Whether the message's closing text ends `text`, white space apart."""
-    last = _parts(message, str)[-1].get("text", "")
+    last = parts_of(message, str)[-1].get("text", "")
     return "".join(text.split()).endswith("".join(last.split()))
 
 
-def _cut_at_the_end(rendered: Rendered, parts: _Parts) -> Rendered:
+def _cut_at_the_end(rendered: Rendered, parts: Parts) -> Rendered:
     markup, found, rest = rendered.markup.rpartition(END)
     if not found:
         raise InvalidRequestError("the model's chat template would drop the message to continue")
@@ -238,4 +280,5 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    text = json.dumps(value, **{"ensure_ascii": False, **options})
+    return unescaped(text) if options.get("ensure_ascii") else text

@@ -1,7 +1,7 @@
 """The variables that a request gives its chat template: `chat_template_kwargs`."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -58,19 +58,6 @@ def for_template(variables: Mapping[str, Any], own_names: Collection[str]) -> di
                 "decides; leave it out"
             )
     return {**variables, _CLOCK: _time(variables.get(_CLOCK)).strftime}
-
-
-def with_text_changed(variables: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """A copy in which every string has been through `change`, but for the variables' names."""
-
-    def changed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {changed(key): changed(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [changed(each) for each in value]
-        return change(value) if isinstance(value, str) else value
-
-    return {name: changed(value) for name, value in variables.items()}
 
 
 def _time(given: Any) -> datetime:

@@ -1,4 +1,4 @@
-"""Turns a constraint into llguidance's grammar, and tries it out. Both run in a child process.
+"""Turns a constraint or tools into llguidance's grammar, and tries it out, in a child process.
 
 llguidance's own limits leave gaps: a long chain of `$ref` overflows its stack, and thousands of
 optional parts keep it busy for minutes.
@@ -8,14 +8,21 @@ import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.outline import Calls
 from kvrelay.core.sampling import Constraint
+from kvrelay.prompt.grammar.calls.writing import write_calls
 from kvrelay.prompt.grammar.json_schema import schema_grammar
+from kvrelay.prompt.tokenizer.spelling import Specials
+from kvrelay.prompt.tools.bare_values import Kinds
+from kvrelay.prompt.tools.checks import naming
 
 NAMES = {"json_schema": "the JSON Schema", "regex": "the regex", "choices": "the list of choices"}
+CALLS_NAME = "the list of tools"
 
 _STACK_BYTES = 2 << 20  # well under any thread's, so that what passes here is safe on all of them
 # Room for an object of 3,000 optional properties, where llguidance's defaults stop at 500.
@@ -37,9 +44,33 @@ def grammar_of(constraint: Constraint) -> str:
     return schema_grammar(values[0])
 
 
+def grammar_of_calls(calls: Calls, specials: Specials) -> str:
+    return LLMatcher.grammar_from_lark(write_calls(calls, specials).lark)
+
+
 def try_out(constraint: Constraint) -> None:
     """Raises InvalidRequestError if it cannot be compiled. It may also crash, or never end."""
-    grammar, name = grammar_of(constraint), NAMES[constraint.kind]
+    _try_compiling(grammar_of(constraint), NAMES[constraint.kind])
+
+
+def try_out_calls(calls: Calls) -> dict[str, Kinds]:
+    """Like `try_out`, with the format's markers as text. Gives what the parser needs to know."""
+    try:
+        return _try_calls(calls, CALLS_NAME)
+    except InvalidRequestError:
+        for tool in calls.tools:
+            with naming(tool):
+                _try_calls(replace(calls, tools=(tool,)), NAMES["json_schema"])
+        raise
+
+
+def _try_calls(calls: Calls, name: str) -> dict[str, Kinds]:
+    lark, kinds = write_calls(calls, {})
+    _try_compiling(LLMatcher.grammar_from_lark(lark), name)
+    return kinds
+
+
+def _try_compiling(grammar: str, name: str) -> None:
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(compile_grammar, LLTokenizer("byte"), grammar, name).result()

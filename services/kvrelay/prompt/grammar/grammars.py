@@ -1,22 +1,29 @@
-"""Checks and compiles constraints for one tokenizer, each once."""
+"""Checks and compiles constraints and tools for one tokenizer, each once."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache, cached
-from llguidance import LLTokenizer, TokenizerWrapper
 
 from kvrelay.core import limits
 from kvrelay.core.children import BoundError, Children
 from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.job import Job, Rules
+from kvrelay.core.outline import Calls
 from kvrelay.core.sampling import Constraint
 from kvrelay.prompt.checks import check_limit
-from kvrelay.prompt.grammar.compiling import NAMES, compile_grammar, grammar_of, try_out
+from kvrelay.prompt.grammar import compiling
+from kvrelay.prompt.grammar.compiling import CALLS_NAME, NAMES
+from kvrelay.prompt.grammar.guide import Guide
+from kvrelay.prompt.grammar.lexicon import Lexicon
 from kvrelay.prompt.grammar.matcher import Grammar, Matcher
+from kvrelay.prompt.stages import specials_of
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer, require_unicode
+from kvrelay.prompt.tools.bare_values import Kinds
+from kvrelay.prompt.tools.formats import format_named
 
 T = TypeVar("T")
 
@@ -24,11 +31,15 @@ _KEPT = 128
 # A compiled grammar's memory cannot be measured, but follows the time that compiling took.
 _SECONDS_FOR_A_PLACE = 0.03
 _SLOW_TO_COMPILE_SECONDS = 0.2
-_SPECIAL_MARK = b"\xff"  # how llguidance knows a token that is not text
+
+
+class _Verdict(NamedTuple):
+    refusal: str | None
+    kinds: Mapping[str, Kinds]
 
 
 class Grammars:
-    """Safe to share between threads. Calls for one constraint wait for the first of them."""
+    """Safe to share between threads. Calls for the same rules wait for the first of them."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
@@ -37,111 +48,127 @@ class Grammars:
         self._specials = frozenset(
             token_id for token_id in tokenizer.specials.values() if token_id < vocab_size
         ).difference(self._eos_ids)
-        self._children = Children(limits.MAX_GRAMMAR_MEMORY_BYTES, [try_out.__module__])
+        self._children = Children(limits.MAX_GRAMMAR_MEMORY_BYTES, [compiling.__name__])
         self._changed = threading.Condition()
-        self._refusals: LRUCache[Constraint, str | None] = LRUCache(_KEPT)
-        self._compiled: LRUCache[Constraint, Grammar] = LRUCache(_KEPT, _places)
-        self._refusal = cached(self._refusals, _itself, condition=self._changed)(self._try_out)
+        self._verdicts: LRUCache[Rules, _Verdict] = LRUCache(_KEPT)
+        self._compiled: LRUCache[Rules, Grammar] = LRUCache(_KEPT, _places)
+        self._verdict = cached(self._verdicts, _itself, condition=self._changed)(self._try_out)
         self._grammar = cached(self._compiled, _itself, condition=self._changed)(self._compile)
 
     def load(self) -> None:
         """Index the vocabulary now, which holds the GIL for up to a second or two."""
         if self._eos_ids:
-            _ = self._tokens
+            _ = self._lexicon
 
-    def check(self, constraint: Constraint) -> None:
-        """Raises InvalidRequestError if the constraint is malformed, unsupported or too large."""
-        self._check_values(constraint)
-        # Choices are plain strings, whose cost follows their size.
-        if constraint.kind != "choices" and (refusal := self._refusal(constraint)):
-            raise InvalidRequestError(refusal)
+    def check(self, rules: Rules) -> Mapping[str, Kinds]:
+        """Raises InvalidRequestError if the rules are malformed, unsupported or too large.
 
-    def checks_at_once(self, constraint: Constraint) -> bool:
+        For tools, it gives what their parser needs to know of each.
+        """
+        self._check_values(rules)
+        if _is_plain(rules):
+            return {}
+        if (verdict := self._verdict(rules)).refusal:
+            raise InvalidRequestError(verdict.refusal)
+        return verdict.kinds
+
+    def checks_at_once(self, rules: Rules) -> bool:
         """Whether `check` has nothing to compile."""
         with self._changed:
-            return constraint.kind == "choices" or self._refusals.get(constraint, ...) is not ...
+            return _is_plain(rules) or self._verdicts.get(rules) is not None
 
-    def compile(self, constraint: Constraint) -> Grammar:
-        """For a constraint that has passed `check`, here or on a gateway."""
-        self._check_values(constraint)
-        return self._grammar(constraint)
+    def require_eos(self) -> None:
+        if not self._eos_ids:
+            raise InvalidRequestError(
+                "a constraint, tools or a reasoning budget need an EOS token, "
+                "and this model has none"
+            )
 
-    def compiled(self, constraint: Constraint) -> Grammar | None:
+    def compile(self, rules: Rules) -> Grammar:
+        """For rules that have passed `check`, here or on a gateway."""
+        self._check_values(rules)
+        return self._grammar(rules)
+
+    def compiled(self, rules: Rules) -> Grammar | None:
         """What `compile` would give, if that takes no work."""
         with self._changed:
-            return self._compiled.get(constraint)
+            return self._compiled.get(rules)
 
     def matcher(self, constraint: Constraint) -> Matcher:
         return Matcher(self.compile(constraint))
 
-    def _try_out(self, constraint: Constraint) -> str | None:
+    def guide(self, job: Job, compiled: Mapping[Rules, Grammar] | None = None) -> Guide:
+        """Compiles those of the job's rules that are not `compiled` already."""
+        self.require_eos()
+        found = {type(it): (compiled or {}).get(it) or self.compile(it) for it in job.rules}
+        return Guide(job, self._lexicon, found.get(Constraint), found.get(Calls))
+
+    def _try_out(self, rules: Rules) -> _Verdict:
         try:
-            self._in_a_child(try_out, constraint)
+            if isinstance(rules, Calls):
+                return _Verdict(None, self._in_a_child(compiling.try_out_calls, rules))
+            self._in_a_child(compiling.try_out, rules)
+            return _Verdict(None, {})
         except InvalidRequestError as error:
-            return str(error)
-        return None
+            return _Verdict(str(error), {})
 
-    def _compile(self, constraint: Constraint) -> Grammar:
+    def _compile(self, rules: Rules) -> Grammar:
         # Reading a schema is Python, which would take turns with the engine for the GIL.
-        text, tokens = self._in_a_child(grammar_of, constraint), self._tokens
-        name, started = NAMES[constraint.kind], time.thread_time()
-        start = compile_grammar(tokens, text, name)
+        if isinstance(rules, Calls):
+            markup = specials_of(self._tokenizer, format_named(rules.format))
+            text = self._in_a_child(compiling.grammar_of_calls, rules, markup)
+        else:
+            markup, text = {}, self._in_a_child(compiling.grammar_of, rules)
+        name, tokens, started = _name(rules), self._lexicon.for_llguidance, time.thread_time()
+        start = compiling.compile_grammar(tokens, text, name)
         seconds = time.thread_time() - started
-        return Grammar(start, name, seconds, seconds > _SLOW_TO_COMPILE_SECONDS, self._specials)
+        slow = seconds > _SLOW_TO_COMPILE_SECONDS
+        return Grammar(start, name, seconds, slow, self._specials, frozenset(markup.values()))
 
-    def _in_a_child(self, work: Callable[[Constraint], T], constraint: Constraint) -> T:
+    def _in_a_child(self, work: Callable[..., T], rules: Rules, *more: Any) -> T:
+        is_calls = isinstance(rules, Calls)
+        seconds = limits.MAX_TOOL_GRAMMAR_SECONDS if is_calls else limits.MAX_GRAMMAR_SECONDS
         try:
-            return self._children.call(limits.MAX_GRAMMAR_SECONDS, work, constraint)
+            return self._children.call(seconds, work, rules, *more)
         except BoundError as error:
             raise InvalidRequestError(
-                f"{NAMES[constraint.kind]} is too complex: compiling it {error}"
+                f"{_name(rules)} is too complex: compiling it {error}"
             ) from None
 
-    def _check_values(self, constraint: Constraint) -> None:
-        if constraint.kind not in NAMES:
-            raise InvalidRequestError(f"unknown kind of constraint {shorten(constraint.kind)}")
-        name, values = NAMES[constraint.kind], constraint.values
-        if not values:
-            raise InvalidRequestError(f"{name} is empty")
-        if len(values) > 1 and constraint.kind != "choices":
-            raise InvalidRequestError(f"{name} must be one string, not {len(values)}")
-        text = "".join(values)
-        size = len(text) + values.count("")
-        check_limit(name, size, "characters", limits.MAX_CONSTRAINT_CHARACTERS)
-        require_unicode(text, name)
-        if not self._eos_ids:
-            raise InvalidRequestError("a constraint needs an EOS token, and this model has none")
+    def _check_values(self, rules: Rules) -> None:
+        if isinstance(rules, Constraint):
+            _check_constraint(rules)
+        self.require_eos()
 
     @cached_property
-    def _tokens(self) -> LLTokenizer:
-        tokens = _Tokens(self._tokenizer, self._vocab_size, self._eos_ids[0])
-        return LLTokenizer(TokenizerWrapper(tokens), eos_token=self._eos_ids)
+    def _lexicon(self) -> Lexicon:
+        return Lexicon(self._tokenizer, self._vocab_size, self._eos_ids)
 
 
-class _Tokens:
-    """A tokenizer in the shape that llguidance asks for."""
-
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_id: int) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id = eos_id
-        self.bos_token_id = None
-        self.tokens = [
-            _SPECIAL_MARK * tokenizer.is_special(token_id) + tokenizer.token_bytes(token_id)
-            for token_id in range(vocab_size)
-        ]
-        self._by_byte = {data[0]: id_ for id_, data in enumerate(self.tokens) if len(data) == 1}
-
-    def __call__(self, text: str) -> list[int]:
-        """Tokens that spell exactly `text`, even where the tokenizer would normalise it."""
-        ids = self._tokenizer.encode_exactly(text)
-        data = text.encode()
-        if b"".join(self.tokens[id_] for id_ in ids if id_ < len(self.tokens)) == data:
-            return ids
-        return [self._by_byte[byte] for byte in data if byte in self._by_byte]
+def _check_constraint(constraint: Constraint) -> None:
+    if constraint.kind not in NAMES:
+        raise InvalidRequestError(f"unknown kind of constraint {shorten(constraint.kind)}")
+    name, values = NAMES[constraint.kind], constraint.values
+    if not values:
+        raise InvalidRequestError(f"{name} is empty")
+    if len(values) > 1 and constraint.kind != "choices":
+        raise InvalidRequestError(f"{name} must be one string, not {len(values)}")
+    text = "".join(values)
+    check_limit(name, len(text) + values.count(""), "characters", limits.MAX_CONSTRAINT_CHARACTERS)
+    require_unicode(text, name)
 
 
-def _itself(constraint: Constraint) -> Constraint:
-    return constraint
+def _is_plain(rules: Rules) -> bool:
+    """Choices are plain strings, whose cost follows their size."""
+    return isinstance(rules, Constraint) and rules.kind == "choices"
+
+
+def _name(rules: Rules) -> str:
+    return CALLS_NAME if isinstance(rules, Calls) else NAMES[rules.kind]
+
+
+def _itself(rules: Rules) -> Rules:
+    return rules
 
 
 def _places(grammar: Grammar) -> float:

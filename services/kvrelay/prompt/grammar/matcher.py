@@ -29,6 +29,7 @@ class Grammar:
     seconds: float
     slow: bool
     specials: frozenset[int]  # the special tokens other than EOS, which no text spells
+    markup: frozenset[int] = frozenset()  # those of them that a format of tool calls is made of
 
 
 class Matcher:
@@ -56,6 +57,10 @@ class Matcher:
         if self._ends:
             allowed[self._ends] = self._matcher.is_accepting()
         logits[allowed == 0] = -np.inf
+
+    def allows(self, token_id: int) -> bool:
+        with self._checked():
+            return self._matcher.validate_tokens([token_id]) == 1
 
     def advance(self, token_id: int) -> None:
         if token_id in self._ends:

@@ -7,16 +7,28 @@ from kvrelay.prompt.grammar.schema.nodes import Nodes
 from kvrelay.prompt.grammar.schema.productions import COLON, COMMA, Productions, repeated
 from kvrelay.prompt.grammar.schema.scalars import Scalars
 from kvrelay.prompt.grammar.schema.shapes import Shape
-from kvrelay.prompt.grammar.schema.strings import string_terminal
 
-_KEY_GROUPS = 64  # the bits in a rule's parameter
+_BITS = 64  # in a rule's parameter
 _Counted = dict[int, str]  # for each number of properties, the rule that writes so many
 
 
 class Objects:
+    """A tool's `arguments` differ in two ways. A schema that names properties and is silent on
+    others gets no others, since a tool has no use for them. And the names can come in any order,
+    since a model that has passed one over could otherwise never write it.
+    """
+
+    comma = COMMA
+
     def __init__(
-        self, grammar: Productions, narrow: Narrow, scalars: Scalars, value: Callable[[Nodes], str]
+        self,
+        grammar: Productions,
+        narrow: Narrow,
+        scalars: Scalars,
+        value: Callable[[Nodes], str],
+        arguments: bool = False,
     ) -> None:
+        self._arguments = arguments
         self._grammar = grammar
         self._narrow = narrow
         self._scalars = scalars
@@ -33,24 +45,55 @@ class Objects:
             {1: self._member(shape, name, keys)} | ({} if name in required else {0: ""})
             for name in names
         ]
-        others = list(self._others(shape, [key for key in keys if key.listed is None], names))
+        is_closed = self._arguments and _names_all(shape)
+        open_keys = [key for key in keys if key.listed is None and not is_closed]
+        others = list(self._others(shape, open_keys, names))
+        is_plain = not others and most is None and least <= len(required)
+        if self._arguments and is_plain and 1 < len(names) <= _BITS:
+            return self._in_any_order(members)
         result = self._grammar.rule()
         # Without a maximum, counting can stop at the minimum.
         counted = self._join(members, max(least, 1) if most is None else len(names))
         for count, named in counted.items():
             if count >= least and (most is None or count <= most):
-                self._grammar.add(result, f'"{{" {named} "}}"')
+                self._grammar.add(result, self._enclosed(named))
             if others and (most is None or count < most):
                 rest = self._some(others, least - count, most and most - count)
-                self._grammar.add(result, f'"{{" {_joined(named, rest)} "}}"')
+                self._grammar.add(result, self._enclosed(self._joined(named, rest)))
         return result
+
+    def _enclosed(self, members: str) -> str:
+        return f'"{{" {members} "}}"'
+
+    def _pair(self, key: str, name: str | None, schemas: Nodes) -> str:
+        """`key` is the rule for the `name`, or for all the keys that the schema does not name."""
+        return f"{key} {COLON} {self._value(schemas)}"
+
+    def _joined(self, first: str, second: str) -> str:
+        return f"{first} {self.comma} {second}" if first and second else first or second
+
+    def _in_any_order(self, members: list[_Counted]) -> str:
+        """The rule's parameter has a bit for each member that is written, the required first."""
+        required = [each[1] for each in members if 0 not in each]
+        rest, first = self._grammar.rule(has_parameter=True), self._grammar.rule()
+        self._grammar.add(
+            rest, '""' + f" %if is_ones([0:{len(required)}])" * bool(required), also=required
+        )
+        if not required:
+            self._grammar.add(first, "")
+        for bit, member in enumerate([*required, *(each[1] for each in members if 0 in each)]):
+            self._grammar.add(first, f"{member} {rest}::{1 << bit:#x}")
+            more = f"{self.comma} {member} {rest}::set_bit({bit}) %if bit_clear({bit})"
+            self._grammar.add(rest, more)
+        return self._grammar.rule(self._enclosed(first))
 
     def _member(self, shape: Shape, name: str, keys: list[Shape]) -> str:
         if any(self._scalars.allows(key, name) for key in keys):
-            value = self._value(shape.member(name, self._narrow.probe))
+            schemas = shape.member(name, self._narrow.probe)
+            pair = self._pair(self._scalars.key(name), name, schemas)
         else:
-            value = self._grammar.refused("propertyNames may not allow this name; change either")
-        return self._grammar.rule(f"{self._scalars.one_of([name])} {COLON} {value}", place=name)
+            pair = self._grammar.refused("propertyNames may not allow this name; change either")
+        return self._grammar.rule(pair, place=name)
 
     def _join(self, members: list[_Counted], cap: int) -> _Counted:
         """By halves: a chain of thousands of rules would overflow llguidance's stack."""
@@ -62,13 +105,13 @@ class Objects:
         options: dict[int, list[str]] = {}
         for before, first in left.items():
             for after, second in right.items():
-                options.setdefault(min(before + after, cap), []).append(_joined(first, second))
+                options.setdefault(min(before + after, cap), []).append(self._joined(first, second))
         return {n: self._grammar.rule(*texts) if n else "" for n, texts in options.items()}
 
     def _others(
         self, shape: Shape, keys: list[Shape], names: dict[str, None]
-    ) -> Iterator[tuple[Shape, str]]:
-        """The keys that match one pattern alone, or none, each with the rule for its value."""
+    ) -> Iterator[tuple[Shape, Nodes]]:
+        """The keys that match one pattern alone, or none, each with the schemas of its value."""
         patterns = list(dict.fromkeys(it for rule in shape["members"] for it in rule.patterned))
         probe = self._narrow.probe
         may_overlap = len(patterns) > 1 and not probe.are_apart(patterns)
@@ -82,23 +125,19 @@ class Objects:
             for key in (key for key in keys if not key["refusal"]):
                 key = key.add("not pattern", *rivals)
                 key = key if own is None else key.add("pattern", own)
-                yield key.add("not values", taken) if taken else key, self._value(schemas)
+                yield key.add("not values", taken) if taken else key, schemas
 
-    def _some(self, others: list[tuple[Shape, str]], least: int, most: int | None) -> str:
-        member = self._grammar.rule(*(f"{self._key(key)} {COLON} {it}" for key, it in others))
+    def _some(self, others: list[tuple[Shape, Nodes]], least: int, most: int | None) -> str:
+        pairs = (self._pair(self._scalars.any_key(key), None, it) for key, it in others)
+        member = self._grammar.rule(*pairs)
         if least <= 1:
-            return repeated(member, 1, most)
+            return repeated(member, 1, most, self.comma)
         first = self._distinct(others, least, strictly=most is not None)
         if most is None or most == least:
             return first
-        return self._grammar.rule(first, _joined(first, repeated(member, 1, most - least)))
+        return self._grammar.rule(first, self._joined(first, repeated(member, 1, most - least)))
 
-    def _key(self, key: Shape) -> str:
-        if key.rules.keys() == {"not values"}:  # endless, so there is nothing to check
-            return self._grammar.leaf(string_terminal(key) or "")
-        return self._scalars.write(key)
-
-    def _distinct(self, others: list[tuple[Shape, str]], count: int, strictly: bool) -> str:
+    def _distinct(self, others: list[tuple[Shape, Nodes]], count: int, strictly: bool) -> str:
         """A repeated key counts once, and a grammar cannot remember keys.
 
         It can remember which groups of keys it has seen, one bit each, and count those.
@@ -114,24 +153,31 @@ class Objects:
             self._grammar.add(item, option + f" %if bit_clear({bit})" * strictly)
         return f"{item}::0x0"
 
-    def _groups(self, others: list[tuple[Shape, str]], end: str) -> list[list[str]]:
+    def _groups(self, others: list[tuple[Shape, Nodes]], end: str) -> list[list[str]]:
         """Members by their key's first or last character. All beyond ASCII are in one group."""
         groups = []
-        for group in range(_KEY_GROUPS):
-            codes = "".join(rf"\x{code:02x}" for code in range(group, 128, _KEY_GROUPS))
+        for group in range(_BITS):
+            codes = "".join(rf"\x{code:02x}" for code in range(group, 128, _BITS))
             character = f"[{codes}]" if group else rf"[{codes}[^\x00-\x7f]]"
             test = f'/"{character}.+/' if end == "first" else f'/.+{character}"/'
             keys = [
-                (f"{lark} & {test}", it) for key, it in others if (lark := string_terminal(key))
+                (f"{lark} & {test}", it)
+                for key, it in others
+                if (lark := self._scalars.key_terminal(key))
             ]
             members = [
-                f"{self._grammar.leaf(lark)} {COLON} {value}"
-                for lark, value in keys
+                self._pair(self._grammar.leaf(lark), None, schemas)
+                for lark, schemas in keys
                 if not self._narrow.probe.fault(lark)
             ]
             groups += [members] if members else []
         return groups
 
 
-def _joined(first: str, second: str) -> str:
-    return f"{first} {COMMA} {second}" if first and second else first or second
+def _names_all(shape: Shape) -> bool:
+    is_silent = not any(rule.others or rule.patterned for rule in shape["members"])
+    return (
+        is_silent
+        and any(rule.named for rule in shape["members"])
+        and shape.least <= len(shape.named)
+    )

@@ -26,6 +26,7 @@ _EQUIVALENTS = {
         r"^([A-Za-z0-9_'+-]+\.)*[A-Za-z0-9_'+-]*[A-Za-z0-9_+-]" + _DOMAIN
     )
 }
+_ANCHORS = ("^", "$", r"\A", r"\z")
 _ANY = "(?s:.*)"
 # Text between quotes that needs no escape, so that it has only one spelling.
 PLAIN_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
@@ -49,13 +50,40 @@ def in_quotes(pattern: str, wide: bool = False) -> str:
     return f"/{before}(?:{body}){after}/"
 
 
+def unquoted(pattern: str, wide: bool = False) -> str | None:
+    """A Lark regex for the text in which `pattern` is found. None if it has an inner anchor."""
+    body = _whole(_pieces(pattern), wide)
+    return body and "/" + body.replace("/", r"\x2F").replace("\n", r"\n").replace("\r", r"\r") + "/"
+
+
+def _whole(pieces: list[str], wide: bool) -> str | None:
+    depths = _depths(pieces)
+    if bars := [at for at, piece in enumerate(pieces) if piece == "|" and not depths[at]]:
+        ends = zip([-1, *bars], [*bars, len(pieces)], strict=True)
+        branches = [_whole(pieces[after + 1 : before], wide) for after, before in ends]
+        return None if None in branches else "|".join(map(str, branches))
+    if pieces[:1] in (["("], ["(?:"]) and 0 not in depths[:-1]:
+        return _whole(pieces[1:-1], wide)
+    starts, ends_there = pieces[:1] in (["^"], [r"\A"]), pieces[-1:] in (["$"], [r"\z"])
+    inner = pieces[starts : len(pieces) - ends_there]
+    if any(piece in _ANCHORS for piece in inner):
+        return None
+    body = "".join(_read_piece(piece, wide) for piece in inner)
+    return f"{_ANY * (not starts)}(?:{body}){_ANY * (not ends_there)}"
+
+
 def _pieces(pattern: str) -> list[str]:
     return _PIECE.findall(_EQUIVALENTS.get(pattern, pattern))
 
 
 def _has_alternatives(pieces: list[str]) -> bool:
-    depths = accumulate(piece.count("(", 0, 1) - (piece[-1] == ")") for piece in pieces)
-    return any(piece == "|" and depth == 0 for piece, depth in zip(pieces, depths, strict=True))
+    return ("|", 0) in zip(pieces, _depths(pieces), strict=True)
+
+
+def _depths(pieces: list[str]) -> list[int]:
+    """How many groups are open after each piece."""
+    steps = ((it[0] == "(") - (it[-1] == ")" and it[0] != "\\") for it in pieces)
+    return list(accumulate(steps))
 
 
 def _sealed(piece: str, wide: bool) -> str:
@@ -69,7 +97,7 @@ def _sealed(piece: str, wide: bool) -> str:
 
 
 def _quoted_piece(piece: str, wide: bool) -> str:
-    if piece in ("^", "$", r"\A", r"\z"):
+    if piece in _ANCHORS:
         return '"'
     piece = _read_piece(piece, wide).replace("\n", r"\n").replace("\r", r"\r")
     if piece == ".":

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -44,9 +45,14 @@ class Productions:
             self.add(name, option)
         return name
 
-    def add(self, rule: str, text: str, unless_refused: str | None = None) -> None:
-        """`unless_refused` keeps a trivial option from hiding that the real one was refused."""
-        needs = tuple(dict.fromkeys(_RULE.findall(text)))
+    def add(
+        self, rule: str, text: str, unless_refused: str | None = None, also: Iterable[str] = ()
+    ) -> None:
+        """`unless_refused` keeps a trivial option from hiding that the real one was refused.
+
+        The option needs the rules in its text, and `also` these.
+        """
+        needs = tuple(dict.fromkeys([*_RULE.findall(text), *also]))
         self._rules[rule].options.append(_Option(text or '""', needs, unless_refused))
 
     def refused(self, cause: str) -> str:
@@ -179,10 +185,10 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def repeated(rule: str, least: int, most: int | None) -> str:
+def repeated(rule: str, least: int, most: int | None, comma: str = COMMA) -> str:
     """One or more of `rule`, with commas between. It needs `rule` to be live."""
     least = max(least, 1)
     if most == 1:
         return rule
     count = "*" if (least, most) == (1, None) else f"{{{least - 1},{most - 1 if most else ''}}}"
-    return f"({rule} {COMMA}){count} {rule}"
+    return f"({rule} {comma}){count} {rule}"

@@ -9,10 +9,17 @@ from kvrelay.prompt.grammar.schema.numbers import number_ranges, spelling
 from kvrelay.prompt.grammar.schema.probing import Probe, embedded, string_like
 from kvrelay.prompt.grammar.schema.productions import Productions, literal
 from kvrelay.prompt.grammar.schema.shapes import Shape
-from kvrelay.prompt.grammar.schema.strings import built_in_formats, quoted, string_value
+from kvrelay.prompt.grammar.schema.strings import (
+    built_in_formats,
+    quoted,
+    string_terminal,
+    string_value,
+)
 
 
 class Scalars:
+    """As JSON has them. Other notations change how strings and keys are written."""
+
     def __init__(self, grammar: Productions, probe: Probe) -> None:
         self._grammar = grammar
         self._probe = probe
@@ -34,9 +41,19 @@ class Scalars:
         return is_formatted and not shape["refusal"] and shape.fits(value, self._probe) is True
 
     def one_of(self, values: list[Any]) -> str:
-        return self._grammar.leaf(
-            " | ".join(dict.fromkeys(literal(_spelling(it)) for it in values))
-        )
+        return self._grammar.leaf(" | ".join(dict.fromkeys(literal(spelled(it)) for it in values)))
+
+    def key(self, name: str) -> str:
+        return self.one_of([name])
+
+    def any_key(self, shape: Shape) -> str:
+        if shape.rules.keys() == {"not values"}:  # endless, so there is nothing to check
+            return self._grammar.leaf(string_terminal(shape) or "")
+        return self.write(shape)
+
+    def key_terminal(self, shape: Shape) -> str | None:
+        """The keys between double quotes, as an expression that `&` can narrow."""
+        return string_terminal(shape)
 
     def _number(self, shape: Shape) -> str:
         if shape["multiple"] and shape["not integer"]:
@@ -59,6 +76,9 @@ class Scalars:
             fault := self._probe.fault(lark)
         ):
             return self._grammar.leaf(lark)
+        return self._no_string(shape, fault)
+
+    def _no_string(self, shape: Shape, fault: str) -> str:
         if "is empty" in fault and "Unable" not in fault:
             return self._unusable(shape, "no string meets its pattern, format and length")
         return self._unusable(shape, None)
@@ -77,7 +97,7 @@ class Scalars:
         return self._grammar.refused("pattern, format and length are too much at once; drop one")
 
 
-def _spelling(value: Any) -> str:
+def spelled(value: Any) -> str:
     if isinstance(value, str):
         return quoted(value)
     return json.dumps(value) if value is None or isinstance(value, bool) else spelling(value)

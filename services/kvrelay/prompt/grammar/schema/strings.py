@@ -60,7 +60,7 @@ def string_value(shape: Shape) -> str | None:
     """None if the shape has both a format and exclusions, which only `string_terminal` has."""
     if shape["not values"] or shape["not pattern"]:
         return string_terminal(shape)
-    parts = [{"pattern": reading(pattern)} for pattern in shape["pattern"]] + _formats(shape)
+    parts = [{"pattern": reading(pattern)} for pattern in shape["pattern"]] + formats(shape)
     schema: dict[str, Any] = {"type": "string", "minLength": shape.least, "allOf": parts}
     if shape.most is not None:
         schema["maxLength"] = min(shape.most, _LONGEST)
@@ -69,7 +69,7 @@ def string_value(shape: Shape) -> str | None:
 
 def string_terminal(shape: Shape) -> str | None:
     """An expression that `&` can narrow further. None if the shape has a format."""
-    if _formats(shape):
+    if formats(shape):
         return None
     excluded = [quoted(text) for values in shape["not values"] for text in values]
     # An escape would be a second spelling of an excluded string, or hide a match.
@@ -87,7 +87,7 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _formats(shape: Shape) -> list[dict[str, str]]:
+def formats(shape: Shape) -> list[dict[str, str]]:
     # A stand-in is narrower than its format, and might leave nothing for a pattern to match.
     names = () if shape["pattern"] else shape["format"]
     return built_in_formats(shape) + [_STAND_INS[name] for name in names if name in _STAND_INS]

@@ -4,30 +4,31 @@ from kvrelay.prompt.grammar.schema.arrays import Arrays
 from kvrelay.prompt.grammar.schema.expansion import Narrow
 from kvrelay.prompt.grammar.schema.nodes import Node, Nodes
 from kvrelay.prompt.grammar.schema.objects import Objects
-from kvrelay.prompt.grammar.schema.probing import Probe
 from kvrelay.prompt.grammar.schema.productions import Productions
 from kvrelay.prompt.grammar.schema.scalars import Scalars
 from kvrelay.prompt.grammar.schema.shapes import Shape
 
 
 class Writer:
-    def __init__(self) -> None:
-        self._grammar = Productions()
-        self._narrow = Narrow(Probe())
-        self._scalars = Scalars(self._grammar, self._narrow.probe)
-        self._arrays = Arrays(self._grammar, self._narrow, self._scalars, self._value)
-        self._objects = Objects(self._grammar, self._narrow, self._scalars, self._value)
+    """Several can write into one grammar. `arguments` is as in Objects."""
+
+    def __init__(
+        self, grammar: Productions, narrow: Narrow, scalars: Scalars, arguments: bool = False
+    ) -> None:
+        self._grammar = grammar
+        self._narrow = narrow
+        self._scalars = scalars
+        self._arrays = Arrays(grammar, narrow, scalars, self.value)
+        self._objects = Objects(grammar, narrow, scalars, self.value, arguments)
         self._rules: dict[Nodes, str] = {}
         self._pending: list[Nodes] = []
 
-    def lark(self, schema: Node) -> str:
-        start = self._value((schema,))
+    def finish(self) -> None:
         while self._pending:
             self._define(self._pending.pop())
-        return self._grammar.text(start)
 
-    def _value(self, schemas: Nodes) -> str:
-        """The rule is defined later, so recursion in the schema needs none here."""
+    def value(self, schemas: Nodes) -> str:
+        """The rule is defined only by `finish`, so recursion in the schema needs none here."""
         schemas = tuple(dict.fromkeys(map(_target, schemas)))
         if schemas not in self._rules:
             self._rules[schemas] = self._grammar.rule()

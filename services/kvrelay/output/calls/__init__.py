@@ -1,0 +1,1 @@
+"""Reads tool calls as they are written. A grammar has held the text to its format."""

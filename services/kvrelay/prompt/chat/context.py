@@ -1,0 +1,112 @@
+"""A chat as the variables that a template reads, with its users' text hidden."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from kvrelay.core.request import Chat, Message
+from kvrelay.prompt.chat.history import described
+from kvrelay.prompt.chat.markers import Printable, with_text_changed
+from kvrelay.prompt.tools.checks import arguments_of
+from kvrelay.prompt.tools.formats import PLAIN, CallFormat
+
+Parts = list[dict[str, str]]
+Hide = Callable[[str], str]
+
+_SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a template does with tools and thoughts. Calls that it does not print go in the text."""
+
+    format: CallFormat = PLAIN
+    prints_calls: bool = True
+    thinks_in_parts: bool = False
+
+
+def parts_of(message: Message, hide: Hide) -> Parts:
+    """Neighbouring texts are joined, so text in several parts equals the same text in one."""
+    parts: Parts = []
+    for is_text, group in groupby(message.parts or ("",), key=lambda part: isinstance(part, str)):
+        if is_text:
+            text = "".join(part for part in group if isinstance(part, str))
+            parts.append({"type": "text", "text": hide(text)})
+        else:
+            parts += [{"type": "image"} for _ in group]
+    return parts
+
+
+def context_of(
+    chat: Chat, contents: list[Parts], string_roles: tuple[str, ...], habits: Habits, hide: Hide
+) -> dict[str, Any]:
+    """`contents` are the messages' parts, hidden already. `hide` is for all the other text."""
+
+    def hidden(value: Any) -> Any:
+        return with_text_changed(value, lambda text: Printable(hide(text)))
+
+    messages = []
+    names: dict[str, str] = {}
+    for message, parts in zip(chat.messages, contents, strict=True):
+        names |= {call.id: call.name for call in message.tool_calls}
+        fields = _further_fields(message, names, habits, hidden)
+        parts = _with_fields_moved_in(parts, fields, habits)
+        is_one_text = len(parts) == 1 and "text" in parts[0]
+        as_string = is_one_text and message.role in (*string_roles, "tool")
+        content = parts[0]["text"] if as_string else parts
+        messages.append({"role": message.role, "content": content, **fields})
+    functions = [{key: hidden(it) for key, it in described(tool).items()} for tool in chat.tools]
+    tools = [{"type": "function", "function": function} for function in functions]
+    if tools and habits.format.tools_in_system:
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": ""})
+        messages[0]["tools"] = json.dumps(functions, ensure_ascii=False)
+    return {
+        "messages": messages,
+        "add_generation_prompt": not chat.continue_final_message,
+        "tools": tools or None,
+        "documents": None,
+    }
+
+
+def _further_fields(
+    message: Message, names: dict[str, str], habits: Habits, hidden: Callable[[Any], Any]
+) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if message.reasoning:
+        fields["reasoning_content"] = fields["reasoning"] = hidden(message.reasoning)
+    if message.tool_calls:
+        fields["tool_calls"] = [
+            {
+                "id": hidden(_id(call.id, habits.format)),
+                "type": "function",
+                "function": {"name": hidden(call.name), "arguments": hidden(arguments_of(call))},
+            }
+            for call in message.tool_calls
+        ]
+    if message.role == "tool":
+        fields["tool_call_id"] = hidden(_id(message.tool_call_id, habits.format))
+        if name := names.get(message.tool_call_id):
+            fields["name"] = hidden(name)
+    return fields
+
+
+def _with_fields_moved_in(parts: Parts, fields: dict[str, Any], habits: Habits) -> Parts:
+    if "tool_calls" in fields and not habits.prints_calls:
+        functions = (call["function"] for call in fields.pop("tool_calls"))
+        calls = habits.format.write((it["name"], it["arguments"]) for it in functions)
+        text, others = parts[-1].get("text", ""), parts[:-1] if "text" in parts[-1] else parts
+        parts = [*others, {"type": "text", "text": f"{text}\n{calls}" if text else calls}]
+    if "reasoning" in fields and habits.thinks_in_parts:
+        parts = [{"type": "thinking", "thinking": fields["reasoning"]}, *parts]
+    return parts
+
+
+def _id(given: str, format: CallFormat) -> str:
+    if format.short_ids and not _SHORT_ID.fullmatch(given):
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
+    return given

@@ -1,0 +1,167 @@
+"""Follows an answer through its thought, its text and its calls, by the markers between them.
+
+The decode worker's guide and the gateway's reader each follow the same tokens with this, and so
+agree on where a call begins.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from kvrelay.core.job import Job
+from kvrelay.core.outline import Calls
+from kvrelay.prompt.tokenizer.spelling import Specials, specials_in, spell_text
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
+from kvrelay.prompt.tools.formats import PLAIN, CallFormat, format_named
+
+# As much of this as follows a thought belongs to neither the thought nor the text.
+GAP = b"\n\n"
+
+
+class Stage(Enum):
+    START = auto()  # a thought may yet open
+    THOUGHT = auto()
+    GAP = auto()
+    TEXT = auto()
+    CALLS = auto()
+
+
+class Piece(NamedTuple):
+    """Spelled bytes of one stage. Those of START and GAP are the markup around a thought."""
+
+    stage: Stage
+    data: bytes
+
+
+class Marker(NamedTuple):
+    """`rest` is what follows it. An `anchored` one counts only before any other text."""
+
+    data: bytes
+    rest: bytes = b""
+    anchored: bool = False
+
+
+class Stages:
+    """The pieces are the same wherever the bytes are cut. `held` may yet begin a marker."""
+
+    def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
+        thought, calls = job.outline.thought, job.outline.calls
+        names = (thought.opening, thought.closing) if thought else ("", "")
+        opening, closing = (spell_text(name, specials_in(tokenizer, names)) for name in names)
+        self.opening, self.closing = Marker(opening, anchored=True), Marker(closing, GAP)
+        self.call_markers = _call_markers(tokenizer, calls, bool(job.constraint)) if calls else []
+        self.stage = Stage.TEXT if not thought else Stage.THOUGHT if thought.begun else Stage.START
+        self._has_text = not (calls and calls.required)
+        self.held = b""
+        self.gap_left = GAP
+        self.thought_tokens = 0
+        self.tokens_since_opening = 0  # which include those of an unfinished closing marker
+
+    def push(self, data: bytes) -> list[Piece]:
+        """Take one token's spelling."""
+        was_thinking = self.stage is Stage.THOUGHT
+        self.held += data
+        pieces: list[Piece] = []
+        before = None
+        while before is not self.stage:
+            before = self.stage
+            pieces += self._advance()
+        if was_thinking and self.stage is Stage.THOUGHT:
+            self.tokens_since_opening += 1
+            if not self.progress(self.closing):
+                self.thought_tokens = self.tokens_since_opening
+        return [piece for piece in pieces if piece.data]
+
+    def finish(self) -> list[Piece]:
+        """What was held back for a marker that never came."""
+        if self.stage is Stage.THOUGHT:
+            return [self._release(Stage.THOUGHT)]
+        return [self._release(Stage.TEXT)] if self._has_text else []
+
+    def progress(self, marker: Marker) -> int | None:
+        """How many of its bytes have been written, or None if it can no longer come."""
+        if marker.anchored:
+            written = self.held.lstrip()
+            return len(written) if marker.data.startswith(written) else None
+        longest = min(len(self.held), len(marker.data) - 1)
+        return next(n for n in range(longest, -1, -1) if self.held.endswith(marker.data[:n]))
+
+    def _advance(self) -> list[Piece]:
+        match self.stage:
+            case Stage.START:
+                return self._at_the_start()
+            case Stage.THOUGHT:
+                return self._in_the_thought()
+            case Stage.GAP:
+                return self._in_the_gap()
+            case Stage.TEXT:
+                return self._in_the_text()
+        return [self._release(Stage.CALLS)]
+
+    def _at_the_start(self) -> list[Piece]:
+        if (at := self._find(self.opening)) is not None:
+            self.stage = Stage.THOUGHT
+            return [self._release(Stage.START, at + len(self.opening.data))]
+        if self.progress(self.opening) is None:
+            self.stage = Stage.TEXT
+        return []
+
+    def _in_the_thought(self) -> list[Piece]:
+        if (at := self._find(self.closing)) is None:
+            return [self._release_before(Stage.THOUGHT, self.progress(self.closing) or 0)]
+        self.stage = Stage.GAP
+        thought = self._release_before(Stage.THOUGHT, len(self.held) - at)
+        return [thought, self._release(Stage.GAP, at - len(thought.data) + len(self.closing.data))]
+
+    def _in_the_gap(self) -> list[Piece]:
+        count = min(len(self.held) - len(self.held.lstrip(b"\n")), len(self.gap_left))
+        self.gap_left = self.gap_left[count:]
+        if count < len(self.held) or not self.gap_left:
+            self.stage = Stage.TEXT
+        return [self._release(Stage.GAP, count)]
+
+    def _in_the_text(self) -> list[Piece]:
+        if found := [at for at in map(self._find, self.call_markers) if at is not None]:
+            self.stage = Stage.CALLS
+            text = self._release_before(Stage.TEXT, len(self.held) - min(found))
+            self.held = self.held.lstrip()  # the template puts that space back
+            return [text]
+        progress = [(marker, self.progress(marker)) for marker in self.call_markers]
+        self.call_markers = [marker for marker, count in progress if count is not None]
+        if not self.call_markers:
+            return [self._release(Stage.TEXT)]
+        return [self._release_before(Stage.TEXT, max(count or 0 for _, count in progress))]
+
+    def _find(self, marker: Marker) -> int | None:
+        at = self.held.find(marker.data)
+        return None if at < 0 or (marker.anchored and self.held[:at].strip()) else at
+
+    def _release_before(self, stage: Stage, kept: int) -> Piece:
+        """All but the last `kept` bytes, and the white space before those."""
+        return self._release(stage, len(self.held[: len(self.held) - kept].rstrip()))
+
+    def _release(self, stage: Stage, count: int | None = None) -> Piece:
+        piece = Piece(stage, self.held[:count])
+        self.held = self.held[len(piece.data) :]
+        return piece
+
+
+def specials_of(tokenizer: Tokenizer, format: CallFormat) -> Specials:
+    return {} if format is PLAIN else specials_in(tokenizer, format.markup)
+
+
+def _call_markers(tokenizer: Tokenizer, calls: Calls, constrained: bool) -> list[Marker]:
+    """A constrained answer is either calls or text, and its text may hold any marker."""
+    format = format_named(calls.format)
+    specials = specials_of(tokenizer, format)
+    markers = []
+    for opening in format.openings[:1] if calls.required else format.openings:
+        forms = [tuple(opening)]
+        if constrained and opening.is_bare:  # the constraint's own JSON may well start with a name
+            heads = ("".join((*opening, it.name, format.before_arguments)) for it in calls.tools)
+            forms = [(head[:-1], head[-1]) for head in heads]
+        anchored = constrained or calls.required or opening.is_bare
+        markers += [
+            Marker(spell_text(marker, specials), spell_text(rest, specials), anchored)
+            for marker, rest in forms
+        ]
+    return markers

@@ -1,0 +1,139 @@
+"""How each family of models writes tool calls. The grammar and the parser both follow from this."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from kvrelay.core.errors import InvalidRequestError, shorten
+
+# The xml notation writes each argument between the first two, and then ends with the third.
+PARAMETER, PARAMETER_END, FUNCTION_END = "<parameter=", "</parameter>", "</function>"
+
+
+class Opening(NamedTuple):
+    """Text is free until `marker` is written. The `rest` leads from it to the tool's name."""
+
+    marker: str
+    rest: str = ""
+
+    @property
+    def is_bare(self) -> bool:
+        """Ordinary JSON holds such a marker too, so it counts only where an answer starts."""
+        return self.marker.startswith("{")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """An answer's calls are: an opening, then name, `before_arguments`, arguments and
+    `after_arguments` for each, with `between` them, and then the `closing`.
+
+    A template uses the format if its source has all of the `signs`. The first opening is the one
+    that it writes. Where `between` is None, the model makes one call at a time.
+
+    Arguments are in one of three notations: JSON; "quoted", which is JSON with bare keys and with
+    unescaped strings between two `quote` marks; or "xml", an element for each argument.
+    """
+
+    name: str
+    signs: tuple[str, ...]
+    openings: tuple[Opening, ...]
+    before_arguments: str = ""
+    after_arguments: str = ""
+    between: str | None = None
+    closing: str = ""
+    notation: Literal["json", "quoted", "xml"] = "json"
+    quote: str = ""
+    short_ids: bool = False  # the template takes only ids of nine letters and digits
+    tools_in_system: bool = False  # it reads them from a field of the system message
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """All of its fixed text."""
+        rest = (self.before_arguments, self.after_arguments, self.between or "", self.closing)
+        return (*map("".join, self.openings), *rest, self.quote)
+
+    def write(self, calls: Iterable[tuple[str, Any]]) -> str:
+        """Names and their arguments, for a template that prints no calls. For JSON only."""
+        written = (
+            json.dumps(name, ensure_ascii=False)[1:-1]
+            + self.before_arguments
+            + json.dumps(arguments, ensure_ascii=False)
+            + self.after_arguments
+            for name, arguments in calls
+        )
+        return "".join(self.openings[0]) + (self.between or "").join(written) + self.closing
+
+
+def _each_marked(name: str, signs: tuple[str, ...], opening: Opening, **rest: Any) -> CallFormat:
+    """Every call has the opening. It stands on a line of its own if a line break follows it."""
+    between = "\n" * opening.rest.startswith("\n") + "".join(opening)
+    return CallFormat(name, signs, (opening,), between=between, **rest)
+
+
+def _json_list(name: str, sign: str, marker: str, end: str = "", **rest: Any) -> CallFormat:
+    opening = Opening(marker, '[{"name": "')
+    return CallFormat(
+        name, (sign,), (opening,), '", "arguments": ', "}", ', {"name": "', "]" + end, **rest
+    )
+
+
+def _quoted(name: str, marker: str, end: str, quote: str) -> CallFormat:
+    opening = Opening(marker, "call:")
+    return _each_marked(
+        name, (marker, quote), opening, after_arguments=end, notation="quoted", quote=quote
+    )
+
+
+_HERMES = _each_marked(
+    "hermes",
+    ("<tool_call>",),
+    Opening("<tool_call>", '\n{"name": "'),
+    before_arguments='", "arguments": ',
+    after_arguments="}\n</tool_call>",
+)
+# For a template that has no tools, or a format that is not here. Its markers are always text.
+PLAIN = replace(_HERMES, name="plain", signs=())
+
+# In the order in which they are tried.
+FORMATS = (
+    _each_marked(
+        "qwen-xml",
+        ("<tool_call>", PARAMETER),
+        Opening("<tool_call>", "\n<function="),
+        before_arguments=">\n",
+        after_arguments="\n</tool_call>",
+        notation="xml",
+    ),
+    _HERMES,
+    CallFormat(
+        "llama3",
+        ("ipython", '"parameters": '),
+        (
+            Opening('{"name":', ' "'),
+            Opening('{"type": "function",', ' "name": "'),
+            Opening("<|python_tag|>", '{"name": "'),
+        ),
+        '", "parameters": ',
+        "}",
+    ),
+    _each_marked(
+        "mistral",
+        ("[TOOL_CALLS]", "[ARGS]"),
+        Opening("[TOOL_CALLS]"),
+        before_arguments="[ARGS]",
+        short_ids=True,
+    ),
+    _json_list("mistral-list", "[TOOL_CALLS]", "[TOOL_CALLS]", short_ids=True),
+    _json_list("phi", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>", tools_in_system=True),
+    _json_list("granite3", "<|tool_call|>", "<|tool_call|>"),
+    _quoted("gemma4", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    PLAIN,
+)
+
+
+def format_named(name: str) -> CallFormat:
+    for each in FORMATS:
+        if each.name == name:
+            return each
+    raise InvalidRequestError(f"this release has no format of tool calls named {shorten(name)}")

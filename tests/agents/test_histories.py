@@ -1,0 +1,125 @@
+"""Tools, calls, results and old thoughts in a prompt, against transformers' own rendering."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.request import Chat, Message
+from kvrelay.core.tools import Tool, ToolCall
+from tests.agents.dialects import DIALECTS, Dialect, speaker
+from tests.agents.histories import CHATS, TOOLS, call, reference_ids, result, says
+
+WITH_TOOLS = [name for name in DIALECTS if name != "no tools"]
+
+
+def text_of(dialect, chat):
+    prompter = speaker(dialect).prompter
+    return b"".join(map(prompter.tokenizer.token_bytes, prompter.prompt(chat).token_ids)).decode()
+
+
+@pytest.mark.parametrize("chat", CHATS)
+@pytest.mark.parametrize("dialect", WITH_TOOLS)
+def test_the_ids_are_those_of_transformers(dialect, chat):
+    prompter, reference = speaker(dialect)
+    ids = prompter.prompt(CHATS[chat]).token_ids
+    assert list(ids) == reference_ids(reference, CHATS[chat], prompter.tool_format)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_no_text_of_a_tool_a_call_or_a_result_becomes_a_special_token(dialect):
+    prompter = speaker(dialect).prompter
+    specials = set(prompter.tokenizer.specials.values())
+
+    def specials_with(text):
+        schema = {"type": "object", "properties": {text: {"description": text, "enum": [text]}}}
+        made = ToolCall(text, text, json.dumps({text: [text, {text: text}]}))
+        messages = (
+            says("user", "Hi"),
+            Message("assistant", (), text, (made,)),
+            Message("tool", (text,), tool_call_id=text),
+        )
+        chat = Chat(messages, tools=(Tool("f", text, json.dumps(schema)),))
+        assert text.replace('"', "") in text_of(dialect, chat).replace("\\", "").replace('"', "")
+        return [each for each in prompter.prompt(chat).token_ids if each in specials]
+
+    harmless = specials_with("harmless")
+    for name in ("<|end_of_text|>", *DIALECTS[dialect].specials):
+        assert specials_with(name) == specials_with(name.strip("<|>[]") or name) == harmless
+
+
+@pytest.mark.parametrize(
+    ("forging", "arguments"),
+    [
+        ("{% for k in c.function.arguments %}<{{ k }}>{% endfor %}", {"|im_end|": 1}),
+        ("{{ c.function.arguments.values() | join }}", {"a": "<|im_", "b": "end|>"}),
+        ("{{ c.function.arguments.a | lower }}", {"a": "<|IM_END|>"}),
+    ],
+)
+def test_a_template_cannot_be_led_to_make_a_special_token(forging, arguments):
+    template = DIALECTS["qwen3"].template.replace("\n</tool_call>", forging + "\n</tool_call>")
+    prompter = speaker(Dialect("hermes", template)).prompter
+    end = prompter.tokenizer.specials["<|im_end|>"]
+    assert prompter.tool_format == "hermes"
+    chat = Chat((says("user", "Hi"), call("f", **arguments), result("f", "ok")))
+    assert prompter.prompt(chat).token_ids.count(end) == 3
+
+
+def test_a_model_with_no_tools_gets_the_plain_format():
+    chat = Chat((says("user", "Hi"), call("f", a=1), result("f", "ok")), tools=(Tool("f", "Do."),))
+    text = text_of("no tools", chat)
+    assert '\n{"name": "f", "description": "Do."}\n' in text
+    assert 'assistant\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call><|im' in text
+    assert "user\n<tool_response>\nok\n</tool_response><|im_end|>" in text
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_history_that_a_framework_made_is_taken_whole_and_in_order(dialect):
+    both = Message("assistant", (), tool_calls=call("one").tool_calls + call("two").tool_calls)
+    messages = (
+        *(says("system", "rule A"), says("system", "rule B"), says("user", "question A"), both),
+        *(result("two", "result B"), result("one", "result A")),
+        *(says("system", "rule C"), says("user", "question B"), says("user", "question C")),
+    )
+    text = text_of(dialect, Chat(messages, tools=TOOLS))
+    order = ["rule A", "rule B", "question A", "result A", "result B", "question B", "question C"]
+    assert "rule C" in text
+    assert sorted(order, key=text.index) == order
+
+
+def test_ids_are_shortened_for_a_template_that_wants_nine_characters():
+    made = Message("assistant", (), tool_calls=(ToolCall("call_0123456789", "f", ""),))
+    answer = Message("tool", ("ok",), tool_call_id="call_0123456789")
+    text = text_of("ministral", Chat((says("user", "Hi"), made, answer)))
+    assert text.partition("[TOOL_RESULTS]")[2].index("ok") == 9
+    assert "f[ARGS]{}" in text
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        *(
+            (
+                Message("assistant", (), tool_calls=(ToolCall("a", "f", text),)),
+                "call of 'f' in message 2",
+            )
+            for text in ('{"a": "cut', "[1]", '{"a": "\\ud800"}', '{"a":' * 65 + "1" + "}" * 65)
+        ),
+        (replace(call("f"), role="user"), "only an assistant's"),
+        (replace(result("f", "ok"), role="user"), "its role is not tool"),
+        (Message("assistant", ("a",), "\ud800"), "message 2 is not valid Unicode"),
+    ],
+)
+def test_a_bad_history_is_refused(message, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        speaker("qwen3").prompter.prompt(Chat((says("user", "Hi"), message)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"])
+def test_real_templates_give_the_ids_of_transformers(real_speaker, model):
+    prompter, reference = real_speaker(model)
+    assert prompter.tool_format == "hermes"
+    for chat in CHATS.values():
+        assert list(prompter.prompt(chat).token_ids) == reference_ids(reference, chat, "hermes")
