@@ -1,4 +1,4 @@
-"""The examples in docs/api.md, run as written but for the ports."""
+"""The examples in docs/api.md and docs/responses.md, run as written but for the ports."""
 
 import re
 import shutil
@@ -10,7 +10,8 @@ import pytest
 from tests.support import pictures
 
 ROOT = Path(__file__).parents[2]
-BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/api.md").read_text(), re.S | re.M)
+PAGES = "".join((ROOT / "docs" / name).read_text() for name in ("api.md", "responses.md"))
+BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGES, re.S | re.M)
 PYTHON = [code for language, code in BLOCKS if language == "python"]
 SHELL = [code for _, code in BLOCKS if re.search(r"\b(curl|grpcurl) ", code)]
 
@@ -31,7 +32,7 @@ def localized(cluster, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("code", PYTHON, ids=range(len(PYTHON)))
 def test_python(code, localized, capsys):
-    exec(compile(localized(code), "api.md", "exec"), {"__name__": "__main__"})
+    exec(compile(localized(code), "example", "exec"), {"__name__": "__main__"})
     assert capsys.readouterr().out
 
 
