@@ -1164,7 +1164,9 @@ class ScoreRequest(_message.Message):
     text: _builtins.str
     """Raw text."""
     top_logprobs: _builtins.int
-    """Also report this many likeliest alternatives at each position."""
+    """Also report this many likeliest alternatives at each position. The positions scored, times
+    one more than this, may be at most the limit max_prompt_logprobs.
+    """
     start: _builtins.int
     """The first position to score. 0 counts as 1, since nothing comes before the first token.
     What lies before it can come from the cache.

@@ -272,6 +272,7 @@ class DecodeRequest(_message.Message):
     AGE_SECONDS_FIELD_NUMBER: _builtins.int
     THOUGHT_FIELD_NUMBER: _builtins.int
     CALLS_FIELD_NUMBER: _builtins.int
+    SCORE_FROM_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The answer's greatest length, `generated` included. The worker's own context can end it sooner."""
     logprobs: _builtins.int
@@ -280,6 +281,10 @@ class DecodeRequest(_message.Message):
     """The literal IP and port of the prefill worker. If empty, the decode worker computes the prompt."""
     age_seconds: _builtins.float
     """Seconds since the gateway accepted the request. The youngest sequence is preempted first."""
+    score_from: _builtins.int
+    """If set, the prompt's tokens from this position on are scored, with `logprobs` alternatives.
+    The decode worker then computes the prompt itself, and max_tokens may be 0.
+    """
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint:
         """The model that the gateway tokenized for."""
@@ -327,14 +332,20 @@ class DecodeRequest(_message.Message):
         age_seconds: _builtins.float = ...,
         thought: Global___Thought | None = ...,
         calls: Global___Calls | None = ...,
+        score_from: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt", b"prompt", "sampling", b"sampling", "thought", b"thought"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_score_from", b"_score_from", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt", b"prompt", "sampling", b"sampling", "score_from", b"score_from", "thought", b"thought"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "age_seconds", b"age_seconds", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "generated", b"generated", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prefill_address", b"prefill_address", "prompt", b"prompt", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "thought", b"thought"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_score_from", b"_score_from", "age_seconds", b"age_seconds", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "generated", b"generated", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prefill_address", b"prefill_address", "prompt", b"prompt", "sampling", b"sampling", "score_from", b"score_from", "stop_token_ids", b"stop_token_ids", "thought", b"thought"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__score_from: _TypeAlias = _typing.Literal["score_from"]  # noqa: Y015
+    _WhichOneofArgType__score_from: _TypeAlias = _typing.Literal["_score_from", b"_score_from"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__score_from) -> _WhichOneofReturnType__score_from | None: ...
 
 Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 
@@ -421,6 +432,30 @@ class Token(_message.Message):
 Global___Token: _TypeAlias = Token  # noqa: Y015
 
 @_typing.final
+class Scores(_message.Message):
+    """How likely the model found the next tokens of the prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.PositionLogprobs]:
+        """One for each token. The gateway fills in the pieces."""
+
+    def __init__(
+        self,
+        *,
+        positions: _abc.Iterable[_inference_pb2.PositionLogprobs] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["positions", b"positions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scores: _TypeAlias = Scores  # noqa: Y015
+
+@_typing.final
 class DecodeResponse(_message.Message):
     """One event of a decode."""
 
@@ -428,25 +463,31 @@ class DecodeResponse(_message.Message):
 
     STARTED_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def started(self) -> Global___Started:
-        """The first event."""
+        """The end of the work on the prompt."""
 
     @_builtins.property
     def token(self) -> Global___Token:
         """The next token."""
+
+    @_builtins.property
+    def scores(self) -> Global___Scores:
+        """The next scores."""
 
     def __init__(
         self,
         *,
         started: Global___Started | None = ...,
         token: Global___Token | None = ...,
+        scores: Global___Scores | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "started", b"started", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "scores", b"scores", "started", b"started", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "started", b"started", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "scores", b"scores", "started", b"started", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["started", "token"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["started", "token", "scores"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

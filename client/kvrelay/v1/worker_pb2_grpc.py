@@ -123,7 +123,7 @@ class DecodeServiceServicer:
     """
 
     def Decode(self, request, context):
-        """Streams one Started event and then tokens. The last token has a finish reason.
+        """Streams any scores, one Started event and then tokens. The last token has a finish reason.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -65,7 +65,7 @@ class DecodeServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecodeServiceAsyncStub: ...
     Decode: _grpc.UnaryStreamMultiCallable[_worker_pb2.DecodeRequest, _worker_pb2.DecodeResponse]
-    """Streams one Started event and then tokens. The last token has a finish reason."""
+    """Streams any scores, one Started event and then tokens. The last token has a finish reason."""
 
 @_typing.type_check_only
 class DecodeServiceAsyncStub(DecodeServiceStub):
@@ -73,7 +73,7 @@ class DecodeServiceAsyncStub(DecodeServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Decode: _aio.UnaryStreamMultiCallable[_worker_pb2.DecodeRequest, _worker_pb2.DecodeResponse]  # type: ignore[assignment]
-    """Streams one Started event and then tokens. The last token has a finish reason."""
+    """Streams any scores, one Started event and then tokens. The last token has a finish reason."""
 
 class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates tokens, for gateways."""
@@ -84,7 +84,7 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.DecodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.DecodeResponse], _abc.AsyncIterator[_worker_pb2.DecodeResponse]]:
-        """Streams one Started event and then tokens. The last token has a finish reason."""
+        """Streams any scores, one Started event and then tokens. The last token has a finish reason."""
 
 def add_DecodeServiceServicer_to_server(servicer: DecodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

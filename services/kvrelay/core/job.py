@@ -6,9 +6,12 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from kvrelay.core.outline import Outline
+from kvrelay.core.outline import Calls, Outline
 from kvrelay.core.request import Image
 from kvrelay.core.sampling import Constraint, Sampling
+
+# What a grammar is compiled from.
+Rules = Constraint | Calls
 
 
 class Span(NamedTuple):
@@ -56,6 +59,7 @@ class Job:
     """One answer to generate. A job of only a prompt can be prefilled.
 
     `generated` holds what an earlier attempt produced, and counts towards `max_tokens`.
+    With `score_from` the prompt's tokens from there on are scored first, and `max_tokens` may be 0.
     """
 
     prompt: Prompt
@@ -66,6 +70,7 @@ class Job:
     constraint: Constraint | None = None
     generated: tuple[int, ...] = ()
     outline: Outline = field(default_factory=Outline)
+    score_from: int | None = None
 
     @property
     def guided(self) -> bool:
@@ -73,6 +78,16 @@ class Job:
         thought = self.outline.thought
         has_budget = thought is not None and thought.budget is not None
         return bool(self.constraint or self.outline.calls or has_budget)
+
+    @property
+    def rules(self) -> list[Rules]:
+        return rules_of(self.constraint, self.outline.calls)
+
+
+def rules_of(constraint: Constraint | None, calls: Calls | None) -> list[Rules]:
+    """The grammars that an answer needs. Whether a call is required makes no other grammar."""
+    of_calls = replace(calls, required=False) if calls and calls.tools else None
+    return [each for each in (constraint, of_calls) if each]
 
 
 class FinishReason(StrEnum):
@@ -87,6 +102,13 @@ class Logprobs:
 
     chosen: float
     top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The log probabilities of a prompt's next few tokens."""
+
+    positions: tuple[Logprobs, ...]
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class Request:
 
     `unset` names the options of `sampling` that its author left to the model's defaults.
     With `inline_reasoning` a thought stays in the text, markers and all.
+    With `echo` an HTTP answer begins with its prompt, and `max_tokens` may be 0.
     """
 
     input: Chat | str | tuple[int, ...]
@@ -81,3 +82,4 @@ class Request:
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     reasoning_budget: int | None = None
     inline_reasoning: bool = False
+    echo: bool = False

@@ -11,9 +11,15 @@ from kvrelay.decode.dialer import Dialer
 from kvrelay.decode.handoff import Filled, Handoff
 from kvrelay.decode.settings import HandoffSettings
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.sequence import Sequence
 from kvrelay.rpc.callers import caller_of
-from kvrelay.rpc.calls import Context
-from kvrelay.rpc.worker_messages import fingerprint_from_proto, job_from_proto, token_to_proto
+from kvrelay.rpc.calls import Context, Send
+from kvrelay.rpc.worker_messages import (
+    fingerprint_from_proto,
+    job_from_proto,
+    scores_to_proto,
+    token_to_proto,
+)
 from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
 from kvrelay.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
 from kvrelay.worker.server import WorkerServer
@@ -56,12 +62,23 @@ class DecodeServicer:
                 job, request.age_seconds, caller_of(context)
             ) as sequence:
                 queued = watch.lap()
-                filled = await self._handoff.fill(
-                    sequence, prompt, request.prefill_address, context.time_remaining()
-                )
+                if job.score_from:
+                    filled = await self._score(sequence, send)
+                else:
+                    filled = await self._handoff.fill(
+                        sequence, prompt, request.prefill_address, context.time_remaining()
+                    )
                 await send(self._started(len(prompt), filled, queued, watch.lap()))
-                async for token in self._engine.generate(sequence):
-                    await send(DecodeResponse(token=token_to_proto(token)))
+                if job.max_tokens:
+                    async for token in self._engine.generate(sequence):
+                        await send(DecodeResponse(token=token_to_proto(token)))
+
+    async def _score(self, sequence: Sequence, send: Send) -> Filled:
+        """The prompt is computed here, since a handoff carries only its last hidden row."""
+        token_ids = iter(sequence.token_ids[sequence.job.score_from :])
+        async for scores in self._engine.score(sequence):
+            await send(DecodeResponse(scores=scores_to_proto(scores, token_ids)))
+        return Filled(self._worker.name, sequence.cached)
 
     def _checked_job(self, request: DecodeRequest) -> Job:
         theirs = fingerprint_from_proto(request.fingerprint)

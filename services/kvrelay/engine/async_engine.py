@@ -12,7 +12,7 @@ from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import DamagedKVError, KvrelayError, OverloadedError, UnavailableError
 from kvrelay.core.fairness import has_room
 from kvrelay.core.handoff import PrefillResult, Region
-from kvrelay.core.job import Job, Token
+from kvrelay.core.job import Job, Scores, Token
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.engine_thread import EngineThread
 from kvrelay.engine.sequence import Goal, Sequence
@@ -49,7 +49,7 @@ class AsyncEngine:
         self._scheduler = engine.scheduler
         self._loop = asyncio.get_running_loop()
         self._thread = EngineThread(engine, self._after_step, self._after_death)
-        self._inboxes: dict[Sequence, asyncio.Queue[int | Token | KvrelayError]] = {}
+        self._inboxes: dict[Sequence, asyncio.Queue[int | Scores | Token | KvrelayError]] = {}
         self._cached_positions = 0
         self._dead = False
 
@@ -118,6 +118,13 @@ class AsyncEngine:
             if isinstance(event := await self._next(sequence), int):
                 yield (filled := event)
 
+    async def score(self, sequence: Sequence) -> AsyncIterator[Scores]:
+        """`prefill` for a job with `score_from`, yielding each chunk's scores."""
+        self._set_goal(sequence, Goal.PREFILL)
+        while (event := await self._next(sequence)) != sequence.length:
+            if isinstance(event, Scores):
+                yield event
+
     def read_kv(self, sequence: Sequence, region: Region, start: int, count: int) -> bytes:
         """Positions that `prefill` has reported. The engine does not write to them again."""
         return self.engine.pool.read(_blocks(sequence, region), start, count)
@@ -162,17 +169,18 @@ class AsyncEngine:
         job = sequence.job
         if images := job.prompt.images:
             await asyncio.to_thread(lambda: [image.digest for image in images])
-        if job.constraint:
-            grammars, size = self.engine.grammars, sum(map(len, job.constraint.values))
-            work = partial(grammars.compile, job.constraint)
-            sequence.grammar = grammars.compiled(job.constraint) or await asyncio.wrap_future(
-                self.engine.errands.start("grammars", size, work)
-            )
+        for rules in job.rules:
+            grammars = self.engine.grammars
+            if (grammar := grammars.compiled(rules)) is None:
+                work = partial(grammars.compile, rules)
+                compiling = self.engine.errands.start("grammars", rules.size, work)
+                grammar = await asyncio.wrap_future(compiling)
+            sequence.grammars[rules] = grammar
 
     def _wake(self) -> None:
         self._thread.submit(lambda: None)
 
-    async def _next(self, sequence: Sequence) -> int | Token:
+    async def _next(self, sequence: Sequence) -> int | Scores | Token:
         event = await self._inboxes[sequence].get()
         if isinstance(event, KvrelayError):
             raise event

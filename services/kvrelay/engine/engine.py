@@ -20,12 +20,13 @@ from kvrelay.core.errors import (
     PreemptedError,
 )
 from kvrelay.core.handoff import PrefillResult
-from kvrelay.core.job import Job, Token
+from kvrelay.core.job import Job, Scores, Token
 from kvrelay.engine.capacity import choose_capacity
 from kvrelay.engine.errands import Errands
 from kvrelay.engine.huge_pages import collapse_resident_memory
 from kvrelay.engine.image_prefiller import ImagePrefiller
 from kvrelay.engine.job_checks import check_job
+from kvrelay.engine.prompt_scorer import score_rows
 from kvrelay.engine.request_faults import request_fault
 from kvrelay.engine.sampler import Row
 from kvrelay.engine.scheduler import Plan, Scheduler
@@ -40,8 +41,8 @@ from kvrelay.models.decoder import Decoder, Segment
 from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
-# What a step did for a sequence: a prefill's count of filled positions, a token, or its end.
-Event = tuple[Sequence, int | Token | KvrelayError]
+# What a step did for a sequence: a prefill's count of filled positions, scores, a token, its end.
+Event = tuple[Sequence, int | Scores | Token | KvrelayError]
 
 # A step waits for its constrained tokens for a share of its own time, and for what sampling each
 # would take on this thread anyway. Then it goes on without those that are late.
@@ -58,9 +59,10 @@ class Counters:
 
 @dataclass
 class Outputs:
-    """What running a plan gave: logits for each sequence to sample, and its image's fault."""
+    """What running a plan gave: logits for each sequence to sample, scores, an image's fault."""
 
     logits: list[Row]
+    scores: dict[Sequence, Scores | KvrelayError]
     image_fault: KvrelayError | None = None
 
 
@@ -76,7 +78,11 @@ class Engine:
         self.context = capacity.context
         self.pool = KVPool(config.text, capacity.blocks)
         self.scheduler = Scheduler(
-            config, self.pool.blocks, settings, usual_blocks=capacity.usual_blocks
+            config,
+            self.pool.blocks,
+            settings,
+            usual_blocks=capacity.usual_blocks,
+            copy_block=self.pool.copy,
         )
         self.decoder = Decoder(config, backend, self.pool)
         self.errands = Errands()
@@ -179,9 +185,11 @@ class Engine:
 
     def _run(self, plan: Plan) -> Outputs:
         """All of a step's model work. It writes KV and rows, which do not count as done yet."""
-        if plan.work:
-            self.text.fill(plan.work)
-        outputs = Outputs(self.tokens.logits(plan.sample))
+        scoring = self.text.fill(plan.work) if plan.work else {}
+        outputs = Outputs(
+            self.tokens.logits(plan.sample),
+            {each: score_rows(self.decoder, each, rows) for each, rows in scoring.items()},
+        )
         if plan.encode:
             try:
                 self.images.advance(plan.encode)
@@ -198,9 +206,13 @@ class Engine:
         ]
         for sequence, count in plan.work:
             self._commit_positions(sequence, count)
+        for sequence, scores in outputs.scores.items():
+            if isinstance(scores, KvrelayError):
+                sequence.goal = Goal.HOLD
+            events.append((sequence, scores))
         events += [(s, s.filled) for s, _ in plan.work if s.goal is Goal.PREFILL]
         for sequence, logits in zip(plan.sample, outputs.logits, strict=True):
-            if sequence.job.constraint:
+            if sequence.job.guided:
                 self.tokens.start_commit(sequence, logits, self.errands)
             else:
                 events.append(self._counted(sequence, self.tokens.commit(sequence, logits)))
@@ -217,7 +229,7 @@ class Engine:
     def _commit_constrained(self, grace: float) -> list[Event]:
         """A sequence whose mask is late sits out the steps until it has its token."""
         errands = {s: s.choosing for s in self.scheduler.running if s.choosing}
-        if quick := [e for s, e in errands.items() if not (s.grammar and s.grammar.slow)]:
+        if quick := [e for s, e in errands.items() if not s.has_slow_masks]:
             wait(quick, grace + len(quick) * _SAMPLING_SECONDS)
         return [self._counted(s, self.tokens.end_commit(s)) for s, e in errands.items() if e.done()]
 

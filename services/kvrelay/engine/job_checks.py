@@ -15,13 +15,22 @@ def check_job(job: Job, config: ModelConfig, context: int, embedding_rows: int) 
         raise InvalidRequestError(
             f"the prompt has {length} tokens, which leaves no room in a context of {context}"
         )
-    if job.max_tokens <= len(job.generated):
+    if job.score_from is not None:
+        _check_scoring(job, job.score_from)
+    elif job.max_tokens <= len(job.generated):
         raise InvalidRequestError(f"max_tokens is {job.max_tokens}, which leaves nothing to do")
     _check_ids("the prompt", job.prompt.token_ids, embedding_rows)
     _check_ids("the answer so far", job.generated, config.text.vocab_size)
     _check_ids("logit_bias", job.sampling.logit_bias, config.text.vocab_size)
     if job.prompt.images:
         _check_spans(job.prompt, config)
+
+
+def _check_scoring(job: Job, start: int) -> None:
+    if job.generated or not 1 <= start <= len(job.prompt):
+        raise InvalidRequestError(
+            f"scoring must start from position 1 to {len(job.prompt)}, and before the answer"
+        )
 
 
 def _check_ids(where: str, ids: Collection[int], limit: int) -> None:

@@ -1,7 +1,7 @@
 """Decides who holds KV blocks and what each step computes. It never touches a tensor."""
 
 import time
-from bisect import insort
+from bisect import bisect_right, insort
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from kvrelay.core.block_keys import extend_keys
 from kvrelay.core.config import BLOCK_SIZE, ModelConfig, TextConfig
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.fairness import has_room
+from kvrelay.engine.partial_blocks import PartialBlocks
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.turns import decoding_turns, prompt_turns
@@ -23,6 +24,7 @@ PATIENCE = 4
 _MAX_READING = 4
 _READING_SECONDS = 1.0
 _ATTENTION_SLOWNESS = 3  # of a float32 product, beside an int8 one
+_RANKING_COST = 1024  # of normalizing and ranking one logit, in int8 products
 _GREAT_DEPTH = 65_536  # past it chunks shrink in step with depth, or one would pass for a hang
 _LEAST_EVEN_DEPTH = 1024  # for any model small enough to have less, a step is short anyway
 
@@ -50,14 +52,17 @@ class Scheduler:
         settings: EngineSettings,
         clock: Callable[[], float] = time.monotonic,
         usual_blocks: int | None = None,
+        copy_block: Callable[[int, int], None] = lambda source, target: None,
     ) -> None:
         self.allocator = BlockAllocator(blocks, usual_blocks)
         self.waiting: list[Sequence] = []  # oldest first, as is `running`
         self.running: list[Sequence] = []
         self.capacity = settings.max_running + settings.max_waiting
+        self._partial = PartialBlocks(self.allocator.index, copy_block)
         self._config = config
         self._settings = settings
         self._even_depth = _even_depth(config.text)
+        self._scoring_cost = _scoring_cost(config.text)
         self._clock = clock
         self._steps = 0
         self._worth_trying = False  # whether anything has changed that could admit a sequence
@@ -98,6 +103,8 @@ class Scheduler:
         for queue in (self.waiting, self.running):
             if sequence in queue:
                 queue.remove(sequence)
+        if self._settings.prefix_cache and sequence.blocks:
+            self._partial.offer(sequence, sequence.filled // BLOCK_SIZE)
         self.allocator.release(sequence.cross_blocks + sequence.blocks)
         sequence.blocks, sequence.cross_blocks = [], []
         sequence.cancel_errands()
@@ -148,16 +155,26 @@ class Scheduler:
             keys = self._keys(sequence)
             for index in range(sequence.indexed, full):
                 self.allocator.index.add(keys[index], sequence.blocks[index])
+                self._partial.offer(sequence, index)
             sequence.indexed = full
             self._worth_trying = True
 
     def cost(self, sequence: Sequence) -> int:
         """The work left on a prompt, in positions. A vision patch costs about as much as one."""
-        vision = self._config.vision
+        vision, text = self._config.vision, self._work(sequence, sequence.unfilled)
         if vision is None or not sequence.needs_images:
-            return sequence.unfilled
+            return text
         tiles = sum(len(sequence.job.prompt.images[i].spans) for i in sequence.pending_images)
-        return sequence.unfilled + tiles * (vision.tile_size // vision.patch_size) ** 2
+        return text + tiles * (vision.tile_size // vision.patch_size) ** 2
+
+    def _work(self, sequence: Sequence, count: int) -> int:
+        """What its next positions cost, with the head's work on those that are scored."""
+        return count + int(len(sequence.scoring_among(count)) * self._scoring_cost)
+
+    def _affordable(self, sequence: Sequence, budget: int) -> int:
+        """How many of its next positions `budget` pays for. At least one."""
+        counts = range(1, min(sequence.unfilled, budget) + 1)
+        return bisect_right(counts, budget, key=lambda count: self._work(sequence, count)) or 1
 
     def _plan_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
         chunk = self._settings.chunk_size
@@ -174,12 +191,12 @@ class Scheduler:
                     return
                 continue
             # Part of a longer prompt would only delay the first token of those that end here.
-            if rank and sequence.unfilled > budget:
+            if rank and self._work(sequence, sequence.unfilled) > budget:
                 continue
-            count = min(sequence.unfilled, budget, self._longest_chunk(sequence))
+            count = self._affordable(sequence, min(budget, self._longest_chunk(sequence)))
             plan.work.append((sequence, count))
-            _charge(sequence, count, prompts)
-            if not (budget := budget - count):
+            _charge(sequence, work := self._work(sequence, count), prompts)
+            if (budget := budget - work) <= 0:
                 return
 
     def _reads_enough_images(self) -> bool:
@@ -199,10 +216,12 @@ class Scheduler:
         fresh, hits = self._needs(sequence)
         if not self.allocator.can_allocate(fresh, hits):
             return False
+        alike = self._partial.find(sequence, len(hits))
         blocks, own = self.allocator.allocate(fresh, hits), blocks_for(sequence.length)
         sequence.blocks, sequence.cross_blocks = blocks[:own], blocks[own:]
         sequence.indexed = len(hits)
         sequence.cached = sequence.filled = len(hits) * BLOCK_SIZE
+        self._partial.take(sequence, *alike)
         sequence.patience = PATIENCE * self.cost(sequence)
         return True
 
@@ -210,8 +229,7 @@ class Scheduler:
         """The count of fresh blocks, and the cached blocks, that a waiting sequence would take."""
         hits: list[int] = []
         if self._settings.prefix_cache:
-            # One position is always left to compute, since sampling needs its hidden row.
-            usable = (sequence.length - 1) // BLOCK_SIZE
+            usable = sequence.reusable // BLOCK_SIZE
             hits = self.allocator.index.match(self._keys(sequence)[:usable])
         return blocks_for(sequence.length) - len(hits) + sequence.cross_block_count, hits
 
@@ -265,12 +283,24 @@ class Scheduler:
 
 def _even_depth(text: TextConfig) -> float:
     """The position at which a row's attention takes as long as its linear layers."""
-    linear = attention = 0
-    for layer in text.layers:
-        queries, kv = layer.heads.queries * layer.heads.size, layer.heads.kv * layer.heads.size
-        linear += text.hidden_size * (2 * queries + 2 * kv + 3 * layer.mlp_size)
-        attention += 2 * queries * _ATTENTION_SLOWNESS
-    return max(linear / attention, _LEAST_EVEN_DEPTH)
+    queries = sum(layer.heads.queries * layer.heads.size for layer in text.layers)
+    return max(sum(_weights(text)) / (2 * queries * _ATTENTION_SLOWNESS), _LEAST_EVEN_DEPTH)
+
+
+def _scoring_cost(text: TextConfig) -> float:
+    """What scoring adds to a position, in positions: the head, and layers that others skip."""
+    weights, usual = _weights(text), max((*text.kv_layers, *text.cross_layers)) + 1
+    head = text.vocab_size * (text.hidden_size + _RANKING_COST)
+    return (head + sum(weights[usual:])) / sum(weights[:usual])
+
+
+def _weights(text: TextConfig) -> list[int]:
+    """How many each layer's linear parts have."""
+    return [
+        text.hidden_size
+        * (2 * (layer.heads.queries + layer.heads.kv) * layer.heads.size + 3 * layer.mlp_size)
+        for layer in text.layers
+    ]
 
 
 def _charge(served: Sequence, work: int, prompts: list[Sequence]) -> None:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.core.job import Job, Logprobs
+from kvrelay.core.job import Job, Logprobs, Rules
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +38,10 @@ class Sequence:
         self.arrival = arrival
         self.caller = caller
         self.token_ids = [*job.prompt.token_ids, *job.generated]
+        # The positions whose logits score the token after them.
+        self.scoring_rows = (
+            range(job.score_from - 1, len(job.prompt) - 1) if job.score_from else range(0)
+        )
         self.goal = Goal.HOLD
         self.paused = False
 
@@ -51,7 +55,7 @@ class Sequence:
         self.last_step = 0  # in which it had a decoding row
         self.hidden: Tensor | None = None
         self.sampler: Sampler | None = None
-        self.grammar: Grammar | None = None
+        self.grammars: dict[Rules, Grammar] = {}
         self.choosing: Future[tuple[int, Logprobs | None]] | None = None  # its next token
 
         self.features: dict[int, ImageFeatures] = {}  # by the image's index in the prompt
@@ -69,11 +73,25 @@ class Sequence:
                 errand.cancel()
         self.choosing = self.reading = None
 
+    def scoring_among(self, count: int) -> range:
+        """The scoring rows among its next `count` positions."""
+        rows = self.scoring_rows
+        return range(max(rows.start, self.filled), min(rows.stop, self.filled + count))
+
+    @property
+    def reusable(self) -> int:
+        """The leading positions that a cache can supply: it holds no row to sample or score."""
+        return self.scoring_rows.start if self.scoring_rows else self.length - 1
+
     @property
     def runnable(self) -> bool:
         """Whether it has positions to fill, and nothing to wait for."""
         resting = self.goal is Goal.HOLD or self.paused or not self.unfilled
         return not resting and (self.reading is None or self.reading.done())
+
+    @property
+    def has_slow_masks(self) -> bool:
+        return any(grammar.slow for grammar in self.grammars.values())
 
     @property
     def length(self) -> int:

@@ -1,5 +1,7 @@
 """Fills in the KV of a batch of positions."""
 
+from torch import Tensor
+
 from kvrelay.engine.image_prefiller import ImagePrefiller
 from kvrelay.engine.sequence import Sequence
 from kvrelay.models.cross_attention import CrossView
@@ -13,16 +15,23 @@ class TextPrefiller:
         self._decoder = decoder
         self._images = images
 
-    def fill(self, work: list[tuple[Sequence, int]]) -> None:
-        """Compute each sequence's next positions. One that reaches its end gets its hidden row."""
+    def fill(self, work: list[tuple[Sequence, int]]) -> dict[Sequence, Tensor]:
+        """Compute each sequence's next positions, and return the rows that score its prompt.
+
+        One that reaches its end gets its hidden row.
+        """
         segments = [self.segment(sequence, count) for sequence, count in work]
-        rows = iter(self._decoder.forward(segments).split(1))
-        for (sequence, _), segment in zip(work, segments, strict=True):
+        outputs = self._decoder.forward(segments).split([each.outputs for each in segments])
+        scoring = {}
+        for (sequence, count), segment, rows in zip(work, segments, outputs, strict=True):
             if segment.cross:
                 sequence.cross_mask = segment.cross.masks[-1]
-            if segment.outputs:
-                sequence.hidden = next(rows)
+            if scored := len(sequence.scoring_among(count)):
+                scoring[sequence] = rows[:scored]
+            if count == sequence.unfilled:
+                sequence.hidden = rows[-1:]
                 sequence.features.clear()
+        return scoring
 
     def segment(self, sequence: Sequence, count: int) -> Segment:
         start, stop = sequence.filled, sequence.filled + count
@@ -33,7 +42,7 @@ class TextPrefiller:
             sequence.token_ids[start:stop],
             start,
             sequence.blocks,
-            outputs=int(stop == sequence.length),
+            outputs=len(sequence.scoring_among(count)) + (stop == sequence.length),
             image_rows=() if cross else self._images.rows(sequence, start, stop),
             cross=cross,
         )

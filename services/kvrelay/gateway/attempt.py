@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,13 +10,13 @@ import grpc
 
 from kvrelay.core.errors import KvrelayError, UnavailableError
 from kvrelay.core.fingerprint import Fingerprint
-from kvrelay.core.job import Job, Token
+from kvrelay.core.job import Job, Logprobs, Token
 from kvrelay.gateway.fleet.remote_worker import ROLE_NAMES, RemoteWorker
 from kvrelay.gateway.fleet.routing import Route
 from kvrelay.rpc.callers import CALLER_KEY
 from kvrelay.rpc.errors import DeadlineError, DrainingError, error_from_rpc, prefill_at_fault
 from kvrelay.rpc.logs import REQUEST_ID_KEY
-from kvrelay.rpc.worker_messages import decode_request, token_from_proto
+from kvrelay.rpc.worker_messages import decode_request, scores_from_proto, token_from_proto
 from kvrelay.v1 import worker_pb2
 
 
@@ -68,10 +69,11 @@ class Attempt:
                 worker.attempts[self] = work
                 worker.last_used = now
 
-    async def started(self) -> worker_pb2.Started:
-        started = (await self._read("started")).started
+    async def started(self, on_scores: Callable[[list[Logprobs]], None]) -> worker_pb2.Started:
+        while (response := await self._read("scores", "started")).HasField("scores"):
+            on_scores(scores_from_proto(response.scores))
         self._leave(self._route.prefill)
-        return started
+        return response.started
 
     async def token(self) -> Token:
         return token_from_proto((await self._read("token")).token)
@@ -99,9 +101,9 @@ class Attempt:
         if worker:
             worker.attempts.pop(self, None)
 
-    async def _read(self, event: str) -> worker_pb2.DecodeResponse:
+    async def _read(self, *events: str) -> worker_pb2.DecodeResponse:
         response = await self._receive()
-        if response is None or not response.HasField(event):  # type: ignore[arg-type]
+        if response is None or response.WhichOneof("event") not in events:
             # Only a token's finish reason ends an answer, whatever status the call ends with.
             error = UnavailableError("the decode worker broke off its answer")
             raise AttemptError(error, self._route.decode)

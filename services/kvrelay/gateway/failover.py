@@ -1,7 +1,8 @@
 """One answer's tokens, from as many attempts as it takes.
 
 A new attempt gets the prompt and every token received so far. Sampling depends only on the seed
-and the position, so it goes on exactly as the lost one would have.
+and the position, so it goes on exactly as the lost one would have. Likewise, it scores only those
+of the prompt's tokens that have no score yet.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import (
@@ -19,7 +21,7 @@ from kvrelay.core.errors import (
     PreemptedError,
     UnavailableError,
 )
-from kvrelay.core.job import FinishReason, Job, Token
+from kvrelay.core.job import FinishReason, Job, Logprobs, Prompt, Token
 from kvrelay.gateway.attempt import Attempt, AttemptError, Ticket
 from kvrelay.gateway.fleet.pools import Fleet
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
@@ -68,6 +70,7 @@ class Failover:
         self, job: Job, ticket: Ticket, dispatch: Dispatch, budget: Callable[[], int]
     ) -> None:
         self.generated: list[int] = []
+        self.scores: list[Logprobs] = []
         self.starts: list[worker_pb2.Started] = []
         self.migrations = 0
         self._job = job
@@ -85,16 +88,26 @@ class Failover:
         self._full: set[RemoteWorker] = set()
         self._full_since: float | None = None
 
+    @property
+    def prompt(self) -> Prompt:
+        return self._job.prompt
+
+    def score_prompt(self, start: int, *, only: bool) -> None:
+        """Have `start` gather `scores` from this position on. With `only`, no token follows."""
+        self._job = replace(self._job, score_from=start)
+        if only:
+            self._budget = lambda: 0
+
     async def start(self) -> None:
         """Return once a decode worker has the prompt's KV."""
         while True:
             route = await self._route()
             self._check_wanted()
             self._attempt_context = route.decode.context
-            job = replace(self._job, generated=tuple(self.generated))
+            job = replace(self._job, generated=tuple(self.generated), score_from=self._score_from)
             self._attempt = Attempt(route, job, self._dispatch.bundle.fingerprint, self._ticket)
             try:
-                self.starts.append(await self._attempt.started())
+                self.starts.append(await self._attempt.started(partial(self._add_scores, route)))
             except AttemptError as failure:
                 self._recover(failure, "prefill")
             else:
@@ -117,10 +130,7 @@ class Failover:
                 await self.start()
             else:
                 self.generated.append(token.id)
-                if self._recent_faults:
-                    self._recent_faults = 0
-                    self._crashed.clear()
-                    self._failed.clear()
+                self._note_progress()
                 if token.finish_reason is FinishReason.LENGTH and self._outgrew_its_worker():
                     return replace(token, finish_reason=None)
                 return token
@@ -148,6 +158,25 @@ class Failover:
     @property
     def _length(self) -> int:
         return len(self._job.prompt) + len(self.generated)
+
+    @property
+    def _score_from(self) -> int | None:
+        """Where the next attempt starts to score. None if it has only an answer to generate."""
+        if self._job.score_from is None:
+            return None
+        start = self._job.score_from + len(self.scores)
+        return None if start == len(self._job.prompt) and self._job.max_tokens else start
+
+    def _add_scores(self, route: Route, scores: list[Logprobs]) -> None:
+        self.scores += scores
+        self._numerics = self._numerics or route.decode.numerics
+        self._note_progress()
+
+    def _note_progress(self) -> None:
+        if self._recent_faults:
+            self._recent_faults = 0
+            self._crashed.clear()
+            self._failed.clear()
 
     def _outgrew_its_worker(self) -> bool:
         """A worker that joined after the answer began can have a shorter context than it needs."""
@@ -203,6 +232,8 @@ class Failover:
             if decoders:
                 config = self._dispatch.bundle.config
                 cached = await find_cached(prompt, config, (decoders, prefillers))
+                if start := self._score_from:  # what is scored is computed, cached or not
+                    cached = {worker: min(count, start - 1) for worker, count in cached.items()}
                 # Workers may have come and gone during the lookup.
                 decoders, prefillers = self._candidates()
                 if decoders:
@@ -217,8 +248,8 @@ class Failover:
     def _candidates(self) -> tuple[list[RemoteWorker], list[RemoteWorker]]:
         """The decode and prefill workers to choose from; no decode worker if it must wait."""
         fleet = self._dispatch.fleet
-        # A prompt that is too long for every prefill worker is computed by the decode worker.
-        able = fleet.prefill.holding(self._length)
+        # The decode worker computes a prompt that is scored, or too long for every prefill worker.
+        able = [] if self._score_from else fleet.prefill.holding(self._length)
         # A prefill worker that failed us can look healthy from here, as behind a partition.
         prefillers = [worker for worker in able if worker not in self._failed]
         if self._endangers_the_last_decoder():
@@ -246,7 +277,7 @@ class Failover:
         decode = self._dispatch.fleet.decode
         if self._full and decode.holding(self._length):
             self._full_since = self._full_since or now
-            if not self.starts or now - self._full_since > _OVERLOAD_WAIT_SECONDS:
+            if not (self.starts or self.scores) or now - self._full_since > _OVERLOAD_WAIT_SECONDS:
                 raise OverloadedError("every worker's queue is full; try again later")
             self._full.clear()
         elif self._endangers_the_last_decoder():

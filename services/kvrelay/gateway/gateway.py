@@ -5,18 +5,20 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from kvrelay.core.errors import UnavailableError
+from kvrelay.core.job import Job
 from kvrelay.core.lanes import Lanes
 from kvrelay.core.limits import MAX_REQUEST_BYTES
 from kvrelay.core.request import Chat, Image, Request
-from kvrelay.core.sampling import Constraint
 from kvrelay.gateway.admission import Admission
 from kvrelay.gateway.answer import AnswerStream
 from kvrelay.gateway.attempt import Ticket
 from kvrelay.gateway.failover import Dispatch, Failover
+from kvrelay.gateway.scoring import ScoredPrompt, first_scored, scores_size
 from kvrelay.output.reader import AnswerReader
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.rpc.callers import current_caller
@@ -69,9 +71,12 @@ class Gateway:
         return self._prompter.within(self.context)
 
     async def tokenize(self, input: Input) -> tuple[int, ...]:
+        return (await self.work_on(input, partial(self.prompter.prompt, input))).token_ids
+
+    async def work_on(self, input: Input, work: Callable[[], T]) -> T:
+        """Admit work that needs no worker, and do it where the size of its `input` belongs."""
         with self.admission.place(_size(input)):
-            prompt = await self._run(input, partial(self.prompter.prompt, input))
-        return prompt.token_ids
+            return await self._run(input, work)
 
     @asynccontextmanager
     async def generate(
@@ -82,6 +87,36 @@ class Gateway:
         Entering returns only once a worker holds the prompt, so that a refusal or an overload is
         known before anything is streamed.
         """
+        async with self._admit(request, timeout, _size(request.input)) as (answer, _):
+            await answer.start()
+            yield answer
+
+    @asynccontextmanager
+    async def score(
+        self, request: Request, start: int = 0, timeout: float | None = None
+    ) -> AsyncIterator[ScoredPrompt]:
+        """`generate`, with the prompt scored from `start` if `logprobs` is set.
+
+        Here `max_tokens` may be 0, and then there is no answer to read.
+        """
+        arrival = time.monotonic()
+        size, only = _size(request.input), request.max_tokens == 0
+        size += scores_size(min(size, self.context), request.logprobs)
+        request = replace(request, max_tokens=1) if only else request
+        async with self._admit(request, timeout, size) as (answer, tokens):
+            ids = tokens.prompt.token_ids
+            tokens.score_prompt(first_scored(start, len(ids), request.logprobs), only=only)
+            await answer.start()
+            if only:
+                await tokens.finish()
+                answer.outcome = "scored"
+                self.metrics.duration.observe(time.monotonic() - arrival)
+            yield ScoredPrompt(ids, tokens.scores, tokens.starts[0], tokens.migrations, answer)
+
+    @asynccontextmanager
+    async def _admit(
+        self, request: Request, timeout: float | None, size: int
+    ) -> AsyncIterator[tuple[AnswerStream, Failover]]:
         arrival = time.monotonic()
         with ExitStack() as scope:
             name = request_id() if request_id() != "-" else scope.enter_context(request_scope())
@@ -91,39 +126,42 @@ class Gateway:
             if self._calls.draining:
                 raise DrainingError("the gateway is shutting down")
             held = scope.enter_context(ExitStack())
-            held.enter_context(self.admission.place(_size(request.input)))
+            held.enter_context(self.admission.place(size))
             answer, tokens = await self._prepare(request, ticket)
             answers.append(answer)
             held.callback(tokens.close)
             scope.callback(asyncio.create_task(self._guard(answer, tokens, held)).cancel)
-            await answer.start()
-            yield answer
+            yield answer, tokens
 
     async def _prepare(self, request: Request, ticket: Ticket) -> tuple[AnswerStream, Failover]:
-        if request.constraint:
-            await self._check(request.constraint)
-        job = await self._run(request.input, partial(self.prompter.resolve, request))
+        await self._check_rules(request)
+        job, reader = await self._run(request.input, partial(self._resolve, request))
         self._dispatch.quarantine.check(job)
         budget = partial(self._max_tokens, request, len(job.prompt))
         tokens = Failover(job, ticket, self._dispatch, budget)
-        reader = AnswerReader(self.prompter, request)
         return AnswerStream(job, ticket, tokens, reader, self.metrics), tokens
+
+    def _resolve(self, request: Request) -> tuple[Job, AnswerReader]:
+        job = self.prompter.resolve(request)
+        return job, AnswerReader(self.prompter, request, job)
 
     def _max_tokens(self, request: Request, prompt_length: int) -> int:
         return self.prompter.max_tokens(request, prompt_length)
 
-    async def _check(self, constraint: Constraint) -> None:
+    async def _check_rules(self, request: Request) -> None:
         """Done first, so that resolving the request finds the verdict in the cache."""
-        grammars = self.prompter.grammars
-        if not grammars.checks_at_once(constraint):
-            size, work = sum(map(len, constraint.values)), partial(grammars.check, constraint)
-            await asyncio.wrap_future(self._grammars.submit(size, work))
+        grammars, find = self.prompter.grammars, partial(self.prompter.rules, request)
+        has_tools = isinstance(request.input, Chat) and request.input.tools
+        for rules in await self._run(request.input, find) if has_tools else find():
+            if not grammars.checks_at_once(rules):
+                work = partial(grammars.check, rules)
+                await asyncio.wrap_future(self._grammars.submit(rules.size, work))
 
     async def _run(self, input: Input, work: Callable[[], T]) -> T:
         parts, size = _parts(input), _size(input)
         if any(isinstance(part, Image) for part in parts):
             return await asyncio.wrap_future(self._images.submit(size, work))
-        plain = not (isinstance(input, Chat) and input.chat_template_kwargs)
+        plain = not (isinstance(input, Chat) and (input.chat_template_kwargs or input.tools))
         if plain and len(parts) <= _INLINE_PARTS and size <= _INLINE_BYTES:
             return work()
         return await asyncio.wrap_future(self._texts.submit(size, work))
@@ -160,9 +198,17 @@ class Gateway:
 
 
 def _parts(input: Input) -> list[str | Image | tuple[int, ...]]:
-    if isinstance(input, Chat):
-        return [part for message in input.messages for part in message.parts]
-    return [input]
+    if not isinstance(input, Chat):
+        return [input]
+    parts: list[str | Image | tuple[int, ...]] = []
+    for message in input.messages:
+        parts += message.parts
+        parts += filter(None, (message.reasoning, message.tool_call_id))
+        for call in message.tool_calls:
+            parts += call.id, call.name, call.arguments
+    for tool in input.tools:
+        parts += tool.name, tool.description, tool.parameters
+    return parts
 
 
 def _size(input: Input) -> int:

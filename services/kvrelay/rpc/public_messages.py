@@ -1,6 +1,6 @@
 """The public API's messages as core types, and back. Bad ones raise InvalidRequestError."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, Literal, cast
 
@@ -70,7 +70,7 @@ def request_from_proto(
 
 
 def input_from_proto(
-    request: pb.GenerateRequest | pb.TokenizeRequest,
+    request: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest,
 ) -> Chat | str | tuple[int, ...]:
     """The prompt. Also refuses unknown fields anywhere in the request."""
     _require_walkable(request.chat)
@@ -79,10 +79,14 @@ def input_from_proto(
         return request.text
     if request.HasField("chat"):
         return _chat_from_proto(request.chat)
-    if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
-        _require_at_most(len(request.token_ids.ids), limits.MAX_PROMPT_CHARACTERS, "token ids")
-        return tuple(request.token_ids.ids)
+    if not isinstance(request, pb.TokenizeRequest) and request.HasField("token_ids"):
+        return token_ids_from_proto(request.token_ids.ids)
     raise InvalidRequestError("the request has no prompt")
+
+
+def token_ids_from_proto(ids: Sequence[int]) -> tuple[int, ...]:
+    _require_at_most(len(ids), limits.MAX_PROMPT_CHARACTERS, "token ids")
+    return tuple(ids)
 
 
 def image_from_proto(image: pb.Image) -> Image:

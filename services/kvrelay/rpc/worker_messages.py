@@ -1,9 +1,10 @@
 """The messages between services as core types, and back."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from kvrelay.core.fingerprint import Fingerprint
-from kvrelay.core.job import Job, PlacedImage, Prompt, Span, Token
+from kvrelay.core.job import Job, Logprobs, PlacedImage, Prompt, Scores, Span, Token
 from kvrelay.core.outline import Calls, Outline, Thought
 from kvrelay.rpc import public_messages as public
 from kvrelay.rpc.strict import refuse_unknown_fields
@@ -62,6 +63,7 @@ def decode_request(
         # So an older worker takes every request that needs nothing new of it.
         thought=worker_pb2.Thought(**asdict(thought)) if thought and job.guided else None,
         calls=worker_pb2.Calls(**asdict(calls)) if calls else None,
+        score_from=job.score_from,
     )
 
 
@@ -81,6 +83,7 @@ def job_from_proto(request: worker_pb2.DecodeRequest) -> Job:
             _thought_from_proto(request.thought) if request.HasField("thought") else None,
             _calls_from_proto(request.calls) if request.HasField("calls") else None,
         ),
+        score_from=request.score_from if request.HasField("score_from") else None,
     )
 
 
@@ -92,6 +95,16 @@ def _thought_from_proto(thought: worker_pb2.Thought) -> Thought:
 def _calls_from_proto(calls: worker_pb2.Calls) -> Calls:
     tools = tuple(map(public.tool_from_proto, calls.tools))
     return Calls(calls.format, tools, calls.required, calls.parallel)
+
+
+def scores_to_proto(scores: Scores, token_ids: Iterator[int]) -> worker_pb2.Scores:
+    """Takes the scored tokens from `token_ids`."""
+    positions = [public.logprobs_to_proto(next(token_ids), each) for each in scores.positions]
+    return worker_pb2.Scores(positions=positions)
+
+
+def scores_from_proto(scores: worker_pb2.Scores) -> list[Logprobs]:
+    return list(map(public.logprobs_from_proto, scores.positions))
 
 
 def token_to_proto(token: Token) -> worker_pb2.Token:

@@ -14,9 +14,16 @@ from google.protobuf.message import Message
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, KvrelayError
 from kvrelay.core.sampling_defaults import in_force
+from kvrelay.gateway import raw_tokens
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.grpc.parsing import parse_generate, parse_tokenize
+from kvrelay.gateway.grpc.parsing import (
+    parse_detokenize,
+    parse_generate,
+    parse_score,
+    parse_tokenize,
+)
 from kvrelay.gateway.parsing import Parsers
+from kvrelay.gateway.scoring import ScoredPrompt
 from kvrelay.output.events import Delta, PositionLogprobs, Summary
 from kvrelay.rpc.callers import caller_scope
 from kvrelay.rpc.calls import Calls, Context, Send
@@ -47,7 +54,6 @@ class InferenceServicer:
                 getattr(self, method.name), response_serializer=_serialize
             )
             for method in SERVICE.methods
-            if hasattr(self, method.name)
         }
         generic = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
         server.add_generic_rpc_handlers([generic])
@@ -68,6 +74,21 @@ class InferenceServicer:
                 input = await self._read(parse_tokenize, context)
                 return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(input))
 
+    async def Detokenize(self, _: object, context: Context) -> pb.DetokenizeResponse:
+        async with self._calls.unary(context):
+            with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
+                ids, skip = await self._read(parse_detokenize, context)
+                work = partial(raw_tokens.decode, self._gateway.prompter, ids, skip_special=skip)
+                return pb.DetokenizeResponse(text=await self._gateway.work_on(ids, work))
+
+    async def Score(self, _: object, context: Context) -> pb.ScoreResponse:
+        async with self._calls.unary(context):
+            with caller_scope(context.peer()):
+                with self._gateway.metrics.counting_failure():
+                    request, start = await self._read(parse_score, context)
+                async with self._gateway.score(request, start, context.time_remaining()) as scored:
+                    return await asyncio.to_thread(self._score_response, scored)
+
     async def GetModelInfo(self, _: object, context: Context) -> pb.GetModelInfoResponse:
         self._model_info.context_length = self._gateway.context
         return self._model_info
@@ -85,6 +106,15 @@ class InferenceServicer:
         async with self._gateway.generate(request, context.time_remaining()) as answer:
             async for event in answer:
                 await send(_delta(event) if isinstance(event, Delta) else _summary(event))
+
+    def _score_response(self, scored: ScoredPrompt) -> pb.ScoreResponse:
+        response = pb.ScoreResponse(
+            token_ids=scored.token_ids, usage=pb.Usage(**asdict(scored.usage))
+        )
+        # One at a time, since protobuf holds the GIL while it copies.
+        for position in scored.positions(self._gateway.prompter.tokenizer):
+            response.logprobs.append(_logprobs(position))
+        return response
 
     async def _read(self, parse: Callable[[bytes], T], context: Context) -> T:
         async with self._gateway.admission.upload():
@@ -119,6 +149,8 @@ def _describe_model(gateway: Gateway) -> pb.GetModelInfoResponse:
         eos_token_ids=sorted(gateway.prompter.eos_ids),
         fingerprint=bundle.fingerprint.digest,
         version=version("kvrelay"),
+        tool_format=gateway.prompter.tool_format,
+        reasons=gateway.prompter.reasons,
         limits=limits.by_name(),
         sampling_defaults=in_force(gateway.prompter.sampling_defaults),
     )

@@ -10,6 +10,8 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, OverloadedError
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.http.echo import echoed
+from kvrelay.gateway.scoring import check_score_count
 from kvrelay.output.events import Delta, Summary
 
 # Each event with the index of its answer.
@@ -41,9 +43,10 @@ async def open_answers(
 async def _with_prompts_checked(gateway: Gateway, requests: Sequence[Request]) -> Sequence[Request]:
     """Tokenize a batch at once, since a bad prompt's turn may come after the status was sent."""
     prompts = [list(same) for _, same in itertools.groupby(requests, lambda r: r.shared_prompt)]
-    if len(prompts) == 1:
+    echo, alternatives = requests[0].echo, requests[0].logprobs
+    if len(requests if echo else prompts) == 1:
         return requests
-    checked = []
+    checked, scored = [], 0
     for number, same in enumerate(prompts, 1):
         try:
             token_ids = await gateway.tokenize(same[0].input)
@@ -51,8 +54,11 @@ async def _with_prompts_checked(gateway: Gateway, requests: Sequence[Request]) -
             gateway.prompter.max_tokens(same[0], len(token_ids))
         except InvalidRequestError as error:
             raise InvalidRequestError(f"prompt {number} of {len(prompts)}: {error}") from error
-        checked += [replace(request, input=token_ids) for request in same]
+        checked += same if echo else [replace(request, input=token_ids) for request in same]
+        scored += len(same) * (len(token_ids) - 1)
         await asyncio.sleep(0)  # short prompts are tokenized on the event loop
+    if echo and alternatives is not None:
+        check_score_count(scored, alternatives)
     return checked
 
 
@@ -91,6 +97,8 @@ class MergedAnswers:
     async def __anext__(self) -> tuple[int, Delta | Summary]:
         if not self._unfinished:
             raise StopAsyncIteration
+        if self._events.qsize() > _MAX_UNSENT:
+            await asyncio.sleep(0)  # a backlog, as of an echoed prompt, must not keep the loop
         item = await self._events.get()
         self._events.task_done()
         if isinstance(item, Exception):
@@ -134,8 +142,11 @@ class MergedAnswers:
         return [task for task in self._relays if not task.done()]
 
     async def _relay(self, index: int, begun: asyncio.Future[Exception | None]) -> None:
+        gateway, request = self._gateway, self._requests[index]
         try:
-            async with self._gateway.generate(self._requests[index]) as answer:
+            async with (
+                echoed(gateway, request) if request.echo else gateway.generate(request) as answer
+            ):
                 begun.set_result(None)
                 async for event in answer:
                     self._events.put_nowait((index, event))

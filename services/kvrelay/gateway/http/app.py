@@ -7,16 +7,19 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from kvrelay.core.errors import shorten
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.http.anthropic.routes import AnthropicRoutes
 from kvrelay.gateway.http.errors import Failure, json_response
-from kvrelay.gateway.http.guard import Guard
+from kvrelay.gateway.http.guard import ID_HEADERS, Guard, refusal
 from kvrelay.gateway.http.openai.routes import OpenAiRoutes
+from kvrelay.gateway.http.responses.routes import ResponsesRoutes
+from kvrelay.gateway.http.tokens.routes import TokenRoutes
 from kvrelay.gateway.http.uploads import Uploads
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
-from kvrelay.rpc.logs import REQUEST_ID_KEY
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +34,14 @@ def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
             allow_origins=gateway.settings.cors_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=[REQUEST_ID_KEY, "retry-after"],
+            expose_headers=[*ID_HEADERS, "retry-after"],
         )
     app.exception_handler(HTTPException)(partial(_no_such_route, gateway.metrics))
-    OpenAiRoutes(gateway, Uploads(gateway.settings.unread_seconds)).add_to(app)
+    uploads = Uploads(gateway.settings.unread_seconds)
+    OpenAiRoutes(gateway, uploads).add_to(app)
+    ResponsesRoutes(gateway, uploads).add_to(app)
+    AnthropicRoutes(gateway, uploads).add_to(app)
+    TokenRoutes(gateway, uploads).add_to(app)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -55,10 +62,17 @@ async def _no_such_route(
     metrics.refusals.labels("no_route").inc()
     hint = "; --cors-origin lets a page call this server" if request.method == "OPTIONS" else ""
     log.info("HTTP %d: no such route%s", error.status_code, hint)
-    message = (
-        f"there is no {request.method} {shorten(request.scope['path'])}; this server has POST "
-        f"/v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics{hint}"
-    )
-    response = Failure(error.status_code, "invalid_request_error", "no_route", message).response()
+    path = request.scope["path"]
+    message = f"there is no {request.method} {shorten(path)}; this server has {_list(request.app)}"
+    failure = Failure(error.status_code, "invalid_request_error", "no_route", message + hint)
+    response = refusal(path, failure)
     response.headers.update(error.headers or {})
     return response
+
+
+def _list(app: FastAPI) -> str:
+    routes = [r for r in app.routes if isinstance(r, Route) and not r.param_convertors]
+    return "; and ".join(
+        f"{method} {', '.join(r.path for r in routes if method in (r.methods or ()))}"
+        for method in ("POST", "GET")
+    )

@@ -1,13 +1,16 @@
 """/v1/completions: its request, and the shape of its choices."""
 
 import codecs
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import int_if_whole
+from kvrelay.gateway.http.echo import EchoedPosition
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import SwitchedOff
 from kvrelay.gateway.http.openai.options import Input, Options
@@ -25,20 +28,22 @@ def _count_from_switch(logprobs: Any) -> Any:
 
 class CompletionBody(Options):
     switched_off: ClassVar[SwitchedOff] = {
-        **Options.switched_off,
+        **{name: off for name, off in Options.switched_off.items() if name != "echo"},
         "add_special_tokens": (True,),
         "suffix": ("",),
     }
     lacking = Options.lacking | {"prompt_embeds"}
 
     prompt: Any
+    echo: bool = False
     logprobs: Annotated[int | None, BeforeValidator(_count_from_switch)] = None
 
     def requests(self) -> list[Request]:
         first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else None
         prompts = self.prompt if isinstance(first, str | list) else [self.prompt]
         self._check_answer_count(len(prompts))
-        return self._requests(list(map(_input, prompts)), self.logprobs, DEFAULT_MAX_TOKENS)
+        requests = self._requests(list(map(_input, prompts)), self.logprobs, DEFAULT_MAX_TOKENS)
+        return [replace(request, echo=self.echo) for request in requests]
 
 
 def _input(prompt: Any) -> Input:
@@ -74,15 +79,25 @@ class CompletionShape:
     def _logprobs(self, positions: Sequence[PositionLogprobs]) -> Json:
         return {
             "tokens": [_name(position.chosen) for position in positions],
-            "token_logprobs": [json_logprob(position.chosen) for position in positions],
-            "top_logprobs": [_alternatives(position) for position in positions],
-            "text_offset": [self._advance(position.chosen) for position in positions],
+            "token_logprobs": [
+                json_logprob(p.chosen) if _is_scored(p) else None for p in positions
+            ],
+            "top_logprobs": [_alternatives(p) if _is_scored(p) else None for p in positions],
+            "text_offset": [self._advance(position) for position in positions],
         }
 
-    def _advance(self, token: TokenLogprob) -> int:
+    def _advance(self, position: PositionLogprobs) -> int:
         offset = self._characters
-        self._characters += len(self._decoder.decode(token.piece))
+        if isinstance(position, EchoedPosition):
+            self._characters += position.characters
+        else:
+            self._characters += len(self._decoder.decode(position.chosen.piece))
         return offset
+
+
+def _is_scored(position: PositionLogprobs) -> bool:
+    """All are but the first token of an echoed prompt."""
+    return not math.isnan(position.chosen.logprob)
 
 
 def _alternatives(position: PositionLogprobs) -> dict[str, float]:

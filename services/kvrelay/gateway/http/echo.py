@@ -1,0 +1,118 @@
+"""An answer that begins with its own prompt, and with that prompt's log probabilities."""
+
+import asyncio
+import codecs
+import math
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Self
+
+from kvrelay.core.job import FinishReason
+from kvrelay.core.request import Request
+from kvrelay.gateway import raw_tokens
+from kvrelay.gateway.answer import AnswerStream
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.scoring import ScoredPrompt
+from kvrelay.output.events import Delta, GenerateStats, PositionLogprobs, Summary, TokenLogprob
+from kvrelay.prompt.prompter import Prompter
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
+
+# How far ahead in the prompt a token is looked for, in bytes: a tokenizer can drop white space.
+_SLACK = 16
+_TOKENS_A_TURN = 256  # of the event loop
+
+
+class EchoedPosition(PositionLogprobs):
+    """A token of the prompt. The first one's log probability is NaN.
+
+    `characters` is its share of the text, which need not be its piece: an added BOS has none.
+    """
+
+    characters: int
+
+    def __new__(cls, position: PositionLogprobs, characters: int) -> Self:
+        echoed = super().__new__(cls, *position)
+        echoed.characters = characters
+        return echoed
+
+
+@asynccontextmanager
+async def echoed(
+    gateway: Gateway, request: Request
+) -> AsyncIterator[AsyncIterator[Delta | Summary]]:
+    """As `Gateway.generate`, for a prompt of text or token ids. `max_tokens` may be 0."""
+    async with gateway.score(request) as scored:
+        yield _events(gateway.prompter, request, scored)
+
+
+async def _events(
+    prompter: Prompter, request: Request, scored: ScoredPrompt
+) -> AsyncIterator[Delta | Summary]:
+    if request.logprobs is not None:
+        for count, delta in enumerate(_scored_deltas(prompter, request, scored), 1):
+            yield delta
+            if not count % _TOKENS_A_TURN:
+                await asyncio.sleep(0)
+    elif isinstance(request.input, str):
+        yield Delta(request.input, scored.token_ids)
+    else:
+        yield Delta(raw_tokens.decode(prompter, scored.token_ids), scored.token_ids)
+    if request.max_tokens == 0:
+        yield _summary_without_tokens(scored, scored.answer)
+    else:
+        async for event in scored.answer:
+            yield event
+
+
+def _scored_deltas(prompter: Prompter, request: Request, scored: ScoredPrompt) -> Iterator[Delta]:
+    ids, tokenizer = scored.token_ids, prompter.tokenizer
+    if isinstance(request.input, str):
+        shares: Iterable[bytes] = cut_by_tokens(tokenizer, request.input.encode(), ids)
+    else:
+        shares = raw_tokens.pieces(prompter, ids)
+    first = PositionLogprobs(TokenLogprob(ids[0], math.nan, tokenizer.token_bytes(ids[0])), ())
+    positions = scored.positions(tokenizer)
+    characters = codecs.getincrementaldecoder("utf-8")("replace")
+    for index, share in enumerate(shares):
+        text = characters.decode(share, final=index == len(ids) - 1)
+        position = EchoedPosition(next(positions) if index else first, len(text))
+        yield Delta(text, (ids[index],), (position,))
+
+
+def cut_by_tokens(tokenizer: Tokenizer, text: bytes, token_ids: Sequence[int]) -> Iterator[bytes]:
+    """Cut `text` into one stretch for each of its tokens, which do not always spell it.
+
+    A tokenizer adds BOS and spaces, and may compose characters. What a token does not match goes
+    to the next one that does.
+    """
+    at = unmatched = 0
+    for index, token_id in enumerate(token_ids[:-1]):
+        piece, found = tokenizer.token_bytes(token_id), at
+        if not text.startswith(piece, at):
+            if index == 0 and token_id == tokenizer.bos_id:
+                piece = b""
+            piece = piece.removeprefix(b" ")
+            # A composed character has at least a third of the bytes of its parts.
+            found = text.find(piece, at, at + 3 * unmatched + _SLACK + len(piece))
+        if found < 0:
+            unmatched += len(piece)
+            yield b""
+        else:
+            yield text[at : found + len(piece)]
+            at, unmatched = found + len(piece), 0
+    yield text[at:]
+
+
+def _summary_without_tokens(scored: ScoredPrompt, answer: AnswerStream) -> Summary:
+    started = scored.started
+    stats = GenerateStats(
+        *(started.start_pos, started.kv_bytes, started.prefill_worker, started.decode_worker),
+        migrations=scored.migrations,
+        queue_ms=started.queue_ms,
+        prefill_ms=started.prefill_ms,
+        handoff_ms=0,
+        first_token_ms=0,
+        decode_ms=0,
+        total_ms=started.queue_ms + started.prefill_ms,
+    )
+    return Summary(FinishReason.LENGTH, scored.usage, stats, answer.seed, answer.request_id)

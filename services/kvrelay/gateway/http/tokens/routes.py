@@ -1,0 +1,101 @@
+"""/tokenize, /detokenize and /tokenizer_info. A response has the fields of both dialects."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+
+from kvrelay.core.request import Chat
+from kvrelay.gateway import raw_tokens
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.http.errors import json_bytes, json_response
+from kvrelay.gateway.http.tokens.bodies import DetokenizeBody, TokenizeBody, Tokenizing
+from kvrelay.gateway.http.uploads import Uploads
+from kvrelay.gateway.parsing import Parsers
+from kvrelay.prompt.prompter import Prompter
+
+T = TypeVar("T")
+
+# Tokens that can be written without holding up the streams beside them.
+_QUICK_TOKENS = 4096
+
+
+class TokenRoutes:
+    def __init__(self, gateway: Gateway, uploads: Uploads) -> None:
+        self._gateway = gateway
+        self._uploads = uploads
+        self._parsers = Parsers(__name__, warm=False)
+
+    def add_to(self, app: FastAPI) -> None:
+        app.post("/tokenize")(self.tokenize)
+        app.post("/detokenize")(self.detokenize)
+        app.get("/tokenizer_info")(self.tokenizer_info)
+
+    async def tokenize(self, request: Request) -> Response:
+        asked = await self._read(request, _parse_tokenize)
+        work = partial(_tokenized, self._gateway.prompter, asked)
+        body = await self._gateway.work_on(asked.input, work)
+        return Response(body, media_type="application/json")
+
+    async def detokenize(self, request: Request) -> Response:
+        token_ids, skip_special = await self._read(request, _parse_detokenize)
+        work = partial(_detokenized, self._gateway.prompter, token_ids, skip_special)
+        body = await self._gateway.work_on(token_ids, work)
+        return Response(body, media_type="application/json")
+
+    async def tokenizer_info(self) -> Response:
+        """lm-evaluation-harness uses a server's tokenizer only if this names its EOS."""
+        tokenizer = self._gateway.prompter.tokenizer
+        ends = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer.eos_ids), None)}
+        return json_response(
+            {
+                name: None if token_id is None else _name(tokenizer.token_bytes(token_id))
+                for name, token_id in ends.items()
+            }
+        )
+
+    async def _read(self, request: Request, parse: Callable[[bytearray], T]) -> T:
+        async with self._uploads.read(request) as raw:
+            return await self._parsers.parse(len(raw), partial(parse, raw))
+
+
+def _parse_tokenize(raw: bytearray) -> Tokenizing:
+    return TokenizeBody.from_json(raw).tokenizing()
+
+
+def _parse_detokenize(raw: bytearray) -> tuple[tuple[int, ...], bool]:
+    body = DetokenizeBody.from_json(raw)
+    return tuple(body.tokens), body.skip_special_tokens
+
+
+def _tokenized(prompter: Prompter, asked: Tokenizing) -> bytes:
+    if isinstance(asked.input, Chat):
+        ids = list(prompter.prompt(asked.input).token_ids)
+    else:
+        ids = raw_tokens.encode(
+            prompter, asked.input, add_special=asked.add_special, parse_special=asked.parse_special
+        )
+    piece = prompter.tokenizer.token_bytes
+    body: dict[str, Any] = {"tokens": ids, "count": len(ids), "max_model_len": prompter.context}
+    if asked.with_pieces:
+        entries = {each: {"id": each, "piece": _text_or_bytes(piece(each))} for each in set(ids)}
+        body["tokens"] = [entries[each] for each in ids]
+    body["token_strs"] = [_name(piece(each)) for each in ids] if asked.with_names else None
+    return json_bytes(body, yielding=len(ids) > _QUICK_TOKENS)
+
+
+def _detokenized(prompter: Prompter, token_ids: tuple[int, ...], skip_special: bool) -> bytes:
+    text = raw_tokens.decode(prompter, token_ids, skip_special=skip_special)
+    return json_bytes({"prompt": text, "content": text}, yielding=len(token_ids) > _QUICK_TOKENS)
+
+
+def _name(piece: bytes) -> str:
+    return piece.decode(errors="backslashreplace")
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

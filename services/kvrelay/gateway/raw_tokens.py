@@ -1,0 +1,37 @@
+"""Text to token ids and back, for a caller that asks for no answer. The context is no limit."""
+
+from collections.abc import Sequence
+
+from kvrelay.core import limits
+from kvrelay.prompt.checks import check_limit, check_text, check_token_ids
+from kvrelay.prompt.prompter import Prompter
+
+
+def encode(prompter: Prompter, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+    """`add_special` puts the model's own BOS and EOS around it, as around a raw prompt."""
+    check_text(text, "the text", limits.MAX_PROMPT_CHARACTERS)
+    tokenizer, ends = prompter.tokenizer, None if add_special else 0
+    if parse_special:
+        return tokenizer.encode(text, bos=ends, eos=ends)
+    before, after = tokenizer.encode("", bos=ends, eos=0), tokenizer.encode("", bos=0, eos=ends)
+    return before + tokenizer.encode_run(text, first=True) + after
+
+
+def decode(prompter: Prompter, token_ids: Sequence[int], *, skip_special: bool = False) -> str:
+    return b"".join(pieces(prompter, token_ids, skip_special=skip_special)).decode(errors="replace")
+
+
+def pieces(
+    prompter: Prompter, token_ids: Sequence[int], *, skip_special: bool = False
+) -> list[bytes]:
+    """Each token's share of the text, which lacks the space that SentencePiece puts first."""
+    tokenizer, distinct = prompter.tokenizer, set(token_ids)
+    # The token that stands for an image can lie past those that the model writes.
+    special = set(filter(tokenizer.is_special, distinct))
+    check_token_ids(distinct - special, prompter.vocab_size, "the request")
+    known = {each: tokenizer.token_bytes(each) for each in distinct}
+    found = [known[each] for each in token_ids if not (skip_special and each in special)]
+    check_limit("the text", sum(map(len, found)), "bytes", limits.MAX_DETOKENIZED_BYTES)
+    if found and tokenizer.adds_space:
+        found[0] = found[0].removeprefix(b" ")
+    return found

@@ -1,0 +1,64 @@
+"""A prompt's log probabilities as the gateway holds them, and the bounds on their number."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.job import Logprobs
+from kvrelay.gateway.answer import AnswerStream
+from kvrelay.output.events import PositionLogprobs, TokenLogprob, Usage
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
+from kvrelay.v1 import worker_pb2
+
+# About what one log probability takes in memory on its way to the client.
+_ENTRY_BYTES = 256
+
+
+@dataclass(frozen=True)
+class ScoredPrompt:
+    """`scores` are those of the last of `token_ids`. `answer` follows, unless max_tokens was 0."""
+
+    token_ids: tuple[int, ...]
+    scores: list[Logprobs]
+    started: worker_pb2.Started
+    migrations: int
+    answer: AnswerStream
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(len(self.token_ids), 0, self.started.cached_positions)
+
+    def positions(self, tokenizer: Tokenizer) -> Iterator[PositionLogprobs]:
+        scored = self.token_ids[len(self.token_ids) - len(self.scores) :]
+        for token_id, logprobs in zip(scored, self.scores, strict=True):
+            chosen, *top = (
+                TokenLogprob(each, logprob, tokenizer.token_bytes(each))
+                for each, logprob in ((token_id, logprobs.chosen), *logprobs.top)
+            )
+            yield PositionLogprobs(chosen, tuple(top))
+
+
+def first_scored(start: int, length: int, alternatives: int | None) -> int:
+    """The first position to score of a prompt of `length`. Refuses a range that is not served."""
+    if start > length:
+        raise InvalidRequestError(f"start is {start}, but the prompt has only {length} tokens")
+    if alternatives is None:
+        return length
+    start = max(start, 1)  # nothing comes before the first token
+    check_score_count(length - start, alternatives)
+    return start
+
+
+def check_score_count(positions: int, alternatives: int) -> None:
+    if (count := positions * (1 + alternatives)) > limits.MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(
+            f"scoring {positions} prompt tokens with {alternatives} alternatives each gives "
+            f"{count} log probabilities; the limit is {limits.MAX_PROMPT_LOGPROBS} a request"
+        )
+
+
+def scores_size(positions: int, alternatives: int | None) -> int:
+    """The bytes to count against the gateway's memory."""
+    count = 0 if alternatives is None else positions * (1 + max(alternatives, 0))
+    return min(count, limits.MAX_PROMPT_LOGPROBS) * _ENTRY_BYTES
