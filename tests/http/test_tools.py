@@ -7,6 +7,7 @@ import pydantic
 import pytest
 
 from tests.http.bodies import HELLO
+from tests.support.openai_sdk import open_sdk
 
 
 class Weather(pydantic.BaseModel):
@@ -71,3 +72,27 @@ def test_a_call_that_runs_out_of_tokens_is_no_call(sdk):
 def test_what_the_core_refuses_is_a_status_even_in_a_stream(sdk, fields, words):
     with pytest.raises(openai.BadRequestError, match=words):
         sdk.responses.create(model="any", input="hi", stream=True, **fields)
+
+
+THINKING_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+    "{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' }}"
+)
+
+
+def test_a_thought_keeps_to_its_budget_and_comes_before_the_schemas_answer(cluster, tmp_path):
+    (template := tmp_path / "thinking.jinja").write_text(THINKING_TEMPLATE)
+    flags = "--http-port", 0, "--chat-template", template
+    ask = {"model": "any", "extra_body": {"seed": 3, "thinking_token_budget": 6}}
+    with cluster.extra_gateway(*flags) as (gateway, _), open_sdk(gateway) as sdk:
+        chat = sdk.chat.completions.parse(**ask, messages=HELLO, response_format=Weather)
+        response = sdk.responses.parse(**ask, input=HELLO, text_format=Weather)
+        plain = sdk.responses.parse(
+            **ask, input=HELLO, text_format=Weather, reasoning={"effort": "none"}
+        )
+    message = chat.choices[0].message
+    assert message.reasoning_content == response.output[0].content[0].text
+    assert isinstance(message.parsed, Weather)
+    assert message.parsed == response.output_parsed
+    assert chat.usage.completion_tokens_details.reasoning_tokens == 6
+    assert [item.type for item in plain.output] == ["message"]
