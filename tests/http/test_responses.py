@@ -7,6 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
+from kvrelay.core import limits
 from kvrelay.core.errors import OverloadedError, UnavailableError
 from kvrelay.core.job import FinishReason
 from kvrelay.core.tools import ToolCall
@@ -196,3 +197,10 @@ async def test_a_fault_in_mid_answer_is_never_a_finished_answer(script, scripted
             await stream.until_done()
     with pytest.raises(openai.InternalServerError, match="every worker is gone"):
         await scripted_sdk.responses.create(**ASK)
+
+
+async def test_a_body_that_is_parsed_in_another_process_loses_nothing(script, scripted_sdk):
+    script.says(*THOUGHT, *CALLING, ending=FinishReason.TOOL_CALLS, calls=CALLS)
+    large = {"include_reasoning": False, "user": "x" * 2 * limits.MIB}
+    reply = await scripted_sdk.responses.create(**ASK | {"extra_body": large})
+    assert (len(reply.output), calls_in(reply)) == (2, CALLS)
