@@ -152,5 +152,6 @@ def test_the_gateways_keys_and_tls_cover_http(cluster, tmp_path):
         assert sdk.completions.create(model="any", prompt="a").usage.completion_tokens > 0
     with open_sdk(gateway, "right-key") as plaintext, pytest.raises(openai.APIConnectionError):
         plaintext.models.list()
-    assert "-key" not in gateway.log
+    assert "right-key" not in gateway.log
+    assert "wrong-key" not in gateway.log
     gateway.close()
