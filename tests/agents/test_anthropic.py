@@ -23,8 +23,6 @@ def gateway(granite):
 async def test_the_task(gateway, streamed):
     task, history = agent_task.Task(), [{"role": "user", "content": agent_task.QUESTION}]
     prompt = {"system": agent_task.SYSTEM, "tools": TOOLS, "messages": history}
-    # Left to call both tools at once, so small a model guesses the city.
-    prompt["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
     async with open_anthropic(gateway) as sdk:
         for _ in range(agent_task.MAX_TURNS):
             message = await ask(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.client import Message, Tool, ToolChoice
+from kvrelay.client import Message, Tool
 from tests.support import agent_task
 
 pytestmark = pytest.mark.slow
@@ -15,8 +15,6 @@ EXAMPLE = Path(__file__).parents[2] / "examples/agent.py"
 OPTIONS = {
     "system": agent_task.SYSTEM,
     "tools": [Tool(**each) for each in agent_task.FUNCTIONS],
-    # Left to call both tools at once, so small a model guesses the city.
-    "tool_choice": ToolChoice(parallel=False),
     "temperature": 0,
     "max_tokens": 200,
 }

@@ -7,8 +7,7 @@ from tests.support.openai_sdk import open_sdk
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("streamed", [False, True])]
 
-# Left to call both tools at once, so small a model can guess the city.
-ASK = {"model": "any", "temperature": 0, "parallel_tool_calls": False}
+ASK = {"model": "any", "temperature": 0}
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import FinishReason
 from kvrelay.core.request import Chat, Message
 from kvrelay.core.sampling import Constraint
+from kvrelay.prompt.prompter import Prompter
 from tests.agents.answers import ask, babbling, cut_anew, generate, read
 from tests.agents.dialects import speaker
 from tests.agents.test_calls import TOOLS, expected, say, written
@@ -138,3 +140,19 @@ def test_a_model_that_does_not_reason_takes_the_options_and_keeps_its_text():
 def test_bad_options_are_refused(asked, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         speaker("qwen3").prompter.resolve(asked)
+
+
+def test_a_llama_keeps_its_thought_inline_until_a_request_speaks_of_reasoning(
+    model_of, exported, tmp_path
+):
+    source = shutil.copytree(model_of("llama"), tmp_path / "model")
+    (source / "chat_template.jinja").write_text(template := "{{ messages[0].content }}<think>")
+    bundle = exported(source, "eager")
+    own, custom = Prompter.from_bundle(bundle), Prompter.from_bundle(bundle, chat_template=template)
+
+    def text_of(prompter, **options):
+        return read(prompter, ask(**options), own.tokenizer.encode_exactly("a</think>b")).text
+
+    assert text_of(own) == text_of(own, chat={"reasoning_effort": "none"}) == "a</think>b"
+    assert text_of(own, inline_reasoning=False) == text_of(own, reasoning_budget=9) == "b"
+    assert text_of(custom) == "b"

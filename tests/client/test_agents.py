@@ -111,7 +111,7 @@ def test_what_would_be_misread_is_refused(prompt, options, cause):
 
 
 def test_an_older_gateway_gets_no_new_field_and_says_what_it_lacks(scripted):
-    unused = {"tools": [], "tool_choice": None, "reasoning_effort": None, "inline_reasoning": False}
+    unused = {"tools": [], "tool_choice": None, "reasoning_effort": None, "inline_reasoning": None}
     with Client(scripted.address) as client:
         client.generate([client.generate("Hi").message], **unused)
         with pytest.raises(ServerError, match="too old for this call"):

@@ -92,7 +92,7 @@ def test_every_way_to_switch_and_bound_reasoning(route, fields, effort, budget):
 
 def test_only_the_format_none_leaves_a_thought_in_the_text():
     inline = [chat(reasoning_format=f)[0].inline_reasoning for f in ("none", "auto", "deepseek")]
-    assert inline == [True, False, False]
+    assert inline == [True, None, False]
 
 
 def test_a_raw_prompt_has_no_thought_to_bound():
@@ -180,7 +180,7 @@ def test_a_namespace_is_described_once_and_lengthens_its_names():
     ],
 )
 def test_a_response_is_the_chats_request_whatever_hints_are_on_it(fields):
-    assert response(**fields | {"input": "hi"}, seed=1) == chat(seed=1)
+    assert response(**fields | {"input": "hi"}, seed=1) == chat(seed=1, reasoning_format="deepseek")
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_a_response_is_the_chats_request_whatever_hints_are_on_it(fields):
     ],
 )
 def test_a_responses_options_are_a_chats(ours, chats):
-    assert response(**ours, seed=1) == chat(**chats, seed=1)
+    assert response(**ours, seed=1) == chat(**chats, seed=1, reasoning_format="deepseek")
 
 
 def user(part):

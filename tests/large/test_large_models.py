@@ -1,5 +1,8 @@
 """Real models of a billion weights and more, and long prompts, for `make test-models` alone."""
 
+import json
+from functools import partial
+
 import pytest
 
 from benchmarks.long_context import CODE, haystack
@@ -38,6 +41,27 @@ def test_the_tokens_are_the_same_alone_split_and_after_a_kill(exported, model, t
     assert "Paris" in fact.text
     assert (fact.stats.prefill_worker, fact.stats.kv_bytes > 0) == ("prefill-0", True)
     assert (moved.token_ids, moved.stats.migrations) == (alone.token_ids, 1)
+
+
+def test_smollm3_thinks_apart_from_its_answer_and_keeps_to_a_budget(exported, tmp_path):
+    path, sum_ = (
+        exported("HuggingFaceTB/SmolLM3-3B").path,
+        "What is 17 + 25? Reply with the number.",
+    )
+    schema = {"properties": {"sum": {"type": "integer"}}, "required": ["sum"], "maxProperties": 1}
+    with Cluster(path, tmp_path).start(gateway_flags=PATIENT, timeout=3000) as cluster:
+        ask = partial(cluster.client.generate, sum_, temperature=0, max_tokens=1500)
+        free, brief = ask(), ask(reasoning_budget=24, json_schema=schema)
+        quick = ask(reasoning_effort="none")
+
+    assert free.finish_reason == "stop"
+    assert free.stats.reasoning_tokens > 24
+    assert "17" in free.reasoning and "42" in free.text
+    assert "think>" not in free.reasoning + free.text
+    assert brief.stats.reasoning_tokens == 24
+    assert brief.reasoning and free.reasoning.startswith(brief.reasoning)
+    assert json.loads(brief.text) == {"sum": 42}
+    assert (quick.reasoning, "42" in quick.text) == ("", True)
 
 
 def test_a_fact_is_found_in_16000_tokens_across_the_split(exported, tmp_path):

@@ -18,9 +18,11 @@ import kvrelay.client
 import kvrelay.runner
 from kvrelay.cli.main import app
 from kvrelay.core import errors, limits
+from kvrelay.gateway.http.anthropic.body import MessagesBody
 from kvrelay.gateway.http.app import build_app
 from kvrelay.gateway.http.openai.chat import ChatBody
 from kvrelay.gateway.http.openai.completions import CompletionBody
+from kvrelay.gateway.http.responses.body import ResponseBody
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.rpc import errors as rpc_errors
@@ -36,7 +38,12 @@ OTHER_NAMES = (
     "kvrelay.cli.main.main",
     "kvrelay.core.limits.by_name",
 )
-BODIES = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
+BODIES = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponseBody,
+    "/v1/messages": MessagesBody,
+}
 
 
 def describe():

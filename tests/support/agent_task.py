@@ -4,7 +4,7 @@ import json
 
 MODEL = "ibm-granite/granite-4.0-350m"
 SYSTEM = "Use the tools to answer. Call one tool at a time."
-QUESTION = "First find out which city Alice lives in. Then get the weather in that city."
+QUESTION = "What is the weather where Alice lives?"
 # As OpenAI's API has a function.
 FUNCTIONS = [
     {

@@ -94,4 +94,6 @@ class ScriptedWorker:
         for at in range(len(request.generated), length):
             token = self.says[at] if self.says else token_at(request.sampling.seed, at)
             reason = pb.FINISH_REASON_LENGTH if at == length - 1 else None
+            if reason and request.HasField("calls") and token in request.stop_token_ids:
+                reason = pb.FINISH_REASON_STOP
             yield worker_pb2.DecodeResponse(token=worker_pb2.Token(id=token, finish_reason=reason))

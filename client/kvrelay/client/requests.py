@@ -68,7 +68,7 @@ class GenerateOptions(PromptOptions, total=False):
     choices: Sequence[str] | None
     tool_choice: ToolMode | ToolChoice | None
     reasoning_budget: int | None
-    inline_reasoning: bool
+    inline_reasoning: bool | None
 
 
 def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateRequest:

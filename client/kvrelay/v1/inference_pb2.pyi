@@ -652,7 +652,9 @@ class GenerateRequest(_message.Message):
     reasoning_budget: _builtins.int
     """A thought is closed after this many tokens, and the answer goes on. They count to max_tokens."""
     inline_reasoning: _builtins.bool
-    """Leave a thought in the text, with its markers."""
+    """Leave a thought in the text, with its markers. Defaults to false, except for a Llama with
+    its own template and a request with no tools or reasoning options, as in the first release.
+    """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Token ids."""
@@ -698,14 +700,16 @@ class GenerateRequest(_message.Message):
         cache_prompt: _builtins.bool | None = ...,
         tool_choice: Global___ToolChoice | None = ...,
         reasoning_budget: _builtins.int | None = ...,
-        inline_reasoning: _builtins.bool = ...,
+        inline_reasoning: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "chat", b"chat", "constraint", b"constraint", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "chat", b"chat", "constraint", b"constraint", "inline_reasoning", b"inline_reasoning", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "inline_reasoning", b"inline_reasoning", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "inline_reasoning", b"inline_reasoning", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_prompt: _TypeAlias = _typing.Literal["cache_prompt"]  # noqa: Y015
     _WhichOneofArgType__cache_prompt: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt"]  # noqa: Y015
+    _WhichOneofReturnType__inline_reasoning: _TypeAlias = _typing.Literal["inline_reasoning"]  # noqa: Y015
+    _WhichOneofArgType__inline_reasoning: _TypeAlias = _typing.Literal["_inline_reasoning", b"_inline_reasoning"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
@@ -716,6 +720,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_prompt) -> _WhichOneofReturnType__cache_prompt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__inline_reasoning) -> _WhichOneofReturnType__inline_reasoning | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload

@@ -63,7 +63,8 @@ class Request:
     """`input` is a conversation, raw text or token ids.
 
     `unset` names the options of `sampling` that its author left to the model's defaults.
-    With `inline_reasoning` a thought stays in the text, markers and all.
+    With `inline_reasoning` a thought stays in the text, markers and all. None is the default
+    of the model.
     With `echo` an HTTP answer begins with its prompt, and `max_tokens` may be 0.
     """
 
@@ -81,5 +82,5 @@ class Request:
     unset: frozenset[str] = frozenset()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     reasoning_budget: int | None = None
-    inline_reasoning: bool = False
+    inline_reasoning: bool | None = None
     echo: bool = False

@@ -20,12 +20,14 @@ from kvrelay.rpc.worker_messages import (
     fingerprint_to_proto,
     prompt_to_proto,
 )
-from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
-from kvrelay.v1.worker_pb2_grpc import PrefillServiceStub
+from kvrelay.v1.worker_pb2 import LookupPrefixRequest, PrefillRequest, PrefillResponse
+from kvrelay.v1.worker_pb2_grpc import PrefillServiceStub, WorkerServiceStub
 from kvrelay.worker.server import WorkerServer
 from kvrelay.worker.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
+
+_MOST_REPEATED = 1 / 8  # of the positions that are new
 
 
 @dataclass(frozen=True)
@@ -51,20 +53,35 @@ class Handoff:
         self, sequence: Sequence, prompt: Prompt, source: str, timeout: float | None
     ) -> Filled:
         """Raises PrefillFailedError for whatever is the fault of the worker at `source`."""
-        if not source or self._is_short_suffix(sequence):
-            async for _ in self._engine.prefill(sequence):
-                pass
-            return Filled(self._worker.name, sequence.cached)
         try:
-            return await self._fetch(sequence, prompt, source, timeout)
+            is_local = not source or self._is_short_suffix(sequence)
+            if not (is_local or await self._lags_behind(sequence, source, timeout)):
+                return await self._fetch(sequence, prompt, source, timeout)
         except grpc.aio.AioRpcError as error:
             raise self._blame(error_from_rpc(error, "the prefill worker"), source) from error
         except (DamagedKVError, MismatchError) as error:
             raise self._blame(error, source) from error
+        async for _ in self._engine.prefill(sequence):
+            pass
+        return Filled(self._worker.name, sequence.cached)
 
     def _is_short_suffix(self, sequence: Sequence) -> bool:
         short = sequence.length - sequence.cached <= self._local_prefill_tokens
         return short and sequence.cached > 0 and not sequence.needs_images
+
+    async def _lags_behind(self, sequence: Sequence, source: str, timeout: float | None) -> bool:
+        """Whether a prefill worker would spend much of its work on an agent's earlier turns.
+
+        Only this worker has the KV of its own answers, and of the turns that it computed itself.
+        """
+        is_next_turn = sequence.job.outline.calls and sequence.cached
+        if not (is_next_turn and self._local_prefill_tokens) or sequence.needs_images:
+            return False
+        request = LookupPrefixRequest(block_keys=sequence.block_keys)
+        async with self._dialer.channel(source) as channel:
+            theirs = await WorkerServiceStub(channel).LookupPrefix(request, timeout=timeout)
+        repeated = sequence.cached - theirs.cached_positions
+        return repeated > (sequence.length - sequence.cached) * _MOST_REPEATED
 
     async def _fetch(
         self, sequence: Sequence, prompt: Prompt, source: str, timeout: float | None

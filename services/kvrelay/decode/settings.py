@@ -8,7 +8,10 @@ Network = IPv4Network | IPv6Network
 
 @dataclass(frozen=True)
 class HandoffSettings:
-    """After a cache hit, up to `local_prefill_tokens` of text are computed here; 0 is never."""
+    """After a cache hit, up to `local_prefill_tokens` of text are computed here; 0 is never.
+
+    An agent's next turn can be longer, if a prefill worker lacks its earlier turns.
+    """
 
     allow_prefill: tuple[Network, ...] = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
     # A hit ends at a block, so this is the rest of that block and a short turn.

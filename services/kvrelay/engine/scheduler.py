@@ -52,7 +52,7 @@ class Scheduler:
         settings: EngineSettings,
         clock: Callable[[], float] = time.monotonic,
         usual_blocks: int | None = None,
-        copy_block: Callable[[int, int], None] = lambda source, target: None,
+        copy_block: Callable[[int, int], None] | None = None,
     ) -> None:
         self.allocator = BlockAllocator(blocks, usual_blocks)
         self.waiting: list[Sequence] = []  # oldest first, as is `running`

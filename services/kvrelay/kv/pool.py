@@ -51,6 +51,9 @@ class KVPool:
         """Every slab of the blocks. Cross-attention spreads its own layers over them."""
         return [first + slab for first in self.slabs(blocks) for slab in range(self._block_slabs)]
 
+    def copy(self, source: int, target: int) -> None:
+        self.data[target] = self.data[source]
+
     def read(self, blocks: Sequence[int], start: int, count: int) -> bytes:
         if count == BLOCK_SIZE and start % BLOCK_SIZE == 0:
             return self.data[blocks[start // BLOCK_SIZE]].tobytes()

@@ -32,7 +32,7 @@ class AnswerReader:
         self._tokenizer = prompter.tokenizer
         self._stop_ids = frozenset(request.stop_token_ids)
         self._stages = Stages(prompter.tokenizer, job)
-        self._text_stages = (Stage.TEXT, *_AROUND_A_THOUGHT * request.inline_reasoning)
+        self._text_stages = (Stage.TEXT, *_AROUND_A_THOUGHT * prompter.is_inline(request))
         self._thought = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._has_thought = False
         self._calls = _call_parser(prompter, job)

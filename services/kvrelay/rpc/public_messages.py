@@ -65,7 +65,7 @@ def request_from_proto(
         unset=_unset_options(request.sampling, metadata or {}),
         tool_choice=_tool_choice_from_proto(request.tool_choice),
         reasoning_budget=request.reasoning_budget if request.HasField("reasoning_budget") else None,
-        inline_reasoning=request.inline_reasoning,
+        inline_reasoning=request.inline_reasoning if request.HasField("inline_reasoning") else None,
     )
 
 

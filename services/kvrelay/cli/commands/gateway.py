@@ -47,7 +47,7 @@ def command(
     decode: Annotated[list[str], flag("decode", f"Decode {_ADDRESS_HELP}", metavar="ADDR...")],
     port: Port = 50051,
     http_port: Annotated[
-        int | None, port_flag("http-port", "Also serve the OpenAI-compatible API here.")
+        int | None, port_flag("http-port", "Also serve the HTTP APIs here.")
     ] = None,
     backend: Backend = None,
     listen: ListenOptions,

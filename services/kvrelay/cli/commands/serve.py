@@ -37,10 +37,10 @@ def command(
     http_port: Annotated[
         int | None,
         port_flag(
-            "http-port", f"The OpenAI-compatible port; by default {_HTTP_PORT} if it is free."
+            "http-port", f"The port of the HTTP APIs; by default {_HTTP_PORT} if it is free."
         ),
     ] = None,
-    http: Annotated[bool, flag("http/--no-http", "Serve the OpenAI-compatible API.")] = True,
+    http: Annotated[bool, flag("http/--no-http", "Serve OpenAI's and Anthropic's APIs.")] = True,
     worker_metrics_port: Annotated[
         int | None, port_flag("worker-metrics-port", "The first of the workers' metrics ports.")
     ] = None,

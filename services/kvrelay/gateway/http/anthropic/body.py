@@ -136,6 +136,7 @@ class MessagesBody(CountBody):
             unset=DEFAULTABLE.difference(self.model_fields_set),
             tool_choice=self.tool_choice.tool_choice(),
             reasoning_budget=self.thinking.budget_tokens if self.thinking.on else None,
+            inline_reasoning=False,
         )
 
     def _constraint(self) -> Constraint | None:

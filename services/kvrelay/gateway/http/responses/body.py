@@ -95,6 +95,7 @@ class ResponseBody(ChatOptions):
     instructions: str | None = None
     tools: Tools = Field(default_factory=list)
     text: _Text = _Text()
+    reasoning_format: Literal["auto", "deepseek", "none"] = "deepseek"
     max_output_tokens: int | None = None
     include: Annotated[list[str], Field(fail_fast=True), AfterValidator(_no_logprobs)] = Field(
         default_factory=list
