@@ -91,6 +91,8 @@ LIMITS = {
     "max_http_answer_wait_seconds": "How long a later one of them waits in an overload.",
     "max_http_json_values": "Values in an HTTP body, counted as its commas and opening brackets.",
     "max_http_json_keys": "Keys in an HTTP body, counted as its colons.",
+    "max_template_seconds": "CPU time for one run of the chat template.",
+    "max_detokenized_bytes": "The text that one request turns token ids into.",
     "max_template_kwargs_characters": "`chat_template_kwargs`, written as JSON.",
     "max_template_kwargs_depth": "Nested objects and arrays in `chat_template_kwargs`.",
 }

@@ -52,7 +52,7 @@ _LATER = (
     *_CALLED,
     says("assistant", "Yes.", "It is above 20."),
     says("user", "And the time?"),
-    call("now", "I will see.", "Ask the clock."),
+    call("now", "I will see.", "Ask the clock.", where={">=": 5, "field": "x"}),
     result("now", "noon"),
     says("assistant", "<think>\nEasy.\n</think>\n\nNoon."),
     says("user", "Thanks"),

@@ -201,6 +201,37 @@ def test_with_a_schema_too_the_answer_is_a_call_or_meets_the_schema(dialect):
     assert say(dialect, written(dialect), request).calls == expected(dialect)
 
 
+@pytest.mark.parametrize("end", ["\n</parameter>", "</parameter>"])
+@pytest.mark.parametrize(
+    "schema",
+    [TEXT, TEXT | {"maxLength": 1000}, TEXT | {"minLength": 2}, {"type": ["string", "null"]}],
+)
+def test_an_xml_string_ends_with_or_without_a_line_break(schema, end):
+    text = f"<tool_call>\n<function=f>\n<parameter=a>\nParis{end}\n</function>\n</tool_call>"
+    answer = say("qwen3.5", text, ask({"f": record(a=schema)}, chat=QUICK))
+    assert answer.calls == [("f", {"a": "Paris"})]
+
+
+def test_a_quote_mark_need_not_be_a_special_token():
+    dialect = DIALECTS["gemma4"]._replace(specials=())
+    request = ask({"f": record(a=TEXT | {"maxLength": 1000})})
+    text = f"<|tool_call>call:f{{a:{_Q}a<|b{_Q}}}<tool_call|>"
+    assert say(dialect, text, request).calls == [("f", {"a": "a<|b"})]
+
+
+def test_arguments_come_in_any_order_among_others_and_with_any_escape():
+    schema = record("a", a=TEXT, b=WHOLE) | {"additionalProperties": True}
+    arguments = {"b": 1, "other": 2, "a": "café 😀"}
+    text = _TAGGED % ("f", json.dumps(arguments))
+    assert say("qwen3", text, ask({"f": schema}, chat=QUICK)).calls == [("f", arguments)]
+    halved = say("qwen3", text.replace("\\ude00", ""), ask({"f": schema}, chat=QUICK))
+    assert "\\ud83d\\ud" in halved.joined()[2][0][2].lower()
+
+
+def test_llama_can_write_other_json_when_no_tool_may_be_called():
+    assert say("llama3", '{"name": "Ann"}', ask(TOOLS, "none")).text == '{"name": "Ann"}'
+
+
 @pytest.mark.parametrize("opening", ['<|python_tag|>{"name"', '\n{"type": "function", "name"'])
 def test_llama_has_more_than_one_opening(opening):
     text = opening + ': "now", "parameters": {}}'

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Chat, Message
 from kvrelay.core.tools import Tool, ToolCall
@@ -86,6 +87,26 @@ def test_a_history_that_a_framework_made_is_taken_whole_and_in_order(dialect):
     order = ["rule A", "rule B", "question A", "result A", "result B", "question B", "question C"]
     assert "rule C" in text
     assert sorted(order, key=text.index) == order
+
+
+@pytest.mark.parametrize("between", [(), (result("f", "done"),)])
+def test_a_user_can_interrupt_calls_though_the_template_wants_turns_to_alternate(between):
+    strict = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('alternate') if m.role != loop.cycle('user', 'assistant') }}"
+        "{% endfor %}"
+    )
+    dialect = DIALECTS["nemo"]._replace(template=strict + DIALECTS["nemo"].template)
+    text = text_of(dialect, Chat((says("user", "Go"), call("f"), *between, says("user", "Stop"))))
+    assert text.endswith("OK.<|end_of_text|>[INST]Stop[/INST]")
+
+
+def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
+    prompter = speaker("qwen3").prompter
+    assert prompter.tool_format == "hermes"
+    monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 0)
+    with pytest.raises(InvalidRequestError, match="takes over the limit of 0 s"):
+        prompter.prompt(CHATS["later"])
 
 
 def test_ids_are_shortened_for_a_template_that_wants_nine_characters():

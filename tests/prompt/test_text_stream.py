@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.core.job import Token
+from kvrelay.core.job import Job, Prompt, Token
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Constraint, Sampling
 from kvrelay.output.reader import AnswerReader
@@ -19,7 +19,7 @@ def pieces(stream, ids):
 
 
 def read(prompter, request, ids):
-    reader = AnswerReader(prompter, request, prompter.resolve(request))
+    reader = AnswerReader(prompter, request, Job(Prompt(())))
     return "".join(reader.read(Token(each)).text for each in ids) + reader.flush()
 
 

@@ -16,7 +16,7 @@ from kvrelay.prompt.stages import Piece, Stage, Stages, specials_of
 from kvrelay.prompt.tokenizer.spelling import SPECIAL, spell_token
 from kvrelay.prompt.tools.formats import format_named
 
-_AROUND_A_THOUGHT = (Stage.START, Stage.THOUGHT, Stage.GAP)
+_UP_TO_THE_CALLS = (Stage.START, Stage.THOUGHT, Stage.GAP, Stage.TEXT)
 
 
 class AnswerReader:
@@ -32,7 +32,7 @@ class AnswerReader:
         self._tokenizer = prompter.tokenizer
         self._stop_ids = frozenset(request.stop_token_ids)
         self._stages = Stages(prompter.tokenizer, job)
-        self._text_stages = (Stage.TEXT, *_AROUND_A_THOUGHT * prompter.is_inline(request))
+        self._text_stages = _UP_TO_THE_CALLS if prompter.is_inline(request) else (Stage.TEXT,)
         self._thought = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._has_thought = False
         self._calls = _call_parser(prompter, job)

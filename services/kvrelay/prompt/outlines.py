@@ -49,18 +49,13 @@ def thought_of(
     budget = 0 if is_switched_off(chat) else request.reasoning_budget
     if request.inline_reasoning and (request.constraint or (budget is None and not chat.tools)):
         return None
-    begun = _ends_inside(thought, chat, prompt, tokenizer)
-    return None if begun is None else replace(thought, begun=begun, budget=budget)
-
-
-def _ends_inside(thought: Thought, chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> bool | None:
-    """Whether the prompt ends inside a thought. None if the time for one has passed."""
+    thought = replace(thought, budget=budget)
     if chat.continue_final_message:
-        text = "".join(part for part in chat.messages[-1].parts if isinstance(part, str))
-        if text.strip():
-            is_open = text.lstrip().startswith(thought.opening) and thought.closing not in text
-            return is_open or None
+        text = "".join(part for part in chat.messages[-1].parts if isinstance(part, str)).strip()
+        if text:
+            is_open = text.startswith(thought.opening) and thought.closing not in text
+            return replace(thought, begun=True) if is_open else None
     tail = b"".join(map(tokenizer.token_bytes, prompt.token_ids[-_TAIL_TOKENS:])).rstrip()
     if tail.endswith(thought.closing.encode()):
         return None
-    return tail.endswith(thought.opening.encode())
+    return replace(thought, begun=tail.endswith(thought.opening.encode()))

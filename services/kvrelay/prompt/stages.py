@@ -156,7 +156,7 @@ def _call_markers(tokenizer: Tokenizer, calls: Calls, constrained: bool) -> list
     markers = []
     for opening in format.openings[:1] if calls.required else format.openings:
         forms = [tuple(opening)]
-        if constrained and opening.is_bare:  # the constraint's own JSON may well start with a name
+        if opening.is_bare and (constrained or not calls.tools):  # other JSON starts so too
             heads = ("".join((*opening, it.name, format.before_arguments)) for it in calls.tools)
             forms = [(head[:-1], head[-1]) for head in heads]
         anchored = constrained or calls.required or opening.is_bare

@@ -43,7 +43,7 @@ def read_quoted(source: Source, quote: bytes) -> Parsing[None]:
         else:
             word = yield from source.match(_WORD)
             source.json += word
-        if opening not in (b"{", b"[") or source.unread[:1] in b"}]":
+        if opening not in (b"{", b"[") or source.unread.startswith((b"}", b"]")):
             while (mark := (yield from source.match(_PUNCTUATION)).strip()) != b",":
                 source.json += mark
                 if len(brackets := brackets[:-1]) == 0:

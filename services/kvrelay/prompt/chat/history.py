@@ -45,9 +45,11 @@ def versions(chat: Chat, format: CallFormat) -> Iterator[Chat]:
     roles = ("system", "user") if format.between is None else ("system", "user", "assistant")
     messages = _merged(messages, *roles)
     yield replace(chat, messages=messages)
+    yield replace(chat, messages=tuple(_with_turns_ended(messages)))
     if messages[0].role == "system":
         messages = _merged((replace(messages[0], role="user"), *messages[1:]), "user")
         yield replace(chat, messages=messages)
+        yield replace(chat, messages=tuple(_with_turns_ended(messages)))
 
 
 def _with_results_in_order(chat: Chat) -> Chat:
@@ -120,3 +122,13 @@ def _one_call_a_turn(messages: Iterable[Message]) -> Iterator[Message]:
         if message.role == "tool" and waiting:
             yield waiting.pop(0)
     yield from waiting
+
+
+def _with_turns_ended(messages: Iterable[Message]) -> Iterator[Message]:
+    """Mistral's templates let a user speak only once the assistant has answered in words."""
+    in_a_loop = False
+    for message in messages:
+        if message.role == "user" and in_a_loop:
+            yield Message("assistant", ("OK.",))
+        in_a_loop = message.role == "tool" or bool(message.tool_calls)
+        yield message

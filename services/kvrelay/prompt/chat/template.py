@@ -6,24 +6,20 @@ same: each text behind a numbered marker, or else each bracket behind a stand-in
 missing from the output also shows what the template dropped.
 """
 
-import json
-import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
 from math import inf
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from kvrelay.core.errors import InvalidRequestError, ModelError, shorten
+from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Chat, Message
 from kvrelay.core.tools import Tool, ToolCall
 from kvrelay.prompt.chat import history, thoughts, variables
 from kvrelay.prompt.chat.context import Habits, Parts, context_of, parts_of
+from kvrelay.prompt.chat.jinja import Jinja, TooSlowError
 from kvrelay.prompt.chat.markers import (
     END,
     MARKER,
@@ -31,15 +27,12 @@ from kvrelay.prompt.chat.markers import (
     Hider,
     Rendered,
     hide_all,
-    unescaped,
     with_text_changed,
 )
 from kvrelay.prompt.checks import images_of
 from kvrelay.prompt.folder import ChatSettings
-from kvrelay.prompt.tools.formats import FORMATS, PLAIN, CallFormat
+from kvrelay.prompt.tools.formats import FORMATS, PLAIN
 
-# Marks the assistant's text for training, and changes no output.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 # Templates want a message without images as a string, as a list, or either by its role. These
 # are the roles that get a string, in the order tried.
 _STRING_ROLES = (("system", "user", "assistant"), (), ("system",), ("system", "assistant"))
@@ -65,17 +58,8 @@ class ChatTemplate:
         self.thought = thoughts.thought_of(settings.template)
         self._variables = settings.variables
         self._image_token = image_token
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse)
-        self._own_names = {*environment.globals, *settings.variables}
-        try:
-            source = _GENERATION_TAG.sub(r"\1with\2", settings.template)
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ModelError(f"the chat template is not valid Jinja: {error.message}") from error
+        self._jinja = Jinja(settings.template, self._escaper.stand_ins)
+        self._own_names = {*self._jinja.global_names, *settings.variables}
 
     def render(self, chat: Chat) -> Rendered:
         """Render up to the start of the assistant's answer, or refuse rather than lose a part."""
@@ -85,6 +69,8 @@ class ChatTemplate:
                 return replace(self._render(version, habits), images=tuple(images_of(version)))
             except InvalidRequestError as error:
                 refusal = refusal or error  # which is about the chat as its author knows it
+            except TooSlowError as error:
+                raise InvalidRequestError(str(error)) from None
         assert refusal is not None
         raise refusal
 
@@ -94,22 +80,23 @@ class ChatTemplate:
         in_parts = "[THINK]" in self._source and "reasoning_content" not in self._source
         signed = (it for it in FORMATS if all(sign in self._source for sign in it.signs))
         for format in signed:
-            if (prints_calls := self._prints_calls(format)) is not None:
-                return Habits(format, prints_calls, in_parts)
+            if habits := self._habits_with(Habits(format, thinks_in_parts=in_parts)):
+                return habits
         return Habits(thinks_in_parts=in_parts)
 
-    def _prints_calls(self, format: CallFormat) -> bool | None:
+    def _habits_with(self, trial: Habits) -> Habits | None:
         """None if the template has no tools, or writes calls in some other way."""
+        format = trial.format
         try:
-            text = "" if format is PLAIN else self._render(_TOOL_USE, Habits(format)).text
+            text = "" if format is PLAIN else self._render(_TOOL_USE, trial).text
         except InvalidRequestError:
             return None
         if "listed_tool" not in text:
             return None
         if "called_tool" not in text:
-            return False if format.notation == "json" else None
+            return replace(trial, prints_calls=False) if format.notation == "json" else None
         opening = "".join((*format.openings[0], "called_tool"))
-        return "".join(opening.split()) in "".join(text.split()) or None
+        return trial if "".join(opening.split()) in "".join(text.split()) else None
 
     def _render(self, chat: Chat, habits: Habits) -> Rendered:
         given = variables.for_template(chat.chat_template_kwargs, self._own_names)
@@ -226,13 +213,7 @@ class ChatTemplate:
         )
 
     def _run(self, context: Mapping[str, Any]) -> str:
-        try:
-            return self._template.render({**self._variables, **context})
-        except Exception as error:  # a template is a program, and can raise anything
-            cause = str(error).translate(self._escaper.stand_ins)
-            raise InvalidRequestError(
-                f"the model's chat template refuses these messages: {shorten(cause, 200)}"
-            ) from error
+        return self._jinja.run({**self._variables, **context})
 
     def _lost_images(self, contents: list[Parts], markup: str) -> list[str]:
         images = sum(part["type"] == "image" for parts in contents for part in parts)
@@ -273,12 +254,3 @@ def _cut_at_the_end(rendered: Rendered, parts: Parts) -> Rendered:
     if not rest.startswith(" ") and parts[-1]["text"].strip() != END:
         markup = markup.rstrip()
     return replace(rendered, markup=markup)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    text = json.dumps(value, **{"ensure_ascii": False, **options})
-    return unescaped(text) if options.get("ensure_ascii") else text

@@ -75,15 +75,16 @@ class Guide:
     def _mask_bound_text(self, logits: Row) -> None:
         """What the constraint allows, and the next token of each marker that can still come."""
         stages = self._stages
-        markers = [*stages.call_markers, *[stages.opening] * (stages.stage is Stage.START)]
-        others = [token for marker in markers for token in self._towards(marker)]
+        others = [token for marker in stages.call_markers for token in self._towards(marker)]
+        if stages.stage is Stage.START:
+            others += self._towards(stages.opening)
         if stages.stage is Stage.GAP:
             others += map(self._lexicon.first_token, (stages.gap_left, b"\n"))
+        if self._matcher is None:
+            _keep_only(logits, others)
+            return
         kept = logits[others]
-        if self._matcher:
-            self._matcher.mask(logits)
-        else:
-            logits.fill(-np.inf)
+        self._matcher.mask(logits)
         if stages.stage is Stage.GAP:  # or the gap would take a part of the constraint's text
             logits[self._lexicon.line_breaks] = -np.inf
         logits[others] = kept

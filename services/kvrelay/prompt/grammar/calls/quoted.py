@@ -37,7 +37,7 @@ class QuotedScalars(Unescaped):
 
     def _quoted(self, text: str) -> str:
         if self._quote_id is None:  # one terminal, or the lexer would take the mark for text
-            return self._grammar.leaf(f"{literal(self._end)} ({text}) {literal(self._end)}")
+            return self._grammar.lazy_leaf(f"{literal(self._end)} ({text}) {literal(self._end)}")
         quote = f"<[{self._quote_id}]>"
         return self._grammar.rule(f"{quote} {self._grammar.leaf(text)} {quote}")
 

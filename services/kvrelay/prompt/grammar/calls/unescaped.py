@@ -61,7 +61,9 @@ class Unescaped(Scalars):
         if shape.most is not None and shape.least > shape.most:
             return self._grammar.impossible("its minLength is above its maxLength")
         if (parts := _parts(shape)) is None:
-            return self._grammar.refused("a pattern can have ^ and $ only at its ends")
+            return self._grammar.refused(
+                "its pattern cannot be enforced; use ^ and $ only at the ends, and no look-around"
+            )
         text = " & ".join([*parts, *narrowing, without(self._end)])
         if (len(parts) > 1 or narrowing) and (fault := self._probe.fault(f'({text}) "."')):
             return self._no_string(shape, fault)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kvrelay.core.outline import Calls
 from kvrelay.core.tools import Tool
+from kvrelay.prompt.grammar.calls.escaped import EscapedScalars
 from kvrelay.prompt.grammar.calls.quoted import QuotedScalars
 from kvrelay.prompt.grammar.calls.xml import XmlArguments
 from kvrelay.prompt.grammar.schema.expansion import Narrow, too_complex
@@ -50,8 +51,9 @@ class _CallWriter:
         each = [self._call(tool) for tool in self._calls.tools]
         call = grammar.rule(*each)
         opening = grammar.rule(*(self._markup("".join(it)) for it in format.openings))
-        is_parallel = self._calls.parallel and format.between is not None
-        more = f"({self._markup(format.between or '')} {call})*" * is_parallel
+        more = ""
+        if self._calls.parallel and format.between is not None:
+            more = f"({self._markup(format.between)} {call})*"
         start = grammar.rule()
         grammar.add(start, f"{opening} {call} {more} {self._markup(format.closing)}", also=each)
         return CallGrammar(grammar.text(start), self._kinds)
@@ -65,7 +67,7 @@ class _CallWriter:
 
     def _arguments(self, tool: Tool) -> str:
         format, grammar, narrow = self._format, self._grammar, Narrow(self._probe)
-        scalars = Scalars(grammar, self._probe)
+        scalars: Scalars = EscapedScalars(grammar, self._probe)
         if format.notation == "quoted":
             quote_id = self._specials.get(format.quote)
             scalars = QuotedScalars(grammar, self._probe, format.quote, quote_id)

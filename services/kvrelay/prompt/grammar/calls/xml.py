@@ -91,16 +91,15 @@ class _BareScalars(Unescaped):
             texts = [literal(value) for value in values if is_text(value, kinds)]
             return [self._ended(" | ".join(texts))] if texts else []
         narrowing = [f"~/{pattern}/"] if (pattern := pattern_of(kinds)) else []
-        is_free = shape.rules.keys() <= {"typed"} and not narrowing
-        return [self._text(shape, self._free if is_free else self._ended, *narrowing)]
+        return [self._text(shape, self._ended, *narrowing)]
 
     def _ended(self, text: str) -> str:
-        """One terminal, or the lexer would take the end for text."""
-        return self._grammar.leaf(f"({text}) {_END}")
+        """One terminal, or the lexer would take the end for text.
 
-    def _free(self, text: str) -> str:
-        """A model that leaves out the last line break must not be kept inside the string."""
-        return self._grammar.leaf(f"({text}) {literal(PARAMETER_END)}")
+        A model that leaves out the line break before the end must not be kept inside the string.
+        """
+        unbroken = rf"(({text}) & ~/(?s:.*)\n/) {literal(PARAMETER_END)}"
+        return self._grammar.lazy_leaf(f"({text}) {_END} | {unbroken}")
 
 
 def _is_among(value: Any, values: list[Any]) -> bool:

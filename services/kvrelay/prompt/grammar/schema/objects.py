@@ -48,9 +48,9 @@ class Objects:
         is_closed = self._arguments and _names_all(shape)
         open_keys = [key for key in keys if key.listed is None and not is_closed]
         others = list(self._others(shape, open_keys, names))
-        is_plain = not others and most is None and least <= len(required)
-        if self._arguments and is_plain and 1 < len(names) <= _BITS:
-            return self._in_any_order(members)
+        is_uncounted = most is None and least <= len(required)
+        if self._arguments and is_uncounted and 0 < len(names) <= _BITS:
+            return self._in_any_order(members, others)
         result = self._grammar.rule()
         # Without a maximum, counting can stop at the minimum.
         counted = self._join(members, max(least, 1) if most is None else len(names))
@@ -72,19 +72,23 @@ class Objects:
     def _joined(self, first: str, second: str) -> str:
         return f"{first} {self.comma} {second}" if first and second else first or second
 
-    def _in_any_order(self, members: list[_Counted]) -> str:
+    def _in_any_order(self, members: list[_Counted], others: list[tuple[Shape, Nodes]]) -> str:
         """The rule's parameter has a bit for each member that is written, the required first."""
         required = [each[1] for each in members if 0 not in each]
         rest, first = self._grammar.rule(has_parameter=True), self._grammar.rule()
-        self._grammar.add(
-            rest, '""' + f" %if is_ones([0:{len(required)}])" * bool(required), also=required
-        )
-        if not required:
+        if required:
+            self._grammar.add(rest, f'"" %if is_ones([0:{len(required)}])', also=required)
+        else:
+            self._grammar.add(rest, "")
             self._grammar.add(first, "")
         for bit, member in enumerate([*required, *(each[1] for each in members if 0 in each)]):
             self._grammar.add(first, f"{member} {rest}::{1 << bit:#x}")
             more = f"{self.comma} {member} {rest}::set_bit({bit}) %if bit_clear({bit})"
             self._grammar.add(rest, more)
+        if others:
+            other = self._some(others, 1, 1)
+            self._grammar.add(first, f"{other} {rest}::0x0")
+            self._grammar.add(rest, f"{self.comma} {other} {rest}::_")
         return self._grammar.rule(self._enclosed(first))
 
     def _member(self, shape: Shape, name: str, keys: list[Shape]) -> str:

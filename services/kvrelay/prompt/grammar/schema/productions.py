@@ -71,14 +71,20 @@ class Productions:
         prefix = "j" if lark.startswith("%") else "T"
         return self._leaves.setdefault(lark, f"{prefix}{len(self._leaves)}")
 
+    def lazy_leaf(self, lark: str) -> str:
+        """A terminal that ends at its first match, so the lexer never asks if it could go on."""
+        return self._leaves.setdefault(lark, f"z{len(self._leaves)}")
+
     def text(self, start: str) -> str:
         """Raises InvalidRequestError if nothing can be written."""
         lines = {
             name + "::_" * (name != "start" and self._rules[name].has_parameter): body
             for name, body in self._inlined(self._bodies(start, self._prune(start))).items()
         }
-        used = set(re.findall(r"\b[jT]\d+\b", " ".join(lines.values())))
-        lines |= {name: lark for lark, name in self._leaves.items() if name in used}
+        used = set(re.findall(r"\b[jTz]\d+\b", " ".join(lines.values())))
+        for lark, name in self._leaves.items():
+            if name in used:
+                lines[f"{name}[lazy]" if name.startswith("z") else name] = lark
         return "\n".join(f"{name}: {text}" for name, text in lines.items())
 
     def _bodies(self, start: str, live: set[str]) -> dict[str, list[str]]:
