@@ -102,4 +102,4 @@ class ReasoningFields(Fields):
                 "reasoning_format",
                 "reasoning_format none leaves a thought in the text, so it cannot be left out too",
             )
-        return Unshown(**vars(request) | {"inline_reasoning": False})
+        return replace(Unshown(**vars(request)), inline_reasoning=False)
