@@ -68,11 +68,10 @@ def test_a_prompt_that_the_tokenizer_normalized_is_still_cut_at_its_tokens(bundl
     assert shares[-len(last) :] == list(map(tokenizer.token_bytes, last))
 
 
-@pytest.mark.parametrize("max_tokens", [0, 5])
-async def test_a_stream_holds_what_the_whole_response_does(stack, max_tokens):
+async def test_a_stream_holds_what_the_whole_response_does(stack):
     await stack.start(backend="executorch")
-    for logprobs in None, 2:
-        options = {"prompt": [PROMPT, list(text(300))], "n": 2, "max_tokens": max_tokens}
+    for max_tokens, logprobs in itertools.product((0, 5), (None, 2)):
+        options = {"prompt": [PROMPT, list(text(70))], "n": 2, "max_tokens": max_tokens}
         options |= {"echo": True, "logprobs": logprobs, **PLAIN}
         whole = await stack.post(PATH, **options)
         response = await stack.http.post(PATH, json=options | {"stream": True})

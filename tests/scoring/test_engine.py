@@ -26,7 +26,6 @@ from tests.support.reference import (
     question,
     reference_logits,
 )
-from tests.support.tiny_models import VISION_FAMILIES
 from tests.workers.fleet import text
 
 
@@ -67,7 +66,8 @@ async def test_text_scores_match_transformers(model_of, bundle_of, family):
             assert_like_transformers(scores, logits, ids, start)
 
 
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+# An image takes positions in the first, and is read by cross-attention in the second.
+@pytest.mark.parametrize("family", ["smolvlm", "mllama"])
 async def test_scores_beside_images_match_transformers(model_of, bundle_of, family):
     engine = Engine.load(bundle_of(family, "eager"), EngineSettings(chunk_size=24))
     chat = question("What is this?", noise_image(0), noise_image(1))
