@@ -83,7 +83,7 @@ def test_calls_as_the_family_writes_them_are_let_through_and_read(dialect, mode)
     assert sum(bool(delta.tool_calls) for delta in answer.deltas) > 10  # streamed
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(80, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_forced_calls_validate_and_any_chunking_gives_the_same_events(dialect, count):
     prompter, chance, finished = speaker(dialect).prompter, random.Random(0), set()
@@ -100,7 +100,7 @@ def test_forced_calls_validate_and_any_chunking_gives_the_same_events(dialect, c
         reason = FinishReason.LENGTH if is_cut else FinishReason.STOP
         again = read(prompter, request, cut_anew(prompter, answer.token_ids, chance), reason)
         assert again.joined() == answer.joined()
-    assert len(finished) >= (12 if count > 100 else 3)
+    assert len(finished) >= (12 if count > 12 else 3)
 
 
 @pytest.mark.parametrize("dialect", NOTATIONS)

@@ -90,7 +90,7 @@ def test_a_budget_closes_the_thought_and_the_answer_goes_on(dialect, budget):
 def test_a_budget_that_is_not_reached_changes_no_token(dialect):
     prompter = speaker(dialect).prompter
     for seed in range(10):
-        free, bound = (ask(seed=seed, max_tokens=40, reasoning_budget=it) for it in (None, 40))
+        free, bound = (ask(seed=seed, max_tokens=40, reasoning_budget=it) for it in (None, 41))
         ids = [generate(prompter, it, babbling(prompter)).token_ids for it in (free, bound)]
         assert ids[0] == ids[1]
 
@@ -153,6 +153,7 @@ def test_a_llama_keeps_its_thought_inline_until_a_request_speaks_of_reasoning(
     def text_of(prompter, **options):
         return read(prompter, ask(**options), own.tokenizer.encode_exactly("a</think>b")).text
 
-    assert text_of(own) == text_of(own, chat={"reasoning_effort": "none"}) == "a</think>b"
+    assert text_of(own) == "a</think>b"
+    assert text_of(own, chat={"reasoning_effort": "low"}) == "b"
     assert text_of(own, inline_reasoning=False) == text_of(own, reasoning_budget=9) == "b"
     assert text_of(custom) == "b"

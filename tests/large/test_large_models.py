@@ -12,6 +12,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.runner import GenerationConfig, TextLLMRunner
 from tests.support.cluster import PATIENT, Cluster, Service
 from tests.support.reference import question
+from tests.support.schemas import CLOSED, WHOLE, record
 
 pytestmark = [pytest.mark.large, pytest.mark.timeout(3600)]
 
@@ -44,24 +45,21 @@ def test_the_tokens_are_the_same_alone_split_and_after_a_kill(exported, model, t
 
 
 def test_smollm3_thinks_apart_from_its_answer_and_keeps_to_a_budget(exported, tmp_path):
-    path, sum_ = (
-        exported("HuggingFaceTB/SmolLM3-3B").path,
-        "What is 17 + 25? Reply with the number.",
-    )
-    schema = {"properties": {"sum": {"type": "integer"}}, "required": ["sum"], "maxProperties": 1}
+    path = exported("HuggingFaceTB/SmolLM3-3B").path
+    schema = record("sum", sum=WHOLE) | CLOSED
     with Cluster(path, tmp_path).start(gateway_flags=PATIENT, timeout=3000) as cluster:
-        ask = partial(cluster.client.generate, sum_, temperature=0, max_tokens=1500)
-        free, brief = ask(), ask(reasoning_budget=24, json_schema=schema)
-        quick = ask(reasoning_effort="none")
+        ask = partial(cluster.client.generate, "What is 17 + 25?", temperature=0, max_tokens=1500)
+        free, brief = ask(), ask(reasoning_budget=24)
+        shaped, quick = ask(reasoning_budget=24, json_schema=schema), ask(reasoning_effort="none")
 
-    assert free.finish_reason == "stop"
     assert free.stats.reasoning_tokens > 24
-    assert "17" in free.reasoning and "42" in free.text
-    assert "think>" not in free.reasoning + free.text
-    assert brief.stats.reasoning_tokens == 24
-    assert brief.reasoning and free.reasoning.startswith(brief.reasoning)
-    assert json.loads(brief.text) == {"sum": 42}
-    assert (quick.reasoning, "42" in quick.text) == ("", True)
+    assert brief.stats.reasoning_tokens == shaped.stats.reasoning_tokens == 24
+    assert "17" in brief.reasoning and free.reasoning.startswith(brief.reasoning)
+    assert quick.reasoning == ""
+    assert json.loads(shaped.text) == {"sum": 42}
+    for answer in free, brief, quick:
+        assert (answer.finish_reason, "42" in answer.text) == ("stop", True)
+        assert "think>" not in answer.reasoning + answer.text
 
 
 def test_a_fact_is_found_in_16000_tokens_across_the_split(exported, tmp_path):

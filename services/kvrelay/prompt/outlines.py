@@ -34,9 +34,8 @@ def speaks_of_reasoning(request: Request) -> bool:
     """Whether it uses an option that shows its author to know of thoughts apart from the text."""
     if not isinstance(chat := request.input, Chat):
         return False
-    has_effort = chat.reasoning_effort not in (None, "none")
     has_budget = request.reasoning_budget is not None
-    return bool(chat.tools or chat.chat_template_kwargs or has_effort or has_budget)
+    return bool(chat.tools or chat.chat_template_kwargs or chat.reasoning_effort or has_budget)
 
 
 def thought_of(

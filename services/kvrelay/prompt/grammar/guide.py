@@ -1,5 +1,7 @@
 """Rules out the tokens that an answer's constraint, tools or reasoning budget do not allow."""
 
+from math import inf
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -66,7 +68,11 @@ class Guide:
 
     def _mask_thought(self, logits: Row) -> None:
         stages = self._stages
-        if self._budget is not None and stages.tokens_since_opening >= self._budget:
+        left = inf if self._budget is None else self._budget - stages.tokens_since_opening
+        if left == 1 and not stages.progress(stages.closing):
+            # Models end a thought on a line of its own. Cut in mid-line, they tend to think on.
+            _keep_only(logits, [self._lexicon.first_token(b"\n")])
+        elif left <= 1:
             _keep_only(logits, self._towards(stages.closing))
         elif self._shapes_the_answer:
             logits[self._ends] = -np.inf
