@@ -168,3 +168,34 @@ async def test_the_bench_times_the_tokens_of_a_thought(thinker):
 def test_run_refuses_a_budget_that_it_would_not_keep():
     with pytest.raises(errors.InvalidRequestError, match="--reasoning-budget needs a server"):
         CliRunner().invoke(app, ["run", "a", "Hi", "--reasoning-budget=8"], catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ({"sky": "grå"}, '{"sky":"grå"}'),
+        ({}, "{}"),
+        (0, "0"),
+        (False, "false"),
+        (["1", {"type": "text", "text": "2"}], "1\n2"),
+    ],
+)
+def test_the_result_in_a_dict_reaches_the_model_whole(content, text):
+    (sent,) = generate_request([{"role": "tool", "content": content}], {}).chat.messages
+    assert "".join(part.text for part in sent.parts) == text
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "user", "content": {"sky": "grey"}}, "content must be .* not dict"),
+        ({"role": "assistant", "content": 0}, "content must be .* not int"),
+        ({"role": "tool", "content": {"grey"}}, "content must be .* not set"),
+        ({"role": "assistant", "tool_calls": {"id": "a"}}, "tool_calls must be a list"),
+        ({"role": "assistant", "tool_calls": [{"function": {"arguments": 0}}]}, "arguments must"),
+        (Message("user", 0), "not int"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_refused(message, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        generate_request([message], {})

@@ -111,7 +111,7 @@ async def test_the_prompt_of_a_client_that_never_reads_is_let_go(bench, monkeypa
     await bench.start(plan={"server": ServerSettings(unread_seconds=1)})
     resolve, requests = bench.prompter.resolve, []
     monkeypatch.setattr(
-        bench.prompter, "resolve", lambda r: requests.append(weakref.ref(r)) or resolve(r)
+        bench.prompter, "resolve", lambda r, p: requests.append(weakref.ref(r)) or resolve(r, p)
     )
     window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 64)]
     options = [*window, ("grpc.enable_http_proxy", 0)]

@@ -189,3 +189,26 @@ def picture(**source):
 def test_what_cannot_be_served_is_refused_by_name(messages, fields, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         request(*messages, **fields)
+
+
+@pytest.mark.parametrize("role", ["user", "assistant", "system"])
+@pytest.mark.parametrize("name", ["tool_calls", "images", "reasoning_content"])
+def test_a_chats_field_on_a_turn_is_refused(role, name):
+    with pytest.raises(InvalidRequestError, match=f"{name} is not supported"):
+        request(turn(role, text("Hi"), **{name: ["x"]}))
+
+
+def test_a_result_under_another_name_is_refused():
+    with pytest.raises(InvalidRequestError, match=r"output is not supported.* as content"):
+        request(turn("user", result("a", None, output="9")))
+
+
+def test_to_choose_a_deferred_tool_offers_it():
+    tools = [tool("f", defer_loading=True), tool("g", defer_loading=True)]
+    asked = request(tools=tools, tool_choice={"type": "tool", "name": "g"})
+    assert [each.name for each in asked.input.tools] == ["g"]
+
+
+def test_negative_numbers_mean_what_they_do_on_the_other_routes():
+    sampling = request(top_k=-1, seed=-5).sampling
+    assert (sampling.top_k, sampling.seed) == (0, 2**64 - 5)

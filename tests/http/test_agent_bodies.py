@@ -277,3 +277,66 @@ TOO_MANY = limits.MAX_TOOLS + 1
 def test_refusals_name_the_cause(route, fields, words):
     with pytest.raises(InvalidRequestError, match=re.escape(words)):
         route(**fields)
+
+
+def test_the_texts_of_a_result_do_not_run_together():
+    texts = [{"type": "text", "text": each} for each in ("1", "", "2")]
+    (by_chat,) = chat(messages=[{"role": "tool", "content": texts}])
+    (by_response,) = response(input=[{"type": "function_call_output", "output": texts}])
+    assert by_chat.input.messages == by_response.input.messages == (Message("tool", ("1", "\n2")),)
+
+
+@pytest.mark.parametrize(
+    ("item", "name", "value"),
+    [
+        ({"type": "function_call_output"}, "content", "9"),
+        ({"type": "function_call_output", "output": ""}, "result", 0),
+        ({"type": "function_call", "call_id": "a", "name": "f"}, "input", {"a": 1}),
+        (HELLO[0], "images", ["aGk="]),
+        (HELLO[0], "tool_calls", [nested(F)]),
+        (HELLO[0], "reasoning_content", "Hm."),
+    ],
+)
+def test_another_apis_field_on_an_item_is_refused_unless_empty(item, name, value):
+    with pytest.raises(InvalidRequestError, match=f"{name} is not supported"):
+        response(input=[item | {name: value}])
+    empty = [] if isinstance(value, list) else ""
+    assert response(input=[item | {name: empty}])[0].input == response(input=[item])[0].input
+
+
+def test_another_apis_field_in_a_chat_is_refused_only_in_place_of_its_own():
+    call = nested({"name": "f", "input": {"a": 1}})
+    with pytest.raises(InvalidRequestError, match=r"input is not supported.* as arguments"):
+        chat(messages=[{"role": "assistant", "tool_calls": [call]}])
+    with pytest.raises(InvalidRequestError, match=r"output is not supported.* as content"):
+        chat(messages=[{"role": "tool", "output": "9"}])
+    (request,) = chat(messages=[{"role": "tool", "content": "9", "output": 9}])
+    assert request.input.messages == (Message("tool", ("9",)),)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"parallel_tool_calls": value} for value in (0, 1, "false", {})),
+        {"parallel_tool_calls": 0, "tools": [], "tool_choice": "none"},
+        {"best_of": True, "echo": 0, "min_tokens": False, "skip_special_tokens": 1, "store": 0},
+    ],
+)
+def test_what_the_first_release_ignored_still_changes_nothing(fields):
+    assert chat(seed=1, **fields) == chat(seed=1)
+
+
+def test_the_same_holds_for_a_completion_but_not_beside_tools():
+    off = {"best_of": True, "echo": 0, "min_tokens": False}
+    assert completion(prompt="a", seed=1, **off) == completion(prompt="a", seed=1)
+    with pytest.raises(InvalidRequestError, match="parallel_tool_calls"):
+        with_tools(chat, parallel_tool_calls="false")
+
+
+@on_both_routes
+@pytest.mark.parametrize("mode", ["auto", "none", "required"])
+def test_a_mode_can_be_the_type_of_a_tool_choice(route, mode):
+    choice = {"type": mode, "function": None}
+    assert with_tools(route, tool_choice=choice).tool_choice == ToolChoice(mode)
+    with pytest.raises(InvalidRequestError, match="takes no 'function'"):
+        with_tools(route, tool_choice=choice | {"function": {"name": "f"}})

@@ -85,3 +85,20 @@ async def test_refusals(stack, monkeypatch):
         assert cause in await stack.refusal(path, **body)
     with pytest.raises(grpc.aio.AioRpcError, match="outside the vocabulary"):
         await stack.stub.Detokenize(pb.DetokenizeRequest(token_ids=[100_000]))
+
+
+async def test_a_chat_far_past_the_context_is_counted_but_not_answered(stack, model_of):
+    await stack.start(decode=0)
+    long = [{"role": "user", "content": "one two three " * 3000}]
+    reference = transformers.AutoTokenizer.from_pretrained(model_of("llama"))
+    count = len(reference.apply_chat_template(long, add_generation_prompt=True)["input_ids"])
+    assert (await stack.post("/tokenize", messages=long))["count"] == count
+    assert await stack.post("/v1/messages/count_tokens", messages=long) == {"input_tokens": count}
+    counted = await stack.post("/v1/responses/input_tokens", input=long, model="any")
+    assert counted == {"object": "response.input_tokens", "input_tokens": count}
+    assert len(await stack.bench.client.tokenize(long)) == count
+    text = long[0]["content"]
+    assert list(await stack.bench.client.tokenize(text, raw=True)) == reference.encode(text)
+    assert "or more tokens" in await stack.refusal("/v1/chat/completions", messages=long)
+    over = [{"role": "user", "content": "a" * 1_000_001}]
+    assert "the limit is 1000000" in await stack.refusal("/tokenize", messages=over)

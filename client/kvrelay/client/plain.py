@@ -1,10 +1,11 @@
 """Messages and tools that are given as dicts, in the shape of OpenAI's chat API."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from kvrelay.client.prompts import Image, Message
-from kvrelay.client.tools import Tool, ToolCall
+from kvrelay.client.tools import Tool, ToolCall, json_text
 
 MessageSource = Message | Mapping[str, Any]
 ToolSource = Tool | Mapping[str, Any]
@@ -20,12 +21,14 @@ def as_message(source: MessageSource) -> Message:
         raise ValueError(f"the key {key!r} is not supported; use a Message")
     if source["role"] != "assistant" and source.get("content") is None:
         raise KeyError("content")
-    content = source.get("content") or source.get("refusal") or ()
+    calls = source.get("tool_calls") or ()
+    if isinstance(calls, str | Mapping):
+        raise TypeError("tool_calls must be a list")
     return Message(
         "system" if source["role"] == "developer" else source["role"],
-        content if isinstance(content, str) else [_part(part) for part in content],
+        _content(source),
         source.get("reasoning_content") or source.get("reasoning") or "",
-        [_call(call) for call in source.get("tool_calls") or ()],
+        [_call(call) for call in calls],
         source.get("tool_call_id") or "",
     )
 
@@ -42,6 +45,31 @@ def as_tool(source: ToolSource) -> Tool:
     return Tool(function["name"], function.get("description") or "", function.get("parameters"))
 
 
+def _content(source: Mapping[str, Any]) -> str | list[str | Image]:
+    content, is_result = source.get("content"), source["role"] == "tool"
+    if content is None or content in ("", [], ()):
+        return source.get("refusal") or []
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list | tuple):
+        parts = [_part(part) for part in content]
+        return _on_lines(parts) if is_result else parts
+    if is_result and isinstance(content, Mapping):
+        return json_text(content)
+    if is_result and isinstance(content, int | float):
+        return json.dumps(content)
+    raise TypeError(f"content must be a str or a list of parts, not {type(content).__name__}")
+
+
+def _on_lines(parts: list[str | Image]) -> list[str | Image]:
+    """As over HTTP, so that the results "1" and "2" do not read as "12"."""
+    parts = [part for part in parts if part]
+    return [
+        f"\n{part}" if at and isinstance(part, str) and isinstance(parts[at - 1], str) else part
+        for at, part in enumerate(parts)
+    ]
+
+
 def _part(part: Any) -> str | Image:
     if isinstance(part, str | Image):
         return part
@@ -55,4 +83,7 @@ def _call(call: Any) -> ToolCall:
     if isinstance(call, ToolCall):
         return call
     function = call["function"]
-    return ToolCall(call.get("id") or "", function["name"], function.get("arguments") or "")
+    arguments = function.get("arguments")
+    if not isinstance(arguments, str | Mapping | None):
+        raise TypeError(f"arguments must be JSON text or a dict, not {type(arguments).__name__}")
+    return ToolCall(call.get("id") or "", function["name"], json_text(arguments or ""))

@@ -5,12 +5,11 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from kvrelay.core.errors import UnavailableError
-from kvrelay.core.job import Job
+from kvrelay.core.job import Job, Prompt, Rules
 from kvrelay.core.lanes import Lanes
 from kvrelay.core.limits import MAX_REQUEST_BYTES
 from kvrelay.core.request import Chat, Image, Request
@@ -18,9 +17,9 @@ from kvrelay.gateway.admission import Admission
 from kvrelay.gateway.answer import AnswerStream
 from kvrelay.gateway.attempt import Ticket
 from kvrelay.gateway.failover import Dispatch, Failover
-from kvrelay.gateway.scoring import ScoredPrompt, first_scored, scores_size
+from kvrelay.gateway.scoring import ScoredPrompt, first_scored, scores_size, with_a_token_to_draw
 from kvrelay.output.reader import AnswerReader
-from kvrelay.prompt.prompter import Prompter
+from kvrelay.prompt.prompter import Input, Prompter
 from kvrelay.rpc.callers import current_caller
 from kvrelay.rpc.calls import Calls
 from kvrelay.rpc.errors import DrainingError, status_of
@@ -29,7 +28,6 @@ from kvrelay.rpc.logs import request_id, request_scope
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Input = Chat | str | tuple[int, ...]
 
 # Up to this size, tokenizing costs less than the switch to a thread and back.
 _INLINE_BYTES = 2048
@@ -70,8 +68,9 @@ class Gateway:
     def prompter(self) -> Prompter:
         return self._prompter.within(self.context)
 
-    async def tokenize(self, input: Input) -> tuple[int, ...]:
-        return (await self.work_on(input, partial(self.prompter.prompt, input))).token_ids
+    async def tokenize(self, input: Input, *, any_length: bool = False) -> tuple[int, ...]:
+        work = partial(self.prompter.prompt, input, any_length=any_length)
+        return (await self.work_on(input, work)).token_ids
 
     async def work_on(self, input: Input, work: Callable[[], T]) -> T:
         """Admit work that needs no worker, and do it where the size of its `input` belongs."""
@@ -102,7 +101,7 @@ class Gateway:
         arrival = time.monotonic()
         size, only = _size(request.input), request.max_tokens == 0
         size += scores_size(min(size, self.context), request.logprobs)
-        request = replace(request, max_tokens=1) if only else request
+        request = with_a_token_to_draw(request)
         async with self._admit(request, timeout, size) as (answer, tokens):
             ids = tokens.prompt.token_ids
             tokens.score_prompt(first_scored(start, len(ids), request.logprobs), only=only)
@@ -134,25 +133,31 @@ class Gateway:
             yield answer, tokens
 
     async def _prepare(self, request: Request, ticket: Ticket) -> tuple[AnswerStream, Failover]:
-        await self._check_rules(request)
-        job, reader = await self._run(request.input, partial(self._resolve, request))
+        prompt = None
+        if request.constraint or (isinstance(request.input, Chat) and request.input.tools):
+            # Rules can take seconds to compile, which a prompt that cannot fit need not wait for.
+            rules, prompt = await self._run(request.input, partial(self._outset, request))
+            await self._check_rules(rules)
+        job, reader = await self._run(request.input, partial(self._resolve, request, prompt))
         self._dispatch.quarantine.check(job)
         budget = partial(self._max_tokens, request, len(job.prompt))
         tokens = Failover(job, ticket, self._dispatch, budget)
         return AnswerStream(job, ticket, tokens, reader, self.metrics), tokens
 
-    def _resolve(self, request: Request) -> tuple[Job, AnswerReader]:
-        job = self.prompter.resolve(request)
+    def _outset(self, request: Request) -> tuple[list[Rules], Prompt]:
+        return self.prompter.rules(request), self.prompter.fitting_prompt(request)
+
+    def _resolve(self, request: Request, prompt: Prompt | None) -> tuple[Job, AnswerReader]:
+        job = self.prompter.resolve(request, prompt)
         return job, AnswerReader(self.prompter, request, job)
 
     def _max_tokens(self, request: Request, prompt_length: int) -> int:
         return self.prompter.max_tokens(request, prompt_length)
 
-    async def _check_rules(self, request: Request) -> None:
-        """Done first, so that resolving the request finds the verdict in the cache."""
-        grammars, find = self.prompter.grammars, partial(self.prompter.rules, request)
-        has_tools = isinstance(request.input, Chat) and request.input.tools
-        for rules in await self._run(request.input, find) if has_tools else find():
+    async def _check_rules(self, all_rules: list[Rules]) -> None:
+        """Done ahead, so that resolving the request finds the verdict in the cache."""
+        grammars = self.prompter.grammars
+        for rules in all_rules:
             if not grammars.checks_at_once(rules):
                 work = partial(grammars.check, rules)
                 await asyncio.wrap_future(self._grammars.submit(rules.size, work))

@@ -1,13 +1,15 @@
 """A prompt's log probabilities as the gateway holds them, and the bounds on their number."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Logprobs
+from kvrelay.core.request import Request
 from kvrelay.gateway.answer import AnswerStream
-from kvrelay.output.events import PositionLogprobs, TokenLogprob, Usage
+from kvrelay.output.events import PositionLogprobs, Usage
+from kvrelay.output.positions import position_of
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 from kvrelay.v1 import worker_pb2
 
@@ -32,11 +34,16 @@ class ScoredPrompt:
     def positions(self, tokenizer: Tokenizer) -> Iterator[PositionLogprobs]:
         scored = self.token_ids[len(self.token_ids) - len(self.scores) :]
         for token_id, logprobs in zip(scored, self.scores, strict=True):
-            chosen, *top = (
-                TokenLogprob(each, logprob, tokenizer.token_bytes(each))
-                for each, logprob in ((token_id, logprobs.chosen), *logprobs.top)
-            )
-            yield PositionLogprobs(chosen, tuple(top))
+            yield position_of(tokenizer, token_id, logprobs)
+
+
+def with_a_token_to_draw(request: Request) -> Request:
+    """A `max_tokens` of 0 asks only for work on the prompt, but the core must draw one token."""
+    if request.max_tokens != 0:
+        return request
+    if least := request.sampling.min_tokens:
+        raise InvalidRequestError(f"min_tokens is {least}, but max_tokens is 0")
+    return replace(request, max_tokens=1)
 
 
 def first_scored(start: int, length: int, alternatives: int | None) -> int:

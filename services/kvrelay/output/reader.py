@@ -5,11 +5,12 @@ import hashlib
 from array import array
 from functools import partial
 
-from kvrelay.core.job import FinishReason, Job, Logprobs, Token, rules_of
+from kvrelay.core.job import FinishReason, Job, Token, rules_of
 from kvrelay.core.request import Chat, Request
 from kvrelay.core.tools import ToolCall
 from kvrelay.output.calls.parser import CallParser
-from kvrelay.output.events import Delta, PositionLogprobs, TokenLogprob
+from kvrelay.output.events import Delta
+from kvrelay.output.positions import position_of
 from kvrelay.output.text_stream import TextStream
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.prompt.stages import Piece, Stage, Stages, specials_of
@@ -61,7 +62,8 @@ class AnswerReader:
         if token.finish_reason:
             pieces += self._stages.finish()
         text = self._read_text(pieces, ends=token.finish_reason is not None)
-        logprobs = (self._position(token.id, token.logprobs),) if token.logprobs else ()
+        scores = token.logprobs
+        logprobs = (position_of(self._tokenizer, token.id, scores),) if scores else ()
         delta = Delta(text, (token.id,), logprobs, self._read_thought(pieces))
         if self._text.stopped:
             self.finish_reason = FinishReason.STOP
@@ -94,13 +96,6 @@ class AnswerReader:
         text = text if self._has_thought else text.lstrip()
         self._has_thought |= bool(text)
         return text
-
-    def _position(self, token_id: int, logprobs: Logprobs) -> PositionLogprobs:
-        chosen, *top = (
-            TokenLogprob(each, logprob, self._tokenizer.token_bytes(each))
-            for each, logprob in ((token_id, logprobs.chosen), *logprobs.top)
-        )
-        return PositionLogprobs(chosen, tuple(top))
 
 
 def _joined(pieces: list[Piece], *stages: Stage) -> bytes:

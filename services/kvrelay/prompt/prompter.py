@@ -29,6 +29,8 @@ from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 from kvrelay.prompt.tools.checks import check_history, check_tools
 from kvrelay.prompt.turn_ends import turn_ends
 
+Input = Chat | str | tuple[int, ...]
+
 _SLICE = 16_384  # characters tokenized at a time, to find out that a text is hopelessly long
 # The first release ran these, and programs written for it expect a thought in the text.
 _RELEASED_FAMILIES = ("llama", "smolvlm", "llava", "mllama")
@@ -158,6 +160,13 @@ class Prompter:
             outline=Outline(thought_of(asked, prompt, self._template, self.tokenizer), calls),
         )
 
+    def fitting_prompt(self, request: Request) -> Prompt:
+        """The prompt to give `resolve`, for a caller that wants it refused before rules compile."""
+        checks.check_options(request, self.vocab_size)
+        prompt = self._shared_prompt(request)
+        self.max_tokens(request, len(prompt))
+        return prompt
+
     def max_tokens(self, request: Request, prompt_length: int) -> int:
         """How long the answer may be. Refuses a prompt that leaves it too little room."""
         room = self.context - prompt_length
@@ -169,15 +178,18 @@ class Prompter:
             raise InvalidRequestError(f"min_tokens is {least}, but {bound} only {most}")
         return most
 
-    def prompt(self, input: Chat | str | tuple[int, ...], cache_salt: str = "") -> Prompt:
-        """The input's tokens. There may be more than fit the context, unless hopelessly many."""
+    def prompt(self, input: Input, cache_salt: str = "", *, any_length: bool = False) -> Prompt:
+        """The input's tokens. There may be more than fit the context, unless hopelessly many.
+
+        With `any_length`, which is for counting, only the limit on characters bounds a text.
+        """
         checks.check_text(cache_salt, "cache_salt", limits.MAX_SALT_CHARACTERS)
         if isinstance(input, Chat):
-            return replace(self._chat_prompt(input), cache_salt=cache_salt)
+            return replace(self._chat_prompt(input, any_length), cache_salt=cache_salt)
         if not input:
             raise InvalidRequestError("the prompt is empty")
         if isinstance(input, str):
-            self.check_raw_text(input)
+            self.check_raw_text(input, any_length=any_length)
             input = tuple(self.tokenizer.encode(input))
         elif len(input) > self.context:
             raise self._too_long(str(len(input)))
@@ -186,10 +198,11 @@ class Prompter:
         checks.check_token_ids(input, self.vocab_size, "the prompt")
         return Prompt(tuple(input), cache_salt=cache_salt)
 
-    def check_raw_text(self, text: str) -> None:
+    def check_raw_text(self, text: str, *, any_length: bool = False) -> None:
         """Refuse quickly a text that is not Unicode, or far too long to be worth tokenizing."""
         checks.check_text(text, "the prompt", limits.MAX_PROMPT_CHARACTERS)
-        self._refuse_if_hopeless(text)
+        if not any_length:
+            self._refuse_if_hopeless(text)
 
     def check_no_image_token(self, token_ids: Collection[int]) -> None:
         """For text or ids that a user gave: the model would answer about a picture it never saw."""
@@ -220,7 +233,7 @@ class Prompter:
         # Nothing is cached under a new salt, so workers need no option for this.
         return prompt if request.cache_prompt else replace(prompt, cache_salt=secrets.token_hex())
 
-    def _chat_prompt(self, chat: Chat) -> Prompt:
+    def _chat_prompt(self, chat: Chat, any_length: bool) -> Prompt:
         checks.check_chat(chat)
         check_variables(chat.chat_template_kwargs)
         check_tools(chat.tools)
@@ -232,7 +245,8 @@ class Prompter:
                 "this model has no chat template; send raw text instead (--raw)"
             )
         rendered = self._template.render(chat)
-        self._refuse_if_hopeless(rendered.fill(rendered.markup))
+        if not any_length:
+            self._refuse_if_hopeless(rendered.fill(rendered.markup))
         pieces = list(self.tokenizer.split(rendered.markup))
         bos = self.tokenizer.bos_id
         opening = (bos,) if self._chat_adds_bos and bos is not None and bos not in pieces else ()

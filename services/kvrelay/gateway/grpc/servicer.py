@@ -72,7 +72,8 @@ class InferenceServicer:
         async with self._calls.unary(context):
             with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
                 input = await self._read(parse_tokenize, context)
-                return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(input))
+                ids = await self._gateway.tokenize(input, any_length=True)
+                return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(self, _: object, context: Context) -> pb.DetokenizeResponse:
         async with self._calls.unary(context):

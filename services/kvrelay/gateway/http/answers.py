@@ -11,8 +11,9 @@ from kvrelay.core.errors import InvalidRequestError, OverloadedError
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.echo import echoed
-from kvrelay.gateway.scoring import check_score_count
+from kvrelay.gateway.scoring import check_score_count, with_a_token_to_draw
 from kvrelay.output.events import Delta, Summary
+from kvrelay.prompt.checks import check_options
 
 # Each event with the index of its answer.
 Events = AsyncIterable[tuple[int, Delta | Summary]]
@@ -46,12 +47,15 @@ async def _with_prompts_checked(gateway: Gateway, requests: Sequence[Request]) -
     echo, alternatives = requests[0].echo, requests[0].logprobs
     if len(requests if echo else prompts) == 1:
         return requests
+    # The options are those of every prompt, so no one prompt is blamed for them.
+    first = with_a_token_to_draw(requests[0]) if echo else requests[0]
+    check_options(first, gateway.prompter.vocab_size)
     checked, scored = [], 0
     for number, same in enumerate(prompts, 1):
         try:
             token_ids = await gateway.tokenize(same[0].input)
             gateway.prompter.check_no_image_token(token_ids)
-            gateway.prompter.max_tokens(same[0], len(token_ids))
+            gateway.prompter.max_tokens(first, len(token_ids))
         except InvalidRequestError as error:
             raise InvalidRequestError(f"prompt {number} of {len(prompts)}: {error}") from error
         checked += same if echo else [replace(request, input=token_ids) for request in same]

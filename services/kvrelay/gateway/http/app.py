@@ -12,6 +12,7 @@ from starlette.routing import Route
 from kvrelay.core.errors import shorten
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.anthropic.routes import AnthropicRoutes
+from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import Failure, json_response
 from kvrelay.gateway.http.guard import ID_HEADERS, Guard, refusal
 from kvrelay.gateway.http.openai.routes import OpenAiRoutes
@@ -20,6 +21,7 @@ from kvrelay.gateway.http.tokens.routes import TokenRoutes
 from kvrelay.gateway.http.uploads import Uploads
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
+from kvrelay.gateway.parsing import Parsers
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +39,12 @@ def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
             expose_headers=[*ID_HEADERS, "retry-after"],
         )
     app.exception_handler(HTTPException)(partial(_no_such_route, gateway.metrics))
-    uploads = Uploads(gateway.settings.unread_seconds)
-    OpenAiRoutes(gateway, uploads).add_to(app)
-    ResponsesRoutes(gateway, uploads).add_to(app)
-    AnthropicRoutes(gateway, uploads).add_to(app)
-    TokenRoutes(gateway, uploads).add_to(app)
+    parsers = Parsers(__name__, warm=gateway.prompter.accepts_images)
+    bodies = Bodies(Uploads(gateway.settings.unread_seconds), parsers)
+    OpenAiRoutes(gateway, bodies).add_to(app)
+    ResponsesRoutes(gateway, bodies).add_to(app)
+    AnthropicRoutes(gateway, bodies).add_to(app)
+    TokenRoutes(gateway, bodies).add_to(app)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -71,7 +74,8 @@ async def _no_such_route(
 
 
 def _list(app: FastAPI) -> str:
-    routes = [r for r in app.routes if isinstance(r, Route) and not r.param_convertors]
+    served = (r for r in app.routes if isinstance(r, Route) and r.include_in_schema)
+    routes = [r for r in served if not r.param_convertors]
     return "; and ".join(
         f"{method} {', '.join(r.path for r in routes if method in (r.methods or ()))}"
         for method in ("POST", "GET")

@@ -19,6 +19,7 @@ from kvrelay.core.sampling import int_if_whole
 from kvrelay.gateway.http.errors import BadFieldError
 
 SwitchedOff = Mapping[str, tuple[object, ...]]
+OtherNames = Mapping[str, tuple[str, ...]]
 
 
 class _Unsupported(NamedTuple):
@@ -35,6 +36,7 @@ class Fields(BaseModel):
     # Fields that cannot change an answer, whatever they hold.
     harmless: ClassVar[frozenset[str]] = frozenset()
     # Features that kvrelay lacks, with the values that turn them off. Clients often send those.
+    # For a field that the class does have, they only mean the same as leaving it out.
     switched_off: ClassVar[SwitchedOff] = {}
     # Those that only null turns off.
     lacking: ClassVar[frozenset[str]] = frozenset()
@@ -55,7 +57,7 @@ class Fields(BaseModel):
         for name, value in given.items():
             if value is None or name in ignored or value in cls.switched_off.get(name, ()):
                 continue
-            if name in cls.switched_off or name in cls.lacking:
+            if name not in fields and (name in cls.switched_off or name in cls.lacking):
                 kept[name] = _Unsupported(cls.switched_off.get(name, ()))
             elif name in fields or not takes_notes:
                 kept[name] = int_if_whole(value)
@@ -88,6 +90,20 @@ class Fields(BaseModel):
 
 class Notes(Fields):
     """An object that clients get, keep with fields of their own, and send back."""
+
+    # A field, and its names elsewhere. While it is empty, what they hold was meant for it.
+    other_names: ClassVar[OtherNames] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misnamed(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for field, names in cls.other_names.items():
+            held = [name for name in names if given.get(name) not in (None, "", [], {})]
+            if held and not given.get(field) and held[0] != field:
+                raise ValueError(f"{held[0]} is not supported here; send it as {field}")
+        return given
 
     @classmethod
     def takes_notes(cls, given: Mapping[str, Any]) -> bool:

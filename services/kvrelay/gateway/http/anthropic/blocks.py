@@ -9,8 +9,9 @@ from kvrelay.core.request import Image, Message
 from kvrelay.core.tools import ToolCall
 from kvrelay.gateway.http.anthropic.signatures import thought_in
 from kvrelay.gateway.http.data_urls import decode_base64
-from kvrelay.gateway.http.fields import Fields, Notes, SwitchedOff, by_type
+from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, SwitchedOff, by_type
 from kvrelay.gateway.http.json_text import json_text
+from kvrelay.gateway.http.messages import ARGUMENT_NAMES, RESULT_NAMES, on_lines
 
 
 def content_of(*kinds: type[Fields]) -> Any:
@@ -68,6 +69,8 @@ class RedactedThinking(Notes):
 
 
 class ToolUse(Notes):
+    other_names: ClassVar[OtherNames] = {"input": ARGUMENT_NAMES}
+
     type: Literal["tool_use"]
     id: str
     name: str
@@ -91,6 +94,8 @@ ResultContent: Any = content_of(Text, Picture, ToolReference)
 
 
 class ToolResult(Notes):
+    other_names: ClassVar[OtherNames] = {"content": RESULT_NAMES}
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: ResultContent = Field(default_factory=list)
@@ -127,11 +132,4 @@ class ToolRemoval(Notes):
 def parts_of(
     blocks: Sequence[Text | Picture | ToolReference], image_numbers: Iterator[int]
 ) -> tuple[str | Image, ...]:
-    """Each block of text starts a line, or the results "1" and "2" would read as "12"."""
-    parts: list[str | Image] = []
-    for block in blocks:
-        part = block.part(image_numbers)
-        follows_text = bool(parts) and isinstance(parts[-1], str)
-        if part:
-            parts.append(f"\n{part}" if follows_text and isinstance(part, str) else part)
-    return tuple(parts)
+    return on_lines(block.part(image_numbers) for block in blocks)

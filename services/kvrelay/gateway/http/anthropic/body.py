@@ -3,23 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, create_model, model_validator
+from pydantic import Field, model_validator
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Chat, Effort, Request
-from kvrelay.core.sampling import (
-    DEFAULTABLE,
-    NUMBER_OPTIONS,
-    Constraint,
-    Sampling,
-    fresh_seed,
-    numbers_of,
-)
+from kvrelay.core.sampling import DEFAULTABLE, Constraint, Sampling
 from kvrelay.gateway.http.anthropic import turns
 from kvrelay.gateway.http.anthropic.tools import Choice, Tools, offered
 from kvrelay.gateway.http.fields import Fields, SwitchedOff
 from kvrelay.gateway.http.json_text import json_text
+from kvrelay.gateway.http.sampling_fields import SamplingFields
+from kvrelay.gateway.scoring import with_a_token_to_draw
 from kvrelay.prompt.chat.variables import check_variables
 
 # The edits that ask for a history to be left as it is. Claude Code sends one with every request.
@@ -56,11 +51,7 @@ class OutputConfig(turns.EffortConfig):
     format: OutputFormat | None = None
 
 
-_NUMBERS: dict[str, Any] = {each.name: (each.type, each.default) for each in NUMBER_OPTIONS}
-_SamplingFields: Any = create_model("_SamplingFields", __base__=Fields, **_NUMBERS)
-
-
-class CountBody(_SamplingFields):  # type: ignore[misc]
+class CountBody(SamplingFields):
     """It takes all that /v1/messages does, so that one body can go to both."""
 
     harmless = frozenset(
@@ -103,7 +94,7 @@ class CountBody(_SamplingFields):  # type: ignore[misc]
             messages,
             continue_final_message=bool(messages) and messages[-1].role == "assistant",
             chat_template_kwargs=self.chat_template_kwargs,
-            tools=offered(self.tools, turns.tool_changes(self.messages)),
+            tools=offered(self.tools, self.tool_choice, turns.tool_changes(self.messages)),
             reasoning_effort=self._effort(),
         )
 
@@ -122,14 +113,11 @@ class MessagesBody(CountBody):
     max_tokens: int = Field(ge=0)
 
     def request(self) -> Request:
-        """A `max_tokens` of 0 only warms the cache, for which the core must draw one token."""
-        numbers = numbers_of(self)
-        if self.seed in (None, -1):  # drawn here, since a stream's first event reports it
-            numbers["seed"] = fresh_seed()
-        return Request(
+        """A `max_tokens` of 0 only warms the cache."""
+        request = Request(
             self.chat(),
-            Sampling(**numbers),
-            max_tokens=max(self.max_tokens, 1),
+            Sampling(**self._numbers()),
+            max_tokens=self.max_tokens,
             stop=tuple(self.stop_sequences),
             constraint=self._constraint(),
             cache_salt=self.cache_salt,
@@ -138,6 +126,7 @@ class MessagesBody(CountBody):
             reasoning_budget=self.thinking.budget_tokens if self.thinking.on else None,
             inline_reasoning=False,
         )
+        return with_a_token_to_draw(request)
 
     def _constraint(self) -> Constraint | None:
         if self.output_format and self.output_config.format not in (None, self.output_format):

@@ -10,10 +10,10 @@ from kvrelay.gateway.http.answers import Events
 from kvrelay.gateway.http.anthropic.errors import error_body
 from kvrelay.gateway.http.anthropic.signatures import signature_of
 from kvrelay.gateway.http.errors import json_bytes, report
+from kvrelay.gateway.http.frames import named_frame
+from kvrelay.gateway.http.json_text import Json
 from kvrelay.output.events import Delta, Summary, Usage
 from kvrelay.rpc.logs import request_id
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class MessageReply:
         """A stream that fails ends with an error in place of message_stop. SDKs raise it."""
         try:
             async for event in self._events(events):
-                yield _frame(event)
+                yield named_frame(event)
         except Exception as error:
-            yield _frame(error_body(report(error)))
+            yield named_frame(error_body(report(error)))
 
     async def _events(self, events: Events) -> AsyncIterator[Json]:
         opening = self._message([], Usage(self.prompt_tokens, 0, 0))
@@ -166,8 +166,3 @@ def _text(text: str) -> Json:
 
 def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
-
-
-def _frame(event: Json) -> str:
-    # ASCII, because some clients split lines at U+2028 and its like.
-    return f"event: {event['type']}\ndata: {json.dumps(event, separators=(',', ':'))}\n\n"

@@ -1,9 +1,7 @@
 """The routes of Anthropic's API."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 
@@ -12,12 +10,9 @@ from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.anthropic.body import CountBody, MessagesBody
 from kvrelay.gateway.http.anthropic.errors import error_response
 from kvrelay.gateway.http.anthropic.replies import MessageReply
+from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import json_response
 from kvrelay.gateway.http.exchange import Exchange
-from kvrelay.gateway.http.uploads import Uploads
-from kvrelay.gateway.parsing import Parsers
-
-T = TypeVar("T")
 
 
 def is_anthropic(path: str) -> bool:
@@ -25,30 +20,25 @@ def is_anthropic(path: str) -> bool:
 
 
 class AnthropicRoutes:
-    def __init__(self, gateway: Gateway, uploads: Uploads) -> None:
+    def __init__(self, gateway: Gateway, bodies: Bodies) -> None:
         self._gateway = gateway
-        self._uploads = uploads
-        # Not warm, so that a gateway whose callers never use this API keeps no process for it.
-        self._parsers = Parsers(__name__, warm=False)
+        self._bodies = bodies
 
     def add_to(self, app: FastAPI) -> None:
         app.post("/v1/messages")(self.messages)
         app.post("/v1/messages/count_tokens")(self.count_tokens)
 
     async def messages(self, request: Request) -> Response:
-        asked, reply = await self._read(request, partial(_parse, self._gateway.model_name))
+        asked, reply = await self._bodies.read(request, partial(_parse, self._gateway.model_name))
         if reply.streamed:
             # Some clients take the prompt's size from a stream's first event alone.
             reply = replace(reply, prompt_tokens=len(await self._gateway.tokenize(asked.input)))
         return Exchange(self._gateway, [asked], reply, error_response)
 
     async def count_tokens(self, request: Request) -> Response:
-        chat = await self._read(request, _parse_chat)
-        return json_response({"input_tokens": len(await self._gateway.tokenize(chat))})
-
-    async def _read(self, request: Request, parse: Callable[[bytearray], T]) -> T:
-        async with self._uploads.read(request) as raw:
-            return await self._parsers.parse(len(raw), partial(parse, raw))
+        chat = await self._bodies.read(request, _parse_chat)
+        count = len(await self._gateway.tokenize(chat, any_length=True))
+        return json_response({"input_tokens": count})
 
 
 def _parse(model: str, raw: bytearray) -> tuple[core.Request, MessageReply]:

@@ -64,7 +64,9 @@ class Choice(Fields):
         return ToolChoice("required" if self.type == "any" else self.type, parallel=parallel)
 
 
-def offered(tools: Sequence[CustomTool], changes: Iterable[tuple[str, bool]]) -> tuple[Tool, ...]:
+def offered(
+    tools: Sequence[CustomTool], choice: Choice, changes: Iterable[tuple[str, bool]]
+) -> tuple[Tool, ...]:
     """Those that the model is told of: all but the withdrawn and the still deferred."""
-    loaded = dict(changes)
+    loaded = {choice.name: True} | dict(changes)  # to choose a deferred tool is to load it
     return tuple(each.tool() for each in tools if loaded.get(each.name, not each.defer_loading))

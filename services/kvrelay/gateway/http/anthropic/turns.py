@@ -12,7 +12,8 @@ from kvrelay.core.errors import shorten
 from kvrelay.core.request import Message
 from kvrelay.gateway.http.anthropic import blocks
 from kvrelay.gateway.http.anthropic.blocks import content_of, parts_of
-from kvrelay.gateway.http.fields import Fields, Notes
+from kvrelay.gateway.http.fields import Fields
+from kvrelay.gateway.http.messages import MessageFields
 from kvrelay.prompt.checks import check_limit
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -27,7 +28,7 @@ _AssistantContent: Any = content_of(
 _SystemContent: Any = content_of(blocks.Text, blocks.ToolAddition, blocks.ToolRemoval)
 
 
-class UserTurn(Notes):
+class UserTurn(MessageFields):
     role: Literal["user"]
     content: _UserContent
 
@@ -40,7 +41,7 @@ class UserTurn(Notes):
             yield Message("user", parts)
 
 
-class AssistantTurn(Notes):
+class AssistantTurn(MessageFields):
     role: Literal["assistant"]
     content: _AssistantContent
 
@@ -58,7 +59,7 @@ class EffortConfig(Fields):
     effort: Effort | None = None
 
 
-class SystemTurn(Notes):
+class SystemTurn(MessageFields):
     role: Literal["system"]
     content: _SystemContent = Field(default_factory=list)
     clear_at: Literal["never", "next_user_message"] = "never"

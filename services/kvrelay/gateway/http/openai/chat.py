@@ -12,9 +12,11 @@ from kvrelay.core.request import Detail, Image, Message, Request
 from kvrelay.core.tools import ToolCall
 from kvrelay.gateway.http.data_urls import decode_data_url
 from kvrelay.gateway.http.errors import BadFieldError
-from kvrelay.gateway.http.fields import Fields, Notes, SwitchedOff, entries_in
+from kvrelay.gateway.http.fields import Fields, OtherNames, SwitchedOff, entries_in
+from kvrelay.gateway.http.json_text import Json
+from kvrelay.gateway.http.messages import RESULT_NAMES, MessageFields, on_lines
 from kvrelay.gateway.http.openai.chat_options import ChatOptions
-from kvrelay.gateway.http.openai.replies import Json, json_logprob
+from kvrelay.gateway.http.openai.replies import json_logprob
 from kvrelay.gateway.http.openai.tools import ChatTool, ChatToolCall
 from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob, ToolCallDelta
 from kvrelay.prompt.checks import check_limit
@@ -70,18 +72,11 @@ class ContentPart(Fields):
 Part = Annotated[ContentPart, BeforeValidator(_wrap_text)]
 
 
-class ChatMessage(Notes):
+class ChatMessage(MessageFields):
     # Agent frameworks name every speaker, and the supported models' templates print no names. The
     # SDKs put the other two on the messages that they return, which users then send back.
     harmless = frozenset({"name", "annotations", "parsed"})
-    # No notes, these: elsewhere they reach the model. The last two ask to continue the message.
-    switched_off: ClassVar[SwitchedOff] = {
-        "images": ([],),
-        "tools": ([],),
-        "partial": (False,),
-        "prefix": (False,),
-    }
-    lacking = frozenset({"audio", "function_call"})
+    other_names: ClassVar[OtherNames] = {"content": RESULT_NAMES}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_wrap_part)] = Field(
@@ -111,7 +106,7 @@ class ChatMessage(Notes):
             thought = next((each for each in given if each and isinstance(each, str)), "")
             return Message(self.role, parts, thought, tuple(c.call() for c in self.tool_calls))
         if self.role == "tool":
-            return Message(self.role, parts, tool_call_id=self.tool_call_id)
+            return Message(self.role, on_lines(parts), tool_call_id=self.tool_call_id)
         return Message("system" if self.role == "developer" else self.role, parts)
 
 

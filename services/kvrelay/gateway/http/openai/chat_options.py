@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from kvrelay.core.request import Chat, Message, Request
 from kvrelay.core.tools import Tool, ToolChoice
@@ -34,6 +34,15 @@ class ChatOptions(Options, ReasoningFields):
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_measure_first)] = Field(
         default_factory=dict
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parallel_needs_tools(cls, given: Any) -> Any:
+        """Without tools it cannot change an answer, so it may hold anything."""
+        if not isinstance(given, dict) or given.get("tools"):
+            return given
+        is_switch = isinstance(given.get("parallel_tool_calls"), bool)
+        return given if is_switch else given | {"parallel_tool_calls": None}
 
     def _chat_requests(
         self, messages: Iterable[Message], tools: Iterable[Tool], logprobs: int | None = None

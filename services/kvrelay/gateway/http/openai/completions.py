@@ -13,9 +13,11 @@ from kvrelay.core.sampling import int_if_whole
 from kvrelay.gateway.http.echo import EchoedPosition
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import SwitchedOff
-from kvrelay.gateway.http.openai.options import Input, Options
-from kvrelay.gateway.http.openai.replies import Json, json_logprob
+from kvrelay.gateway.http.json_text import Json
+from kvrelay.gateway.http.openai.options import Options
+from kvrelay.gateway.http.openai.replies import json_logprob
 from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
+from kvrelay.prompt.prompter import Input
 
 # OpenAI's default on this endpoint, and on this one only.
 DEFAULT_MAX_TOKENS = 16
@@ -28,7 +30,7 @@ def _count_from_switch(logprobs: Any) -> Any:
 
 class CompletionBody(Options):
     switched_off: ClassVar[SwitchedOff] = {
-        **{name: off for name, off in Options.switched_off.items() if name != "echo"},
+        **Options.switched_off,
         "add_special_tokens": (True,),
         "suffix": ("",),
     }

@@ -5,26 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AliasChoices, BeforeValidator, Field, create_model
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from kvrelay.core import limits
 from kvrelay.core.errors import shorten
-from kvrelay.core.request import Chat, Request, SharedPrompt
-from kvrelay.core.sampling import (
-    DEFAULTABLE,
-    NUMBER_OPTIONS,
-    Sampling,
-    fresh_seed,
-    int_if_whole,
-    numbers_of,
-)
+from kvrelay.core.request import Request, SharedPrompt
+from kvrelay.core.sampling import DEFAULTABLE, Sampling, int_if_whole
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields, SwitchedOff, agreed
 from kvrelay.gateway.http.openai import unused_fields
 from kvrelay.gateway.http.openai.constraints import ConstraintFields
+from kvrelay.gateway.http.sampling_fields import SamplingFields
 from kvrelay.prompt.checks import check_limit
+from kvrelay.prompt.prompter import Input
 
-Input = Chat | str | tuple[int, ...]
 StopStrings = Annotated[
     list[str],
     Field(max_length=limits.MAX_STOP_STRINGS),
@@ -57,11 +51,7 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-_NUMBERS: dict[str, Any] = {each.name: (each.type, each.default) for each in NUMBER_OPTIONS}
-_SamplingFields: Any = create_model("_SamplingFields", __base__=ConstraintFields, **_NUMBERS)
-
-
-class Options(_SamplingFields):  # type: ignore[misc]
+class Options(SamplingFields, ConstraintFields):
     """Only types are checked here. Ranges are checked where gRPC requests have theirs checked."""
 
     harmless: ClassVar[frozenset[str]] = unused_fields.HARMLESS
@@ -123,13 +113,7 @@ class Options(_SamplingFields):  # type: ignore[misc]
         return None if most == -1 else most  # llama.cpp's "no limit"
 
     def _sampling(self) -> Sampling:
-        numbers = numbers_of(self) | self._llama_cpp_penalties()
-        if self.top_k == -1:  # other servers' way to write "all"
-            numbers["top_k"] = 0
-        if self.seed in (None, -1):  # drawn here, since all the answers to one request share it
-            numbers["seed"] = fresh_seed()
-        elif -(2**63) <= self.seed < 0:  # OpenAI's seeds are signed
-            numbers["seed"] += 2**64
+        numbers = self._numbers() | self._llama_cpp_penalties()
         return Sampling(**numbers, logit_bias=dict(map(_bias, self.logit_bias.items())))
 
     def _unset(self) -> frozenset[str]:

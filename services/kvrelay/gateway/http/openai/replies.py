@@ -1,19 +1,18 @@
 """Builds a response from the events of its answers: as one object, or as chunks."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from kvrelay.core.request import Request
 from kvrelay.gateway.http.answers import Events
 from kvrelay.gateway.http.errors import json_bytes, report
+from kvrelay.gateway.http.frames import frame
+from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.reasoning import shown
 from kvrelay.output.events import Delta, Summary, TokenLogprob
 from kvrelay.rpc.logs import request_id
-
-Json = dict[str, Any]
 
 # JSON has no infinity, and this is what OpenAI sends in its place.
 _LEAST_LOGPROB = -9999.0
@@ -81,12 +80,11 @@ class OpenAiReply:
         """A stream that fails ends with an error in place of [DONE], and the SDKs raise it."""
         try:
             async for chunk in self._chunks(events):
-                # ASCII, because some clients split lines at U+2028 and its like.
-                yield _event(json.dumps(chunk, separators=(",", ":")))
+                yield frame(chunk)
         except Exception as error:
-            yield _event(json.dumps(report(error).body()))
+            yield frame(report(error).body())
         else:
-            yield _event("[DONE]")
+            yield frame("[DONE]")
 
     async def _chunks(self, events: Events) -> AsyncIterator[Json]:
         head = {**self._head, "object": self._shapes[0].chunk_object}
@@ -138,7 +136,3 @@ class OpenAiReply:
                 "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
             },
         }
-
-
-def _event(data: str) -> str:
-    return f"data: {data}\n\n"

@@ -9,13 +9,13 @@ from fastapi import FastAPI, Request, Response
 
 from kvrelay.core import request as core
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import json_response
 from kvrelay.gateway.http.exchange import Exchange
+from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.chat import ChatBody, ChatShape
 from kvrelay.gateway.http.openai.completions import CompletionBody, CompletionShape
-from kvrelay.gateway.http.openai.replies import Json, OpenAiReply, Shape
-from kvrelay.gateway.http.uploads import Uploads
-from kvrelay.gateway.parsing import Parsers
+from kvrelay.gateway.http.openai.replies import OpenAiReply, Shape
 
 Body = ChatBody | CompletionBody
 
@@ -27,10 +27,9 @@ class _Parsed(NamedTuple):
 
 
 class OpenAiRoutes:
-    def __init__(self, gateway: Gateway, uploads: Uploads) -> None:
+    def __init__(self, gateway: Gateway, bodies: Bodies) -> None:
         self._gateway = gateway
-        self._uploads = uploads
-        self._parsers = Parsers(__name__, warm=gateway.prompter.accepts_images)
+        self._bodies = bodies
         self._started = int(time.time())
 
     def add_to(self, app: FastAPI) -> None:
@@ -55,8 +54,7 @@ class OpenAiRoutes:
     async def _generate(
         self, request: Request, kind: type[Body], shape: Callable[[], Shape]
     ) -> Response:
-        async with self._uploads.read(request) as raw:
-            parsed = await self._parsers.parse(len(raw), partial(_parse, kind, raw))
+        parsed = await self._bodies.read(request, partial(_parse, kind))
         reply = OpenAiReply(
             shape,
             parsed.requests,

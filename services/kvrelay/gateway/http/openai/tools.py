@@ -8,8 +8,9 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.tools import Tool, ToolCall, ToolChoice
 from kvrelay.gateway.http.errors import BadFieldError
-from kvrelay.gateway.http.fields import Fields, Notes, SwitchedOff
+from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, SwitchedOff
 from kvrelay.gateway.http.json_text import json_text
+from kvrelay.gateway.http.messages import ARGUMENT_NAMES
 
 
 def of_types(what: str, *types: str) -> BeforeValidator:
@@ -68,6 +69,8 @@ ChatTool = Annotated[_ChatTool, of_types("a tool", "function")]
 
 
 class _Called(Notes):
+    other_names: ClassVar[OtherNames] = {"arguments": ARGUMENT_NAMES}
+
     name: str
     arguments: Arguments = ""
 
@@ -143,9 +146,14 @@ class Choice(_Chosen, _Allowed):
 
 
 def _wrap_mode(given: Any) -> Any:
+    modes = ("auto", "none", "required")
+    if isinstance(given, dict) and given.get("type") in modes:
+        if other := next((name for name in given if name != "type" and given[name]), None):
+            raise ValueError(f"tool_choice of type {given['type']} takes no {shorten(other)}")
+        return {"mode": given["type"]}
     if not isinstance(given, str):
         return given
-    if given not in ("auto", "none", "required"):
+    if given not in modes:
         raise ValueError(
             f"tool_choice must be auto, none, required or an object; got {shorten(given)}"
         )

@@ -10,9 +10,9 @@ from kvrelay.core.request import Chat, Message, Request
 from kvrelay.core.tools import ToolChoice
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields, SwitchedOff
+from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.chat_options import ChatOptions
 from kvrelay.gateway.http.openai.constraints import ANY_OBJECT, Asked
-from kvrelay.gateway.http.openai.replies import Json
 from kvrelay.gateway.http.responses.items import NOT_STORED, Items, conversation
 from kvrelay.gateway.http.responses.tools import Tools
 from kvrelay.prompt.checks import images_of

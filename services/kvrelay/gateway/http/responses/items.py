@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from kvrelay.core import limits
 from kvrelay.core.request import Image, Message
 from kvrelay.core.tools import ToolCall
-from kvrelay.gateway.http.fields import Fields, Notes, by_type, entries_in
+from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, by_type, entries_in
+from kvrelay.gateway.http.messages import ARGUMENT_NAMES, RESULT_NAMES, MessageFields, on_lines
 from kvrelay.gateway.http.openai.chat import ImageUrl
 from kvrelay.gateway.http.openai.tools import Arguments, qualified
 from kvrelay.prompt.checks import check_limit
@@ -55,9 +56,7 @@ _Content = Annotated[
 ]
 
 
-class _Message(Notes):
-    lacking = frozenset({"tool_calls"})  # a chat's, sent to the wrong API
-
+class _Message(MessageFields):
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
 
@@ -78,6 +77,8 @@ class _Reasoning(Notes):
 
 
 class _Call(Notes):
+    other_names: ClassVar[OtherNames] = {"arguments": ARGUMENT_NAMES}
+
     call_id: str
     name: str
     namespace: str = ""
@@ -89,11 +90,13 @@ class _Call(Notes):
 
 
 class _Result(Notes):
+    other_names: ClassVar[OtherNames] = {"output": RESULT_NAMES}
+
     call_id: str = ""
     output: _Content = Field(default_factory=list)
 
     def message(self, image_numbers: Iterator[int]) -> Message:
-        parts = tuple(part.part(image_numbers) for part in self.output)
+        parts = on_lines(part.part(image_numbers) for part in self.output)
         return Message("tool", parts, tool_call_id=self.call_id)
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from kvrelay.core.job import FinishReason
-from kvrelay.gateway.http.openai.replies import Json
+from kvrelay.gateway.http.json_text import Json
 from kvrelay.output.events import Delta, Summary
 
 

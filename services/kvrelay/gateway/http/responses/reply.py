@@ -1,15 +1,15 @@
 """Builds a response from the events of its answer: as one object, or as numbered events."""
 
 import itertools
-import json
 import time
 from collections.abc import AsyncIterator
 
 from kvrelay.core.job import FinishReason
 from kvrelay.gateway.http.answers import Events
 from kvrelay.gateway.http.errors import Failure, json_bytes, report
+from kvrelay.gateway.http.frames import named_frame
+from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.reasoning import shown
-from kvrelay.gateway.http.openai.replies import Json
 from kvrelay.gateway.http.responses.body import Parsed
 from kvrelay.gateway.http.responses.output import Output
 from kvrelay.output.events import Summary, Usage
@@ -76,9 +76,7 @@ class ResponseReply:
         return {**self._head, "status": status, "output": list(self._output.items), **unknown}
 
     def _written(self, event: Json) -> str:
-        # ASCII, because some clients split lines at U+2028 and its like.
-        data = json.dumps(event | {"sequence_number": next(self._numbers)}, separators=(",", ":"))
-        return f"event: {event['type']}\ndata: {data}\n\n"
+        return named_frame(event | {"sequence_number": next(self._numbers)})
 
 
 def _usage(usage: Usage) -> Json:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from kvrelay.core import limits
 from kvrelay.core.tools import Tool
 from kvrelay.gateway.http.fields import Fields, by_type, entries_in
-from kvrelay.gateway.http.openai.replies import Json
+from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.tools import Function, of_types, qualified
 from kvrelay.prompt.checks import check_limit
 

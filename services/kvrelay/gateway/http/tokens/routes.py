@@ -1,31 +1,26 @@
 """/tokenize, /detokenize and /tokenizer_info. A response has the fields of both dialects."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
 from kvrelay.core.request import Chat
 from kvrelay.gateway import raw_tokens
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import json_bytes, json_response
 from kvrelay.gateway.http.tokens.bodies import DetokenizeBody, TokenizeBody, Tokenizing
-from kvrelay.gateway.http.uploads import Uploads
-from kvrelay.gateway.parsing import Parsers
 from kvrelay.prompt.prompter import Prompter
-
-T = TypeVar("T")
 
 # Tokens that can be written without holding up the streams beside them.
 _QUICK_TOKENS = 4096
 
 
 class TokenRoutes:
-    def __init__(self, gateway: Gateway, uploads: Uploads) -> None:
+    def __init__(self, gateway: Gateway, bodies: Bodies) -> None:
         self._gateway = gateway
-        self._uploads = uploads
-        self._parsers = Parsers(__name__, warm=False)
+        self._bodies = bodies
 
     def add_to(self, app: FastAPI) -> None:
         app.post("/tokenize")(self.tokenize)
@@ -33,13 +28,13 @@ class TokenRoutes:
         app.get("/tokenizer_info")(self.tokenizer_info)
 
     async def tokenize(self, request: Request) -> Response:
-        asked = await self._read(request, _parse_tokenize)
+        asked = await self._bodies.read(request, _parse_tokenize)
         work = partial(_tokenized, self._gateway.prompter, asked)
         body = await self._gateway.work_on(asked.input, work)
         return Response(body, media_type="application/json")
 
     async def detokenize(self, request: Request) -> Response:
-        token_ids, skip_special = await self._read(request, _parse_detokenize)
+        token_ids, skip_special = await self._bodies.read(request, _parse_detokenize)
         work = partial(_detokenized, self._gateway.prompter, token_ids, skip_special)
         body = await self._gateway.work_on(token_ids, work)
         return Response(body, media_type="application/json")
@@ -55,10 +50,6 @@ class TokenRoutes:
             }
         )
 
-    async def _read(self, request: Request, parse: Callable[[bytearray], T]) -> T:
-        async with self._uploads.read(request) as raw:
-            return await self._parsers.parse(len(raw), partial(parse, raw))
-
 
 def _parse_tokenize(raw: bytearray) -> Tokenizing:
     return TokenizeBody.from_json(raw).tokenizing()
@@ -71,7 +62,7 @@ def _parse_detokenize(raw: bytearray) -> tuple[tuple[int, ...], bool]:
 
 def _tokenized(prompter: Prompter, asked: Tokenizing) -> bytes:
     if isinstance(asked.input, Chat):
-        ids = list(prompter.prompt(asked.input).token_ids)
+        ids = list(prompter.prompt(asked.input, any_length=True).token_ids)
     else:
         ids = raw_tokens.encode(
             prompter, asked.input, add_special=asked.add_special, parse_special=asked.parse_special
