@@ -12,7 +12,7 @@ import pytest
 from benchmarks.bystander import inputs
 from kvrelay.core import limits
 from kvrelay.core.sampling import Constraint, Sampling
-from kvrelay.prompt.grammar import grammars
+from kvrelay.prompt.grammar import compiling
 from kvrelay.prompt.grammar.matcher import Matcher
 from kvrelay.prompt.images.tiles import Tiler
 from tests.workers.fleet import PATIENCE, job_of, picture, text, until
@@ -44,7 +44,7 @@ def gate(monkeypatch):
     "work",
     [
         (Tiler, "tiles"),
-        (grammars, "compile_grammar"),
+        (compiling, "compile_grammar"),
         (Matcher, "mask"),
         (Matcher, "advance"),
     ],
@@ -82,7 +82,7 @@ async def test_a_request_that_is_cancelled_in_the_middle_of_a_mask_leaves_nothin
 
 async def test_a_wide_schema_is_compiled_once_for_all_its_answers(fleet, gate):
     decode = await fleet.decode()
-    gate.hold(grammars, "compile_grammar")
+    gate.hold(compiling, "compile_grammar")
     wide = Constraint("json_schema", (json.dumps(inputs.wide_schema()),))
     job = job_of(text(5), max_tokens=4, constraint=wide)
     jobs = [replace(job, sampling=Sampling(seed=1, choice_index=index)) for index in range(8)]
