@@ -19,7 +19,9 @@ from kvrelay.gateway.attempt import Ticket
 from kvrelay.gateway.failover import Dispatch, Failover
 from kvrelay.gateway.scoring import ScoredPrompt, first_scored, scores_size, with_a_token_to_draw
 from kvrelay.output.reader import AnswerReader
+from kvrelay.prompt.checks import images_of, texts_of
 from kvrelay.prompt.prompter import Input, Prompter
+from kvrelay.prompt.tools.checks import texts_of_tools
 from kvrelay.rpc.callers import current_caller
 from kvrelay.rpc.calls import Calls
 from kvrelay.rpc.errors import DrainingError, status_of
@@ -205,15 +207,7 @@ class Gateway:
 def _parts(input: Input) -> list[str | Image | tuple[int, ...]]:
     if not isinstance(input, Chat):
         return [input]
-    parts: list[str | Image | tuple[int, ...]] = []
-    for message in input.messages:
-        parts += message.parts
-        parts += filter(None, (message.reasoning, message.tool_call_id))
-        for call in message.tool_calls:
-            parts += call.id, call.name, call.arguments
-    for tool in input.tools:
-        parts += tool.name, tool.description, tool.parameters
-    return parts
+    return [*texts_of(input), *images_of(input), *texts_of_tools(input.tools)]
 
 
 def _size(input: Input) -> int:

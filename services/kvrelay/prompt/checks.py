@@ -106,5 +106,5 @@ def texts_of(chat: Chat) -> list[str]:
 
 def _texts(message: Message) -> Iterator[str]:
     yield from (part for part in message.parts if isinstance(part, str))
-    yield from (message.reasoning, message.tool_call_id)
+    yield from filter(None, (message.reasoning, message.tool_call_id))
     yield from (text for it in message.tool_calls for text in (it.id, it.name, it.arguments))

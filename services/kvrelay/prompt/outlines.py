@@ -9,15 +9,15 @@ from kvrelay.core.request import Chat, Request
 from kvrelay.prompt.chat.template import ChatTemplate
 from kvrelay.prompt.chat.thoughts import is_switched_off
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
-from kvrelay.prompt.tools.checks import callable_tools, check_tools
+from kvrelay.prompt.tools.checks import callable_tools
 
 _TAIL_TOKENS = 32  # enough for any marker, spelled letter by letter, and the space after it
 
 
 def calls_of(request: Request, template: ChatTemplate | None) -> Calls | None:
+    """The tools themselves are checked with the rest of the chat, when its prompt is built."""
     chat, choice = request.input, request.tool_choice
     offered = chat.tools if isinstance(chat, Chat) else ()
-    check_tools(offered)
     tools = callable_tools(offered, choice)
     # Under a constraint, no call can open unless it is let.
     if template is None or not offered or (request.constraint and not tools):

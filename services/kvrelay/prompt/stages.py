@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kvrelay.core.job import Job
 from kvrelay.core.outline import Calls
-from kvrelay.prompt.tokenizer.spelling import Specials, specials_in, spell_text
+from kvrelay.prompt.tokenizer.spelling import Specials, overlap, specials_in, spell_text
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 from kvrelay.prompt.tools.formats import PLAIN, CallFormat, format_named
 
@@ -82,8 +82,7 @@ class Stages:
         if marker.anchored:
             written = self.held.lstrip()
             return len(written) if marker.data.startswith(written) else None
-        longest = min(len(self.held), len(marker.data) - 1)
-        return next(n for n in range(longest, -1, -1) if self.held.endswith(marker.data[:n]))
+        return overlap(self.held, marker.data[:-1])
 
     def _advance(self) -> list[Piece]:
         match self.stage:

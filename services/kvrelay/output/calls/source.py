@@ -4,6 +4,8 @@ import re
 from collections.abc import Generator
 from typing import TypeVar
 
+from kvrelay.prompt.tokenizer.spelling import overlap
+
 T = TypeVar("T")
 Parsing = Generator[None, None, T]
 
@@ -46,7 +48,7 @@ class Source:
         """Write all up to `end` as a JSON string, as it comes, less any `padding` before `end`."""
         self.json += b'"'
         while (at := self.unread.find(end)) < 0:
-            kept = max(_overlap(self.unread, end), _overlap(self.unread, padding + end))
+            kept = max(overlap(self.unread, end), overlap(self.unread, padding + end))
             self.json += escaped(self.take(len(self.unread) - kept))
             yield
         self.json += escaped(self.take(at + len(end))[:at].removesuffix(padding)) + b'"'
@@ -54,7 +56,3 @@ class Source:
 
 def escaped(text: bytes) -> bytes:
     return _NEEDS_ESCAPE.sub(lambda it: _ESCAPES.get(it[0], b"\\u%04x" % ord(it[0])), text)
-
-
-def _overlap(data: bytes, end: bytes) -> int:
-    return next(count for count in range(len(end), -1, -1) if data.endswith(end[:count]))

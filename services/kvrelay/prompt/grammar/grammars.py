@@ -77,13 +77,6 @@ class Grammars:
         with self._changed:
             return _is_plain(rules) or self._verdicts.get(rules) is not None
 
-    def require_eos(self) -> None:
-        if not self._eos_ids:
-            raise InvalidRequestError(
-                "a constraint, tools or a reasoning budget need an EOS token, "
-                "and this model has none"
-            )
-
     def compile(self, rules: Rules) -> Grammar:
         """For rules that have passed `check`, here or on a gateway."""
         self._check_values(rules)
@@ -99,7 +92,7 @@ class Grammars:
 
     def guide(self, job: Job, compiled: Mapping[Rules, Grammar] | None = None) -> Guide:
         """Compiles those of the job's rules that are not `compiled` already."""
-        self.require_eos()
+        self._require_eos()
         found = {type(it): (compiled or {}).get(it) or self.compile(it) for it in job.rules}
         return Guide(job, self._lexicon, found.get(Constraint), found.get(Calls))
 
@@ -138,7 +131,14 @@ class Grammars:
     def _check_values(self, rules: Rules) -> None:
         if isinstance(rules, Constraint):
             _check_constraint(rules)
-        self.require_eos()
+        self._require_eos()
+
+    def _require_eos(self) -> None:
+        if not self._eos_ids:
+            raise InvalidRequestError(
+                "a constraint, tools or a reasoning budget need an EOS token, "
+                "and this model has none"
+            )
 
     @cached_property
     def _lexicon(self) -> Lexicon:

@@ -1,7 +1,7 @@
 """Finds tokens by their names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from os.path import commonprefix
 
@@ -27,6 +27,13 @@ def any_of(names: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the names, as its one group."""
     ordered = sorted(filter(None, names))
     return re.compile(f"({_as_a_tree(ordered) if ordered else '(?!)'})")
+
+
+def split_at(text: str, names: re.Pattern[str], ids: Mapping[str, int]) -> Iterator[str | int]:
+    """The ids of the names in `text`, and the runs between them. `names` is from `any_of`."""
+    for index, piece in enumerate(names.split(text)):
+        if piece:
+            yield ids[piece] if index % 2 else piece
 
 
 def _as_a_tree(names: list[str]) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from kvrelay.prompt.tokenizer.names import any_of
+from kvrelay.prompt.tokenizer.names import any_of, split_at
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
 # A special token is its id between two bytes that UTF-8 never uses.
@@ -26,15 +26,19 @@ def spell_text(text: str, specials: Specials) -> bytes:
 
 
 def split_text(text: str, specials: Specials) -> Iterator[str | int]:
-    for index, piece in enumerate(any_of(specials).split(text)):
-        if piece:
-            yield specials[piece] if index % 2 else piece
+    return split_at(text, any_of(specials), specials)
 
 
 def split_spelling(data: bytes) -> Iterator[bytes | int]:
     for index, piece in enumerate(SPECIAL.split(data)):
         if piece:
             yield int(piece) if index % 2 else piece
+
+
+def overlap(data: bytes, marker: bytes) -> int:
+    """How many of the marker's first bytes `data` ends with."""
+    longest = min(len(data), len(marker))
+    return next(count for count in range(longest, -1, -1) if data.endswith(marker[:count]))
 
 
 def specials_in(tokenizer: Tokenizer, texts: Iterable[str]) -> Specials:

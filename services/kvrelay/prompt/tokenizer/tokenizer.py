@@ -1,12 +1,11 @@
 """Text to token ids and back, the same way for every tokenizer format."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from kvrelay.core.errors import BundleError, InvalidRequestError
 from kvrelay.prompt.folder import VOCABULARY_FILES, PromptSettings, TokenizerSettings
-from kvrelay.prompt.tokenizer.names import any_of, marks_a_turn
+from kvrelay.prompt.tokenizer.names import any_of, marks_a_turn, split_at
 from kvrelay.prompt.tokenizer.vocabularies import Vocabulary, load_vocabulary
 
 
@@ -78,7 +77,7 @@ class Tokenizer:
 
     def split(self, text: str) -> Iterator[str | int]:
         """The special tokens that `text` names, as ids, and the runs of text between them."""
-        return _split(text, self._any_special, self.specials)
+        return split_at(text, self._any_special, self.specials)
 
     def trim(self, text: str, after: int | None, before: int | None) -> str:
         """The text between two tokens, without the white space that they swallow."""
@@ -105,7 +104,7 @@ class Tokenizer:
 
     def _encode_plain(self, text: str, is_spaced: Callable[[str, bool], bool]) -> list[int]:
         ids: list[int] = []
-        pieces = _split(text, self._any_word, self._words) if self._words else [text]
+        pieces = split_at(text, self._any_word, self._words) if self._words else [text]
         for piece in self._trimmed(pieces):
             if isinstance(piece, int):
                 ids.append(piece)
@@ -149,12 +148,6 @@ class Tokenizer:
         data = b"".join(self.token_bytes(id_) for id_ in token_ids if not self.is_special(id_))
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space and not continues else text
-
-
-def _split(text: str, names: re.Pattern[str], ids: dict[str, int]) -> Iterator[str | int]:
-    for index, piece in enumerate(names.split(text)):
-        if piece:
-            yield ids[piece] if index % 2 else piece
 
 
 def require_unicode(text: str, name: str) -> None:

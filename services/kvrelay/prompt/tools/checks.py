@@ -21,8 +21,7 @@ _NAME = re.compile(r"[\w.:/-]+")
 
 def check_tools(tools: Sequence[Tool]) -> None:
     check_limit("the request", len(tools), "tools", limits.MAX_TOOLS)
-    texts = (text for tool in tools for text in (tool.name, tool.description, tool.parameters))
-    size = sum(len(text.encode(errors="replace")) for text in texts)
+    size = sum(len(text.encode(errors="replace")) for text in texts_of_tools(tools))
     check_limit("the list of tools", size, "bytes of schemas and text", limits.MAX_TOOL_BYTES)
     for name, count in Counter(tool.name for tool in tools).items():
         if count > 1:
@@ -35,6 +34,10 @@ def check_tools(tools: Sequence[Tool]) -> None:
             require_unicode(tool.description, "its description")
             if tool.parameters:
                 parse_schema(tool.parameters)
+
+
+def texts_of_tools(tools: Sequence[Tool]) -> Iterator[str]:
+    return (text for tool in tools for text in (tool.name, tool.description, tool.parameters))
 
 
 @contextmanager
