@@ -25,8 +25,8 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /var/cache/kvre
     && install --directory --owner kvrelay --group kvrelay /var/cache/kvrelay
 COPY --from=build /opt/kvrelay /opt/kvrelay
 
-# Only /var/cache/kvrelay and /tmp are written to. The attention kernel is compiled for the CPU
-# that runs it, so it is cached at the first start and not built into the image.
+# Only /var/cache/kvrelay and /tmp are written to. The kernels are compiled for the CPU
+# that runs them, so they are cached at the first start and not built into the image.
 ENV PATH=/opt/kvrelay/bin:$PATH \
     KVRELAY_CACHE=/var/cache/kvrelay \
     HF_HOME=/var/cache/kvrelay/huggingface \

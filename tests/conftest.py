@@ -11,6 +11,7 @@ from kvrelay.core.bundle import BackendName
 from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.export.options import ExportOptions
 from tests.support.lowering import SLOW_TO_LOWER, lower_pieces, program_or_skip, programs_name
+from tests.support.real_models import COMMITS
 
 
 def pytest_addoption(parser):
@@ -82,8 +83,9 @@ def exported(scratch):
     from kvrelay.export.exporter import export_bundle
 
     @functools.cache
-    def exported(model, backend="executorch"):
-        options = ExportOptions(BackendName(backend))
+    def exported(model, backend="executorch", **options):
+        options.setdefault("revision", COMMITS.get(model))
+        options = ExportOptions(BackendName(backend), **options)
         out = cached_bundle_path(str(model), options)
         return export_bundle(str(model), out, options, keep_existing=True)
 
@@ -93,3 +95,26 @@ def exported(scratch):
 @pytest.fixture(scope="session")
 def bundle_of(model_of, exported):
     return lambda family, backend="executorch", seed=0: exported(model_of(family, seed), backend)
+
+
+@pytest.fixture(scope="session")
+def calibration_of(scratch):
+    """A short text, for quick exports. Each seed gives another."""
+    from kvrelay.export.calibration.corpus import Corpus
+
+    def calibration_of(seed=0):
+        path = scratch / f"calibration-{seed}.txt"
+        with FileLock(scratch / "calibration.lock"):
+            if not path.exists():
+                path.write_text(Corpus.read(None).text[seed * 6000 :][:6000], encoding="utf-8")
+        return path
+
+    return calibration_of
+
+
+@pytest.fixture(scope="session")
+def int4_of(model_of, exported, calibration_of):
+    def int4_of(family, text=0):
+        return exported(model_of(family), quantization="int4", calibration=calibration_of(text))
+
+    return int4_of

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.client import DeadlineExceededError, UnavailableError
-from tests.support.cluster import PATIENT, Cluster, Service, health, wait_until
+from kvrelay.runner import GenerationConfig, TextLLMRunner
+from tests.support.cluster import PATIENT, TRIES, Cluster, Service, health, wait_until
+from tests.support.drafts import words_of
 from tests.support.pictures import encoded, noise
 
 LONG = {"seed": 11, "max_tokens": 1200, "ignore_eos": True}
@@ -55,6 +57,33 @@ def in_handoff(fleet, **options):
     stream = fleet.client.stream("A prompt for the prefill worker", **SHORT | options)
     wait_until(lambda: any(w.metric("kvrelay_kv_blocks_in_use") for w in fleet.decode))
     return stream
+
+
+def test_drafts_change_no_answer_across_a_kill_or_at_a_stop_string(fleet, bundle):
+    plain = TextLLMRunner(bundle.path, speculate=False)
+    words = words_of(plain.prompter.tokenizer, plain.prompter.vocab_size)
+    options = {"seed": 3, "temperature": 2, "frequency_penalty": 0.5, "logprobs": 0}
+    options |= {"logit_bias": words, "ignore_eos": True}
+    config = GenerationConfig(max_new_tokens=900, num_bos=0, warming=True, **options)
+    said = plain.generate([[200, 201]], config).text.split()
+    options["stop"] = config.stop = " ".join(said[800:808])
+    expected = plain.generate([[200, 201]], config)
+    options["prediction"] = "".join(f" {w}" if at % 9 < 8 else " 0" for at, w in enumerate(said))
+
+    for _ in range(TRIES):  # `interrupt` cannot tell that an answer with a stop string outran it
+        answer, _ = fleet.interrupt(Service.kill, [200, 201], max_tokens=900, **options)
+        if answer.stats.migrations:
+            break
+        fleet.heal()
+
+    stats = answer.stats
+    assert (answer.text, answer.token_ids) == (expected.text, expected.token_ids)
+    assert [it.chosen.logprob for it in answer.logprobs] == [it.chosen for it in expected.logprobs]
+    assert (stats.generated_tokens, stats.migrations) == (len(expected.token_ids), 1)
+    assert 0 < stats.accepted_prediction_tokens <= stats.accepted_tokens < stats.drafted_tokens
+    assert stats.rejected_prediction_tokens > 0
+    counted = sum(w.metric("kvrelay_accepted_tokens_total") for w in fleet.decode if w.alive)
+    assert counted > 0
 
 
 def test_every_option_survives_the_death_of_the_decode_worker(fleet):

@@ -23,9 +23,11 @@ def random_rows(heads, tokens):
     return 2 * torch.randn(tokens, (heads.queries + 2 * heads.kv) * heads.size, generator=generator)
 
 
-def attend(heads, storage, runs, rows, hidden_keys=None, weights=None, **options):
+def attend(heads, storage, runs, rows, hidden_keys=None, weights=None, together=False, **options):
     attention = Attention(heads, storage, runs, run_in_turn, **options)
     attention.use(weights or HeadWeights(heads))
+    if together:
+        return attention.store_and_attend(rows).clone()
     attention.store(rows)
     return attention.attend(rows, hidden_keys=hidden_keys).clone()
 
@@ -102,7 +104,8 @@ def test_a_row_is_bit_identical_in_any_chunk_and_beside_another_sequence(heads, 
     for start in range(0, 150, chunk):
         part = rows[start : start + chunk]
         runs = [Run([2], 0, 5), Run([3, 1, 0], start, len(part))]
-        parts.append(attend(heads, storage, runs, torch.cat([other, part]), **options)[5:])
+        both = torch.cat([other, part])
+        parts.append(attend(heads, storage, runs, both, together=True, **options)[5:])
     assert torch.equal(torch.cat(parts), whole)
 
 

@@ -80,6 +80,20 @@ async def test_one_row_of_nan_fails_one_request_and_not_the_batch(load):
         assert await beside == expected
 
 
+@pytest.mark.parametrize("cached", [64, 70])
+async def test_expecting_kv_spares_every_cached_position(load, cached):
+    engine = load(prefix_cache=False)
+    job = Job(Prompt(tuple(range(100, 260))))
+    async with AsyncEngine(engine) as front, front.reserve(job) as sequence:
+        async for _ in front.prefill(sequence):
+            pass
+        sequence.cached = cached
+        held, last = (engine.pool.read(sequence.blocks, *part) for part in [(0, cached), (128, 32)])
+        front.expect_kv(sequence)
+        await until(lambda: engine.pool.read(sequence.blocks, 128, 32) != last)
+        assert engine.pool.read(sequence.blocks, 0, cached) == held
+
+
 @pytest.mark.slow
 async def test_an_unread_answer_rests_and_then_goes_on(load):
     engine = load()

@@ -34,6 +34,11 @@ def test_eager_matches_and_executorch_stays_close(exported, model):
         assert answer_kl(int8, reference, model, "chelsea").mean() <= 0.006
 
 
+def test_int4_stays_close_on_text_unlike_the_calibration(exported):
+    engine = Engine.load(exported(TEXT, quantization="int4"))
+    assert text_kl(engine, load_reference(TEXT), prose_tokens(engine)[:1024]).mean() <= 0.05
+
+
 def test_granite_stays_close_and_finds_a_fact_across_the_split(exported, tmp_path):
     engine = Engine.load(exported(GRANITE))
     assert text_kl(engine, load_reference(GRANITE), prose_tokens(engine)[:1024]).mean() <= 0.005

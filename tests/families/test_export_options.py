@@ -97,6 +97,7 @@ EACH_OPTION = [
     {"dtype": DType.FLOAT16},
     {"text_only": True},
     {"revision": "v1"},
+    {"quantization": "int4"},
 ]
 
 

@@ -15,6 +15,7 @@ from kvrelay.export.options import ExportOptions
 from kvrelay.runner import GenerationConfig, TextLLMRunner
 from tests.families.variants import export
 from tests.support.meta_checkpoints import write_meta_checkpoint
+from tests.support.real_models import COMMITS
 from tests.support.reference import load_reference, question, reference_logits
 
 KVRELAY = [sys.executable, "-m", "kvrelay.cli"]
@@ -68,7 +69,8 @@ def test_run_and_serve_take_a_checkpoint_and_its_flags(meta_vision):
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
     """Its .pth, its tokenizer, a chat, and transformers' greedy answer to that."""
-    folder = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]))
+    files = ["*.json", "model.safetensors"]
+    folder = Path(snapshot_download(SMOLLM2, revision=COMMITS[SMOLLM2], allow_patterns=files))
     text = "Why is the sky blue?"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     inputs = tokenizer.apply_chat_template(

@@ -12,6 +12,7 @@ from kvrelay.prompt.assets import write_assets
 from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.prompter import Prompter
 from tests.prompt.cases import write_model_assets
+from tests.support.real_models import COMMITS
 from tests.support.tiny_models import CONTEXT, FAMILIES, write_tiny_model
 from tests.support.tiny_tokenizers import VOCAB_SIZE, sentencepiece_model, write_tiktoken
 
@@ -75,7 +76,8 @@ def kit_of(tmp_path_factory, tokenizer_files):
         elif name in tokenizer_files:
             source = tokenizer_files[name]
         else:
-            source = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja"]))
+            files = ["*.json", "*.txt", "*.jinja"]
+            source = Path(snapshot_download(name, revision=COMMITS.get(name), allow_patterns=files))
             config = transformers.AutoConfig.from_pretrained(source).get_text_config()
             context, vocab_size = config.max_position_embeddings, config.vocab_size
         if name in tokenizer_files:

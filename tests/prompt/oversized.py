@@ -69,6 +69,7 @@ CASES = {
     "parts": lambda: saying(*["a"] * (10 * limits.MAX_PARTS)),
     "stop strings": lambda: Request("Hi", stop=("a",) * (10 * limits.MAX_STOP_STRINGS)),
     "stop characters": lambda: Request("Hi", stop=("a" * (10 * limits.MAX_STOP_CHARACTERS),)),
+    "prediction": lambda: Request("Hi", prediction="a" * (10 * limits.MAX_PREDICTION_CHARACTERS)),
     "salt": lambda: Request("Hi", cache_salt="a" * (10 * limits.MAX_SALT_CHARACTERS)),
     "logprobs": lambda: Request("Hi", logprobs=10 * limits.MAX_TOP_LOGPROBS),
     "logit biases": lambda: Request(

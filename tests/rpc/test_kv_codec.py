@@ -13,9 +13,11 @@ from kvrelay.core.handoff import PrefillResult, Region
 from kvrelay.core.job import PlacedImage, Prompt, Span
 from kvrelay.core.request import Image
 from kvrelay.rpc.kv_codec import MAX_CHUNK_BYTES, KVDecoder, KVEncoder
+from kvrelay.v1.kv_pb2 import KV_REGION_CROSS, KV_REGION_SELF, KvChunk
 from kvrelay.v1.worker_pb2 import PrefillResponse
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+parse = PrefillResponse.FromString
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Case:
         for region, positions in self.expected.items():
             for start in positions[:: self.step]:
                 events += encoder.chunks(region, start, min(start + self.step, positions.stop))
-        return events, encoder.trailer(self.result, 1.0)
+        return [*map(parse, events)], parse(encoder.trailer(self.result, 1.0))
 
     def decode(self, events, last):
         decoder = KVDecoder(self.prompt, self.width, self.expected)
@@ -112,6 +114,29 @@ def test_a_flipped_bit_in_any_field_is_caught(case, data):
         case.decode(events, last)
 
 
+@pytest.mark.parametrize("start", [0, 127, 128, 2**21])
+@pytest.mark.parametrize("edge", [2**7, 2**14, 2**21])  # where a size takes one more byte
+def test_a_chunk_has_the_bytes_that_protobuf_writes(start, edge):
+    noise = memoryview(random.Random(0).randbytes(edge + 1))
+    regions = [(Region.SELF, KV_REGION_SELF), (Region.CROSS, KV_REGION_CROSS)]
+    for size in range(edge - 30, edge + 2):  # the chunk's own size crosses the edge first
+        data, (region, number) = noise[:size], regions[size % 2]
+        encoder = KVEncoder(Prompt((1,)), size, lambda *_, data=data: data)
+        (sent,) = encoder.chunks(region, start, start + 1)
+        checksum = parse(sent).chunk.checksum
+        chunk = KvChunk(region=number, start=start, count=1, data=bytes(data), checksum=checksum)
+        assert sent == PrefillResponse(chunk=chunk).SerializeToString()
+
+
+def test_a_chunk_is_read_when_asked_for_and_keeps_no_view_of_the_pool():
+    block = bytearray(b"old!" * BLOCK_SIZE)
+    encoder = KVEncoder(Prompt((1,)), 4, lambda *_: memoryview(block))
+    chunks = encoder.chunks(Region.SELF, 0, 2 * BLOCK_SIZE)
+    first = next(chunks)
+    block[:4] = b"new!"
+    assert [parse(each).chunk.data[:4] for each in (first, *chunks)] == [b"old!", b"new!"]
+
+
 def test_sound_kv_of_another_prompt_is_caught():
     def prompt(token, picture):
         return Prompt((token, 2), (PlacedImage(Image(picture), (Span(1, 1),)),))
@@ -125,5 +150,5 @@ def test_sound_kv_of_another_prompt_is_caught():
 @pytest.mark.parametrize("width", [23_040, 196_608, 524_288])  # 135M, 1.7B and 7B models
 def test_chunks_stay_near_a_mebibyte(width):
     encoder = KVEncoder(Prompt((1,)), width, lambda region, start, count: bytes(count * width))
-    first: PrefillResponse = next(encoder.chunks(Region.SELF, 0, 1000))
+    first = parse(next(encoder.chunks(Region.SELF, 0, 1000)))
     assert MAX_CHUNK_BYTES // 2 < len(first.chunk.data) <= MAX_CHUNK_BYTES

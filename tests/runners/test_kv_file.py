@@ -143,6 +143,16 @@ def test_a_file_from_other_weights_or_another_backend_is_refused(runner_of, bund
         runner_of("llama", "eager").load_kv(path)
 
 
+@pytest.mark.parametrize("saved_by", ["int8", "another calibration"])
+def test_int4_refuses_a_file_of_any_other_rounding(bundle_of, int4_of, path, saved_by):
+    other = bundle_of("llama") if saved_by == "int8" else int4_of("llama", text=1)
+    saver = TextLLMRunner(other.path, threads=1)
+    saver.prefill(PROMPT)
+    saver.save_kv(path)
+    with pytest.raises(MismatchError, match="differs in quantization"):
+        TextLLMRunner(int4_of("llama").path, threads=1).load_kv(path)
+
+
 def test_a_save_that_fails_keeps_the_old_file(runner_of, path, monkeypatch):
     runner = runner_of("llama")
     start = runner.prefill(PROMPT)

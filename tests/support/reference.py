@@ -8,6 +8,7 @@ import transformers
 from PIL import Image as PillowImage
 
 from kvrelay.core.request import Chat, Detail, Image, Message
+from tests.support.real_models import COMMITS
 
 
 def noise_image(seed, size=(50, 40), detail=Detail.HIGH):
@@ -26,10 +27,11 @@ def question(text, *images):
 
 
 def load_reference(model):
-    config = transformers.AutoConfig.from_pretrained(model)
+    revision = COMMITS.get(model)
+    config = transformers.AutoConfig.from_pretrained(model, revision=revision)
     sees = hasattr(config, "vision_config")
     loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    reference = loader.from_pretrained(model, dtype=torch.float32).eval()
+    reference = loader.from_pretrained(model, revision=revision, dtype=torch.float32).eval()
     if config.model_type == "mllama":
         tap_layer_inputs(reference)
         blind_text_before_images(reference)

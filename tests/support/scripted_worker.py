@@ -38,6 +38,7 @@ class ScriptedWorker:
         self.cues, self.says = deque(), None
         self.requests, self.request_ids, self.timeouts = [], [], []
         self.metadata = []
+        self.speculates = False
         self.cached = self.pending = self.lookups = self.open_calls = 0
         self.awake = asyncio.Event()
         self.awake.set()
@@ -53,7 +54,10 @@ class ScriptedWorker:
         await self.awake.wait()
         fingerprint = fingerprint_to_proto(self.fingerprint)
         return worker_pb2.GetWorkerStatusResponse(
-            info=self.info, fingerprint=fingerprint, pending_positions=self.pending
+            info=self.info,
+            fingerprint=fingerprint,
+            pending_positions=self.pending,
+            speculates=self.speculates,
         )
 
     async def LookupPrefix(self, request, context):

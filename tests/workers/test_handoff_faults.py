@@ -74,6 +74,18 @@ async def test_workers_with_other_weights_or_quantization_are_refused(fleet, bun
         assert prefill.status.prompt_positions == computed
 
 
+async def test_an_int4_worker_takes_kv_only_from_one_calibrated_alike(fleet, int4_of):
+    bundle, job = int4_of("llama"), job_of(text(150))
+    decode = await fleet.decode(bundle=bundle)
+    for other in fleet.bundle, int4_of("llama", text=1):
+        failure = await failure_of(decode.start(job, await fleet.prefill(bundle=other)))
+        assert failure.code() is StatusCode.FAILED_PRECONDITION
+        assert "differs in quantization" in failure.details()
+    split = await decode.ask(job, await fleet.prefill(bundle=bundle))
+    assert split.started.kv_bytes == 150 * fleet.position_bytes
+    assert split.tokens == (await (await fleet.decode(bundle=bundle)).ask(job)).tokens
+
+
 async def test_each_part_of_the_fingerprint_is_checked_on_both_hops(fleet):
     prefill, decode = await fleet.pair()
     job = job_of(text(10))

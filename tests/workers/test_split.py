@@ -14,6 +14,7 @@ from kvrelay.core.sampling import Constraint, Sampling
 from kvrelay.rpc.kv_codec import KVEncoder
 from kvrelay.rpc.worker_messages import prompt_from_proto
 from kvrelay.v1 import inference_pb2, kv_pb2
+from kvrelay.v1.worker_pb2 import PrefillResponse
 from tests.support.lowering import on_executorch
 from tests.support.tiny_models import CONTEXT, FAMILIES, VISION_FAMILIES
 from tests.workers.fleet import CHUNK, failure_of, job_of, picture, text
@@ -31,9 +32,10 @@ def resealed(fleet, change_kv=lambda chunk: chunk.data, **change_result):
         encoder = KVEncoder(prompt, fleet.position_bytes, lambda *_: next(data))
         yield header
         for chunk in (event.chunk for event in chunks):
-            yield from encoder.chunks(REGIONS[chunk.region], chunk.start, chunk.start + chunk.count)
+            sent = encoder.chunks(REGIONS[chunk.region], chunk.start, chunk.start + chunk.count)
+            yield from map(PrefillResponse.FromString, sent)
         result = PrefillResult(len(prompt), last.trailer.hidden, last.trailer.cross_mask)
-        yield encoder.trailer(replace(result, **change_result), 0.0)
+        yield PrefillResponse.FromString(encoder.trailer(replace(result, **change_result), 0.0))
 
     return rewrite
 

@@ -81,6 +81,10 @@ class Stats:
     decode_ms: float = 0.0
     total_ms: float = 0.0
     reasoning_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
     @classmethod
     def from_proto(cls, summary: pb.Summary) -> Self:

@@ -69,6 +69,7 @@ class GenerateOptions(PromptOptions, total=False):
     tool_choice: ToolMode | ToolChoice | None
     reasoning_budget: int | None
     inline_reasoning: bool | None
+    prediction: str | None
 
 
 def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateRequest:

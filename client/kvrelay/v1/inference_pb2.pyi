@@ -637,6 +637,7 @@ class GenerateRequest(_message.Message):
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     REASONING_BUDGET_FIELD_NUMBER: _builtins.int
     INLINE_REASONING_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text, without the chat template. Special tokens in it are parsed."""
     max_tokens: _builtins.int
@@ -654,6 +655,10 @@ class GenerateRequest(_message.Message):
     inline_reasoning: _builtins.bool
     """Leave a thought in the text, with its markers. Defaults to false, except for a Llama with
     its own template and a request with no tools or reasoning options, as in the first release.
+    """
+    prediction: _builtins.str
+    """Text that the answer is expected to be much like. It can make the answer faster, and changes
+    none of its tokens.
     """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
@@ -701,10 +706,11 @@ class GenerateRequest(_message.Message):
         tool_choice: Global___ToolChoice | None = ...,
         reasoning_budget: _builtins.int | None = ...,
         inline_reasoning: _builtins.bool | None = ...,
+        prediction: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "chat", b"chat", "constraint", b"constraint", "inline_reasoning", b"inline_reasoning", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "inline_reasoning", b"inline_reasoning", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "inline_reasoning", b"inline_reasoning", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prediction", b"prediction", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_prompt: _TypeAlias = _typing.Literal["cache_prompt"]  # noqa: Y015
     _WhichOneofArgType__cache_prompt: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt"]  # noqa: Y015
@@ -922,6 +928,10 @@ class GenerateStats(_message.Message):
     FIRST_TOKEN_MS_FIELD_NUMBER: _builtins.int
     DECODE_MS_FIELD_NUMBER: _builtins.int
     TOTAL_MS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
     start_pos: _builtins.int
     """The position at which decoding began."""
     kv_bytes: _builtins.int
@@ -944,6 +954,14 @@ class GenerateStats(_message.Message):
     """From the first token to the last."""
     total_ms: _builtins.float
     """From the request's arrival to its summary."""
+    drafted_tokens: _builtins.int
+    """Guesses at the answer's tokens that were checked. These four vary with the workers' load."""
+    accepted_tokens: _builtins.int
+    """Those that were right."""
+    accepted_prediction_tokens: _builtins.int
+    """Those of accepted_tokens that came from the request's prediction."""
+    rejected_prediction_tokens: _builtins.int
+    """Guesses from the prediction that were checked and not accepted."""
     def __init__(
         self,
         *,
@@ -958,10 +976,14 @@ class GenerateStats(_message.Message):
         first_token_ms: _builtins.float = ...,
         decode_ms: _builtins.float = ...,
         total_ms: _builtins.float = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
+        accepted_prediction_tokens: _builtins.int = ...,
+        rejected_prediction_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "first_token_ms", b"first_token_ms", "handoff_ms", b"handoff_ms", "kv_bytes", b"kv_bytes", "migrations", b"migrations", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "queue_ms", b"queue_ms", "start_pos", b"start_pos", "total_ms", b"total_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "accepted_tokens", b"accepted_tokens", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "drafted_tokens", b"drafted_tokens", "first_token_ms", b"first_token_ms", "handoff_ms", b"handoff_ms", "kv_bytes", b"kv_bytes", "migrations", b"migrations", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "queue_ms", b"queue_ms", "rejected_prediction_tokens", b"rejected_prediction_tokens", "start_pos", b"start_pos", "total_ms", b"total_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from kvrelay.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
 from kvrelay.v1 import kv_pb2 as kvrelay_dot_v1_dot_kv__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\x1a\x13kvrelay/v1/kv.proto\"%\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\"P\n\x0bPlacedImage\x12 \n\x05image\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.Image\x12\x1f\n\x05spans\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Span\"X\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\'\n\x06images\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.PlacedImage\x12\x12\n\ncache_salt\x18\x03 \x01(\t\"z\n\x0ePrefillRequest\x12,\n\x0b\x66ingerprint\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Prompt\x12\x16\n\x0eheld_positions\x18\x03 \x01(\r\"\x92\x01\n\x0fPrefillResponse\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.KvHeaderH\x00\x12$\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x13.kvrelay.v1.KvChunkH\x00\x12(\n\x07trailer\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.KvTrailerH\x00\x42\x07\n\x05\x65vent\"Z\n\x07Thought\x12\x0f\n\x07opening\x18\x01 \x01(\t\x12\x0f\n\x07\x63losing\x18\x02 \x01(\t\x12\r\n\x05\x62\x65gun\x18\x03 \x01(\x08\x12\x13\n\x06\x62udget\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_budget\"\\\n\x05\x43\x61lls\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x1f\n\x05tools\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Tool\x12\x10\n\x08required\x18\x03 \x01(\x08\x12\x10\n\x08parallel\x18\x04 \x01(\x08\"\xbc\x03\n\rDecodeRequest\x12,\n\x0b\x66ingerprint\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Prompt\x12\x11\n\tgenerated\x18\x03 \x03(\r\x12,\n\x08sampling\x18\x04 \x01(\x0b\x32\x1a.kvrelay.v1.SamplingParams\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12*\n\nconstraint\x18\x08 \x01(\x0b\x32\x16.kvrelay.v1.Constraint\x12\x17\n\x0fprefill_address\x18\t \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\n \x01(\x01\x12$\n\x07thought\x18\x0b \x01(\x0b\x32\x13.kvrelay.v1.Thought\x12 \n\x05\x63\x61lls\x18\x0c \x01(\x0b\x32\x11.kvrelay.v1.Calls\x12\x17\n\nscore_from\x18\r \x01(\rH\x01\x88\x01\x01\x42\x0b\n\t_logprobsB\r\n\x0b_score_from\"\xb1\x01\n\x07Started\x12\x16\n\x0eprefill_worker\x18\x01 \x01(\t\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\x11\n\tstart_pos\x18\x03 \x01(\r\x12\x18\n\x10\x63\x61\x63hed_positions\x18\x04 \x01(\r\x12\x10\n\x08kv_bytes\x18\x05 \x01(\x04\x12\x10\n\x08queue_ms\x18\x06 \x01(\x01\x12\x12\n\nprefill_ms\x18\x07 \x01(\x01\x12\x12\n\nhandoff_ms\x18\x08 \x01(\x01\"t\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12.\n\x08logprobs\x18\x03 \x01(\x0b\x32\x1c.kvrelay.v1.PositionLogprobs\"9\n\x06Scores\x12/\n\tpositions\x18\x01 \x03(\x0b\x32\x1c.kvrelay.v1.PositionLogprobs\"\x8b\x01\n\x0e\x44\x65\x63odeResponse\x12&\n\x07started\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.StartedH\x00\x12\"\n\x05token\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x12$\n\x06scores\x18\x03 \x01(\x0b\x32\x12.kvrelay.v1.ScoresH\x00\x42\x07\n\x05\x65vent\"\x18\n\x16GetWorkerStatusRequest\"\x88\x01\n\x17GetWorkerStatusResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.WorkerInfo\x12,\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x19\n\x11pending_positions\x18\x03 \x01(\r\")\n\x13LookupPrefixRequest\x12\x12\n\nblock_keys\x18\x01 \x03(\x0c\"0\n\x14LookupPrefixResponse\x12\x18\n\x10\x63\x61\x63hed_positions\x18\x01 \x01(\r2V\n\x0ePrefillService\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x32R\n\rDecodeService\x12\x41\n\x06\x44\x65\x63ode\x12\x19.kvrelay.v1.DecodeRequest\x1a\x1a.kvrelay.v1.DecodeResponse0\x01\x32\xbe\x01\n\rWorkerService\x12Z\n\x0fGetWorkerStatus\x12\".kvrelay.v1.GetWorkerStatusRequest\x1a#.kvrelay.v1.GetWorkerStatusResponse\x12Q\n\x0cLookupPrefix\x12\x1f.kvrelay.v1.LookupPrefixRequest\x1a .kvrelay.v1.LookupPrefixResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\x1a\x13kvrelay/v1/kv.proto\"%\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\"P\n\x0bPlacedImage\x12 \n\x05image\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.Image\x12\x1f\n\x05spans\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Span\"X\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\'\n\x06images\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.PlacedImage\x12\x12\n\ncache_salt\x18\x03 \x01(\t\"z\n\x0ePrefillRequest\x12,\n\x0b\x66ingerprint\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Prompt\x12\x16\n\x0eheld_positions\x18\x03 \x01(\r\"\x92\x01\n\x0fPrefillResponse\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.KvHeaderH\x00\x12$\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x13.kvrelay.v1.KvChunkH\x00\x12(\n\x07trailer\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.KvTrailerH\x00\x42\x07\n\x05\x65vent\"Z\n\x07Thought\x12\x0f\n\x07opening\x18\x01 \x01(\t\x12\x0f\n\x07\x63losing\x18\x02 \x01(\t\x12\r\n\x05\x62\x65gun\x18\x03 \x01(\x08\x12\x13\n\x06\x62udget\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_budget\"\\\n\x05\x43\x61lls\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x1f\n\x05tools\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Tool\x12\x10\n\x08required\x18\x03 \x01(\x08\x12\x10\n\x08parallel\x18\x04 \x01(\x08\"\xd0\x03\n\rDecodeRequest\x12,\n\x0b\x66ingerprint\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Prompt\x12\x11\n\tgenerated\x18\x03 \x03(\r\x12,\n\x08sampling\x18\x04 \x01(\x0b\x32\x1a.kvrelay.v1.SamplingParams\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12*\n\nconstraint\x18\x08 \x01(\x0b\x32\x16.kvrelay.v1.Constraint\x12\x17\n\x0fprefill_address\x18\t \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\n \x01(\x01\x12$\n\x07thought\x18\x0b \x01(\x0b\x32\x13.kvrelay.v1.Thought\x12 \n\x05\x63\x61lls\x18\x0c \x01(\x0b\x32\x11.kvrelay.v1.Calls\x12\x17\n\nscore_from\x18\r \x01(\rH\x01\x88\x01\x01\x12\x12\n\nprediction\x18\x0e \x03(\rB\x0b\n\t_logprobsB\r\n\x0b_score_from\"\xb1\x01\n\x07Started\x12\x16\n\x0eprefill_worker\x18\x01 \x01(\t\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\x11\n\tstart_pos\x18\x03 \x01(\r\x12\x18\n\x10\x63\x61\x63hed_positions\x18\x04 \x01(\r\x12\x10\n\x08kv_bytes\x18\x05 \x01(\x04\x12\x10\n\x08queue_ms\x18\x06 \x01(\x01\x12\x12\n\nprefill_ms\x18\x07 \x01(\x01\x12\x12\n\nhandoff_ms\x18\x08 \x01(\x01\"t\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12.\n\x08logprobs\x18\x03 \x01(\x0b\x32\x1c.kvrelay.v1.PositionLogprobs\"f\n\x0c\x43heckedToken\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.Token\x12\x0f\n\x07\x64rafted\x18\x02 \x01(\r\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x08\x12\x11\n\tpredicted\x18\x04 \x01(\x08\"6\n\nStepTokens\x12(\n\x06tokens\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.CheckedToken\"9\n\x06Scores\x12/\n\tpositions\x18\x01 \x03(\x0b\x32\x1c.kvrelay.v1.PositionLogprobs\"\xb3\x01\n\x0e\x44\x65\x63odeResponse\x12&\n\x07started\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.StartedH\x00\x12\"\n\x05token\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x12$\n\x06scores\x18\x03 \x01(\x0b\x32\x12.kvrelay.v1.ScoresH\x00\x12&\n\x04step\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.StepTokensH\x00\x42\x07\n\x05\x65vent\"\x18\n\x16GetWorkerStatusRequest\"\x9c\x01\n\x17GetWorkerStatusResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.WorkerInfo\x12,\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x19\n\x11pending_positions\x18\x03 \x01(\r\x12\x12\n\nspeculates\x18\x04 \x01(\x08\")\n\x13LookupPrefixRequest\x12\x12\n\nblock_keys\x18\x01 \x03(\x0c\"0\n\x14LookupPrefixResponse\x12\x18\n\x10\x63\x61\x63hed_positions\x18\x01 \x01(\r2V\n\x0ePrefillService\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x32R\n\rDecodeService\x12\x41\n\x06\x44\x65\x63ode\x12\x19.kvrelay.v1.DecodeRequest\x1a\x1a.kvrelay.v1.DecodeResponse0\x01\x32\xbe\x01\n\rWorkerService\x12Z\n\x0fGetWorkerStatus\x12\".kvrelay.v1.GetWorkerStatusRequest\x1a#.kvrelay.v1.GetWorkerStatusResponse\x12Q\n\x0cLookupPrefix\x12\x1f.kvrelay.v1.LookupPrefixRequest\x1a .kvrelay.v1.LookupPrefixResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,27 +48,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CALLS']._serialized_start=664
   _globals['_CALLS']._serialized_end=756
   _globals['_DECODEREQUEST']._serialized_start=759
-  _globals['_DECODEREQUEST']._serialized_end=1203
-  _globals['_STARTED']._serialized_start=1206
-  _globals['_STARTED']._serialized_end=1383
-  _globals['_TOKEN']._serialized_start=1385
-  _globals['_TOKEN']._serialized_end=1501
-  _globals['_SCORES']._serialized_start=1503
-  _globals['_SCORES']._serialized_end=1560
-  _globals['_DECODERESPONSE']._serialized_start=1563
-  _globals['_DECODERESPONSE']._serialized_end=1702
-  _globals['_GETWORKERSTATUSREQUEST']._serialized_start=1704
-  _globals['_GETWORKERSTATUSREQUEST']._serialized_end=1728
-  _globals['_GETWORKERSTATUSRESPONSE']._serialized_start=1731
-  _globals['_GETWORKERSTATUSRESPONSE']._serialized_end=1867
-  _globals['_LOOKUPPREFIXREQUEST']._serialized_start=1869
-  _globals['_LOOKUPPREFIXREQUEST']._serialized_end=1910
-  _globals['_LOOKUPPREFIXRESPONSE']._serialized_start=1912
-  _globals['_LOOKUPPREFIXRESPONSE']._serialized_end=1960
-  _globals['_PREFILLSERVICE']._serialized_start=1962
-  _globals['_PREFILLSERVICE']._serialized_end=2048
-  _globals['_DECODESERVICE']._serialized_start=2050
-  _globals['_DECODESERVICE']._serialized_end=2132
-  _globals['_WORKERSERVICE']._serialized_start=2135
-  _globals['_WORKERSERVICE']._serialized_end=2325
+  _globals['_DECODEREQUEST']._serialized_end=1223
+  _globals['_STARTED']._serialized_start=1226
+  _globals['_STARTED']._serialized_end=1403
+  _globals['_TOKEN']._serialized_start=1405
+  _globals['_TOKEN']._serialized_end=1521
+  _globals['_CHECKEDTOKEN']._serialized_start=1523
+  _globals['_CHECKEDTOKEN']._serialized_end=1625
+  _globals['_STEPTOKENS']._serialized_start=1627
+  _globals['_STEPTOKENS']._serialized_end=1681
+  _globals['_SCORES']._serialized_start=1683
+  _globals['_SCORES']._serialized_end=1740
+  _globals['_DECODERESPONSE']._serialized_start=1743
+  _globals['_DECODERESPONSE']._serialized_end=1922
+  _globals['_GETWORKERSTATUSREQUEST']._serialized_start=1924
+  _globals['_GETWORKERSTATUSREQUEST']._serialized_end=1948
+  _globals['_GETWORKERSTATUSRESPONSE']._serialized_start=1951
+  _globals['_GETWORKERSTATUSRESPONSE']._serialized_end=2107
+  _globals['_LOOKUPPREFIXREQUEST']._serialized_start=2109
+  _globals['_LOOKUPPREFIXREQUEST']._serialized_end=2150
+  _globals['_LOOKUPPREFIXRESPONSE']._serialized_start=2152
+  _globals['_LOOKUPPREFIXRESPONSE']._serialized_end=2200
+  _globals['_PREFILLSERVICE']._serialized_start=2202
+  _globals['_PREFILLSERVICE']._serialized_end=2288
+  _globals['_DECODESERVICE']._serialized_start=2290
+  _globals['_DECODESERVICE']._serialized_end=2372
+  _globals['_WORKERSERVICE']._serialized_start=2375
+  _globals['_WORKERSERVICE']._serialized_end=2565
 # @@protoc_insertion_point(module_scope)

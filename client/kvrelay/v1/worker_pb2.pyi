@@ -273,6 +273,7 @@ class DecodeRequest(_message.Message):
     THOUGHT_FIELD_NUMBER: _builtins.int
     CALLS_FIELD_NUMBER: _builtins.int
     SCORE_FROM_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The answer's greatest length, `generated` included. The worker's own context can end it sooner."""
     logprobs: _builtins.int
@@ -317,6 +318,10 @@ class DecodeRequest(_message.Message):
     def calls(self) -> Global___Calls:
         """Sent if the chat has tools."""
 
+    @_builtins.property
+    def prediction(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens of GenerateRequest's. Sent only to a worker that says that it speculates."""
+
     def __init__(
         self,
         *,
@@ -333,10 +338,11 @@ class DecodeRequest(_message.Message):
         thought: Global___Thought | None = ...,
         calls: Global___Calls | None = ...,
         score_from: _builtins.int | None = ...,
+        prediction: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_score_from", b"_score_from", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt", b"prompt", "sampling", b"sampling", "score_from", b"score_from", "thought", b"thought"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_score_from", b"_score_from", "age_seconds", b"age_seconds", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "generated", b"generated", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prefill_address", b"prefill_address", "prompt", b"prompt", "sampling", b"sampling", "score_from", b"score_from", "stop_token_ids", b"stop_token_ids", "thought", b"thought"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_score_from", b"_score_from", "age_seconds", b"age_seconds", "calls", b"calls", "constraint", b"constraint", "fingerprint", b"fingerprint", "generated", b"generated", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prediction", b"prediction", "prefill_address", b"prefill_address", "prompt", b"prompt", "sampling", b"sampling", "score_from", b"score_from", "stop_token_ids", b"stop_token_ids", "thought", b"thought"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -432,6 +438,66 @@ class Token(_message.Message):
 Global___Token: _TypeAlias = Token  # noqa: Y015
 
 @_typing.final
+class CheckedToken(_message.Message):
+    """A token, and what it settled of its step's draft."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    DRAFTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    PREDICTED_FIELD_NUMBER: _builtins.int
+    drafted: _builtins.int
+    """Counts the guess at this token, if there was one, and any later ones that fell with it."""
+    accepted: _builtins.bool
+    """Whether the guess at this token was right."""
+    predicted: _builtins.bool
+    """Whether the guesses came from the prediction."""
+    @_builtins.property
+    def token(self) -> Global___Token:
+        """The token."""
+
+    def __init__(
+        self,
+        *,
+        token: Global___Token | None = ...,
+        drafted: _builtins.int = ...,
+        accepted: _builtins.bool = ...,
+        predicted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "drafted", b"drafted", "predicted", b"predicted", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckedToken: _TypeAlias = CheckedToken  # noqa: Y015
+
+@_typing.final
+class StepTokens(_message.Message):
+    """The tokens that one step gave."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckedToken]:
+        """At least one."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[Global___CheckedToken] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepTokens: _TypeAlias = StepTokens  # noqa: Y015
+
+@_typing.final
 class Scores(_message.Message):
     """How likely the model found the next tokens of the prompt."""
 
@@ -464,6 +530,7 @@ class DecodeResponse(_message.Message):
     STARTED_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def started(self) -> Global___Started:
         """The end of the work on the prompt."""
@@ -476,18 +543,23 @@ class DecodeResponse(_message.Message):
     def scores(self) -> Global___Scores:
         """The next scores."""
 
+    @_builtins.property
+    def step(self) -> Global___StepTokens:
+        """In place of `token`, for a caller that sent the metadata kvrelay-step-tokens."""
+
     def __init__(
         self,
         *,
         started: Global___Started | None = ...,
         token: Global___Token | None = ...,
         scores: Global___Scores | None = ...,
+        step: Global___StepTokens | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "scores", b"scores", "started", b"started", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "scores", b"scores", "started", b"started", "step", b"step", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "scores", b"scores", "started", b"started", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "scores", b"scores", "started", b"started", "step", b"step", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["started", "token", "scores"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["started", "token", "scores", "step"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -519,8 +591,11 @@ class GetWorkerStatusResponse(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PENDING_POSITIONS_FIELD_NUMBER: _builtins.int
+    SPECULATES_FIELD_NUMBER: _builtins.int
     pending_positions: _builtins.int
     """Prompt positions that it has accepted and not yet computed."""
+    speculates: _builtins.bool
+    """Whether it checks drafts, and so takes a prediction."""
     @_builtins.property
     def info(self) -> _inference_pb2.WorkerInfo:
         """Its state and load. The address is left for the gateway to fill in. A worker that reports no
@@ -537,10 +612,11 @@ class GetWorkerStatusResponse(_message.Message):
         info: _inference_pb2.WorkerInfo | None = ...,
         fingerprint: _kv_pb2.Fingerprint | None = ...,
         pending_positions: _builtins.int = ...,
+        speculates: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "info", b"info", "pending_positions", b"pending_positions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "info", b"info", "pending_positions", b"pending_positions", "speculates", b"speculates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvrelay.cli.options.server import (
@@ -63,6 +64,8 @@ def run_worker(
     options: EngineOptions,
     settings: WorkerSettings,
     workers_on_host: int,
+    speculate: bool = False,
+    draft_model: Path | None = None,
 ) -> None:
     """Load the model and serve it until the process is told to stop."""
     import asyncio
@@ -80,6 +83,8 @@ def run_worker(
         prefix_cache=options.prefix_cache,
         spare_rows=options.spare_rows,
         workers_on_host=workers_on_host,
+        speculate=speculate,
+        draft_model=draft_model,
     )
     logger.info("%s", choose_capacity(bundle, engine_settings))
     engine = Engine.load(bundle, engine_settings)

@@ -14,7 +14,8 @@ from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.stored_config import StoredConfig
 from kvrelay.core.writing import write_file
 
-FORMAT_VERSION = 2  # the newest that can be read; `StoredConfig` chooses the one that is written
+FORMAT_VERSION = 3  # the newest that can be read
+_PACKED_FORMAT = 3  # of a bundle with packed pieces. Any other has the format of its `StoredConfig`
 MANIFEST = "kvrelay-bundle.json"
 PROMPT_FOLDER = "prompt"
 TABLES = "tables.safetensors"
@@ -64,6 +65,17 @@ class Bundle:
         return BackendName(self.fingerprint.backend)
 
     @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a row's logits are the same, bit for bit, whatever shares its step."""
+        return self.backend is BackendName.EXECUTORCH
+
+    @property
+    def packed_files(self) -> list[str]:
+        """The weights of the pieces that are stored packed, as int4's are."""
+        entries = self.pieces.values() if self.backend is BackendName.EXECUTORCH else ()
+        return [entry["weights"] for entry in entries if "program" not in entry]
+
+    @property
     def context_was_chosen(self) -> bool:
         return any(flag.startswith("--max-seq-length") for flag in self.export_flags)
 
@@ -77,10 +89,11 @@ class Bundle:
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
             _require_known_version(path, manifest["format_version"])
+            config_format = manifest.get("config_format", manifest["format_version"])
             bundle = cls(
                 path,
                 manifest["model"],
-                StoredConfig(manifest["format_version"], manifest["config"]).read(),
+                StoredConfig(config_format, manifest["config"]).read(),
                 Fingerprint(**manifest["fingerprint"]),
                 manifest["pieces"],
                 {name: FileRecord(**record) for name, record in manifest["files"].items()},
@@ -104,6 +117,8 @@ class Bundle:
         version, config = StoredConfig.of(self.config)
         manifest = {"format_version": version, **asdict(self), "config": config}
         del manifest["path"]
+        if self.packed_files:
+            manifest |= {"format_version": _PACKED_FORMAT, "config_format": version}
         for optional in ("reader_version", "generation_config", "local_path"):
             if not manifest[optional]:
                 del manifest[optional]
@@ -123,13 +138,15 @@ class Bundle:
             if file.stat().st_size != record.size:
                 raise self._damaged(f"{name} has {file.stat().st_size} bytes, not {record.size}")
 
-    def _damaged(self, cause: str) -> BundleError:
+    @property
+    def export_command(self) -> str:
+        """Writes it again."""
         command = ["kvrelay", "export", self.model, "--out", str(self.path)]
-        command += ["--backend", self.fingerprint.backend, *self.export_flags]
-        return BundleError(
-            f"the bundle {self.path} is damaged: {cause}; "
-            f"write it again with: {shlex.join(command)}"
-        )
+        return shlex.join([*command, "--backend", self.fingerprint.backend, *self.export_flags])
+
+    def _damaged(self, cause: str) -> BundleError:
+        remedy = f"write it again with: {self.export_command}"
+        return BundleError(f"the bundle {self.path} is damaged: {cause}; {remedy}")
 
 
 def is_bundle(path: Path) -> bool:

@@ -60,6 +60,7 @@ class Job:
 
     `generated` holds what an earlier attempt produced, and counts towards `max_tokens`.
     With `score_from` the prompt's tokens from there on are scored first, and `max_tokens` may be 0.
+    `prediction` is what the answer may well be. It changes only how soon that comes.
     """
 
     prompt: Prompt
@@ -71,6 +72,7 @@ class Job:
     generated: tuple[int, ...] = ()
     outline: Outline = field(default_factory=Outline)
     score_from: int | None = None
+    prediction: tuple[int, ...] = ()
 
     @property
     def guided(self) -> bool:
@@ -111,6 +113,34 @@ class Scores:
     positions: tuple[Logprobs, ...]
 
 
+class Verdict(NamedTuple):
+    """What a token settled of its step's draft: the guess at it, and any that fell with that.
+
+    `accepted` says that the guess was right, and `predicted` that it came from the prediction.
+    """
+
+    drafted: int = 0
+    accepted: bool = False
+    predicted: bool = False
+
+
+@dataclass
+class DraftCounts:
+    """The sum of an answer's verdicts, under the names that stats give them."""
+
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+
+    def add(self, verdict: Verdict) -> None:
+        self.drafted_tokens += verdict.drafted
+        self.accepted_tokens += verdict.accepted
+        if verdict.predicted:
+            self.accepted_prediction_tokens += verdict.accepted
+            self.rejected_prediction_tokens += verdict.drafted - verdict.accepted
+
+
 @dataclass(frozen=True)
 class Token:
     """A generated token. The last of an answer has a finish reason."""
@@ -118,3 +148,4 @@ class Token:
     id: int
     finish_reason: FinishReason | None = None
     logprobs: Logprobs | None = None
+    verdict: Verdict = field(default=Verdict(), compare=False)

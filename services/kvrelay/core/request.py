@@ -66,6 +66,7 @@ class Request:
     With `inline_reasoning` a thought stays in the text, markers and all. None is the default
     of the model.
     With `echo` an HTTP answer begins with its prompt, and `max_tokens` may be 0.
+    `prediction` is text that the answer is expected to be much like.
     """
 
     input: Chat | str | tuple[int, ...]
@@ -84,3 +85,4 @@ class Request:
     reasoning_budget: int | None = None
     inline_reasoning: bool | None = None
     echo: bool = False
+    prediction: str = ""

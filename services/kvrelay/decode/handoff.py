@@ -117,6 +117,7 @@ class Handoff:
             Region.CROSS: range(sequence.cross_length),
         }
         decoder = KVDecoder(prompt, self._worker.position_bytes, lacking)
+        self._engine.expect_kv(sequence)
         while (event := await anext(events, None)) is not None and event.HasField("chunk"):
             self._engine.write_kv(sequence, *decoder.chunk(event.chunk))
         if event is None or not event.HasField("trailer"):

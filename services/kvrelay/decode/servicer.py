@@ -5,8 +5,8 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.job import Job
+from kvrelay.core.errors import InvalidRequestError, KvrelayError
+from kvrelay.core.job import Job, Token
 from kvrelay.decode.dialer import Dialer
 from kvrelay.decode.handoff import Filled, Handoff
 from kvrelay.decode.settings import HandoffSettings
@@ -15,9 +15,11 @@ from kvrelay.engine.sequence import Sequence
 from kvrelay.rpc.callers import caller_of
 from kvrelay.rpc.calls import Context, Send
 from kvrelay.rpc.worker_messages import (
+    STEP_TOKENS_KEY,
     fingerprint_from_proto,
     job_from_proto,
     scores_to_proto,
+    step_to_proto,
     token_to_proto,
 )
 from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
@@ -70,8 +72,26 @@ class DecodeServicer:
                     )
                 await send(self._started(len(prompt), filled, queued, watch.lap()))
                 if job.max_tokens:
-                    async for token in self._engine.generate(sequence):
-                        await send(DecodeResponse(token=token_to_proto(token)))
+                    by_steps = STEP_TOKENS_KEY in dict(context.invocation_metadata() or ())
+                    await (self._send_steps if by_steps else self._send_tokens)(sequence, send)
+
+    async def _send_tokens(self, sequence: Sequence, send: Send) -> None:
+        async for token in self._engine.generate(sequence):
+            await send(DecodeResponse(token=token_to_proto(token)))
+
+    async def _send_steps(self, sequence: Sequence, send: Send) -> None:
+        """Each message waits for its turn at the GIL, so a step's tokens share one."""
+        step: list[Token] = []
+        try:
+            async for token in self._engine.generate(sequence):
+                step.append(token)
+                if token.finish_reason or not token.verdict.accepted:
+                    whole, step = step, []
+                    await send(DecodeResponse(step=step_to_proto(whole)))
+        except KvrelayError:
+            if step:  # a stop string among these would end the answer before its fault
+                await send(DecodeResponse(step=step_to_proto(step)))
+            raise
 
     async def _score(self, sequence: Sequence, send: Send) -> Filled:
         """The prompt is computed here, since a handoff carries only its last hidden row."""

@@ -16,9 +16,11 @@ from kvrelay.core.job import Job, Scores, Token
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.engine_thread import EngineThread
 from kvrelay.engine.sequence import Goal, Sequence
+from kvrelay.kv.pool import blocks_for
 
 # A sequence rests while this many of its tokens are unread, which bounds a slow reader's queue.
 MAX_UNREAD_TOKENS = 256
+_LAST_CHUNK_BLOCKS = 3  # the most that a chunk of the default size lies in
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class EngineStatus:
     cached_positions: int
     images_encoded: int
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class AsyncEngine:
@@ -82,6 +86,8 @@ class AsyncEngine:
             cached_positions=self._cached_positions,
             images_encoded=engine.images.images_encoded,
             preemptions=engine.counters.preemptions,
+            drafted_tokens=engine.counters.drafted_tokens,
+            accepted_tokens=engine.counters.accepted_tokens,
         )
 
     def cached_positions(self, block_keys: Iterable[bytes]) -> int:
@@ -125,12 +131,25 @@ class AsyncEngine:
             if isinstance(event, Scores):
                 yield event
 
-    def read_kv(self, sequence: Sequence, region: Region, start: int, count: int) -> bytes:
-        """Positions that `prefill` has reported. The engine does not write to them again."""
-        return self.engine.pool.read(_blocks(sequence, region), start, count)
+    def read_kv(self, sequence: Sequence, region: Region, start: int, count: int) -> memoryview:
+        """Positions that `prefill` has reported. The engine does not write to them again.
+
+        The result may be the pool's own memory: copy it before the reservation ends.
+        """
+        return self.engine.pool.view(_blocks(sequence, region), start, count)
 
     def result(self, sequence: Sequence) -> PrefillResult:
         return self.engine.result(sequence)
+
+    def expect_kv(self, sequence: Sequence) -> None:
+        """Before any `write_kv`. Makes the last writes cheap, since no computing overlaps them."""
+
+        def fault_in() -> None:
+            unwritten = sequence.blocks[blocks_for(sequence.cached) :]
+            for block in unwritten[-_LAST_CHUNK_BLOCKS:]:
+                self.engine.pool.fault_in(block)
+
+        self._while_held(sequence, fault_in)
 
     def write_kv(self, sequence: Sequence, region: Region, start: int, data: bytes) -> None:
         """Store relayed positions. Cached ones are shared, and cannot be overwritten."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 from kvrelay.core import limits
 from kvrelay.core.bundle import TABLES, Bundle
@@ -18,6 +19,9 @@ _WORKERS_PART = 0.8  # the rest is for the gateway and the system
 _PROCESS_BYTES = _GIB  # beside weights and KV: libraries, rotary tables, activations and images
 _CONTEXT_STEP = 4096  # like machines report slightly different totals
 _DEFAULT_IMAGES = 4
+_DRAFT_WINDOW = 2048
+_DRAFT_SLOTS = 4  # with more answers in a step, their rows cost too much for a draft model to pay
+_DRAFT_POOL_BYTES = 256 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
     """Raises ModelError for a pool that holds nothing, or less than --max-seq-length asked for."""
     if settings.kv_cache_bytes is not None:
         return _within_pool(bundle, settings.kv_cache_bytes)
-    context, reason = _within_memory(bundle, settings.workers_on_host)
+    context, reason = _within_memory(bundle, settings)
     largest = _sequence_blocks(bundle, context, _DEFAULT_IMAGES)
     usual = min(DEFAULT_KV_CACHE_BYTES // _block_bytes(bundle), settings.max_running * largest)
     assured = _sequence_blocks(bundle, min(context, _ASSURED_CONTEXT), _DEFAULT_IMAGES)
@@ -50,6 +54,12 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
 def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
     """The size of a pool that holds one sequence of this length, with its images."""
     return _sequence_blocks(bundle, context, images) * _block_bytes(bundle)
+
+
+def draft_capacity(draft: Bundle) -> tuple[int, int]:
+    """How many of an answer's last positions a draft model keeps, and for how many answers."""
+    window = min(draft.config.text.context, _DRAFT_WINDOW)
+    return window, min(max(_DRAFT_POOL_BYTES // pool_bytes(draft, window, 0), 1), _DRAFT_SLOTS)
 
 
 def _within_pool(bundle: Bundle, size: int) -> Capacity:
@@ -78,11 +88,14 @@ def _within_pool(bundle: Bundle, size: int) -> Capacity:
     return Capacity(context, blocks, reason)
 
 
-def _within_memory(bundle: Bundle, workers: int) -> tuple[int, str]:
-    whole, memory = bundle.config.text.context, usable_memory()
-    # Tables are mapped, and only their rows in use are resident.
-    weights = sum(record.size for name, record in bundle.files.items() if name != TABLES)
-    spare = int(memory * _WORKERS_PART) // workers - weights - _PROCESS_BYTES
+def _within_memory(bundle: Bundle, settings: EngineSettings) -> tuple[int, str]:
+    whole, memory, workers = bundle.config.text.context, usable_memory(), settings.workers_on_host
+    weights, draft_pool = _weight_bytes(bundle), 0
+    if settings.speculate and settings.draft_model:
+        draft = Bundle.open(Path(settings.draft_model))
+        window, slots = draft_capacity(draft)
+        weights, draft_pool = weights + _weight_bytes(draft), slots * pool_bytes(draft, window, 0)
+    spare = int(memory * _WORKERS_PART) // workers - weights - draft_pool - _PROCESS_BYTES
     is_tight = spare < max(DEFAULT_KV_CACHE_BYTES, pool_bytes(bundle, _ASSURED_CONTEXT, images=0))
     spare = max(spare, DEFAULT_KV_CACHE_BYTES)  # a shorter context would not shrink the pool
     needed = pool_bytes(bundle, whole, _DEFAULT_IMAGES)
@@ -99,6 +112,11 @@ def _within_memory(bundle: Bundle, workers: int) -> tuple[int, str]:
         f"model's {whole:,} need {_size(needed)} of KV, so add memory, or choose a context with "
         "--max-seq-length or a worker's --kv-cache-size"
     )
+
+
+def _weight_bytes(bundle: Bundle) -> int:
+    """Tables are mapped, and only their rows in use are resident."""
+    return sum(record.size for name, record in bundle.files.items() if name != TABLES)
 
 
 def _origin(bundle: Bundle) -> str:

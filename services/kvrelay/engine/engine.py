@@ -1,4 +1,4 @@
-"""The engine that every runner and worker drives: schedule, run, commit."""
+"""The engine that every runner and worker drives: schedule, draft, run, commit."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,12 +6,14 @@ from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from kvrelay.backends.loading import load_backend
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.cores import usable_cores
 from kvrelay.core.errors import (
     DamagedKVError,
@@ -22,23 +24,25 @@ from kvrelay.core.errors import (
 from kvrelay.core.handoff import PrefillResult
 from kvrelay.core.job import Job, Scores, Token
 from kvrelay.engine.capacity import choose_capacity
+from kvrelay.engine.drafters.model import DraftModel
 from kvrelay.engine.errands import Errands
 from kvrelay.engine.huge_pages import collapse_resident_memory
 from kvrelay.engine.image_prefiller import ImagePrefiller
 from kvrelay.engine.job_checks import check_job
 from kvrelay.engine.prompt_scorer import score_rows
 from kvrelay.engine.request_faults import request_fault
-from kvrelay.engine.sampler import Row
 from kvrelay.engine.scheduler import Plan, Scheduler
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.speculator import MAX_ROWS, Speculator
 from kvrelay.engine.text_prefiller import TextPrefiller
-from kvrelay.engine.token_generator import TokenGenerator
+from kvrelay.engine.token_generator import Rows, TokenGenerator
 from kvrelay.kv.pool import KVPool, blocks_for
 from kvrelay.models.backend import Backend
 from kvrelay.models.cross_attention import cross_blocks, tile_slots
 from kvrelay.models.decoder import Decoder, Segment
 from kvrelay.prompt.grammar.grammars import Grammars
+from kvrelay.prompt.tokenizer.matching import require_same_tokens
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
 # What a step did for a sequence: a prefill's count of filled positions, scores, a token, its end.
@@ -55,13 +59,15 @@ class Counters:
     prompt_positions: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
 class Outputs:
     """What running a plan gave: logits for each sequence to sample, scores, an image's fault."""
 
-    logits: list[Row]
+    logits: list[Rows]
     scores: dict[Sequence, Scores | KvrelayError]
     image_fault: KvrelayError | None = None
 
@@ -91,6 +97,12 @@ class Engine:
         )
         self.text = TextPrefiller(self.decoder, self.images)
         self.tokens = TokenGenerator(self.decoder, lambda: self.grammars, self.context)
+        self.speculator: Speculator | None = None
+        # Elsewhere a draft's rows would round the others differently, and so change tokens.
+        if settings.speculate and bundle.is_batch_invariant:
+            self.speculator = Speculator(
+                self.scheduler, self.context, _draft_model(bundle, settings)
+            )
 
     @cached_property
     def grammars(self) -> Grammars:
@@ -129,10 +141,16 @@ class Engine:
 
     def step(self) -> list[Event] | None:
         """Do one batch of work, or return None if there is none."""
-        plan, started = self.scheduler.schedule(), time.perf_counter()
+        plan = self.scheduler.schedule()
+        drafting = self.speculator.draft(plan) if self.speculator else []
+        started = time.perf_counter()
         outputs = self._run(plan)
-        grace = _MASK_GRACE * (time.perf_counter() - started)
-        events = self._commit(plan, outputs) + self._commit_constrained(grace)
+        seconds = time.perf_counter() - started
+        if self.speculator:
+            self.speculator.measure(seconds)
+        events = self._commit(plan, outputs) + self._commit_constrained(_MASK_GRACE * seconds)
+        for sequence in drafting:
+            self.scheduler.take_back(sequence)
         return events if events or plan.work or plan.encode else None
 
     @contextmanager
@@ -211,11 +229,12 @@ class Engine:
                 sequence.goal = Goal.HOLD
             events.append((sequence, scores))
         events += [(s, s.filled) for s, _ in plan.work if s.goal is Goal.PREFILL]
+        look_ahead = self.speculator is not None and len(plan.sample) < MAX_ROWS
         for sequence, logits in zip(plan.sample, outputs.logits, strict=True):
             if sequence.job.guided:
-                self.tokens.start_commit(sequence, logits, self.errands)
+                self.tokens.start_commit(sequence, logits, self.errands, look_ahead)
             else:
-                events.append(self._counted(sequence, self.tokens.commit(sequence, logits)))
+                events += self._counted(sequence, self.tokens.commit(sequence, logits))
         if plan.encode and outputs.image_fault:
             plan.encode.goal, plan.encode.encoding = Goal.HOLD, None
             events.append((plan.encode, outputs.image_fault))
@@ -229,13 +248,32 @@ class Engine:
     def _commit_constrained(self, grace: float) -> list[Event]:
         """A sequence whose mask is late sits out the steps until it has its token."""
         errands = {s: s.choosing for s in self.scheduler.running if s.choosing}
-        if quick := [e for s, e in errands.items() if not s.has_slow_masks]:
-            wait(quick, grace + len(quick) * _SAMPLING_SECONDS)
-        return [self._counted(s, self.tokens.end_commit(s)) for s, e in errands.items() if e.done()]
+        if quick := {e: s for s, e in errands.items() if not s.has_slow_masks}:
+            rows = sum(1 + len(sequence.draft.tokens) for sequence in quick.values())
+            wait(quick, grace + rows * _SAMPLING_SECONDS)
+        done = [sequence for sequence, errand in errands.items() if errand.done()]
+        return [event for s in done for event in self._counted(s, self.tokens.end_commit(s))]
 
-    def _counted(self, sequence: Sequence, result: Token | KvrelayError) -> Event:
-        if isinstance(result, Token):
-            self.counters.generated_tokens += 1
-        else:
-            sequence.goal = Goal.HOLD
-        return sequence, result
+    def _counted(self, sequence: Sequence, results: list[Token | KvrelayError]) -> list[Event]:
+        for result in results:
+            if isinstance(result, Token):
+                self.counters.generated_tokens += 1
+                self.counters.drafted_tokens += result.verdict.drafted
+                self.counters.accepted_tokens += result.verdict.accepted
+            else:
+                sequence.goal = Goal.HOLD
+        if len(results) > 1:
+            # Accepted tokens have their KV, unless they came after a lent block had gone back.
+            held = len(sequence.blocks) * BLOCK_SIZE
+            self.scheduler.mark_filled(sequence, min(sequence.length - 1, held))
+        return [(sequence, result) for result in results]
+
+
+def _draft_model(target: Bundle, settings: EngineSettings) -> DraftModel | None:
+    if settings.draft_model is None:
+        return None
+    draft = Bundle.open(Path(settings.draft_model))
+    require_same_tokens(target, draft)
+    draft.verify()
+    backend = load_backend(draft, settings.threads or usable_cores())
+    return DraftModel(draft, backend, target.config.text.vocab_size)

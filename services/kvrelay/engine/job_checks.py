@@ -21,6 +21,7 @@ def check_job(job: Job, config: ModelConfig, context: int, embedding_rows: int) 
         raise InvalidRequestError(f"max_tokens is {job.max_tokens}, which leaves nothing to do")
     _check_ids("the prompt", job.prompt.token_ids, embedding_rows)
     _check_ids("the answer so far", job.generated, config.text.vocab_size)
+    _check_ids("the prediction", job.prediction, config.text.vocab_size)
     _check_ids("logit_bias", job.sampling.logit_bias, config.text.vocab_size)
     if job.prompt.images:
         _check_spans(job.prompt, config)

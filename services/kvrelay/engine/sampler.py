@@ -46,15 +46,31 @@ class Sampler:
         started = time.perf_counter()
         if not np.isfinite(logits.max()):
             raise ComputeError("the model's logits are not finite numbers")
-        logits = self._adjusted(logits)
-        if self._settings.temperature == 0:
-            token = int(logits.argmax())
-        else:
-            position = len(self._prompt) + len(self._answer)
-            token = draw(logits, self._settings, noise(self._settings, position))
+        token = self._pick(self._adjusted(logits, self._guide), ahead=0)
         self._record(token)
         self.seconds += time.perf_counter() - started
         return token
+
+    def guess(self, logits: Row, ahead: int) -> tuple[int, float]:
+        """What other logits would give after `ahead` more tokens, and its probability in them.
+
+        Nothing moves on, and no grammar is asked.
+        """
+        logits = self._adjusted(logits, None)
+        token = self._pick(logits, ahead)
+        with np.errstate(under="ignore"):
+            weights = np.exp(logits - logits.max())
+        return token, float(weights[token] / weights.sum())
+
+    def forced(self) -> tuple[int, ...]:
+        """The tokens that the grammar all but forces next."""
+        return self._guide.forced() if self._guide else ()
+
+    def _pick(self, logits: Row, ahead: int) -> int:
+        if self._settings.temperature == 0:
+            return int(logits.argmax())
+        position = len(self._prompt) + len(self._answer) + ahead
+        return draw(logits, self._settings, noise(self._settings, position))
 
     def _record(self, token: int) -> None:
         self._answer.append(token)
@@ -63,7 +79,7 @@ class Sampler:
         if self._guide:
             self._guide.advance(token)
 
-    def _adjusted(self, logits: Row) -> Row:
+    def _adjusted(self, logits: Row, guide: Guide | None) -> Row:
         settings = self._settings
         logits = logits.copy()
         tokens, uses = self._penalized()
@@ -78,8 +94,8 @@ class Sampler:
             logits[np.fromiter(uses, np.intp)] -= penalties
         for token, bias in settings.logit_bias.items():
             logits[token] += bias
-        if self._guide:
-            self._guide.mask(logits)
+        if guide:
+            guide.mask(logits)
         if len(self._answer) < settings.min_tokens:
             self._forbid_stopping(logits)
         return logits

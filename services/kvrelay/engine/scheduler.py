@@ -14,7 +14,7 @@ from kvrelay.core.fairness import has_room
 from kvrelay.engine.partial_blocks import PartialBlocks
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.turns import decoding_turns, prompt_turns
+from kvrelay.engine.turns import decoding_turns, prompt_turns, rows_to_spare
 from kvrelay.kv.allocator import BlockAllocator
 from kvrelay.kv.pool import blocks_for
 
@@ -34,12 +34,14 @@ class Plan:
     """One step: positions to compute for each sequence, and at most one slice of image work.
 
     `sample` are the sequences that will have a last row to choose a token from.
+    `spare_rows` are those that drafts may add, in a step that only continues answers.
     """
 
     work: list[tuple[Sequence, int]] = field(default_factory=list)
     sample: list[Sequence] = field(default_factory=list)
     encode: Sequence | None = None
     preempted: list[Sequence] = field(default_factory=list)
+    spare_rows: int = 0
 
 
 class Scheduler:
@@ -145,7 +147,25 @@ class Scheduler:
             if sequence.goal is Goal.GENERATE
             and (sequence in completed or sequence.hidden is not None)
         ]
+        if not prompts and plan.sample and plan.sample == [s for s, _ in plan.work if s.sampler]:
+            plan.spare_rows = self._spare_rows(decoding)
         return plan
+
+    def lend(self, sequence: Sequence, count: int) -> int:
+        """Room for up to `count` positions of a draft, from blocks that nobody holds.
+
+        Call `take_back` before the step ends, so that no sequence is ever short of one for this.
+        """
+        missing = blocks_for(sequence.length + count) - len(sequence.blocks)
+        if missing > 0 and self.allocator.can_allocate(missing):
+            sequence.blocks += self.allocator.allocate(missing)
+        return min(count, len(sequence.blocks) * BLOCK_SIZE - sequence.length)
+
+    def take_back(self, sequence: Sequence) -> None:
+        """The blocks that were lent, and that no accepted token is in."""
+        needed = blocks_for(sequence.length)
+        self.allocator.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
 
     def mark_filled(self, sequence: Sequence, filled: int) -> None:
         """Record positions whose KV is right, and offer their full blocks to later prompts."""
@@ -166,6 +186,11 @@ class Scheduler:
             return text
         tiles = sum(len(sequence.job.prompt.images[i].spans) for i in sequence.pending_images)
         return text + tiles * (vision.tile_size // vision.patch_size) ** 2
+
+    def _spare_rows(self, decoding: list[Sequence]) -> int:
+        in_chunk = self._settings.chunk_size - len(decoding)
+        fair = rows_to_spare(decoding, self._settings.spare_rows)
+        return in_chunk if fair is None else min(in_chunk, fair)
 
     def _work(self, sequence: Sequence, count: int) -> int:
         """What its next positions cost, with the head's work on those that are scored."""

@@ -3,9 +3,10 @@
 from collections.abc import Generator
 from concurrent.futures import Future
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.errors import KvrelayError
 from kvrelay.core.job import Job, Logprobs, Rules
 
 if TYPE_CHECKING:
@@ -24,10 +25,26 @@ class Goal(Enum):
     GENERATE = auto()
 
 
+class Draft(NamedTuple):
+    """Guesses at an answer's next tokens. `predicted` ones come from the request's prediction."""
+
+    tokens: tuple[int, ...] = ()
+    predicted: bool = False
+
+
+class Choices(NamedTuple):
+    """One step's tokens, any fault that came after them, and what a grammar then expects."""
+
+    tokens: list[tuple[int, Logprobs | None]]
+    fault: KvrelayError | None = None
+    forced: tuple[int, ...] = ()
+
+
 class Sequence:
     """The first `filled` of `token_ids` have their KV in `blocks`.
 
     Once all do, `hidden` is the last one's final row, from which the next token is sampled.
+    From drafting to commit, it also has a row for each token of `draft`.
     `arrival` is on the monotonic clock, and earlier for a request that was resubmitted.
     """
 
@@ -56,7 +73,9 @@ class Sequence:
         self.hidden: Tensor | None = None
         self.sampler: Sampler | None = None
         self.grammars: dict[Rules, Grammar] = {}
-        self.choosing: Future[tuple[int, Logprobs | None]] | None = None  # its next token
+        self.choosing: Future[Choices] | None = None  # its next tokens
+        self.draft = Draft()
+        self.forced: tuple[int, ...] = ()  # what its grammar all but forces next
 
         self.features: dict[int, ImageFeatures] = {}  # by the image's index in the prompt
         self.encoding: Generator[None] | None = None

@@ -1,6 +1,7 @@
 """How much an engine may use and hold."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from kvrelay.core.errors import InvalidRequestError
 
@@ -14,6 +15,7 @@ class EngineSettings:
     `chunk_size` is the most prompt positions in one step; 1 is sequential prefill.
     `spare_rows` are the answers in a step beyond an equal number for each caller.
     `workers_on_host` share the memory that bounds a default pool, and with it the context.
+    `draft_model` is the folder of a bundle, which is used only where the engine speculates.
     """
 
     threads: int | None = None
@@ -24,6 +26,8 @@ class EngineSettings:
     prefix_cache: bool = True
     spare_rows: int = 4
     workers_on_host: int = 1
+    speculate: bool = True
+    draft_model: Path | None = None
 
     def __post_init__(self) -> None:
         least = dict.fromkeys(("threads", "max_running", "chunk_size", "workers_on_host"), 1)

@@ -18,7 +18,7 @@ class TextPrefiller:
     def fill(self, work: list[tuple[Sequence, int]]) -> dict[Sequence, Tensor]:
         """Compute each sequence's next positions, and return the rows that score its prompt.
 
-        One that reaches its end gets its hidden row.
+        One that reaches its end gets its hidden row, and those of its draft.
         """
         segments = [self.segment(sequence, count) for sequence, count in work]
         outputs = self._decoder.forward(segments).split([each.outputs for each in segments])
@@ -29,20 +29,21 @@ class TextPrefiller:
             if scored := len(sequence.scoring_among(count)):
                 scoring[sequence] = rows[:scored]
             if count == sequence.unfilled:
-                sequence.hidden = rows[-1:]
+                sequence.hidden = rows[-1 - len(sequence.draft.tokens) :]
                 sequence.features.clear()
         return scoring
 
     def segment(self, sequence: Sequence, count: int) -> Segment:
         start, stop = sequence.filled, sequence.filled + count
-        cross = None
+        draft, cross = sequence.draft.tokens, None
         if sequence.cross_blocks:
-            cross = CrossView(sequence.cross_blocks, self._images.masks(sequence, start, stop))
+            masks = self._images.masks(sequence, start, stop + len(draft))
+            cross = CrossView(sequence.cross_blocks, masks)
         return Segment(
-            sequence.token_ids[start:stop],
+            [*sequence.token_ids[start:stop], *draft],
             start,
             sequence.blocks,
-            outputs=len(sequence.scoring_among(count)) + (stop == sequence.length),
+            outputs=len(sequence.scoring_among(count)) + (stop == sequence.length) + len(draft),
             image_rows=() if cross else self._images.rows(sequence, start, stop),
             cross=cross,
         )

@@ -1,19 +1,24 @@
-"""Samples the next token of each sequence whose positions are all filled."""
+"""Samples the next tokens of each sequence whose positions are all filled."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvrelay.core.errors import KvrelayError
-from kvrelay.core.job import FinishReason, Logprobs, Token
+from kvrelay.core.job import FinishReason, Token, Verdict
 from kvrelay.engine.errands import Errands
 from kvrelay.engine.request_faults import request_fault
-from kvrelay.engine.sampler import Row, Sampler, logprobs_of
-from kvrelay.engine.sequence import Goal, Sequence
+from kvrelay.engine.sampler import Sampler, logprobs_of
+from kvrelay.engine.sequence import Choices, Draft, Goal, Sequence
 from kvrelay.prompt.grammar.grammars import Grammars
 
-Choice = tuple[int, Logprobs | None]
+# A sequence's logits: for its next token, and for the one after each token of its draft.
+Rows = NDArray[np.float32]
 
 
 class Head(Protocol):
@@ -30,55 +35,93 @@ class TokenGenerator:
 
     def generate(self, sequences: list[Sequence]) -> list[Token | KvrelayError]:
         """Append one token to each. A row that fails gives its error and spares the others."""
-        return [self.commit(*pair) for pair in zip(sequences, self.logits(sequences), strict=True)]
+        pairs = zip(sequences, self.logits(sequences), strict=True)
+        return [result for pair in pairs for result in self.commit(*pair)]
 
-    def logits(self, sequences: list[Sequence]) -> list[Row]:
-        """Each sequence's row, from one call of the head. No sequence changes."""
+    def logits(self, sequences: list[Sequence]) -> list[Rows]:
+        """Each sequence's rows, from one call of the head. No sequence changes."""
         if not sequences:
             return []
-        hidden = torch.cat([s.hidden for s in sequences if s.hidden is not None])
-        return list(self._decoder.logits(hidden).numpy())
+        hidden = [s.hidden for s in sequences if s.hidden is not None]
+        rows = self._decoder.logits(torch.cat(hidden)).numpy()
+        stops = accumulate(each.shape[0] for each in hidden)
+        return [rows[start:stop] for start, stop in pairwise((0, *stops))]
 
-    def commit(self, sequence: Sequence, logits: Row) -> Token | KvrelayError:
-        """Choose a token and append it. Only here do penalties and the grammar move on."""
-        return self._append(sequence, lambda: self._choose(sequence, logits))
+    def commit(self, sequence: Sequence, logits: Rows) -> list[Token | KvrelayError]:
+        """Choose tokens and append them. Only here do penalties and the grammar move on."""
+        return self._append(sequence, self._choose(sequence, logits, look_ahead=False))
 
-    def start_commit(self, sequence: Sequence, logits: Row, errands: Errands) -> None:
-        """`commit` as an errand, for a guided answer. Call `end_commit` once `choosing` is done."""
+    def start_commit(
+        self, sequence: Sequence, logits: Rows, errands: Errands, look_ahead: bool = False
+    ) -> None:
+        """`commit` as an errand, for a guided answer. Call `end_commit` once `choosing` is done.
+
+        With `look_ahead`, it also finds the tokens that are `forced` next.
+        """
         slow = sequence.has_slow_masks
         spent = sequence.sampler.seconds / (sequence.generated or 1) if sequence.sampler else 0
         sequence.hidden = None
-        sequence.choosing = errands.start(
-            "slow masks" if slow else "masks", spent, lambda: self._choose(sequence, logits)
-        )
+        choose = partial(self._choose, sequence, logits, look_ahead and not slow)
+        sequence.choosing = errands.start("slow masks" if slow else "masks", spent, choose)
 
-    def end_commit(self, sequence: Sequence) -> Token | KvrelayError:
+    def end_commit(self, sequence: Sequence) -> list[Token | KvrelayError]:
         choosing, sequence.choosing = sequence.choosing, None
         assert choosing is not None
-        return self._append(sequence, choosing.result)
-
-    def _choose(self, sequence: Sequence, logits: Row) -> Choice:
-        """Touches nothing of the sequence but its sampler, so it may run on another thread."""
-        job = sequence.job
-        if sequence.sampler is None:
-            guide = self._grammars().guide(job, sequence.grammars) if job.guided else None
-            sequence.sampler = Sampler(job, len(logits), guide)
-        token = sequence.sampler.sample(logits)
-        return token, None if job.logprobs is None else logprobs_of(logits, token, job.logprobs)
-
-    def _append(self, sequence: Sequence, choose: Callable[[], Choice]) -> Token | KvrelayError:
         try:
-            token, logprobs = choose()
-        except Exception as error:
-            return request_fault(error, "sampling")
-        sequence.token_ids.append(token)
-        sequence.hidden = None
+            choices = choosing.result()
+        except Exception as error:  # a panic, which only its lane catches
+            choices = Choices([], request_fault(error, "sampling"))
+        return self._append(sequence, choices)
 
-        job, reason = sequence.job, None
+    def _choose(self, sequence: Sequence, logits: Rows, look_ahead: bool) -> Choices:
+        """A token from each row, up to the first that is not the draft's or ends the answer.
+
+        Touches nothing of the sequence but its sampler, so it may run on another thread.
+        """
+        job, chosen = sequence.job, []
+        try:
+            sampler = self._sampler(sequence, logits.shape[1])
+            for row, guess in zip(logits, (*sequence.draft.tokens, None), strict=True):
+                token = sampler.sample(row)
+                logprobs = None if job.logprobs is None else logprobs_of(row, token, job.logprobs)
+                chosen.append((token, logprobs))
+                if token != guess or sampler.finished:
+                    break
+            forced = sampler.forced() if look_ahead and not sampler.finished else ()
+        except Exception as error:
+            return Choices(chosen, request_fault(error, "sampling"))
+        return Choices(chosen, forced=forced)
+
+    def _sampler(self, sequence: Sequence, vocab_size: int) -> Sampler:
+        if sequence.sampler is None:
+            job = sequence.job
+            guide = self._grammars().guide(job, sequence.grammars) if job.guided else None
+            sequence.sampler = Sampler(job, vocab_size, guide)
+        return sequence.sampler
+
+    def _append(self, sequence: Sequence, choices: Choices) -> list[Token | KvrelayError]:
+        draft, sequence.draft = sequence.draft, Draft()
+        sequence.hidden, sequence.forced = None, choices.forced
+        results: list[Token | KvrelayError] = []
+        for index, (token, logprobs) in enumerate(choices.tokens):
+            sequence.token_ids.append(token)
+            is_last = index == len(choices.tokens) - 1
+            reason = self._finish_reason(sequence) if is_last and not choices.fault else None
+            if reason:
+                sequence.goal = Goal.HOLD
+            results.append(Token(token, reason, logprobs, _verdict(draft, index, token, is_last)))
+        return [*results, choices.fault] if choices.fault else results
+
+    def _finish_reason(self, sequence: Sequence) -> FinishReason | None:
         if sequence.sampler and sequence.sampler.finished:
-            reason = FinishReason.STOP
-        elif sequence.generated >= job.max_tokens or sequence.length >= self._context:
-            reason = FinishReason.LENGTH
-        if reason:
-            sequence.goal = Goal.HOLD
-        return Token(token, reason, logprobs)
+            return FinishReason.STOP
+        if sequence.generated >= sequence.job.max_tokens or sequence.length >= self._context:
+            return FinishReason.LENGTH
+        return None
+
+
+def _verdict(draft: Draft, index: int, token: int, is_last: bool) -> Verdict:
+    if index >= len(draft.tokens):
+        return Verdict()
+    drafted = len(draft.tokens) - index if is_last else 1
+    return Verdict(drafted, token == draft.tokens[index], draft.predicted)

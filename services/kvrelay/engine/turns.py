@@ -20,6 +20,13 @@ def decoding_turns(sequences: list[Sequence], spare_rows: int) -> list[Sequence]
     return [sequence for sequence in sequences if sequence in chosen]
 
 
+def rows_to_spare(sequences: list[Sequence], spare_rows: int) -> int | None:
+    """How many of `spare_rows` these answers leave for drafts. None is no limit."""
+    if len(sequences) < 2 or len(wanted := Counter(s.caller for s in sequences)) < 2:
+        return None
+    return min(wanted.values()) * len(wanted) + spare_rows - len(sequences)
+
+
 def prompt_turns(sequences: list[Sequence], cost: Callable[[Sequence], int]) -> list[Sequence]:
     """Any whose patience has run out, and then each caller's shortest prompt, and then its next."""
     overdue = [sequence for sequence in sequences if sequence.patience < 0][:1]

@@ -9,11 +9,14 @@ from pathlib import Path
 
 from kvrelay.core.bundle import BackendName
 from kvrelay.export.adapter_base import is_adapter, local_base
+from kvrelay.export.calibration.corpus import Corpus
 from kvrelay.export.formats import ADAPTER_CONFIG
 from kvrelay.export.options import ExportOptions
 
 # Raise it whenever export would write other weights or programs for every model.
 RECIPE_VERSION = 1
+# And this one whenever calibration would.
+INT4_VERSION = 1
 # Not the bundle format: any that this release can read may stay where it is.
 _NAMING_VERSION = 1
 
@@ -38,9 +41,10 @@ def cached_bundle_path(model: str, options: ExportOptions) -> Path:
         RECIPE_VERSION,
         (BackendName(options.backend), options.max_seq_length),
         _stamp(source) or model,
-        *replace(options, max_seq_length=None).flags(),
+        *replace(options, max_seq_length=None, calibration=None).flags(),
         *(_stamp(Path(path)) for path in (options.params, options.tokenizer) if path),
         *_stamp_of_base(source),
+        *((INT4_VERSION, Corpus.read(options.calibration).digest) if options.is_int4 else ()),
     )
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
     return cache_folder() / "bundles" / f"{short_name(model)}-{options.backend}-{digest}"

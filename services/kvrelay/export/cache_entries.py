@@ -20,7 +20,7 @@ BUNDLES, PROGRAMS = "bundles", "programs"
 
 _BUNDLE_NAME = re.compile(rf"(.*)-({'|'.join(BackendName)})-[0-9a-f]{{12}}")
 _PROGRAM_NAME = re.compile(r"\w+-[0-9a-f]{16}")
-_BESIDE = re.compile(r"\.(.+)\.(draft|old)")
+_BESIDE = re.compile(r"\.(.+)\.(draft|old|saved)")
 _LOWERING_SCRATCH = re.compile(r"tmp\w{8}")
 
 
@@ -29,6 +29,7 @@ class State(StrEnum):
     UNUSABLE = "unusable"  # damaged, or of a later release
     EXPORTING = "exporting"
     LEFTOVER = "leftover"  # of a crash
+    INTERRUPTED = "interrupted"  # and will resume
     LINK = "link"
 
 
@@ -118,7 +119,8 @@ def _place_of(path: Path) -> Path:
 def _entry(path: Path, place: Path, busy: bool) -> Entry:
     if path.is_symlink():
         return Entry(path, place, State.LINK, 0)
-    unfinished = State.EXPORTING if busy else State.LEFTOVER
+    idle = State.INTERRUPTED if path == beside(place, "saved") else State.LEFTOVER
+    unfinished = State.EXPORTING if busy else idle
     return Entry(path, place, State.READY if path == place else unfinished, sum(_sizes(path)))
 
 

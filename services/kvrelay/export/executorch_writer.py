@@ -13,8 +13,9 @@ from executorch.exir.tensor_layout import TensorLayout
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 from torch import Tensor
 
-from kvrelay.backends.executorch import load_piece
+from kvrelay.backends.executorch import load_piece, load_program
 from kvrelay.backends.executorch_runtime import start_threads
+from kvrelay.backends.packed.entries import runs_packed
 from kvrelay.core.cores import usable_cores
 from kvrelay.core.writing import write_file, writing_to
 from kvrelay.export.checking import check_piece
@@ -32,18 +33,37 @@ class ExecuTorchWriter:
 
     def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
         lowered = lowered_program(piece, self._scheme)
+        program, weights = f"{lowered.name}.pte", f"{name}.ptd"
+        tensors = self._scheme.tensors(piece)
+        write_file(folder / program, (lowered / "program.pte").read_bytes())
+        _write_weights(tensors, piece.gain_tensors(), lowered, folder / weights)
         entry = {
-            "program": f"{lowered.name}.pte",
-            "weights": f"{name}.ptd",
+            "program": program,
+            "weights": weights,
             "max_rows": piece.max_rows,
             "input_widths": piece.module().input_widths,
+            "kind": piece.kind,
+            "options": piece.options,
+            "tensors": _places(tensors, (folder / weights).read_bytes()),
         }
-        write_file(folder / f"{lowered.name}.pte", (lowered / "program.pte").read_bytes())
-        _write_weights(
-            self._scheme.tensors(piece), piece.gain_tensors(), lowered, folder / f"{name}.ptd"
-        )
-        check_piece(name, piece, load_piece(folder, entry), self._scheme.tolerance)
+        del tensors
+        check_piece(name, piece, load_program(folder, entry), self._scheme.tolerance)
+        if runs_packed(entry):
+            check_piece(name, piece, load_piece(folder, entry), self._scheme.tolerance)
         return entry
+
+
+def _places(tensors: dict[str, Tensor], file: bytes) -> dict[str, dict[str, Any]]:
+    """Where each tensor can be read without ExecuTorch, whose serializer does not say."""
+    arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
+    return {
+        name: {
+            "offset": file.index(each.data.cast("B")),
+            "dtype": str(each.dtype),
+            "shape": each.shape,
+        }
+        for name, each in arrays.items()
+    }
 
 
 def _write_weights(

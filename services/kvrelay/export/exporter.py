@@ -3,20 +3,23 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, BackendName, Bundle, FileRecord, is_bundle
+from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, Bundle, FileRecord, is_bundle
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.stored_config import identity
 from kvrelay.export.bundle_cache import RECIPE_VERSION
 from kvrelay.export.misread import READER_VERSION
-from kvrelay.export.options import ExportOptions
+from kvrelay.export.options import ExportOptions, Quantization
 from kvrelay.export.schemes.scheme import Scheme
 from kvrelay.export.source import Source, open_source
-from kvrelay.export.staging import lock_for, staged
+from kvrelay.export.staging import beside, lock_for, staged
 from kvrelay.export.tables import Table, write_tables
-from kvrelay.export.writers import scheme_for, writer_for
+from kvrelay.export.writers import PieceWriter, scheme_for, writer_for
 from kvrelay.models.pieces import Piece
 
 # Told the step in hand, how many are done, and how many there are: each piece, and then the tables.
@@ -34,8 +37,8 @@ def export_bundle(
 ) -> Bundle:
     """Export a Hugging Face id or a local model to `out`, replacing any bundle there.
 
-    `scheme` defaults to the one that the options stand for. With `keep_existing`, a bundle that
-    another process finished meanwhile is used as it is.
+    `scheme` defaults to the one that the options stand for, which under int4 takes what is not
+    calibrated. With `keep_existing`, a bundle that another process finished meanwhile is used.
     """
     out = out.resolve()
     options = options or ExportOptions()
@@ -43,8 +46,9 @@ def export_bundle(
     with lock_for(out):
         if not (keep_existing and is_bundle(out)):
             source = open_source(model, options)
+            scheme = scheme or scheme_for(options)
             with staged(out) as draft:
-                _write(model, source, options, scheme or scheme_for(options), draft, progress)
+                _write(model, source, options, scheme, draft, beside(out, "saved"), progress)
     return Bundle.open(out)
 
 
@@ -54,41 +58,73 @@ def _write(
     options: ExportOptions,
     scheme: Scheme,
     folder: Path,
+    saved: Path,
     progress: Progress,
 ) -> None:
     (folder / PROMPT_FOLDER).mkdir()
     source.write_prompt_assets(folder / PROMPT_FOLDER)
-    pieces = _write_parts(source, options.backend, scheme, folder, progress)
-    files = {
-        path.relative_to(folder).as_posix(): FileRecord.of(path)
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-    }
-    weights = [FileRecord.of(path).sha256 for path in source.checkpoint.files]
-    chosen = options.max_seq_length is not None
-    config = json.dumps(identity(source.config, context_was_chosen=chosen), sort_keys=True)
-    fingerprint = Fingerprint(
-        weights=_digest([config, *weights]),
-        quantization=f"{scheme.name}:v{RECIPE_VERSION}",
-        backend=str(options.backend),
-        tokenizer=_digest(r.sha256 for n, r in files.items() if n.startswith(f"{PROMPT_FOLDER}/")),
-        kv_layout=source.config.text.kv_layout,
-    )
-    Bundle(
-        *(folder, model, source.config, fingerprint, pieces, files),
+    fingerprint = _fingerprint(source, options, scheme, folder / PROMPT_FOLDER)
+    plain = partial(writer_for, options.backend, scheme)  # which takes seconds to import
+    tables: dict[str, Table] = {}
+    with ExitStack() as stack:
+        if options.is_int4:
+            from kvrelay.export.int4 import int4_writer
+
+            writer = stack.enter_context(
+                int4_writer(source.config.text, options, fingerprint, folder, saved, tables, plain)
+            )
+        else:
+            writer = plain()
+        pieces = _write_parts(source, writer, tables, scheme, folder, progress)
+    bundle = Bundle(
+        *(folder, model, source.config, fingerprint, pieces, _records(folder)),
         export_flags=options.flags(),
         reader_version=READER_VERSION,
         generation_config=source.generation_config,
         local_path=_local_path(model),
-    ).write_manifest()
+    )
+    _with_packed_weights(bundle).write_manifest()
+
+
+def _fingerprint(
+    source: Source, options: ExportOptions, scheme: Scheme, prompt: Path
+) -> Fingerprint:
+    weights = [FileRecord.of(path).sha256 for path in source.checkpoint.files]
+    chosen = options.max_seq_length is not None
+    config = json.dumps(identity(source.config, context_was_chosen=chosen), sort_keys=True)
+    return Fingerprint(
+        weights=_digest([config, *weights]),
+        quantization=f"{scheme.name}:v{RECIPE_VERSION}",
+        backend=str(options.backend),
+        tokenizer=_digest(record.sha256 for record in _records(prompt).values()),
+        kv_layout=source.config.text.kv_layout,
+    )
+
+
+def _with_packed_weights(bundle: Bundle) -> Bundle:
+    """Calibrated weights depend on a text and a CPU, so the fingerprint covers them as stored."""
+    if not bundle.packed_files:
+        return bundle
+    stored = (bundle.files[name].sha256 for name in bundle.packed_files)
+    name = f"{Quantization.INT4}-{_digest([bundle.fingerprint.quantization, *stored])}"
+    return replace(bundle, fingerprint=replace(bundle.fingerprint, quantization=name))
+
+
+def _records(folder: Path) -> dict[str, FileRecord]:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {path.relative_to(folder).as_posix(): FileRecord.of(path) for path in files}
 
 
 def _write_parts(
-    source: Source, backend: BackendName, scheme: Scheme, folder: Path, progress: Progress
+    source: Source,
+    writer: PieceWriter,
+    tables: dict[str, Table],
+    scheme: Scheme,
+    folder: Path,
+    progress: Progress,
 ) -> dict[str, dict[str, Any]]:
-    writer = writer_for(backend, scheme)
+    """`tables` starts empty. They are written last, and a writer may read them before."""
     pieces: dict[str, dict[str, Any]] = {}
-    tables: dict[str, Table] = {}
     steps = source.family.piece_count(source.config) + 1
     for name, part in source.parts():
         if isinstance(part, Piece):

@@ -12,6 +12,7 @@ from kvrelay.core.errors import ModelError
 from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.export.misread import may_be_misread
 from kvrelay.export.options import ExportOptions
+from kvrelay.prompt.tokenizer.matching import require_same_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +46,33 @@ def resolve_bundle(
     return bundle
 
 
+def resolve_draft_model(model: str | None, target: Bundle, speculate: bool) -> Path | None:
+    """The folder of the bundle that drafts for `target`, if one is named and would be used."""
+    if not model:
+        return None
+    if not speculate:
+        logger.warning("The draft model is not loaded, since speculation is off")
+        return None
+    try:
+        draft = resolve_bundle(model, target.backend)
+    except ModelError as error:
+        raise ModelError(f"the draft model cannot be used: {error}") from error
+    require_same_tokens(target, draft)
+    if not target.is_batch_invariant:
+        logger.warning("The draft model is not loaded: only the executorch backend speculates")
+        return None
+    return draft.path.resolve()
+
+
 def _open_as_given(path: Path, backend: BackendName | None, options: ExportOptions) -> Bundle:
     bundle = Bundle.open(path)
-    if flags := options.flags():
+    flags = replace(options, quantization=None).flags()
+    if options.quantization not in (None, _quantization_of(bundle)):
+        flags.append(f"--quantization={options.quantization}")
+    if flags:
         names = ", ".join(flag.partition("=")[0] for flag in flags)
+        if bundle.packed_files and options.quantization in (None, _quantization_of(bundle)):
+            flags.append(f"--quantization={_quantization_of(bundle)}")
         raise ModelError(
             f"{path} is a bundle already, so {names} cannot apply; write another with: "
             f"kvrelay export {shlex.join([bundle.model, '--out', 'DIR', *flags])}"
@@ -59,6 +83,10 @@ def _open_as_given(path: Path, backend: BackendName | None, options: ExportOptio
             f"write another with: kvrelay export {bundle.model} --out DIR --backend {backend}"
         )
     return bundle
+
+
+def _quantization_of(bundle: Bundle) -> str:
+    return bundle.fingerprint.quantization.partition("-")[0]
 
 
 def _export_in_another_process(model: str, path: Path, options: ExportOptions) -> None:

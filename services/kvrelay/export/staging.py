@@ -21,7 +21,10 @@ def lock_for(out: Path) -> FileLock:
 
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """Yield an empty folder, which becomes `out` if the block succeeds. Hold `lock_for(out)`."""
+    """Yield an empty folder, which becomes `out` if the block succeeds. Hold `lock_for(out)`.
+
+    Work that was saved for `out` is then deleted, and otherwise stays.
+    """
     if out.exists() and not is_bundle(out) and (out.is_file() or any(out.iterdir())):
         raise ModelError(f"{out} exists and is not a bundle; remove it or choose another --out")
     draft, old = beside(out, "draft"), beside(out, "old")
@@ -36,11 +39,12 @@ def staged(out: Path) -> Iterator[Path]:
         draft.rename(out)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+    for done_with in (old, beside(out, "saved")):
+        shutil.rmtree(done_with, ignore_errors=True)
 
 
 def beside(out: Path, role: str) -> Path:
-    """The hidden `lock` of `out`, its `draft`, or the `old` one that it replaces."""
+    """The hidden `lock` of `out`, its `draft`, its `saved` work, or the `old` one it replaces."""
     return out.with_name(f".{out.name}.{role}")
 
 

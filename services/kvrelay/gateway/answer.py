@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from dataclasses import asdict
 
 from kvrelay.core.errors import KvrelayError, OverloadedError
-from kvrelay.core.job import FinishReason, Job
+from kvrelay.core.job import DraftCounts, FinishReason, Job
 from kvrelay.gateway.attempt import Ticket
 from kvrelay.gateway.failover import Failover
 from kvrelay.gateway.metrics import GatewayMetrics
@@ -39,6 +40,7 @@ class AnswerStream:
         self._tokens = tokens
         self._reader = reader
         self._metrics = metrics
+        self._drafts = DraftCounts()
         self._first_at = self._last_at = 0.0
         self._unread_since: float | None = None
 
@@ -62,6 +64,7 @@ class AnswerStream:
                 self.outcome = status_of(error).code.name.lower()
                 raise
             self._note_token()
+            self._drafts.add(token.verdict)
             delta = self._reader.read(token)
             if self._reader.finish_reason and not token.finish_reason:
                 self._tokens.close()  # a stop string, which the worker knows nothing of
@@ -117,6 +120,7 @@ class AnswerStream:
             first_token_ms=(self._first_at - self._arrival) * 1000,
             decode_ms=(self._last_at - self._first_at) * 1000,
             total_ms=(time.monotonic() - self._arrival) * 1000,
+            **asdict(self._drafts),
         )
         return Summary(
             reason, usage, stats, self.seed, self.request_id, reader.tool_calls, reader.stop_string

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import grpc
 
@@ -16,7 +17,13 @@ from kvrelay.gateway.fleet.routing import Route
 from kvrelay.rpc.callers import CALLER_KEY
 from kvrelay.rpc.errors import DeadlineError, DrainingError, error_from_rpc, prefill_at_fault
 from kvrelay.rpc.logs import REQUEST_ID_KEY
-from kvrelay.rpc.worker_messages import decode_request, scores_from_proto, token_from_proto
+from kvrelay.rpc.worker_messages import (
+    STEP_TOKENS_KEY,
+    decode_request,
+    scores_from_proto,
+    step_from_proto,
+    token_from_proto,
+)
 from kvrelay.v1 import worker_pb2
 
 
@@ -53,14 +60,20 @@ class Attempt:
     def __init__(self, route: Route, job: Job, fingerprint: Fingerprint, ticket: Ticket) -> None:
         now = time.monotonic()
         request = decode_request(
-            job,
+            # A worker of an earlier release would refuse the field.
+            job if route.decode.speculates else replace(job, prediction=()),
             fingerprint,
             prefill_address=route.prefill.address if route.prefill else "",
             age_seconds=now - ticket.arrival,
         )
         self._route = route
         self._cut: AttemptError | None = None
-        metadata = (REQUEST_ID_KEY, ticket.request_id), (CALLER_KEY, ticket.caller)
+        self._unread: deque[Token] = deque()
+        metadata = (
+            (REQUEST_ID_KEY, ticket.request_id),
+            (CALLER_KEY, ticket.caller),
+            (STEP_TOKENS_KEY, "1"),
+        )
         self._call = route.decode.decoder.Decode(
             request, timeout=ticket.time_left(), metadata=metadata
         )
@@ -76,7 +89,12 @@ class Attempt:
         return response.started
 
     async def token(self) -> Token:
-        return token_from_proto((await self._read("token")).token)
+        while not self._unread:
+            response = await self._read("step", "token")
+            if response.HasField("token"):
+                return token_from_proto(response.token)
+            self._unread += step_from_proto(response.step)
+        return self._unread.popleft()
 
     async def finish(self) -> None:
         """Wait for the end of a call that has sent its last token. A fault no longer matters."""
@@ -94,6 +112,7 @@ class Attempt:
         """Stop the work on both workers. A read in progress raises AttemptError."""
         self._cut = self._cut or AttemptError(UnavailableError("closed"), self._route.decode)
         self._call.cancel()
+        self._unread.clear()
         self._leave(self._route.decode)
         self._leave(self._route.prefill)
 

@@ -88,7 +88,7 @@ class Gateway:
         Entering returns only once a worker holds the prompt, so that a refusal or an overload is
         known before anything is streamed.
         """
-        async with self._admit(request, timeout, _size(request.input)) as (answer, _):
+        async with self._admit(request, timeout, _request_size(request)) as (answer, _):
             await answer.start()
             yield answer
 
@@ -140,7 +140,8 @@ class Gateway:
             # Rules can take seconds to compile, which a prompt that cannot fit need not wait for.
             rules, prompt = await self._run(request.input, partial(self._outset, request))
             await self._check_rules(rules)
-        job, reader = await self._run(request.input, partial(self._resolve, request, prompt))
+        resolve = partial(self._resolve, request, prompt)
+        job, reader = await self._run(request.input, resolve, len(request.prediction))
         self._dispatch.quarantine.check(job)
         budget = partial(self._max_tokens, request, len(job.prompt))
         tokens = Failover(job, ticket, self._dispatch, budget)
@@ -164,8 +165,8 @@ class Gateway:
                 work = partial(grammars.check, rules)
                 await asyncio.wrap_future(self._grammars.submit(rules.size, work))
 
-    async def _run(self, input: Input, work: Callable[[], T]) -> T:
-        parts, size = _parts(input), _size(input)
+    async def _run(self, input: Input, work: Callable[[], T], more_size: int = 0) -> T:
+        parts, size = _parts(input), _size(input) + more_size
         if any(isinstance(part, Image) for part in parts):
             return await asyncio.wrap_future(self._images.submit(size, work))
         plain = not (isinstance(input, Chat) and (input.chat_template_kwargs or input.tools))
@@ -208,6 +209,10 @@ def _parts(input: Input) -> list[str | Image | tuple[int, ...]]:
     if not isinstance(input, Chat):
         return [input]
     return [*texts_of(input), *images_of(input), *texts_of_tools(input.tools)]
+
+
+def _request_size(request: Request) -> int:
+    return min(_size(request.input) + len(request.prediction), MAX_REQUEST_BYTES)
 
 
 def _size(input: Input) -> int:

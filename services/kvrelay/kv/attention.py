@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.layers import Heads, QueryGrowth
 from kvrelay.kv import kernel
-from kvrelay.kv.call import Call
-from kvrelay.kv.threads import ParallelFor
+from kvrelay.kv.call import OF_A_BATCH, Call
+from kvrelay.kv.threads import ParallelFor, Stage
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Attention:
         self._parallel_for = parallel_for
         self._tokens = len(arrays["positions"])
         self._tasks = len(arrays["tasks"]) // 3
+        one_task_each = self._tasks == len(runs) * heads.kv and all(r.count for r in runs)
         self._out = torch.empty(self._tokens, heads.queries * heads.size)
         self._kept_alive = (arrays, storage, rope)
         self._call = Call(
@@ -87,6 +88,8 @@ class Attention:
             rope=0 if rope is None else rope.ctypes.data,
             rope_dim=0 if rope is None else rope.shape[1],
             tokens=self._tokens,
+            task_count=self._tasks,
+            store_tasks=0 if one_task_each else heads.kv,
             out=self._out.data_ptr(),
             **{name: array.ctypes.data for name, array in arrays.items()},
         )
@@ -104,8 +107,16 @@ class Attention:
     def store(self, rows: torch.Tensor, layer: int = 0) -> None:
         """Write the keys and values with which each row ends, into each slab plus `layer`."""
         self._point_at(rows, layer, 2 * self._heads.kv)
-        tasks = -(-self._tokens // kernel.TOKENS_PER_STORE)
-        self._parallel_for(kernel.store.address, self._address, tasks)
+        self._parallel_for(kernel.store.address, self._address, self._heads.kv)
+
+    def store_and_attend(self, rows: torch.Tensor, layer: int = 0) -> torch.Tensor:
+        """Both in turn, for runs of different sequences. Short runs take one pass for the two."""
+        if self._call.store_tasks:
+            self.store(rows, layer)
+        self._point_at(rows, layer, self._heads.queries + 2 * self._heads.kv)
+        self._call.bias, self._call.stores = 0, 1
+        self._parallel_for(kernel.attend.address, self._address, self._tasks)
+        return self._out
 
     def attend(
         self, rows: torch.Tensor, layer: int = 0, hidden_keys: NDArray[np.bool_] | None = None
@@ -117,18 +128,58 @@ class Attention:
         self._point_at(rows, layer, self._heads.queries)
         bias = None if hidden_keys is None else np.where(hidden_keys, -np.inf, 0).astype(np.float32)
         self._call.bias = 0 if bias is None else bias.ctypes.data
+        self._call.stores = 0
         self._parallel_for(kernel.attend.address, self._address, self._tasks)
         return self._out
+
+    def batch_fields(self, last_layer: int) -> NDArray[np.int64]:
+        """The leading fields of its `Call`, which hold for any layer up to that one."""
+        self._require_layer(last_layer)
+        return np.frombuffer(memoryview(self._call), np.int64, len(OF_A_BATCH))
+
+    def _require_layer(self, layer: int) -> None:
+        if not 0 <= layer < self._layers:
+            raise IndexError("a block lies outside the KV storage")
 
     def _point_at(self, rows: torch.Tensor, layer: int, least_heads: int) -> None:
         tokens, width = rows.shape
         fits = tokens == self._tokens and width >= least_heads * self._heads.size
         if not (fits and rows.dtype is torch.float32 and rows.is_contiguous()):
             raise ValueError(f"attention cannot take {rows.dtype} rows of shape {rows.shape}")
-        if not 0 <= layer < self._layers:
-            raise IndexError("a block lies outside the KV storage")
+        self._require_layer(layer)
         call = self._call
         call.rows, call.row_size, call.layer = rows.data_ptr(), width, layer
+
+
+class LayerCalls:
+    """Many layers' attention as stages, from the rows at one address to those at another."""
+
+    def __init__(self, layers: int, rows: int, out: int) -> None:
+        self._calls = (Call * layers)(*[Call(rows=rows, out=out)] * layers)
+        self._fields = np.frombuffer(memoryview(self._calls), np.int64).reshape(layers, -1)
+        self._indices: dict[int, list[int]] = {}
+        self._last_layers: dict[int, int] = {}
+
+    def add(
+        self, kind: int, layer: int, row_size: int, stores: bool, weights: HeadWeights | None
+    ) -> list[Stage]:
+        """`kind` says which of the plans it will follow."""
+        index = sum(map(len, self._indices.values()))
+        self._indices.setdefault(kind, []).append(index)
+        self._last_layers[kind] = max(layer, self._last_layers.get(kind, 0))
+        call = self._calls[index]
+        call.layer, call.row_size, call.stores = layer, row_size, stores
+        for name, value in weights.fields.items() if weights else ():
+            setattr(call, name, value)
+        address = ctypes.addressof(call)
+        store = Stage(kernel.store.address, address, address + Call.store_tasks.offset)
+        attend = Stage(kernel.attend.address, address, address + Call.task_count.offset)
+        return [store, attend] if stores else [attend]
+
+    def plan(self, plans: Sequence[Attention]) -> None:
+        for kind, indices in self._indices.items():
+            fields = plans[kind].batch_fields(self._last_layers[kind])
+            self._fields[indices, : len(fields)] = fields
 
 
 def _query_gains(growth: QueryGrowth, positions: list[int]) -> NDArray[np.float32]:

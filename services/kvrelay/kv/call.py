@@ -4,32 +4,38 @@ import ctypes
 
 import numpy as np
 
-_INTEGERS = (
+OF_A_BATCH = (
     "heads",
     "kv_heads",
     "head_dim",
     "window",  # how many keys a query sees, or 0 for all
     "slabs",  # float16, all slabs
     "slab_size",
-    "layer",  # added to each entry of `tables`
     "rope",  # float32 [position, rope_dim]: cosines, then sines
     "rope_dim",
-    "query_norm",  # float32 [head_dim]: the weights of an RMSNorm on each head
-    "key_norm",  # likewise
-    "value_norm",  # 1 for an RMSNorm without weights
-    "key_bias",  # float32 [kv_heads, head_dim]: a part of every key; see `heads`
     "query_gains",  # float32 [token]
-    "bias",  # float32 [key]: added to every query's scores
     "tokens",
-    "rows",  # float32 [token, row_size]: queries first, keys and values last
-    "row_size",
-    "out",  # float32 [token, heads, head_dim]
     "positions",  # int64 [token]
     "visible",  # int64 [token]: one past the last key that it attends to, rising in a sequence
     "table_starts",  # int64 [token]: where its sequence begins in `tables`
     "tables",  # int64: the slab of each block
     "tasks",  # int64 [task, 3]: KV head, first query, query count
+    "task_count",
+    "store_tasks",  # to run before those, or 0 if each has a whole run, and can store it too
 )
+_OF_A_LAYER = (
+    "layer",  # added to each entry of `tables`
+    "stores",  # 1 if the rows end with keys and values that are yet to be written
+    "query_norm",  # float32 [head_dim]: the weights of an RMSNorm on each head
+    "key_norm",  # likewise
+    "value_norm",  # 1 for an RMSNorm without weights
+    "key_bias",  # float32 [kv_heads, head_dim]: a part of every key; see `heads`
+    "bias",  # float32 [key]: added to every query's scores
+    "rows",  # float32 [token, row_size]: queries first, keys and values last
+    "row_size",
+    "out",  # float32 [token, heads, head_dim]
+)
+_INTEGERS = (*OF_A_BATCH, *_OF_A_LAYER)
 
 
 class Call(ctypes.Structure):

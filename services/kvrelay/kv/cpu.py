@@ -1,4 +1,7 @@
-"""What the attention kernel needs of the CPU."""
+"""What the kernels need of the CPU, and what they can use.
+
+These ask the compiler and not the CPU, since Numba's variables can name another target.
+"""
 
 from llvmlite import binding
 from numba.core.registry import cpu_target
@@ -8,12 +11,18 @@ from kvrelay.core.errors import KvrelayError
 _WIDEN = "define float @widen(half %x) { %y = fpext half %x to float  ret float %y }"
 
 
-def require_half_floats() -> None:
-    """Without F16C, LLVM calls a helper that Numba does not link, and aborts the process.
+def _target() -> tuple[str, str, str]:
+    return cpu_target.target_context.codegen().magic_tuple()
 
-    This asks the compiler and not the CPU, since Numba's variables can name another target.
-    """
-    triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
+
+def has(feature: str) -> bool:
+    """Whether the kernels are compiled for an instruction set, by LLVM's name for it."""
+    return f"+{feature}" in _target()[2].split(",")
+
+
+def require_half_floats() -> None:
+    """Without F16C, LLVM calls a helper that Numba does not link, and aborts the process."""
+    triple, cpu, features = _target()
     if not triple.startswith("x86_64"):
         return
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)

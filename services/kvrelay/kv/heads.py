@@ -12,20 +12,16 @@ import numpy as np
 from numba import njit
 
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.kv.vector import floats_at, integers_at, sum_of_squares
+from kvrelay.kv.llvm import floats_at, integers_at
+from kvrelay.kv.vector import sum_of_squares, turn_pairs
 
 
 @njit
-def turn(call: Any, position: int, source: Any, target: Any) -> None:
-    """Copy a head, turned by its position."""
-    half = call.rope_dim // 2
-    angles = floats_at(call.rope + 4 * position * call.rope_dim)
-    for i in range(half):
-        target[i] = source[i] * angles[i] - source[half + i] * angles[half + i]
-    for i in range(half):
-        target[half + i] = source[half + i] * angles[i] + source[i] * angles[half + i]
+def turn(call: Any, position: int, source: int, target: int) -> None:
+    """Copy a head from one address to another, turned by its position."""
+    turn_pairs(call.rope_dim // 2, source, call.rope + 4 * position * call.rope_dim, target)
     for i in range(call.rope_dim, call.head_dim):
-        target[i] = source[i]
+        floats_at(target)[i] = floats_at(source)[i]
 
 
 @njit(inline="always")
@@ -35,26 +31,25 @@ def inverse_rms(call: Any, address: int) -> Any:
 
 
 @njit
-def read_head(call: Any, token: int, offset: int, norm: int, spare: Any, target: Any) -> None:
+def read_head(call: Any, token: int, offset: int, norm: int, spare: int, target: int) -> None:
     """Copy a query or a key out of a token's row, normalised and turned."""
-    address = call.rows + 4 * (token * call.row_size + offset)
-    source = floats_at(address)
+    source = call.rows + 4 * (token * call.row_size + offset)
     if norm != 0:
-        factor, weights = inverse_rms(call, address), floats_at(norm)
+        factor, weights = inverse_rms(call, source), floats_at(norm)
         for i in range(call.head_dim):
-            spare[i] = source[i] * factor * weights[i]
+            floats_at(spare)[i] = floats_at(source)[i] * factor * weights[i]
         source = spare
     turn(call, integers_at(call.positions)[token], source, target)
 
 
 @njit(inline="always")
-def block_bias(call: Any, head: int, block: int, target: Any) -> None:
+def block_bias(call: Any, head: int, block: int, target: int) -> None:
     """What is left out of a KV head's keys in one block."""
-    turn(call, block * BLOCK_SIZE, floats_at(call.key_bias + 4 * head * call.head_dim), target)
+    turn(call, block * BLOCK_SIZE, call.key_bias + 4 * head * call.head_dim, target)
 
 
 @njit
-def score_biases(call: Any, head: int, first: int, queries: Any, spare: Any, scores: Any) -> None:
+def score_biases(call: Any, head: int, first: int, queries: Any, spare: int, scores: Any) -> None:
     """Start the scores of the blocks from `first` at the queries' products with `block_bias`."""
     count, size = queries.shape
     blocks = scores.shape[1] // BLOCK_SIZE
@@ -63,7 +58,7 @@ def score_biases(call: Any, head: int, first: int, queries: Any, spare: Any, sco
     for block in range(blocks):
         block_bias(call, head, first + block, spare)
         for i in range(size):
-            biases[i, block] = spare[i]
+            biases[i, block] = floats_at(spare)[i]
     for row in range(count):
         products = np.zeros(blocks, np.float32)
         for i in range(size):

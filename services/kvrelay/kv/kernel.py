@@ -6,40 +6,27 @@ Nothing here checks an index: `attention.py` builds every argument.
 """
 
 import math
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import carray, cfunc, njit, types
-from numba.core.caching import FunctionCache
+from numba import carray, njit
 
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.core.writing import writing_to
 from kvrelay.kv.call import CALL
-from kvrelay.kv.cpu import require_half_floats
 from kvrelay.kv.heads import block_bias, inverse_rms, read_head, score_biases
+from kvrelay.kv.llvm import floats_at, integers_at, room_for, task
 from kvrelay.kv.vector import (
     LANES,
     MAX_TILE_ROWS,
+    divide,
     exponentiate,
-    floats_at,
-    integers_at,
     multiply_add,
-    store_half,
+    scale,
+    scale_to_halves,
+    spread_as_halves,
 )
 
-require_half_floats()  # importing this module compiles it
-
 QUERIES_PER_TASK = 4 * MAX_TILE_ROWS  # they share each block while it is in the L1 cache
-TOKENS_PER_STORE = 32
-TASK = types.void(types.voidptr, types.intp)
-
-
-def _task(function: Callable[[Any, int], None]) -> Any:
-    """Compile now, or load what an earlier process compiled."""
-    with writing_to(Path(FunctionCache(function).cache_path)):
-        return cfunc(TASK, cache=True, error_model="numpy")(function)
 
 
 @njit(inline="always")
@@ -49,53 +36,58 @@ def _head_address(call: Any, token: int, block: int, head: int) -> int:
     return call.slabs + 2 * (slab * call.slab_size + head * call.head_dim * BLOCK_SIZE)
 
 
-@_task
-def store(arguments: Any, index: int) -> None:
-    """Write the keys and values of TOKENS_PER_STORE tokens into their slabs."""
-    call = carray(arguments, 1, CALL)[0]
+@njit(error_model="numpy")
+def _store_head(call: Any, head: int, first: int, stop: int) -> None:
+    """Write one KV head's keys and values of a run of tokens into their slabs."""
     size = call.head_dim
-    room = np.empty((2, size), np.float32)
-    key, spare = floats_at(room.ctypes.data), floats_at(np.int64(room.ctypes.data) + 4 * size)
-    first = index * TOKENS_PER_STORE
-    for head in range(call.kv_heads):
-        value_offset = call.row_size - (call.kv_heads - head) * size
-        for token in range(first, min(first + TOKENS_PER_STORE, call.tokens)):
-            block, slot = divmod(integers_at(call.positions)[token], BLOCK_SIZE)
-            keys = _head_address(call, token, block, head)
-            values = _head_address(call, token, block, call.kv_heads + head)
-            read_head(call, token, value_offset - call.kv_heads * size, call.key_norm, spare, key)
-            if call.key_bias != 0:
-                block_bias(call, head, block, spare)
-                for i in range(size):
-                    key[i] -= spare[i]
+    key, spare = room_for(4 * size), room_for(4 * size)
+    value_offset = call.row_size - (call.kv_heads - head) * size
+    for token in range(first, stop):
+        block, slot = divmod(integers_at(call.positions)[token], BLOCK_SIZE)
+        read_head(call, token, value_offset - call.kv_heads * size, call.key_norm, spare, key)
+        if call.key_bias != 0:
+            block_bias(call, head, block, spare)
             for i in range(size):
-                store_half(keys, i * BLOCK_SIZE + slot, key[i])
-            address = call.rows + 4 * (token * call.row_size + value_offset)
-            factor = inverse_rms(call, address) if call.value_norm else np.float32(1)
-            for i in range(size):
-                store_half(values, slot * size + i, floats_at(address)[i] * factor)
-    room[0, 0] = 0  # Numba frees an array after its last use, and a raw address is none
+                floats_at(key)[i] -= floats_at(spare)[i]
+        spread_as_halves(size, key, _head_address(call, token, block, head) + 2 * slot, BLOCK_SIZE)
+        value = call.rows + 4 * (token * call.row_size + value_offset)
+        factor = inverse_rms(call, value) if call.value_norm else np.float32(1)
+        values = _head_address(call, token, block, call.kv_heads + head)
+        scale_to_halves(size, value, values + 2 * slot * size, factor)
+
+
+@task
+def store(arguments: Any, head: int) -> None:
+    call = carray(arguments, 1, CALL)[0]
+    _store_head(call, head, 0, call.tokens)
 
 
 @njit(inline="always")
-def _read_queries(call: Any, head: int, first: int, spare: Any, queries: Any) -> None:
+def _read_queries(call: Any, head: int, first: int, spare: int, queries: Any) -> None:
     """Scaled so that their scores are powers of 2."""
     count, size = queries.shape
     group = call.heads // call.kv_heads
     for row in range(count):
         token, member = divmod(first + row, group)
-        target = floats_at(np.int64(queries.ctypes.data) + 4 * row * size)
+        target = np.int64(queries.ctypes.data) + 4 * row * size
         read_head(call, token, (head * group + member) * size, call.query_norm, spare, target)
         factor = np.float32(math.log2(math.e) / math.sqrt(size))
         if call.query_gains != 0:
             factor *= floats_at(call.query_gains)[token]
-        for i in range(size):
-            target[i] *= factor
+        scale(size, target, target, factor)
 
 
 @njit(inline="always")
 def _first_key(call: Any, token: int) -> int:
     return max(integers_at(call.visible)[token] - call.window, 0) if call.window else 0
+
+
+@njit(inline="always")
+def _first_keys_of(call: Any, index: int) -> int:
+    """What a task reads first."""
+    entry = integers_at(call.tasks + 8 * 3 * min(index, call.task_count - 1))
+    token = entry[1] // (call.heads // call.kv_heads)
+    return _head_address(call, token, _first_key(call, token) // BLOCK_SIZE, entry[0])
 
 
 @njit(inline="always")
@@ -133,14 +125,18 @@ def _weigh(call: Any, scores: Any, start: int, stop: int) -> float:
 
 
 @njit(inline="always")
-def _mix(call: Any, token: int, head: int, skipped: int, weights: Any, mixed: Any) -> None:
+def _mix(
+    call: Any, token: int, head: int, skipped: int, weights: Any, mixed: Any, then: int
+) -> None:
+    """`then` is the block to prefetch during the last one."""
     count, size = mixed.shape
     width = weights.shape[1]
     blocks = width // BLOCK_SIZE
     for block in range(blocks):
         values = _head_address(call, token, skipped + block, call.kv_heads + head)
-        following = skipped + min(block + 1, blocks - 1)
-        ahead = _head_address(call, token, following, call.kv_heads + head)
+        ahead = then
+        if block + 1 < blocks:
+            ahead = _head_address(call, token, skipped + block + 1, call.kv_heads + head)
         # Stop at the last filled position: zero times a stale NaN would poison the row.
         depth = min(BLOCK_SIZE, integers_at(call.visible)[token] - (skipped + block) * BLOCK_SIZE)
         for row in range(0, count, MAX_TILE_ROWS):
@@ -150,21 +146,25 @@ def _mix(call: Any, token: int, head: int, skipped: int, weights: Any, mixed: An
             multiply_add(rows, depth, size, out, size, left, width, values, size, ahead)
 
 
-@_task
+@task
 def attend(arguments: Any, index: int) -> None:
     """Attend for consecutive queries of one sequence and one KV head.
 
     Query q is member `q % group` of the head's group, in token `q // group`.
     """
     call = carray(arguments, 1, CALL)[0]
-    task = integers_at(call.tasks + 8 * 3 * index)
-    head, first, count = task[0], task[1], task[2]
+    entry = integers_at(call.tasks + 8 * 3 * index)
+    head, first, count = entry[0], entry[1], entry[2]
     size, group = call.head_dim, call.heads // call.kv_heads
     visible = integers_at(call.visible)
     last_token = (first + count - 1) // group
+    if call.stores and not call.store_tasks:
+        _store_head(call, head, first // group, last_token + 1)
 
-    room = np.empty((count + 1, size), np.float32)
-    queries, spare = room[:count], floats_at(room[count].ctypes.data)
+    queries, spare = (
+        carray(floats_at(room_for(4 * count * size)), (count, size)),
+        room_for(4 * size),
+    )
     _read_queries(call, head, first, spare, queries)
 
     skipped = _first_key(call, first // group) // BLOCK_SIZE
@@ -173,18 +173,18 @@ def attend(arguments: Any, index: int) -> None:
     if call.key_bias != 0:
         score_biases(call, head, skipped, queries, spare, scores)
     _score(call, last_token, head, skipped, queries, scores)
-    totals = np.empty(count, np.float32)
+    totals = floats_at(room_for(4 * count))
     for row in range(count):
         token, base = (first + row) // group, skipped * BLOCK_SIZE
         totals[row] = _weigh(
             call, scores[row], _first_key(call, token) - base, visible[token] - base
         )
-    mixed = np.zeros((count, size), np.float32)
-    _mix(call, last_token, head, skipped, scores, mixed)
+    mixed = queries  # which are spent
+    mixed[:] = 0
+    _mix(call, last_token, head, skipped, scores, mixed, _first_keys_of(call, index + 1))
 
     for row in range(count):
         token, member = divmod(first + row, group)
-        out = floats_at(call.out + 4 * (token * call.heads + head * group + member) * size)
-        for i in range(size):
-            out[i] = mixed[row, i] / totals[row]
-    room[0, 0] = scores[0, 0]  # as in `store`
+        out = call.out + 4 * (token * call.heads + head * group + member) * size
+        divide(size, np.int64(mixed.ctypes.data) + 4 * row * size, out, totals[row])
+    totals[0] = scores[0, 0]  # Numba frees an array after its last use, and an address is none

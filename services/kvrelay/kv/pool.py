@@ -3,13 +3,13 @@
 import math
 import mmap
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.core.config import BLOCK_SIZE, TextConfig
+from kvrelay.kv.pages import huge_pages
 
 Halves = NDArray[np.float16]
 
@@ -36,11 +36,7 @@ class KVPool:
         self.first_slabs = dict(zip(sizes, starts, strict=False))  # of each layer, in a block
         self._block_slabs = sum(sizes.values()) // self.slab_size
         self._position_bytes = config.kv_bytes_per_position
-        # Anonymous pages cost nothing until they are written.
-        size = blocks * BLOCK_SIZE * self._position_bytes
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory = huge_pages(blocks * BLOCK_SIZE * self._position_bytes)
         self.data = np.frombuffer(memory, np.float16).reshape(blocks, -1)
 
     def slabs(self, blocks: Sequence[int]) -> list[int]:
@@ -54,13 +50,21 @@ class KVPool:
     def copy(self, source: int, target: int) -> None:
         self.data[target] = self.data[source]
 
+    def fault_in(self, block: int) -> None:
+        """Take now the page faults of a first write to this block. Its contents are lost."""
+        self.data[block, :: mmap.PAGESIZE // self.data.itemsize] = 0
+
     def read(self, blocks: Sequence[int], start: int, count: int) -> bytes:
+        return self.view(blocks, start, count).tobytes()
+
+    def view(self, blocks: Sequence[int], start: int, count: int) -> memoryview:
+        """The bytes of `read`. A whole block is not copied, so use them while it is held."""
         if count == BLOCK_SIZE and start % BLOCK_SIZE == 0:
-            return self.data[blocks[start // BLOCK_SIZE]].tobytes()
+            return self.data[blocks[start // BLOCK_SIZE]].data.cast("B")
         wire = np.empty(count * self._position_bytes // 2, np.float16)
         for stored, sent in self._pairs(blocks, start, wire):
             sent[...] = stored
-        return wire.tobytes()
+        return wire.data.cast("B")
 
     def write(self, blocks: Sequence[int], start: int, data: bytes) -> None:
         for stored, sent in self._pairs(blocks, start, np.frombuffer(data, np.float16)):

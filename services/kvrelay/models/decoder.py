@@ -11,7 +11,8 @@ from kvrelay.core.config import ModelConfig
 from kvrelay.core.layers import AttentionLayer, Heads, QueryGrowth, Rotary
 from kvrelay.kv.attention import Attention, HeadWeights, Run
 from kvrelay.kv.pool import KVPool
-from kvrelay.models.backend import Backend, PieceFunction
+from kvrelay.models.backend import Backend
+from kvrelay.models.chain import Chain, LoadedLayer
 from kvrelay.models.cross_attention import CrossAttention, CrossView
 from kvrelay.models.decoder_parts import (
     EMBEDDINGS,
@@ -48,18 +49,6 @@ class _Kind(NamedTuple):
     query_growth: QueryGrowth | None
 
 
-@dataclass(frozen=True)
-class _LoadedLayer:
-    """A self-attention layer, ready to run."""
-
-    kind: int
-    slab: int  # where in a block the KV that it reads begins
-    stores: bool
-    head_weights: HeadWeights | None  # None if no layer has any
-    project: PieceFunction | None  # None where the layer before gives this one's QKV
-    finish: PieceFunction
-
-
 class Decoder:
     """Runs the backend's pieces, with what each layer's description says between them."""
 
@@ -83,6 +72,8 @@ class Decoder:
         # Past this layer's KV, no row is read again unless its own result is wanted.
         last = text.kv_layers[-1]
         self._last_for_all_rows = last if last > max(text.cross_layers, default=-1) else None
+        leading = range(min((last, *text.cross_layers)))
+        self._chain = Chain.of([self._layers[index] for index in leading], backend)
 
     @property
     def embedding_rows(self) -> int:
@@ -96,19 +87,23 @@ class Decoder:
         ids = [token for segment in segments for token in segment.token_ids]
         x, extras = self._embed(ids, segments), self._embed_for_layers(ids)
         qkv: Sequence[Tensor] = ()
-        for index in range(len(self._text.layers)):
+        done = 0
+        if self._chain and len(x) <= self._chain.max_rows:
+            (x, *qkv), done = self._chain.run(x, plans), self._chain.layers
+        for index in range(done, len(self._text.layers)):
             if (layer := self._layers.get(index)) is None:
                 x = self._attend_to_images(index, x, segments)
                 continue
             (rows,) = layer.project(x) if layer.project else qkv
-            if layer.stores:
-                _ready(plans, layer).store(rows, layer.slab)
+            stores = layer.stores
             if index == self._last_for_all_rows and len(wanted) < len(x):
+                _ready(plans, layer).store(rows, layer.slab)
                 if not wanted:
                     return x[:0]
                 x, rows, plans = x[wanted], rows[wanted], self._plan(_wanted_runs(runs, segments))
-                extras = [extra[:, wanted] for extra in extras]
-            attended = _ready(plans, layer).attend(rows, layer.slab)
+                extras, stores = [extra[:, wanted] for extra in extras], False
+            plan = _ready(plans, layer)
+            attended = (plan.store_and_attend if stores else plan.attend)(rows, layer.slab)
             x, *qkv = layer.finish(x, attended, *(extra[index] for extra in extras))
         return x[wanted] if len(wanted) < len(x) else x
 
@@ -121,10 +116,10 @@ class Decoder:
 
     def _load(
         self, backend: Backend, index: int, layer: AttentionLayer, plain: bool
-    ) -> _LoadedLayer:
+    ) -> LoadedLayer:
         text = self._text
         tables = {field: backend.table(name) for field, name in head_tables(text, index).items()}
-        return _LoadedLayer(
+        return LoadedLayer(
             self._kinds.index(_kind(layer)),
             self._pool.first_slabs[text.kv_source(index)],
             index in text.kv_layers,
@@ -180,7 +175,7 @@ def _kind(layer: AttentionLayer) -> _Kind:
     return _Kind(layer.heads, layer.rotary, layer.window, layer.query_growth)
 
 
-def _ready(plans: Sequence[Attention], layer: _LoadedLayer) -> Attention:
+def _ready(plans: Sequence[Attention], layer: LoadedLayer) -> Attention:
     if layer.head_weights:
         plans[layer.kind].use(layer.head_weights)
     return plans[layer.kind]

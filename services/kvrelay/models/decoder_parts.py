@@ -56,6 +56,13 @@ def head_tables(config: TextConfig, index: int) -> dict[str, str]:
     return {field: f"text.{owner}.{field}" for field, owner in owners.items()}
 
 
+def text_piece_names(config: TextConfig) -> list[str]:
+    """The pieces that text with no image passes through."""
+    own = [index for index in range(len(config.layers)) if index not in config.cross_layers]
+    inputs = [f"text.{index}.in" for index in own if has_own_input(config.layers, index)]
+    return [*inputs, *(f"text.{index}.out" for index in own), *head_names(config)]
+
+
 def piece_count(config: TextConfig) -> int:
     inputs = sum(has_own_input(config.layers, index) for index in range(len(config.layers)))
     return inputs + len(config.layers) + len(config.cross_layers) + config.head_slices

@@ -64,6 +64,10 @@ class GenerateStats:
     first_token_ms: float
     decode_ms: float
     total_ms: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
+import grpc
+
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.handoff import Region
 from kvrelay.core.job import Job, Prompt
@@ -21,23 +23,30 @@ from kvrelay.rpc.worker_messages import (
 )
 from kvrelay.v1.kv_pb2 import KvHeader
 from kvrelay.v1.worker_pb2 import PrefillRequest, PrefillResponse
-from kvrelay.v1.worker_pb2_grpc import add_PrefillServiceServicer_to_server
 from kvrelay.worker.server import WorkerServer
 from kvrelay.worker.settings import WorkerSettings
 from kvrelay.worker.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
+_SERVICE = "kvrelay.v1.PrefillService"
+
 
 @asynccontextmanager
 async def prefill_worker(engine: Engine, settings: WorkerSettings) -> AsyncIterator[WorkerServer]:
     """Serve until the block is left."""
     worker = WorkerServer("prefill", engine, settings)
-    worker.server.add(
-        add_PrefillServiceServicer_to_server, PrefillServicer(worker), "kvrelay.v1.PrefillService"
-    )
+    worker.server.add(_register, PrefillServicer(worker), _SERVICE)
     async with worker.running():
         yield worker
+
+
+def _register(servicer: "PrefillServicer", server: grpc.aio.Server) -> None:
+    """As the generated function does, but for responses that are already serialized."""
+    handler: grpc.RpcMethodHandler[PrefillRequest, bytes]
+    handler = grpc.unary_stream_rpc_method_handler(servicer.Prefill, PrefillRequest.FromString)
+    handlers = grpc.method_handlers_generic_handler(_SERVICE, {"Prefill": handler})
+    server.add_generic_rpc_handlers([handlers])
 
 
 class PrefillServicer:
@@ -71,13 +80,13 @@ class PrefillServicer:
             )
         return prompt
 
-    def _header(self, sequence: Sequence) -> PrefillResponse:
+    def _header(self, sequence: Sequence) -> bytes:
         header = KvHeader(
             fingerprint=fingerprint_to_proto(self._worker.fingerprint),
             worker=self._worker.name,
             cached_positions=sequence.cached,
         )
-        return PrefillResponse(header=header)
+        return PrefillResponse(header=header).SerializeToString()
 
     async def _relay(self, sequence: Sequence, held: int, encoder: KVEncoder, send: Send) -> float:
         """Send all KV past `held`. Returns the seconds until the last position was computed."""

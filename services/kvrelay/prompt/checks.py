@@ -29,6 +29,11 @@ def check_options(request: Request, vocab_size: int) -> None:
             "the reasoning budget must be from 0 to 2^32 - 1 tokens, "
             f"not {shorten(request.reasoning_budget)}"
         )
+    if not isinstance(request.prediction, str):  # a runner's may be anything, such as OpenAI's form
+        kind = type(request.prediction).__name__
+        raise InvalidRequestError(f"the prediction must be a string, not {kind}")
+    predicted = len(request.prediction)
+    check_limit("the prediction", predicted, "characters", limits.MAX_PREDICTION_CHARACTERS)
     check_stop_strings(request.stop)
     stop_ids = request.stop_token_ids
     check_limit("stop_token_ids", len(stop_ids), "entries", limits.MAX_STOP_TOKEN_IDS)

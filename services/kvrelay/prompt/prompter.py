@@ -32,6 +32,7 @@ from kvrelay.prompt.turn_ends import turn_ends
 Input = Chat | str | tuple[int, ...]
 
 _SLICE = 16_384  # characters tokenized at a time, to find out that a text is hopelessly long
+_CHARACTERS_A_TOKEN = 8  # more than ordinary text has
 # The first release ran these, and programs written for it expect a thought in the text.
 _RELEASED_FAMILIES = ("llama", "smolvlm", "llava", "mllama")
 
@@ -76,6 +77,7 @@ class Prompter:
         self._template = ChatTemplate(chat, image_token, specials) if chat else None
         self._chat_adds_bos = settings.chat is not None and settings.chat.adds_bos
         self._shared: WeakKeyDictionary[SharedPrompt, Prompt] = WeakKeyDictionary()
+        self._predictions: WeakKeyDictionary[SharedPrompt, tuple[int, ...]] = WeakKeyDictionary()
 
     @classmethod
     def from_bundle(
@@ -158,6 +160,7 @@ class Prompter:
             logprobs=request.logprobs,
             constraint=request.constraint,
             outline=Outline(thought_of(asked, prompt, self._template, self.tokenizer), calls),
+            prediction=self._shared_prediction(request) if request.prediction else (),
         )
 
     def fitting_prompt(self, request: Request) -> Prompt:
@@ -225,6 +228,19 @@ class Prompter:
         if key not in self._shared:
             self._shared[key] = self._prompt_of(request)
         return self._shared[key]
+
+    def _shared_prediction(self, request: Request) -> tuple[int, ...]:
+        if (key := request.shared_prompt) is None:
+            return self._prediction_of(request)
+        if key not in self._predictions:
+            self._predictions[key] = self._prediction_of(request)
+        return self._predictions[key]
+
+    def _prediction_of(self, request: Request) -> tuple[int, ...]:
+        """It changes no token, so what no answer could reach or spell is simply left out."""
+        text = request.prediction[: _CHARACTERS_A_TOKEN * self.context]
+        tokens = self.tokenizer.encode_exactly(text.encode(errors="replace").decode())
+        return tuple(token for token in tokens[: self.context] if token < self.vocab_size)
 
     def _prompt_of(self, request: Request) -> Prompt:
         prompt = self.prompt(request.input, request.cache_salt)

@@ -17,7 +17,7 @@ from kvrelay.rpc.logs import REQUEST_ID_KEY, request_scope, without_quotes
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Send = Callable[[Message], Awaitable[None]]
+Send = Callable[[Message | bytes], Awaitable[None]]
 
 
 class Calls:
@@ -52,7 +52,7 @@ class Calls:
     async def stream(self, context: Context) -> AsyncIterator[Send]:
         """`unary` and `admit` together. Yields a send function that gives up on a stuck reader."""
 
-        async def send(message: Message) -> None:
+        async def send(message: Message | bytes) -> None:
             try:
                 async with asyncio.timeout(self._unread_seconds):
                     await context.write(message)

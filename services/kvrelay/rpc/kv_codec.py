@@ -24,8 +24,9 @@ MAX_CHUNK_BYTES = 3 * MIB // 2
 
 _REGION_NUMBERS = {Region.SELF: kv_pb2.KV_REGION_SELF, Region.CROSS: kv_pb2.KV_REGION_CROSS}
 _REGIONS = {number: region for region, number in _REGION_NUMBERS.items()}
+_LENGTH_DELIMITED = 2  # protobuf's wire type for bytes and messages
 
-ReadKV = Callable[[Region, int, int], bytes]
+ReadKV = Callable[[Region, int, int], bytes | memoryview]
 
 
 class Chunk(NamedTuple):
@@ -35,7 +36,10 @@ class Chunk(NamedTuple):
 
 
 class KVEncoder:
-    """Writes one handoff: `chunks` for each stretch of positions in order, then `trailer`."""
+    """Writes one handoff: `chunks` for each stretch of positions in order, then `trailer`.
+
+    Each is a serialized PrefillResponse.
+    """
 
     def __init__(self, prompt: Prompt, position_bytes: int, read: ReadKV) -> None:
         self.sent_bytes = 0
@@ -45,22 +49,18 @@ class KVEncoder:
         while self._stride > 1 and self._stride * position_bytes > MAX_CHUNK_BYTES:
             self._stride //= 2
 
-    def chunks(self, region: Region, start: int, stop: int) -> Iterator[PrefillResponse]:
+    def chunks(self, region: Region, start: int, stop: int) -> Iterator[bytes]:
         """Each is read only when it is asked for, and lies within one block."""
         while start < stop:
             count = min(stop - start, self._stride - start % self._stride)
             data = self._read(region, start, count)
-            # Filled in place: passing a chunk to the constructor would copy its bytes again.
-            response = PrefillResponse()
-            chunk = response.chunk
-            chunk.region, chunk.start, chunk.count = _REGION_NUMBERS[region], start, count
-            chunk.data = data
-            chunk.checksum = self._checksums.add_chunk(chunk, data)
+            place = kv_pb2.KvChunk(region=_REGION_NUMBERS[region], start=start, count=count)
+            response = _serialize_chunk(place, data, self._checksums.add_chunk(place, data))
             self.sent_bytes += len(data)
             start += count
             yield response
 
-    def trailer(self, result: PrefillResult, compute_ms: float) -> PrefillResponse:
+    def trailer(self, result: PrefillResult, compute_ms: float) -> bytes:
         trailer = kv_pb2.KvTrailer(
             start_pos=result.start_pos,
             hidden=result.hidden,
@@ -68,7 +68,7 @@ class KVEncoder:
             checksum=self._checksums.seal(result),
             compute_ms=compute_ms,
         )
-        return PrefillResponse(trailer=trailer)
+        return PrefillResponse(trailer=trailer).SerializeToString()
 
 
 class KVDecoder:
@@ -120,6 +120,27 @@ class KVDecoder:
         return result
 
 
+def _serialize_chunk(place: kv_pb2.KvChunk, data: bytes | memoryview, checksum: int) -> bytes:
+    """The bytes that protobuf would write, with one copy of `data`.
+
+    protobuf makes three, under the GIL, and into so many fresh buffers that malloc gives their
+    pages back after each message and faults them in again for the next.
+    """
+    before = place.SerializeToString() + _field_start(kv_pb2.KvChunk.DATA_FIELD_NUMBER, len(data))
+    after = kv_pb2.KvChunk(checksum=checksum).SerializeToString()
+    size = len(before) + len(data) + len(after)
+    return b"".join((_field_start(PrefillResponse.CHUNK_FIELD_NUMBER, size), before, data, after))
+
+
+def _field_start(number: int, size: int) -> bytes:
+    """The tag of a field of `size` bytes, for a number below 16, and the size as a varint."""
+    start = bytearray([number << 3 | _LENGTH_DELIMITED])
+    while size >= 0x80:
+        start.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*start, size])
+
+
 class _Checksums:
     def __init__(self, prompt: Prompt) -> None:
         digest = xxhash.xxh3_64(array("I", prompt.token_ids).tobytes())
@@ -128,7 +149,7 @@ class _Checksums:
         self._seed = digest.intdigest()
         self._chunks = xxhash.xxh3_64(seed=self._seed)
 
-    def add_chunk(self, chunk: kv_pb2.KvChunk, data: bytes) -> int:
+    def add_chunk(self, chunk: kv_pb2.KvChunk, data: bytes | memoryview) -> int:
         """`data` is passed apart because each read of a message's bytes copies them."""
         place = struct.pack("<III", chunk.region, chunk.start, chunk.count)
         checksum = xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(place, self._seed))

@@ -66,6 +66,7 @@ def request_from_proto(
         tool_choice=_tool_choice_from_proto(request.tool_choice),
         reasoning_budget=request.reasoning_budget if request.HasField("reasoning_budget") else None,
         inline_reasoning=request.inline_reasoning if request.HasField("inline_reasoning") else None,
+        prediction=request.prediction,
     )
 
 

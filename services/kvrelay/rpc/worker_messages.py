@@ -1,14 +1,17 @@
 """The messages between services as core types, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
 from kvrelay.core.fingerprint import Fingerprint
-from kvrelay.core.job import Job, Logprobs, PlacedImage, Prompt, Scores, Span, Token
+from kvrelay.core.job import Job, Logprobs, PlacedImage, Prompt, Scores, Span, Token, Verdict
 from kvrelay.core.outline import Calls, Outline, Thought
 from kvrelay.rpc import public_messages as public
 from kvrelay.rpc.strict import refuse_unknown_fields
 from kvrelay.v1 import kv_pb2, worker_pb2
+
+# Asks for a step's tokens in one message. Metadata, since an older worker refuses a new field.
+STEP_TOKENS_KEY = "kvrelay-step-tokens"
 
 
 def fingerprint_to_proto(fingerprint: Fingerprint) -> kv_pb2.Fingerprint:
@@ -64,6 +67,7 @@ def decode_request(
         thought=worker_pb2.Thought(**asdict(thought)) if thought and job.guided else None,
         calls=worker_pb2.Calls(**asdict(calls)) if calls else None,
         score_from=job.score_from,
+        prediction=job.prediction,
     )
 
 
@@ -84,6 +88,7 @@ def job_from_proto(request: worker_pb2.DecodeRequest) -> Job:
             _calls_from_proto(request.calls) if request.HasField("calls") else None,
         ),
         score_from=request.score_from if request.HasField("score_from") else None,
+        prediction=tuple(request.prediction),
     )
 
 
@@ -115,9 +120,26 @@ def token_to_proto(token: Token) -> worker_pb2.Token:
     )
 
 
-def token_from_proto(token: worker_pb2.Token) -> Token:
+def step_to_proto(tokens: Iterable[Token]) -> worker_pb2.StepTokens:
+    return worker_pb2.StepTokens(
+        tokens=[
+            worker_pb2.CheckedToken(token=token_to_proto(token), **token.verdict._asdict())
+            for token in tokens
+        ]
+    )
+
+
+def step_from_proto(step: worker_pb2.StepTokens) -> list[Token]:
+    return [
+        token_from_proto(each.token, Verdict(each.drafted, each.accepted, each.predicted))
+        for each in step.tokens
+    ]
+
+
+def token_from_proto(token: worker_pb2.Token, verdict: Verdict | None = None) -> Token:
     return Token(
         token.id,
         public.finish_reason_from_proto(token.finish_reason),
         public.logprobs_from_proto(token.logprobs) if token.HasField("logprobs") else None,
+        verdict or Verdict(),
     )

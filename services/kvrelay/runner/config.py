@@ -49,6 +49,7 @@ class GenerationConfig(SamplingOptions):
     stop_token_ids: Sequence[int] = ()
     logprobs: int | None = None
     constraint: Constraint | None = None
+    prediction: str | None = None
 
     @classmethod
     def of(cls, request: Request) -> "GenerationConfig":
@@ -63,6 +64,7 @@ class GenerationConfig(SamplingOptions):
             stop_token_ids=request.stop_token_ids,
             logprobs=request.logprobs,
             constraint=request.constraint,
+            prediction=request.prediction,
             **sampling,
         )
 
@@ -79,6 +81,7 @@ class GenerationConfig(SamplingOptions):
             stop_token_ids=tuple(map(int_if_whole, self.stop_token_ids)),
             unset=frozenset(unset),
             inline_reasoning=True,
+            prediction=self.prediction or "",
         )
 
     def resolve_max_new_tokens(self, context: int, occupied: int) -> int:

@@ -1,6 +1,7 @@
 """A runner's sequence in the engine that the workers use."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kvrelay.backends.loading import load_backend
 from kvrelay.core import limits
@@ -24,14 +25,13 @@ class EngineSession(Session):
         bundle: Bundle,
         context: int,
         backend: BackendFactory | None,
-        threads: int | None,
-        chunk_size: int,
+        settings: EngineSettings,
         kv_cache: bool,
     ) -> None:
         super().__init__()
         size = pool_bytes(bundle, context, limits.MAX_IMAGES)
         # A runner overwrites positions when it goes back, so its blocks must not be shared.
-        settings = EngineSettings(threads, size, chunk_size=chunk_size, prefix_cache=False)
+        settings = replace(settings, kv_cache_bytes=size, prefix_cache=False)
         self.engine = Engine.load(bundle, settings, backend or load_backend)
         self.kv_cache = kv_cache
         self._features: dict[int, ImageFeatures] = {}
@@ -40,7 +40,7 @@ class EngineSession(Session):
         self._begin(job, reusable if self.kv_cache else 0)
         self.sequence.goal = Goal.PREFILL
         while self.sequence.unfilled:
-            self._step()
+            list(self._step())
             if not self.kv_cache and self.sequence.features:
                 self._features = dict(self.sequence.features)
             yield
@@ -89,11 +89,11 @@ class EngineSession(Session):
         self.engine.scheduler.hand_over(old, new, keep)
         self.sequence, self._features = new, {}
 
-    def _step(self) -> list[Event]:
+    def _step(self) -> Iterator[Event]:
         events = self.engine.step()
         if events is None:
             raise RuntimeError("the engine is idle, though its one sequence is unfinished")
-        for _, event in events:
+        for sequence, event in events:
             if isinstance(event, KvrelayError):
                 raise event
-        return events
+            yield sequence, event

@@ -11,7 +11,7 @@ from kvrelay.core.errors import DamagedKVError, InvalidRequestError, ModelError,
 from kvrelay.core.job import Job, Prompt
 from kvrelay.core.request import Chat
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.export.options import DType, ExportOptions
+from kvrelay.export.options import DType, ExportOptions, Quantization
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.runner.config import GenerationConfig
 from kvrelay.runner.conversation import Conversation
@@ -50,7 +50,11 @@ class MultimodalRunner(Runner):
         dtype: str | None = None,
         text_only: bool = False,
         revision: str | None = None,
+        quantization: str | None = None,
+        calibration: PathName | None = None,
         chat_template: PathName | None = None,
+        speculate: bool = True,
+        draft_model: PathName | None = None,
     ) -> None:
         export = ExportOptions(
             max_seq_length=max_seq_length,
@@ -60,11 +64,16 @@ class MultimodalRunner(Runner):
             dtype=_choice("dtype", DType, dtype),
             text_only=text_only,
             revision=revision,
+            quantization=_choice("quantization", Quantization, quantization),
+            calibration=None if calibration is None else Path(calibration),
         )
         chosen = backend if callable(backend) else _choice("backend", BackendName, backend)
-        engine = EngineSettings(threads, chunk_size=chunk_size)
+        if not isinstance(speculate, bool):  # the flag's "off" would count as true
+            raise InvalidRequestError(f"speculate must be True or False, not {shorten(speculate)}")
+        engine = EngineSettings(threads, chunk_size=chunk_size, speculate=speculate)
+        draft = None if draft_model is None else fspath(draft_model)
         template = None if chat_template is None else Path(chat_template)
-        spec = ModelSpec(fspath(model_path), chosen, export, engine, kv_cache, template)
+        spec = ModelSpec(fspath(model_path), chosen, export, engine, kv_cache, template, draft)
         self._conversation = Conversation(spec)
 
     @property

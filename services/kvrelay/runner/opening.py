@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvrelay.core.bundle import BackendName, is_bundle, is_stock_program
@@ -11,7 +11,7 @@ from kvrelay.core.errors import ModelError
 from kvrelay.engine.capacity import choose_capacity
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.export.options import ExportOptions
-from kvrelay.export.resolving import resolve_bundle
+from kvrelay.export.resolving import resolve_bundle, resolve_draft_model
 from kvrelay.prompt.custom_template import read_template
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.runner.session import BackendFactory, Session
@@ -37,6 +37,7 @@ class ModelSpec:
     engine: EngineSettings
     kv_cache: bool | None
     chat_template: Path | None = None
+    draft_model: str | None = None
 
     def open(self) -> OpenedModel:
         path = Path(self.model)
@@ -51,7 +52,11 @@ class ModelSpec:
         else:
             name, factory = self.backend, None
         bundle = resolve_bundle(self.model, name, self.export)
-        capacity = choose_capacity(bundle, self.engine)
+        kv_cache = self.kv_cache is not False
+        speculate = self.engine.speculate and kv_cache
+        draft_model = resolve_draft_model(self.draft_model, bundle, speculate)
+        settings = replace(self.engine, speculate=speculate, draft_model=draft_model)
+        capacity = choose_capacity(bundle, settings)
         context = capacity.context
         lowered = context < bundle.config.text.context
         log.log(logging.WARNING if lowered else logging.INFO, "%s", capacity)
@@ -59,9 +64,7 @@ class ModelSpec:
         def start() -> Session:
             from kvrelay.runner.engine_session import EngineSession
 
-            threads, chunk_size = self.engine.threads, self.engine.chunk_size
-            kv_cache = self.kv_cache is not False
-            return EngineSession(bundle, context, factory, threads, chunk_size, kv_cache)
+            return EngineSession(bundle, context, factory, settings, kv_cache)
 
         prompter = Prompter.from_bundle(bundle, chat_template=template)
         return OpenedModel(prompter.within(context), start)
@@ -85,8 +88,10 @@ class ModelSpec:
         own = BackendName.EXECUTORCH if path.suffix.lower() == ".pte" else BackendName.EXPORTED
         if self.backend not in (None, own):
             raise ModelError(f"{path} is a finished program, and runs only on the {own} backend")
-        for name in "params", "dtype", "text_only", "revision":
+        for name in "params", "dtype", "text_only", "revision", "quantization", "calibration":
             if getattr(self.export, name):
                 flag = name.replace("_", "-")
                 raise ModelError(f"{path} is a finished program, so --{flag} cannot apply")
+        if self.draft_model:
+            raise ModelError(f"{path} is a finished program, so --draft-model cannot apply")
         self.export.check()

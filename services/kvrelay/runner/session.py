@@ -43,6 +43,6 @@ class Session(ABC):
         held = Prompt(tuple(old.token_ids[: old.filled]), old.job.prompt.images)
         keep = min(reusable, shared_positions(held, new.job.prompt))
         if keep == new.length == old.length and old.hidden is not None:
-            new.hidden = old.hidden
+            new.hidden = old.hidden[:1]  # an interrupted step leaves its draft's rows too
             return keep
         return min(keep, new.length - 1)  # sampling needs the last position's output

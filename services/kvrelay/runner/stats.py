@@ -15,7 +15,8 @@ class Stats:
 
     `num_prompt_tokens` counts the positions that this call's inputs added, images included.
     `start_pos` is the position of the first generated token. If there was none, `first_token_ms`
-    is None.
+    is None. `drafted_tokens` are the guesses that speculation checked, and `accepted_tokens` those
+    that were right.
     """
 
     model_load_start_ms: float = 0.0
@@ -28,6 +29,8 @@ class Stats:
     num_prompt_tokens: int = 0
     num_generated_tokens: int = 0
     start_pos: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def load_ms(self) -> float:

@@ -24,6 +24,8 @@ _COUNTERS = (
     ("computed_positions", "prompt_positions", "Prompt positions computed here."),
     ("cached_positions", "cached_positions", "Prompt positions found in the prefix cache."),
     ("generated_tokens", "generated_tokens", "Tokens generated."),
+    ("drafted_tokens", "drafted_tokens", "Guessed tokens that were given a row in a step."),
+    ("accepted_tokens", "accepted_tokens", "Drafted tokens that were right."),
     ("images_encoded", "images_encoded", "Images run through the vision tower."),
     ("preemptions", "preemptions", "Sequences that gave their blocks to an older one."),
 )

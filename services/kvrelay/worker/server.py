@@ -35,6 +35,7 @@ class WorkerServer:
         self._role = _ROLES[role]
         self._numerics = engine.numerics
         self._context = engine.context
+        self._speculates = engine.speculator is not None
         self.hang_seconds = settings.hang_seconds
         self.server.add(
             worker_pb2_grpc.add_WorkerServiceServicer_to_server, self, "kvrelay.v1.WorkerService"
@@ -70,6 +71,7 @@ class WorkerServer:
             info=info,
             fingerprint=fingerprint_to_proto(self.fingerprint),
             pending_positions=status.pending_positions,
+            speculates=self._speculates,
         )
 
     async def LookupPrefix(

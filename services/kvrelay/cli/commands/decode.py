@@ -6,11 +6,17 @@ from typing import Annotated
 
 from kvrelay.cli.options.groups import with_option_groups
 from kvrelay.cli.options.server import ListenOptions, Model, MutualTlsOptions, Port, flag
-from kvrelay.cli.options.worker import EngineOptions, LocalPrefillTokens, Name, WorkersOnHost
+from kvrelay.cli.options.worker import (
+    EngineOptions,
+    LocalPrefillTokens,
+    Name,
+    SpeculationOptions,
+    WorkersOnHost,
+)
 from kvrelay.cli.worker_process import prepare_process, run_worker
 from kvrelay.core.errors import shorten
 from kvrelay.decode.settings import HandoffSettings, Network
-from kvrelay.export.resolving import resolve_bundle
+from kvrelay.export.resolving import resolve_bundle, resolve_draft_model
 from kvrelay.rpc.settings import StartupError
 
 AllowPrefill = Annotated[
@@ -34,6 +40,7 @@ def command(
     local_prefill_tokens: LocalPrefillTokens = HandoffSettings.local_prefill_tokens,
     workers_on_host: WorkersOnHost = 1,
     engine: EngineOptions,
+    speculation: SpeculationOptions,
     listen: ListenOptions,
     mtls: MutualTlsOptions,
 ) -> None:
@@ -51,9 +58,11 @@ def command(
     handoff = HandoffSettings(networks or HandoffSettings.allow_prefill, local_prefill_tokens)
     settings = prepare_process("decode", name, port, listen, mtls, engine)
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
+    draft = resolve_draft_model(speculation.draft_model, bundle, speculation.enabled)
     from kvrelay.decode.servicer import decode_worker
 
-    run_worker(partial(decode_worker, handoff=handoff), bundle, engine, settings, workers_on_host)
+    worker = partial(decode_worker, handoff=handoff)
+    run_worker(worker, bundle, engine, settings, workers_on_host, speculation.enabled, draft)
 
 
 def _network(text: str) -> Network:

@@ -1,6 +1,7 @@
 """`kvrelay export`: write a bundle."""
 
 import logging
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -75,6 +76,8 @@ def _export(model: str, out: Path, options: ExportOptions, keep_existing: bool) 
     warnings.simplefilter("always", ExportWarning)
     warnings.showwarning = _show_warning
     logging.disable(logging.WARNING)
+    if options.is_int4:  # torch's switch for huge pages. A fifth of the time went on page faults
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from kvrelay.export.exporter import export_bundle
 
     with export_progress(f"Exporting {model} for the {options.backend} backend") as show:

@@ -8,6 +8,7 @@ from kvrelay.cli.options.export import ExportFlags
 from kvrelay.cli.options.generation import GenerationOptions, PromptArgument
 from kvrelay.cli.options.groups import with_option_groups
 from kvrelay.cli.options.server import Backend, ChatTemplateFile
+from kvrelay.cli.options.worker import SpeculationOptions
 from kvrelay.core.errors import InvalidRequestError
 
 
@@ -24,6 +25,7 @@ def command(
     prompt: PromptArgument,
     options: GenerationOptions,
     export: ExportFlags,
+    speculation: SpeculationOptions,
     backend: Backend = None,
     chat_template: ChatTemplateFile = None,
     threads: Annotated[
@@ -64,11 +66,15 @@ def command(
         threads=threads,
         kv_cache=kv_cache,
         chat_template=chat_template,
+        speculate=speculation.enabled,
+        draft_model=speculation.draft_model,
         max_seq_length=flags.max_seq_length,
         params=flags.params,
         metadata=flags.metadata,
         dtype=flags.dtype,
         text_only=flags.text_only,
         revision=flags.revision,
+        quantization=flags.quantization,
+        calibration=flags.calibration,
     )
     print_answer(runner, request, options)

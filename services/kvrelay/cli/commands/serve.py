@@ -11,7 +11,7 @@ from kvrelay.cli.options.export import ExportFlags
 from kvrelay.cli.options.gateway import KEYS_VARIABLE, SUPERVISED_FAILOVER_WAIT, GatewayOptions
 from kvrelay.cli.options.groups import with_option_groups
 from kvrelay.cli.options.server import ListenOptions, Model, Port, exit_on_signals, flag, port_flag
-from kvrelay.cli.options.worker import EngineOptions, LocalPrefillTokens
+from kvrelay.cli.options.worker import EngineOptions, LocalPrefillTokens, SpeculationOptions
 from kvrelay.core.bundle import DEFAULT_MODEL
 from kvrelay.decode.settings import HandoffSettings
 from kvrelay.rpc.ports import require_free
@@ -45,6 +45,7 @@ def command(
         int | None, port_flag("worker-metrics-port", "The first of the workers' metrics ports.")
     ] = None,
     engine: EngineOptions,
+    speculation: SpeculationOptions,
     export: ExportFlags,
     local_prefill_tokens: LocalPrefillTokens = HandoffSettings.local_prefill_tokens,
     listen: ListenOptions,
@@ -67,7 +68,7 @@ def command(
 
     from kvrelay.cli.supervisor import Child, supervise
     from kvrelay.core.cores import usable_cores
-    from kvrelay.export.resolving import resolve_bundle
+    from kvrelay.export.resolving import resolve_bundle, resolve_draft_model
     from kvrelay.rpc.logs import configure_logging
 
     configure_logging("serve", listen.log_level)
@@ -82,7 +83,13 @@ def command(
         options = replace(options, failover_wait=SUPERVISED_FAILOVER_WAIT)
     _require_ports(host, port, http_port if http else None, listen.health_port, listen.metrics_port)
 
-    bundle = str(resolve_bundle(model, engine.backend, export.options()).path.resolve())
+    served = resolve_bundle(model, engine.backend, export.options())
+    bundle = str(served.path.resolve())
+    decode_flags = _flags(
+        local_prefill_tokens=local_prefill_tokens,
+        speculate=speculation.speculate,
+        draft_model=resolve_draft_model(speculation.draft_model, served, speculation.enabled),
+    )
     threads = engine.threads or max(usable_cores() // (prefill + decode), 1)
     worker_flags = _flags(**vars(replace(engine, threads=threads)), log_level=listen.log_level)
     with ExitStack() as held:
@@ -95,10 +102,10 @@ def command(
                     name=name,
                     port=worker_port,
                     metrics_port=worker_metrics_port and worker_metrics_port + len(workers),
-                    local_prefill_tokens=local_prefill_tokens if role == "decode" else None,
                     drain_seconds=listen.drain_seconds,
                     workers_on_host=prefill + decode,
                 )
+                own += decode_flags if role == "decode" else []
                 workers.append(Child(name, [role, bundle, *worker_flags, *own], _environment()))
                 routes.append(f"--{role}={_LOOPBACK}:{worker_port}")
         public = _flags(

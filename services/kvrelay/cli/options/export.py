@@ -10,7 +10,7 @@ import typer
 
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.errors import ModelError, shorten
-from kvrelay.export.options import DType, ExportOptions
+from kvrelay.export.options import DType, ExportOptions, Quantization
 
 # ExecuTorch's own scripts spell them so.
 _SHORT_DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}
@@ -28,6 +28,23 @@ def _parse_dtype(text: str) -> DType:
 
 @dataclass(frozen=True)
 class ExportFlags:
+    quantization: Annotated[
+        Quantization | None,
+        _option(
+            "quantization",
+            "The executorch backend's weights. int4 is faster, less exact, and slow to export.",
+            show_default="int8",
+        ),
+    ] = None
+    calibration: Annotated[
+        Path | None,
+        _option(
+            "calibration",
+            "Plain text like that which the model will see, to calibrate int4 on.",
+            metavar="FILE",
+            show_default="kvrelay's own",
+        ),
+    ] = None
     max_seq_length: Annotated[
         int | None,
         _option("max-seq-length", "The context.", show_default="the model's"),

@@ -1,6 +1,7 @@
 """The workers' flags, which `kvrelay prefill`, `decode` and `serve` share."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Annotated
 
 from kvrelay.cli.options.server import Backend, flag, parse_size, seconds_flag
@@ -27,6 +28,35 @@ WorkersOnHost = Annotated[
         min=1,
     ),
 ]
+
+
+class Speculate(StrEnum):
+    AUTO = "auto"
+    OFF = "off"
+
+
+@dataclass(frozen=True)
+class SpeculationOptions:
+    speculate: Annotated[
+        Speculate,
+        flag(
+            "speculate",
+            "Check guesses at an answer's next tokens in the same step, where that is faster. "
+            "It changes no token.",
+        ),
+    ] = Speculate.AUTO
+    draft_model: Annotated[
+        str | None,
+        flag(
+            "draft-model",
+            "A much smaller model with the same tokenizer, to guess with.",
+            metavar="MODEL",
+        ),
+    ] = None
+
+    @property
+    def enabled(self) -> bool:
+        return self.speculate is Speculate.AUTO
 
 
 @dataclass(frozen=True)

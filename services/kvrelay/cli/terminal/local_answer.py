@@ -36,6 +36,8 @@ def _stats(generation: Generation) -> Stats:
         first_token_ms=stats.time_to_first_token_ms or 0.0,
         decode_ms=stats.decode_ms,
         total_ms=stats.total_ms,
+        drafted_tokens=stats.drafted_tokens,
+        accepted_tokens=stats.accepted_tokens,
     )
 
 

@@ -85,13 +85,15 @@ def describe(stats: Stats) -> str:
     if stats.generated_tokens > 1 and stats.decode_ms > 0:
         rate = f" ({(stats.generated_tokens - 1) / stats.decode_ms * 1000:.1f} tokens/s)"
     moves = f", after {stats.migrations} migration(s)" if stats.migrations else ""
+    drafts = f", {stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens accepted"
     relayed = f"{stats.kv_bytes:,} bytes of KV, the last {stats.handoff_ms:.1f} ms after prefill"
     return (
         f"prefill  {stats.prefill_worker}: {stats.prompt_tokens} prompt tokens "
         f"({stats.cached_tokens} cached), first token after {stats.first_token_ms:.0f} ms\n"
         f"handoff  {relayed if stats.kv_bytes else 'none'}\n"
         f"decode   {stats.decode_worker}: {stats.generated_tokens} tokens from position "
-        f"{stats.start_pos} in {stats.decode_ms:.0f} ms{rate}{moves}"
+        f"{stats.start_pos} in {stats.decode_ms:.0f} ms{rate}"
+        f"{drafts if stats.drafted_tokens else ''}{moves}"
     )
 
 

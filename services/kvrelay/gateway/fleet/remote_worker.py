@@ -52,6 +52,7 @@ class RemoteWorker:
         self.listed = True
         self.last_used = 0.0
         self.context = 0
+        self.speculates = False
         self.attempts: dict[Dependent, int] = {}
         self.mismatch: MismatchError | None = None
         self.decoder = worker_pb2_grpc.DecodeServiceStub(channel)
@@ -155,6 +156,7 @@ class RemoteWorker:
 
     def _take_status(self, status: worker_pb2.GetWorkerStatusResponse) -> None:
         info = status.info
+        self.speculates = status.speculates
         self.mismatch = None
         try:
             theirs = fingerprint_from_proto(status.fingerprint)

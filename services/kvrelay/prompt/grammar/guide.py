@@ -34,6 +34,8 @@ class Guide:
         self._constraint = None if self._required else constraint
         self._shapes_the_answer = bool(constraint or outline)
         self._matcher = self._fresh_matcher()
+        self._tail = b""  # the last few bytes written
+        self._is_spaced = True  # whether the last key had a space after its colon
         self.ended = False
 
     def mask(self, logits: Row) -> None:
@@ -56,6 +58,7 @@ class Guide:
         if token_id in self._stop_ids and not self._belongs_to_a_call(token_id):
             self.ended = True
             return
+        self._note_habit(self._lexicon.spellings[token_id])
         pieces = stages.push(self._lexicon.spellings[token_id])
         if stages.stage is Stage.CALLS and before is not Stage.CALLS:
             self._open_calls(pieces[-1].data)
@@ -65,6 +68,19 @@ class Guide:
             self._follow(token_id)
         is_read = stages.stage not in (Stage.THOUGHT, Stage.GAP)
         self.ended = is_read and self._matcher is not None and self._matcher.finished
+
+    def forced(self) -> tuple[int, ...]:
+        """The tokens that the grammar forces next, if the answer keeps to its way with spaces."""
+        if self._matcher is None or self._stages.stage in (Stage.THOUGHT, Stage.GAP):
+            return ()
+        data = self._matcher.forced(self._is_spaced, self._tail, self._lexicon.byte_tokens)
+        return tuple(self._lexicon.encode(data)) if data else ()
+
+    def _note_habit(self, data: bytes) -> None:
+        written = self._tail + data
+        if (at := written.rfind(b'":', 0, -1)) >= 0:
+            self._is_spaced = written.startswith(b" ", at + 2)
+        self._tail = written[-2:]
 
     def _mask_thought(self, logits: Row) -> None:
         stages = self._stages

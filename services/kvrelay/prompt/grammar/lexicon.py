@@ -10,7 +10,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from kvrelay.prompt.tokenizer.spelling import spell_token, split_spelling
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
-_SPECIAL_MARK = b"\xff"  # how llguidance knows a token that is not text
+SPECIAL_MARK = b"\xff"  # how llguidance knows a token that is not text
 _KEPT = 1024
 
 
@@ -44,6 +44,9 @@ class Lexicon:
         ids = self.tokenizer.encode_exactly(data.decode(errors="replace"))
         if b"".join(self.spellings[id_] for id_ in ids if id_ < len(self.spellings)) == data:
             return ids
+        return self.byte_tokens(data)
+
+    def byte_tokens(self, data: bytes) -> list[int]:
         return [self._by_byte[byte] for byte in data if byte in self._by_byte]
 
     def _overruns(self, marker: bytes, written: int, rest: bytes | None) -> list[int]:
@@ -67,7 +70,7 @@ class _Wrapped:
         self.eos_token_id = eos_id
         self.bos_token_id = None
         self.tokens = [
-            _SPECIAL_MARK + lexicon.tokenizer.token_bytes(id_) if lexicon.is_special(id_) else data
+            SPECIAL_MARK + lexicon.tokenizer.token_bytes(id_) if lexicon.is_special(id_) else data
             for id_, data in enumerate(lexicon.spellings)
         ]
 

@@ -1,7 +1,7 @@
 """Holds an answer to a JSON Schema, a regex or a list of choices, by masking logits."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.prompt.grammar.compiling import require_sound
+from kvrelay.prompt.grammar.lexicon import SPECIAL_MARK
 
 # An ordinary mask takes a millisecond or two.
 _SLOW_SECONDS = 0.02
+_MOST_FORCED = 128  # bytes
 
 
 @dataclass
@@ -61,6 +63,24 @@ class Matcher:
     def allows(self, token_id: int) -> bool:
         with self._checked():
             return self._matcher.validate_tokens([token_id]) == 1
+
+    def forced(self, spaced: bool, after: bytes, spell: Callable[[bytes], list[int]]) -> bytes:
+        """The bytes that must follow `after`, with a separator's optional space if `spaced`.
+
+        It works on a copy, so neither its faults nor its work count against the answer.
+        """
+        deadline = time.thread_time() + _SLOW_SECONDS
+        ahead, found = self._matcher.deep_copy(), b""
+        while len(found) < _MOST_FORCED and time.thread_time() < deadline:
+            more = ahead.compute_ff_bytes().partition(SPECIAL_MARK)[0][:_MOST_FORCED]
+            is_optional = not more and after.endswith((b",", b":"))
+            after = more = b" " if is_optional else more
+            if not more or ahead.try_consume_tokens(tokens := spell(more)) < len(tokens):
+                break
+            found += b"" if is_optional and not spaced else more
+        self._grammar.slow |= time.thread_time() >= deadline
+        # A space alone is as likely to be inside a string, and to begin a word.
+        return b"" if found == b" " else found
 
     def advance(self, token_id: int) -> None:
         if token_id in self._ends:

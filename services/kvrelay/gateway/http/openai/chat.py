@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
@@ -120,8 +121,16 @@ def _count_first(messages: Any) -> Any:
     return messages
 
 
+def _predicted_text(prediction: Any) -> str:
+    """Its content is a string or text parts. Nothing in it can change an answer, or is refused."""
+    content = prediction.get("content") if isinstance(prediction, dict) else prediction
+    parts = content if isinstance(content, list) else [content]
+    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    return "".join(text for text in texts if isinstance(text, str))
+
+
 class ChatBody(ChatOptions):
-    harmless = ChatOptions.harmless | {"parse_tool_calls", "prediction", "verbosity"}
+    harmless = ChatOptions.harmless | {"parse_tool_calls", "verbosity"}
     switched_off: ClassVar[SwitchedOff] = {
         **ChatOptions.switched_off,
         "add_special_tokens": (False,),
@@ -139,6 +148,7 @@ class ChatBody(ChatOptions):
     logprobs: bool = False
     top_logprobs: int = 0
     add_generation_prompt: bool | None = None
+    prediction: Annotated[str, PlainValidator(_predicted_text)] = ""
 
     def requests(self) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
@@ -149,11 +159,12 @@ class ChatBody(ChatOptions):
                 "add_generation_prompt must be the opposite of continue_final_message, or left out",
             )
         image_numbers = itertools.count(1)
-        return self._chat_requests(
+        requests = self._chat_requests(
             (message.message(image_numbers) for message in self.messages),
             (tool.tool() for tool in self.tools),
             self.top_logprobs if self.logprobs else None,
         )
+        return [replace(request, prediction=self.prediction) for request in requests]
 
 
 class ChatShape:

@@ -133,6 +133,14 @@ class OpenAiReply:
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
+                "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages),
+                **(self._prediction_counts() if self._requests[0].prediction else {}),
             },
+        }
+
+    def _prediction_counts(self) -> Json:
+        stats = [summary.stats for summary in self._summaries.values()]
+        return {
+            "accepted_prediction_tokens": sum(each.accepted_prediction_tokens for each in stats),
+            "rejected_prediction_tokens": sum(each.rejected_prediction_tokens for each in stats),
         }

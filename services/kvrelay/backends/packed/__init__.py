@@ -1,0 +1,1 @@
+"""Pieces whose weights have four or eight bits, and kvrelay's own kernels that run them."""

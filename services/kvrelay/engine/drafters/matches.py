@@ -1,0 +1,99 @@
+"""Guesses that an answer goes on as a text does whose last tokens it has just repeated."""
+
+from collections.abc import Iterable, Iterator
+
+from kvrelay.engine.drafters.drafter import Guess
+from kvrelay.engine.sequence import Sequence
+
+# By the length of the match. A longer one says no more than the last.
+_PRIORS = (0.0, 0.12, 0.2, 0.4, *[0.5] * 2, *[0.7] * 4, *[0.85] * 6, 0.94)
+_LONGEST = len(_PRIORS) - 1
+_SEARCHED = 1 << 17  # of a text's last tokens
+# An answer that leaves a match this long has probably made an edit, and will soon return nearby.
+_COPYING = 6
+_NEARBY = 12
+
+
+class MatchDrafter:
+    """Matches in the prompt and the answer so far."""
+
+    def __init__(self) -> None:
+        self._place = _Place("")
+
+    def guesses(self, sequence: Sequence) -> Iterator[Guess]:
+        place = self._place
+        new = _as_text(sequence.token_ids[len(place.text) :])
+        place.text += new
+        place.follow(new, place.text[-_LONGEST:])
+        return place.guesses(repeat=True)
+
+
+class PredictionDrafter:
+    """Matches in the request's prediction, which the answer is expected to begin as."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._place = _Place(_as_text(sequence.job.prediction), at=0, length=_COPYING)
+        self._seen = len(sequence.job.prompt)
+
+    def guesses(self, sequence: Sequence) -> Iterator[Guess]:
+        tokens = sequence.token_ids
+        self._place.follow(_as_text(tokens[self._seen :]), _as_text(tokens[-_LONGEST:]))
+        self._seen = len(tokens)
+        return self._place.guesses(repeat=False)
+
+
+class _Place:
+    """Where in `text` an answer is. Only an answer that departs from it costs a search."""
+
+    def __init__(self, text: str, at: int | None = None, length: int = 0) -> None:
+        self.text = text
+        self._at = at  # of the token that should come next
+        self._length = length  # of the match that ends there
+        self._left_at = 0  # the last long match
+        self._since_leaving = _NEARBY
+
+    def follow(self, new: str, tail: str) -> None:
+        """The answer has gained `new`, and now ends with `tail`."""
+        self._since_leaving += len(new)
+        if self._at is not None and self.text.startswith(new, self._at):
+            self._at += len(new)
+            self._length += len(new)
+            return
+        if self._at is not None and self._length + len(new) > _COPYING:
+            self._left_at, self._since_leaving = self._at + len(new) - 1, 0
+        self._find_longest(tail)
+        if self._length:
+            self._prefer_onward(tail)
+
+    def guesses(self, repeat: bool) -> Iterator[Guess]:
+        """With `repeat`, the text ends with the answer, and so goes on with the guesses."""
+        text, at, length = self.text, self._at, self._length
+        while at is not None and at < len(text):
+            yield Guess(ord(text[at]), _PRIORS[min(length, _LONGEST)])
+            at, length = at + 1, length + 1
+            if repeat and at == len(text):
+                at = self._at
+
+    def _find_longest(self, tail: str) -> None:
+        """Each search goes on from where the last ended, so together they read the text once."""
+        self._at, self._length = None, 0
+        first, stop = max(len(self.text) - _SEARCHED, 0), len(self.text) - 1
+        for length in range(1, len(tail) + 1):
+            if (found := self.text.rfind(tail[-length:], first, stop)) < 0:
+                return
+            self._at = stop = found + length
+            self._length = length
+
+    def _prefer_onward(self, tail: str) -> None:
+        """Of matches that are as long, take the first after the place that the answer left."""
+        first = max(self._left_at - self._length, len(self.text) - _SEARCHED, 0)
+        if (found := self.text.find(tail[-self._length :], first, len(self.text) - 1)) < 0:
+            return
+        self._at = found + self._length
+        if self._since_leaving < _NEARBY and self._at - self._left_at < _NEARBY:
+            self._length += _COPYING // 2
+
+
+def _as_text(tokens: Iterable[int]) -> str:
+    """A character for each token: a string is searched at C's speed, and needs no index."""
+    return "".join(map(chr, tokens))

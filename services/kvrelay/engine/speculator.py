@@ -1,0 +1,165 @@
+"""Chooses the drafts for a step: those that give the most tokens for its time.
+
+A row's logits do not depend on its batch, and sampling noise depends only on seed and position.
+So a draft's rows are sampled as usual, and kept while they agree with it: no token can change.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from weakref import WeakKeyDictionary
+
+from kvrelay.engine.acceptance import Record
+from kvrelay.engine.drafters.drafter import Drafter
+from kvrelay.engine.drafters.forced import ForcedDrafter
+from kvrelay.engine.drafters.matches import MatchDrafter, PredictionDrafter
+from kvrelay.engine.drafters.model import DraftModel, ModelDrafter
+from kvrelay.engine.scheduler import Plan, Scheduler
+from kvrelay.engine.sequence import Draft, Sequence
+from kvrelay.engine.step_costs import StepCosts, situation
+
+MAX_ROWS = 32  # in a step with drafts. By then a row costs its full price with any kernel
+_LEAST_CHANCE = 0.15
+_LEAST_GAIN = 1.04  # less is within the error of the estimates
+_MODEL_HOPE = 0.75  # high, since a draft model shows how good it is only by being run
+_MODEL_FORECAST = 8  # guesses
+_MODEL_STALE_STEPS = 1024
+
+
+@dataclass
+class _Records:
+    """One answer's. Those that are `free` guess in every step, and the model only if it pays."""
+
+    free: list[Record]
+    model: Record | None
+
+
+class Speculator:
+    def __init__(self, scheduler: Scheduler, context: int, model: DraftModel | None) -> None:
+        self.costs: defaultdict[tuple[int, int], StepCosts] = defaultdict(StepCosts)
+        self._scheduler = scheduler
+        self._context = context
+        self._model = model
+        self._records: WeakKeyDictionary[Sequence, _Records] = WeakKeyDictionary()
+        self._running: StepCosts | None = None  # to which this step's time belongs
+        self._drafted = 0
+        self._steps = 0
+
+    def drafters(self, sequence: Sequence) -> list[Drafter]:
+        """Those that cost next to nothing. Of two that promise as much, the first is taken."""
+        job = sequence.job
+        predicted: list[Drafter] = [PredictionDrafter(sequence)] if job.prediction else []
+        forced: list[Drafter] = [ForcedDrafter()] if job.rules else []
+        return [*predicted, *forced, MatchDrafter()]
+
+    def draft(self, plan: Plan) -> list[Sequence]:
+        """Give drafts to some of the plan's answers, and return those. `measure` comes next."""
+        answers, self._running, self._drafted = plan.sample, None, 0
+        room = min(plan.spare_rows, MAX_ROWS - len(answers))
+        if room <= 0:
+            return []
+        self._running = self.costs[situation(len(answers), sum(s.filled for s in answers))]
+        if not self._running.is_known:
+            return []
+        limits = {s: limit for s in answers if (limit := min(room, self._most_for(s))) > 0}
+        best = {s: it for s, limit in limits.items() if (it := self._guess_freely(s, limit))}
+        if not best and self._model is None:
+            return []
+        budget = _Budget(len(answers), self._running.seconds(room))
+        if self._model and len(answers) <= len(self._model.slots):
+            self._guess_by_model(self._model, limits, best, budget)
+        self._assign(best, budget)
+        return [sequence for sequence in best if sequence.draft.tokens]
+
+    def measure(self, seconds: float) -> None:
+        if self._running:
+            self._running.add(self._drafted, seconds)
+
+    def _most_for(self, sequence: Sequence) -> int:
+        """A step gives one token more than its draft."""
+        if sequence.grammars and sequence.has_slow_masks:  # it would hold the one lane for long
+            return 0
+        left = sequence.job.max_tokens - sequence.generated
+        return min(left, self._context - sequence.length) - 1
+
+    def _guess_freely(self, sequence: Sequence, limit: int) -> Record | None:
+        """The most promising of the free drafters, if any is worth a thought."""
+        if (records := self._records.get(sequence)) is None:
+            model = Record(ModelDrafter(self._model), _MODEL_HOPE) if self._model else None
+            free = list(map(Record, self.drafters(sequence)))
+            records = self._records[sequence] = _Records(free, model)
+        best, most = None, _LEAST_CHANCE
+        for record in records.free:
+            for guess in islice(record.begin(sequence), limit):
+                if record.add(guess) < _LEAST_CHANCE:
+                    break
+            if (promise := sum(record.chances)) > most:
+                best, most = record, promise
+        return best
+
+    def _guess_by_model(
+        self,
+        model: DraftModel,
+        limits: dict[Sequence, int],
+        best: dict[Sequence, Record],
+        budget: "_Budget",
+    ) -> None:
+        """Each guess takes time, and is made only if it promises to win that back."""
+        self._steps += 1
+        if self._steps % _MODEL_STALE_STEPS == 0:
+            model.timing.age()
+        for sequence, limit in limits.items():
+            record = self._records[sequence].model
+            assert record is not None
+            others = [each for s, it in best.items() if s is not sequence for each in it.chances]
+            rival = best[sequence].chances if sequence in best else []
+            guesses, seconds = record.begin(sequence), model.timing.seconds or 0.0
+            while budget.gains_by_more(record, limit, seconds, rival, others):
+                if (guess := next(guesses, None)) is None:
+                    break
+                record.add(guess)
+                budget.spent += seconds
+            if not record.tokens:
+                record.overall.add(0, tries=0)  # so that one which has missed is tried again
+            elif sum(record.chances) > sum(rival):
+                best[sequence] = record
+
+    def _assign(self, best: dict[Sequence, Record], budget: "_Budget") -> None:
+        rows = [(chance, s) for s, record in best.items() for chance in record.chances]
+        rows.sort(key=lambda row: -row[0])
+        _, count = budget.best([chance for chance, _ in rows])
+        chosen = [sequence for _, sequence in rows[:count]]
+        for sequence, record in best.items():
+            if size := self._scheduler.lend(sequence, chosen.count(sequence)):
+                predicted = isinstance(record.drafter, PredictionDrafter)
+                sequence.draft = Draft(tuple(record.tokens[:size]), predicted)
+                self._drafted += size
+
+
+@dataclass
+class _Budget:
+    """`seconds` is the step's time by its drafted rows, and `spent` what drafting has taken."""
+
+    answers: int
+    seconds: list[float]
+    spent: float = 0.0
+
+    def best(self, chances: list[float], more: float = 0.0) -> tuple[float, int]:
+        """The most tokens a second that some of these rows give, and how many rows that takes."""
+        tokens = accumulate(sorted(chances, reverse=True), initial=float(self.answers))
+        spent = self.spent + more
+        rates = [each / (cost + spent) for each, cost in zip(tokens, self.seconds, strict=False)]
+        rates[0] *= _LEAST_GAIN
+        return (rate := max(rates)), rates.index(rate)
+
+    def gains_by_more(
+        self, record: Record, limit: int, seconds: float, rival: list[float], others: list[float]
+    ) -> bool:
+        """Whether further guesses, of `seconds` each, should beat the draft that there is."""
+        to_beat, _ = self.best(others + max(record.chances, rival, key=sum))
+        chances = record.chances.copy()
+        for count in range(1, min(limit - len(chances), _MODEL_FORECAST) + 1):
+            chances.append(record.overall.value * (chances[-1] if chances else 1.0))
+            if self.best(others + chances, count * seconds)[0] > to_beat:
+                return True
+        return False

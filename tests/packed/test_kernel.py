@@ -1,0 +1,181 @@
+"""Packed pieces against whole-number arithmetic, their eager twins, and other batches."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.backends.packed.matrix import PackedMatrix
+from kvrelay.backends.packed.piece import CURVES, PackedLinear, packed_piece
+from kvrelay.backends.packed.workspace import Workspace
+from kvrelay.backends.packed.writer import ProgramWriter
+from kvrelay.core.errors import BundleError
+from kvrelay.kv import cpu
+from kvrelay.kv.threads import run_in_turn
+from kvrelay.models.modules.base import GATE_ACTIVATIONS
+from kvrelay.models.pieces import Affine, Piece
+from tests.packed.products import SHAPES, at_once, check_exact_products, random_matrix
+
+AVX2 = "+avx,+avx2,+f16c,+fma"
+TARGETS = {
+    "portable": "+avx,+f16c",
+    "avx2": AVX2,
+    "avx2+vnni": f"{AVX2},+avxvnni",
+    "avx512": f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl",
+}
+KERNEL = """
+import numpy as np
+from numba import carray
+from beside import NUMBER
+from kvrelay.kv.llvm import task
+
+@task
+def write(arguments, index):
+    carray(arguments, 1, np.int64)[0] = NUMBER
+
+write.ctypes((out := np.zeros(1, np.int64)).ctypes.data, 0)
+print(out[0])
+"""
+
+
+def block_shapes(width, inner, extra=0):
+    shapes = {"out": (width, 48), "gate": (inner, width), "up": (inner, width)}
+    shapes |= {"down": (width, inner), "next": (72, width)}
+    return shapes | ({"extra_gate": (extra, width), "extra_out": (width, extra)} if extra else {})
+
+
+EVERY_GAIN = ("mlp", "next", "extra", "after_out", "after_down", "after_extra", "stream")
+PIECES = {
+    "projection": ("projection", {"project": (200, 128)}, (), {}),
+    "capped": ("balanced_projection", {"project": (200, 96)}, ("project",), {"cap": 0.7}),
+    "gated": ("gated_block", block_shapes(128, 192), (), {}),
+    "gated-odd": ("gated_block", block_shapes(40, 100), (), {}),
+    "last": ("gated_block", {k: v for k, v in block_shapes(64, 64).items() if k != "next"}, (), {}),
+    "every-gain": ("balanced_block", block_shapes(96, 136, 16), EVERY_GAIN, {"activation": "gelu"}),
+    **{
+        name: ("balanced_block", block_shapes(128, 192), ("mlp", "next"), {"activation": name})
+        for name in GATE_ACTIVATIONS
+    },
+}
+
+
+def tensors_and_twin(name):
+    kind, shapes, gain_names, options = PIECES[name]
+    matrices = {
+        linear: random_matrix(*shape, seed, shape[1] ** -0.5 / 60, bias=linear != "up")[0]
+        for seed, (linear, shape) in enumerate(shapes.items())
+    }
+    width, generator = shapes.get("gate", shapes.get("project"))[1], torch.manual_seed(0)
+    gains = {gain: 0.5 + torch.rand(width, generator=generator) for gain in gain_names}
+    linears = {linear: Affine(each.weight(), each.bias) for linear, each in matrices.items()}
+    piece = Piece(kind, linears, {"eps": 1e-5, **options}, gains=gains)
+    tensors = piece.gain_tensors()
+    for linear, matrix in matrices.items():
+        tensors |= matrix.tensors(linear)
+    return tensors, piece
+
+
+def loaded(name, parallel_for=run_in_turn, threads=1, rows=140):
+    tensors, piece = tensors_and_twin(name)
+    program = packed_piece(piece.kind, tensors, piece.options, Workspace(parallel_for, threads))
+    twin, generator = piece.module(), torch.manual_seed(1)
+    return program, twin, [torch.randn(rows, n, generator=generator) for n in twin.input_widths]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_matrix_unpacks_to_what_was_packed(shape):
+    matrix, whole = random_matrix(*shape, scale=0.5)
+    np.testing.assert_array_equal(matrix.weight().numpy(), whole / 2)
+
+
+def test_products_are_exact():
+    check_exact_products()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TARGETS)
+def test_narrower_instruction_sets_give_the_same_products(name, tmp_path):
+    if not all(cpu.has(feature[1:]) for feature in TARGETS[name].split(",")):
+        pytest.skip(f"this CPU cannot run {name}")
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[name]}
+    environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.packed.products"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == [name, check_exact_products()], done.stderr
+
+
+@pytest.mark.parametrize("name", PIECES)
+def test_a_piece_computes_what_its_twin_does_but_for_rounding_its_rows(name):
+    program, twin, inputs = loaded(name)
+    for expected, actual in zip(twin(*inputs), program(*inputs), strict=True):
+        assert actual.is_contiguous()
+        assert (actual - expected).norm() / expected.norm() < 0.02
+
+
+@pytest.mark.parametrize("name", GATE_ACTIVATIONS)
+def test_each_activation_is_torchs(name):
+    writer, x = ProgramWriter(Workspace(run_in_turn, 1)), torch.linspace(-120, 120, 6400)[None]
+    rows = writer.input(x.shape[1])
+    writer.round(rows)
+    (actual,) = writer.finish(writer.change(rows, curve=CURVES[name]))(x)
+    atol = 5e-4 if name == "gelu" else 2e-5
+    torch.testing.assert_close(actual, GATE_ACTIVATIONS[name](x), atol=atol, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["capped", "gated", "every-gain"])
+def test_a_row_depends_on_neither_its_batch_nor_the_threads(name):
+    alone, _, inputs = loaded(name)
+    expected = alone(*inputs)
+    for threads in 2, 5:
+        program = loaded(name, at_once, threads)[0]
+        for start, count in (0, 1), (3, 2), (1, 7), (20, 8), (9, 13), (5, 135):
+            rows = slice(start, start + count)
+            for whole, part in zip(expected, program(*(x[rows] for x in inputs)), strict=True):
+                assert torch.equal(part, whole[rows])
+
+
+def test_a_kernel_is_compiled_again_when_a_file_beside_it_changes(tmp_path):
+    (tmp_path / "kernel.py").write_text(KERNEL)
+    for number in 1, 22:
+        (tmp_path / "beside.py").write_text(f"NUMBER = {number}")
+        done = subprocess.run([sys.executable, "kernel.py"], cwd=tmp_path, capture_output=True)
+        assert int(done.stdout) == number, done.stderr
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
+def test_a_row_that_is_not_finite_stays_so_and_spares_the_others(value):
+    program, _, inputs = loaded("gated", rows=3)
+    expected = program(*inputs)[1]
+    inputs[1][1, 5] = value
+    actual = program(*inputs)[1]
+    assert actual[1].isnan().all()
+    assert torch.equal(actual[::2], expected[::2])
+
+
+def test_a_row_is_rounded_to_within_half_a_step_of_its_own_range():
+    """Rows that lean to one side get finer steps, and neither end may wrap round."""
+    generator = torch.manual_seed(0)
+    rows = torch.rand(2000, 64, generator=generator) - torch.rand(2000, 1, generator=generator)
+    rows[0, :2], rows[1, :2] = torch.tensor([-100.5, 153.5]), torch.tensor([-101.5, 152.5])
+    same = PackedMatrix.of_int8(np.eye(64, dtype=np.int8), torch.ones(64), None)
+    step = (rows.amax(1).clamp(min=0) - rows.amin(1).clamp(max=0)) / 254
+    assert ((PackedLinear(same, run_in_turn)(rows) - rows).abs().amax(1) <= 0.501 * step).all()
+
+
+def test_rows_of_zeros_give_the_biases():
+    program, twin, (rows,) = loaded("projection")
+    assert torch.equal(program(rows * 0)[0], twin(rows * 0)[0])
+
+
+def test_sizes_that_do_not_fit_are_refused_before_native_code_sees_them():
+    tensors, piece = tensors_and_twin("gated")
+    workspace = Workspace(run_in_turn, 1)
+    for key in "down.data", "up.bits", "gate.bias", "out.scale":
+        with pytest.raises(BundleError, match="do not fit"):
+            packed_piece(piece.kind, tensors | {key: tensors[key][1:]}, piece.options, workspace)
+    program = packed_piece(piece.kind, tensors, piece.options, workspace)
+    with pytest.raises(ValueError, match="cannot take"):
+        program(torch.zeros(2, 128), torch.zeros(1, 48))
