@@ -1,7 +1,7 @@
 """The engine's own rates on each backend, with no server: prefill, one stream and eight.
 
-Prompts are 512 random tokens and the prefix cache is off. Backends take turns, and each figure
-is the median of the runs.
+Prompts are 512 random tokens and the prefix cache and speculation are off. Backends take turns, and
+each figure is the median of the runs.
 """
 
 import argparse
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    settings = EngineSettings(threads=arguments.threads, prefix_cache=False)
+    settings = EngineSettings(threads=arguments.threads, prefix_cache=False, speculate=False)
     engines = {
         name: Engine.load(resolve_bundle(arguments.model, BackendName(name)), settings)
         for name in arguments.backends

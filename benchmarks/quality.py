@@ -8,7 +8,6 @@ It scores only the second half of each 512-token window, so kvrelay is also give
 
 import argparse
 import io
-import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -18,6 +17,8 @@ import torch
 import transformers
 from PIL import Image as PillowImage
 
+from benchmarks import divergence
+from benchmarks.compare.peers.perplexity import parse_kl
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.job import Prompt
 from kvrelay.core.request import Chat, Detail, Image, Message
@@ -102,24 +103,18 @@ def answer_kl(engine: Engine, reference: Any, model: str, photo: str) -> torch.T
     return kl_rows(torch.cat(out.logits), logits)
 
 
-def windowed_kl(engine: Engine, reference: Any) -> torch.Tensor:
-    ids = prose_tokens(engine)
-    starts = range(0, len(ids) - PEER_WINDOW + 1, PEER_WINDOW)
-    windows = (text_kl(engine, reference, ids[start : start + PEER_WINDOW]) for start in starts)
-    return torch.cat([rows[PEER_WINDOW // 2 : -1] for rows in windows])
-
-
-def peer_kl(program: str, float_gguf: str, quantized_gguf: str) -> float:
+def beside_peer(
+    engine: Engine, program: str, float_gguf: str, quantized_gguf: str
+) -> tuple[float, float]:
+    """kvrelay's mean KL, and the peer's."""
     with tempfile.TemporaryDirectory() as scratch:
+        stored = Path(scratch) / "logits"
         common = [program, "-f", str(PROSE), "-c", str(PEER_WINDOW)]
-        common += ["--kl-divergence-base", f"{scratch}/logits"]
+        common += ["--kl-divergence-base", str(stored)]
         subprocess.run([*common, "-m", float_gguf], check=True, capture_output=True)
         command = [*common, "-m", quantized_gguf, "--kl-divergence"]
         done = subprocess.run(command, check=True, capture_output=True, text=True)
-    found = re.search(r"Mean\s+KLD:\s+([\d.]+)", done.stdout + done.stderr)
-    if found is None:
-        raise RuntimeError("llama-perplexity printed no mean KL divergence")
-    return float(found[1])
+        return divergence.mean_kl(engine, stored), parse_kl(done.stdout + done.stderr)
 
 
 def main() -> None:
@@ -139,8 +134,8 @@ def main() -> None:
         answers = [answer_kl(engine, reference, arguments.model, photo) for photo in PHOTOS]
         report("answers about images", torch.cat(answers))
     if arguments.peer:
-        report("prose, in the peer's windows", windowed_kl(engine, load_reference(arguments.model)))
-        print(f"llama.cpp, in the same windows: mean KL {peer_kl(*arguments.peer):.2g}")
+        ours, theirs = beside_peer(engine, *arguments.peer)
+        print(f"prose, in the peer's windows: mean KL {ours:.2g}, and llama.cpp's {theirs:.2g}")
 
 
 if __name__ == "__main__":

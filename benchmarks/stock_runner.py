@@ -2,7 +2,7 @@
 
 The stock program is the same model from ExecuTorch's export_llama, with a context above 600 and
 an end-of-sequence id that it never generates. Both get the same prompt of about 512 tokens, and
-are timed by their token callbacks.
+are timed by their token callbacks. Speculation is off.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
 
-    ours = TextLLMRunner(arguments.model, threads=arguments.threads)
+    ours = TextLLMRunner(arguments.model, threads=arguments.threads, speculate=False)
     prompt_tokens = ours.prefill(PROMPT)  # also sizes the pool, before the stock program loads
     register_llm_operators()
     from executorch.extension.llm import runner as executorch

@@ -14,7 +14,7 @@ from typer import Option
 
 from benchmarks.compare import catalog, machine, plots, report, results
 from benchmarks.compare.arena import Arena
-from benchmarks.compare.setup import BenchmarkError, Model, Setup
+from benchmarks.compare.setup import BenchmarkError, Folder, Model, Setup, progress
 from kvrelay.client import ClientError
 from kvrelay.core.bundle import DEFAULT_MODEL
 from kvrelay.core.errors import KvrelayError
@@ -23,11 +23,26 @@ _RESULTS = "results.json"
 _EXPECTED = (KvrelayError, ClientError, OSError)
 
 
+def _folder(help: str) -> Any:
+    return Option(exists=True, file_okay=False, resolve_path=True, help=help)
+
+
 def _file(help: str) -> Any:
-    return Option(exists=True, dir_okay=False, resolve_path=True, help=help)
+    panel = "For the server rows: files of your own, in place of llama.cpp's folders"
+    return Option(exists=True, dir_okay=False, resolve_path=True, help=help, rich_help_panel=panel)
 
 
 def command(
+    llama_cpp: Annotated[Path | None, _folder("llama.cpp's programs, built for this CPU.")] = None,
+    llama_cpp_source: Annotated[Path | None, _folder("Its source, for the converter.")] = None,
+    ik_llama: Annotated[Path | None, _folder("ik_llama.cpp's programs, likewise.")] = None,
+    openvino: Annotated[
+        Path | None, _folder("The bin of an environment with openvino-genai, optimum-intel, nncf.")
+    ] = None,
+    work: Annotated[
+        Path | None,
+        Option(help="Keeps the peers' models and best settings.", show_default="in --out"),
+    ] = None,
     llama_server: Annotated[Path | None, _file("llama.cpp's server, built for this CPU.")] = None,
     gguf: Annotated[Path | None, _file("--model in Q8_0.")] = None,
     vision_gguf: Annotated[Path | None, _file("--vision-model in Q8_0.")] = None,
@@ -36,30 +51,55 @@ def command(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     vision_model: str = DEFAULT_MODEL,
     large_model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    quality_model: Annotated[
+        str, Option(help="Whose int4 is scored, beside --large-model's.")
+    ] = "ibm-granite/granite-4.0-350m",
     rows: Annotated[
-        str, Option(help="Rows, or the groups headline, extra, long and all, with commas.")
-    ] = "headline,extra",
-    runs: Annotated[int, Option(min=1, help="Paired runs of a row.")] = 5,
+        str | None,
+        Option(
+            help="With commas: rows, their first words, or the groups peers, targets, server, "
+            "extra, long and all.",
+            show_default="peers,targets; with --llama-server, the server's",
+        ),
+    ] = None,
+    runs: Annotated[int, Option(min=1, help="Rounds of a row.")] = 5,
     goodput_runs: Annotated[int, Option(min=1, help="Paired goodput searches.")] = 5,
     trial_requests: Annotated[int, Option(min=2, help="Requests in a goodput trial.")] = 10,
     max_trials: Annotated[int, Option(min=1, help="The most trials in a goodput search.")] = 6,
-    tune: Annotated[bool, Option(help="Find the peer's best settings, as fairness needs.")] = True,
+    tune: Annotated[bool, Option(help="Find the peers' best settings, as fairness needs.")] = True,
+    drop_below: Annotated[
+        float,
+        Option(
+            min=0,
+            max=1,
+            help="To save time, stop measuring a peer where its first round gives less than this "
+            "share of the fastest peer's rate.",
+        ),
+    ] = 0,
     kvrelay_flags: Annotated[str, Option(help="More flags for kvrelay serve.")] = "",
     out: Annotated[Path, Option(help="The folder of results.")] = Path("benchmarks/results"),
     plan: Annotated[bool, Option("--plan", help="Only print the rows and their times.")] = False,
     redraw: Annotated[bool, Option("--redraw", help="Only write the report and plots.")] = False,
 ) -> None:
-    """Measure kvrelay against llama-server on two cores of a quiet Linux machine.
+    """Measure kvrelay against other engines, on two cores of a quiet Linux machine.
 
     Each row is merged into results.json as it finishes. To choose the cores, run under taskset.
     """
     if redraw:
         return _write_report(out)
+    folders: dict[Folder, Path | None] = {
+        "--llama-cpp": llama_cpp,
+        "--llama-cpp-source": llama_cpp_source,
+        "--ik-llama": ik_llama,
+        "--openvino": openvino,
+    }
     setup = Setup(
-        llama_server=llama_server,
-        text=Model(model, gguf),
-        vision=Model(vision_model, vision_gguf, mmproj),
-        large=Model(large_model, large_gguf),
+        folders={flag: path for flag, path in folders.items() if path},
+        work=work or out / "work",
+        text=Model(model, gguf=gguf),
+        vision=Model(vision_model, sees=True, gguf=vision_gguf, mmproj=mmproj),
+        large=Model(large_model, gguf=large_gguf),
+        quality=Model(quality_model),
         cores=_two_cores(),
         logs=out / "logs",
         runs=runs,
@@ -67,14 +107,20 @@ def command(
         trial_requests=trial_requests,
         max_trials=max_trials,
         tune=tune,
+        drop_below=drop_below,
         kvrelay_flags=tuple(shlex.split(kvrelay_flags)),
+        llama_server=llama_server,
     )
-    chosen = catalog.select(rows)
+    chosen = catalog.select(
+        rows or ("server,extra,scale,handoff" if llama_server else "peers,targets")
+    )
+    if rows == "all" and llama_server and not setup.folders:
+        chosen = catalog.select("server,extra,long,scale,handoff")  # all that those files allow
     _print_plan(chosen, setup)
     if plan:
         return None
     for row in chosen:
-        catalog.require_files(row, setup)
+        catalog.require_folders(row, setup)
     results.load(out / _RESULTS)  # refuse a damaged file now, and not after the first row
     setup.logs.mkdir(parents=True, exist_ok=True)
     failed = asyncio.run(_measure(chosen, setup, out / _RESULTS))
@@ -94,7 +140,7 @@ def _two_cores() -> tuple[int, ...]:
 def _print_plan(rows: list[catalog.Row], setup: Setup) -> None:
     minutes = {row.name: row.estimate(setup) / 60 for row in rows}
     for name, value in {**minutes, "in all": sum(minutes.values())}.items():
-        print(f"{name:<14} about {value:4.1f} min", file=sys.stderr)
+        print(f"{name:<20} about {value:4.1f} min", file=sys.stderr)
 
 
 async def _measure(rows: list[catalog.Row], setup: Setup, file: Path) -> list[str]:
@@ -106,21 +152,21 @@ async def _measure(rows: list[catalog.Row], setup: Setup, file: Path) -> list[st
     arena, facts, failed = Arena(setup), machine.describe(setup), []
     try:
         for row in rows:
-            print(row.name, file=sys.stderr)
+            progress(row.name)
             began = time.monotonic()
             try:
                 async with arena.row():
                     lines = await row.measure(arena)
             except _EXPECTED as error:
-                print(f"  failed: {error!s:.500}", file=sys.stderr)
+                progress(f"  failed: {error!s:.500}")
                 failed.append(row.name)
                 continue
-            if row.peer and not setup.tune:
-                arena.notes["warning, untuned"] = "llama-server may not be at its best settings"
+            if row.needs and not setup.tune:
+                arena.notes["warning, untuned"] = "the peers may not be at their best settings"
             seconds = round(time.monotonic() - began)
             results.save(file, row.name, results.RowResult(lines, arena.notes, facts, seconds))
             for line in lines:
-                print(f"  {line.title}: {report.number(line.ratio)}x", file=sys.stderr)
+                progress(f"  {line.title}: {report.number(line.ratio)}x")
     finally:
         await arena.close()
     return failed
@@ -134,7 +180,7 @@ def _write_report(out: Path) -> None:
     text = report.markdown(rows)
     (out / "results.md").write_text(text, encoding="utf-8")
     plots.draw(rows, out)
-    print(text.partition("\n## Machine")[0])
+    print(text.partition("\n## Settings")[0])
 
 
 def main() -> None:

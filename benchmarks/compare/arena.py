@@ -2,16 +2,16 @@
 
 import asyncio
 import secrets
-import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import psutil
 
-from benchmarks.compare import loads
+from benchmarks.compare import bundles, loads
 from benchmarks.compare.results import Goal, Line, Side
 from benchmarks.compare.servers import (
     Kvrelay,
@@ -21,11 +21,14 @@ from benchmarks.compare.servers import (
     start_kvrelay,
     start_peer,
 )
-from benchmarks.compare.setup import BenchmarkError, Setup
+from benchmarks.compare.setup import BenchmarkError, Setup, progress
 
 Figures = dict[str, float]
 # Measures a server once, with the requests that the string decides. The number is the run's.
 Probe = Callable[[Server, str, int], Awaitable[Figures]]
+# The same, of whatever it is bound to.
+Turn = Callable[[str, int], Awaitable[Figures]]
+Opened = TypeVar("Opened")
 
 # The servers put a separator or two around the tiles differently. A tile is 64 tokens.
 _MARKUP_TOKENS = 3
@@ -80,6 +83,21 @@ class Arena:
         self.notes[server.name] = " ".join([config.model.name, *server.flags])
         return server
 
+    async def kvrelays(self, *configs: KvrelayConfig) -> list[Kvrelay]:
+        """Stops the clusters that the row does not use, and then starts these side by side."""
+        self._used.update(configs)
+        await self._close_unused()
+        for config in configs:  # an export is timed, and so runs alone
+            await bundles.bundle_of(self.setup, config.model, config.bits)
+        started = await asyncio.gather(*map(self.kvrelay, configs), return_exceptions=True)
+        for each in started:
+            if isinstance(each, BaseException):
+                raise each
+        return [await self.kvrelay(config) for config in configs]
+
+    async def for_this_row(self, peer: AbstractAsyncContextManager[Opened]) -> Opened:
+        return await self._peers.enter_async_context(peer)
+
     async def best_peer(
         self,
         config: PeerConfig,
@@ -98,7 +116,7 @@ class Arena:
                 return 0.0, config, server, stack
             await self.settle()
             score = tried[" ".join(server.flags)] = await cost(server, content)
-            _progress(f"trial {score:.4g}: {' '.join(server.flags)}")
+            progress(f"  trial {score:.4g}: {' '.join(server.flags)}")
             return score, config, server, stack
 
         best = await trial(config)
@@ -108,25 +126,35 @@ class Arena:
                 best, loser = (other, best) if other[0] < best[0] else (best, other)
                 await loser[3].aclose()
         _, _, server, _ = best
-        assert config.model.gguf
-        self.notes[server.name] = " ".join([config.model.gguf.name, *server.flags])
+        self.notes[server.name] = " ".join([config.model.title, "Q8_0", *server.flags])
         return server
 
     async def paired(
         self, ours: Server, theirs: Server, probe: Probe, runs: int | None = None
     ) -> Pairs:
-        pairs = Pairs((ours, theirs), ([], []))
-        for run in range(runs or self.setup.runs):
-            content = secrets.token_hex()
-            for side in (0, 1) if run % 2 == 0 else (1, 0):
-                server = pairs.servers[side]
-                await self.settle()
-                pairs.figures[side].append(figures := await probe(server, content, run))
-                shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
-                _progress(f"run {run + 1}, {server.name}: {shown}")
+        async def turn(server: Server, content: str, run: int) -> Figures:
+            figures = await probe(server, content, run)
             if ours.image_prompt_tokens and theirs.image_prompt_tokens:
                 self.notes["image prompt tokens"] = require_same_tiles(ours, theirs)
-        return pairs
+            return figures
+
+        turns = {server.name: partial(turn, server) for server in (ours, theirs)}
+        figures = await self.in_turn(turns, runs)
+        return Pairs((ours, theirs), (figures[ours.name], figures[theirs.name]))
+
+    async def in_turn(
+        self, turns: Mapping[str, Turn], runs: int | None = None
+    ) -> dict[str, list[Figures]]:
+        """Each side's figures from each round. Every other round goes in the opposite order."""
+        rounds: dict[str, list[Figures]] = {name: [] for name in turns}
+        for run in range(runs or self.setup.runs):
+            content = secrets.token_hex()
+            for name in list(turns)[:: -1 if run % 2 else 1]:
+                await self.settle()
+                rounds[name].append(figures := await turns[name](content, run))
+                shown = ", ".join(f"{figure} {value:.4g}" for figure, value in figures.items())
+                progress(f"  round {run + 1}, {name}: {shown}")
+        return rounds
 
     async def settle(self) -> None:
         """Wait until the servers use next to no CPU, so that none slows another's run."""
@@ -157,7 +185,3 @@ async def _warm_up(server: Server) -> None:
 
 def _servers_cpu_seconds() -> float:
     return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
-
-
-def _progress(message: str) -> None:
-    print(f"  {message}", file=sys.stderr)

@@ -1,13 +1,7 @@
 """The least work that a model's shape allows."""
 
-from benchmarks.compare.setup import Model
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.config import TextConfig
-from kvrelay.export.resolving import resolve_bundle
-
-
-def bundle_of(model: Model) -> Bundle:
-    return resolve_bundle(model.name, None)
 
 
 def layer_weights(text: TextConfig) -> int:
@@ -22,6 +16,11 @@ def prefill_operations(text: TextConfig, tokens: int) -> int:
     pairs = tokens * (tokens + 1) // 2
     channels = sum(layer.heads.queries * layer.heads.size for layer in text.layers)
     return tokens * layer_weights(text) + pairs * 2 * channels
+
+
+def weights_read(bundle: Bundle) -> int:
+    """Bytes for each token, scales included: the files of the decoder's layers and head."""
+    return sum(file.size for name, file in bundle.files.items() if name.startswith("text."))
 
 
 def bytes_per_token(text: TextConfig, context: int) -> int:

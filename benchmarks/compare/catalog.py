@@ -7,21 +7,47 @@ from typing import Literal
 
 from benchmarks.compare.arena import Arena
 from benchmarks.compare.results import Line
-from benchmarks.compare.rows import caches, gaps, goodput, handoff, health, memory, scaling, speed
-from benchmarks.compare.setup import BenchmarkError, Setup
+from benchmarks.compare.rows import (
+    caches,
+    engines,
+    four_bits,
+    gaps,
+    goodput,
+    handoff,
+    health,
+    memory,
+    scaling,
+    speculation,
+    speed,
+)
+from benchmarks.compare.setup import BenchmarkError, Folder, Setup
 from kvrelay.core.errors import shorten
 
-Group = Literal["headline", "extra", "long"]
+Group = Literal["peers", "targets", "server", "extra", "long"]
+# Each group's table.
+HEADINGS: dict[Group, str] = {
+    "peers": "Against the fastest peer",
+    "targets": "The other targets",
+    "server": "Against llama-server",
+    "extra": "On its own",
+    "long": "The long rows",
+}
+
+_LLAMA: tuple[Folder, ...] = ("--llama-cpp", "--llama-cpp-source")
+_PEERS: tuple[Folder, ...] = (*_LLAMA, "--ik-llama", "--openvino")
 
 
 @dataclass(frozen=True)
 class Row:
-    """`once` and `each` are rough seconds on two recent cores: to set up, and for each run."""
+    """`once` and `each` are rough seconds on two recent cores: to set up, and for each run.
+
+    They leave out what is done only the first time: exports, the peers' models and their trials.
+    """
 
     name: str
     group: Group
     measure: Callable[[Arena], Awaitable[list[Line]]]
-    peer: Literal["text", "vision", "large"] | None
+    needs: tuple[Folder, ...]
     once: float
     each: float
 
@@ -31,45 +57,68 @@ class Row:
         return self.once + self.each * setup.runs
 
 
+def _speculation(task: str, once: float, each: float) -> Row:
+    measure = partial(speculation.on_against_off, task=speculation.TASKS[task])
+    return Row(f"speculation-{task}", "targets", measure, (), once, each)
+
+
+_large = partial(engines.against_peers, size="large")
+_small = partial(engines.against_peers, size="small")
+
 ROWS = (
-    Row("prefill-1", "headline", partial(speed.prefill, threads=1), "text", 16, 2.5),
-    Row("decode-1", "headline", partial(speed.one_stream, threads=1), "text", 8, 3.5),
-    Row("streams-1", "headline", partial(speed.eight_streams, threads=1), "text", 42, 18),
-    Row("prefill-2", "headline", partial(speed.prefill, threads=2), "text", 12, 1.5),
-    Row("decode-2", "headline", partial(speed.one_stream, threads=2), "text", 6, 2.5),
-    Row("streams-2", "headline", partial(speed.eight_streams, threads=2), "text", 24, 11),
-    Row("image", "headline", speed.image, "vision", 16, 5),
-    Row("gaps", "headline", gaps.against_peer, "vision", 55, 13),
-    Row("goodput", "headline", goodput.against_peer, "vision", 40, 10),
-    Row("caches", "extra", caches.caches, None, 0, 5),
-    Row("health", "extra", health.health, None, 14, 0),
-    Row("split-gaps", "extra", gaps.against_colocated, None, 7, 8),
-    Row("split-goodput", "long", goodput.against_colocated, None, 7, 8),
-    Row("memory", "extra", memory.memory, None, 24, 0),
-    Row("handoff", "extra", handoff.handoff, None, 13, 11),
-    Row("scale-tokens", "extra", scaling.tokens, None, 7, 5),
-    Row("scale-streams", "extra", scaling.streams, None, 7, 4),
-    Row("large", "long", speed.large_model, "large", 70, 27),
+    Row("export", "targets", four_bits.export, (), 0, 0),
+    Row("quality-large", "targets", partial(four_bits.quality, which="large"), _LLAMA, 40, 0),
+    Row("quality-other", "targets", partial(four_bits.quality, which="other"), _LLAMA, 15, 0),
+    Row("int4-large", "peers", partial(_large, bits=4), _PEERS, 35, 45),
+    Row("int8-large", "peers", partial(_large, bits=8), _PEERS, 35, 55),
+    _speculation("edit", 20, 10),
+    _speculation("quote", 0, 8),
+    _speculation("json", 0, 9),
+    _speculation("prose", 0, 12),
+    _speculation("streams", 0, 12),
+    _speculation("draft", 20, 11),
+    Row("memory-int4", "targets", partial(memory.large_model, bits=4), (), 30, 0),
+    Row("memory-int8", "targets", partial(memory.large_model, bits=8), (), 35, 0),
+    Row("int4-small", "peers", partial(_small, bits=4), _PEERS, 12, 9),
+    Row("int8-small", "peers", partial(_small, bits=8), _PEERS, 12, 9),
+    Row("scale-tokens", "targets", scaling.tokens, (), 7, 5),
+    Row("handoff", "targets", handoff.handoff, (), 13, 11),
+    Row("prefill-1", "server", partial(speed.prefill, threads=1), _LLAMA, 16, 2.5),
+    Row("decode-1", "server", partial(speed.one_stream, threads=1), _LLAMA, 8, 3.5),
+    Row("streams-1", "server", partial(speed.eight_streams, threads=1), _LLAMA, 42, 18),
+    Row("prefill-2", "server", partial(speed.prefill, threads=2), _LLAMA, 12, 1.5),
+    Row("decode-2", "server", partial(speed.one_stream, threads=2), _LLAMA, 6, 2.5),
+    Row("streams-2", "server", partial(speed.eight_streams, threads=2), _LLAMA, 24, 11),
+    Row("image", "server", speed.image, _LLAMA, 16, 5),
+    Row("gaps", "server", gaps.against_peer, _LLAMA, 55, 13),
+    Row("goodput", "server", goodput.against_peer, _LLAMA, 40, 10),
+    Row("caches", "extra", caches.caches, (), 0, 5),
+    Row("health", "extra", health.health, (), 14, 0),
+    Row("split-gaps", "extra", gaps.against_colocated, (), 7, 8),
+    Row("split-goodput", "long", goodput.against_colocated, (), 7, 8),
+    Row("memory-vision", "extra", memory.vision_model, (), 24, 0),
+    Row("scale-streams", "extra", scaling.streams, (), 7, 4),
+    Row("large", "long", speed.large_model, _LLAMA, 70, 27),
 )
 
 
 def select(names: str) -> list[Row]:
-    """The rows that a list of row and group names, with commas, stands for."""
+    """The rows that a list of names with commas stands for: of rows, groups, or first words."""
     wanted = {name.strip() for name in names.split(",")}
-    known = dict.fromkeys(["all", *(row.group for row in ROWS), *(row.name for row in ROWS)])
-    if unknown := sorted(wanted - known.keys()):
+    known = ["all", *HEADINGS, *(row.name for row in ROWS)]
+    if unknown := sorted(wanted.difference(*map(_names, ROWS))):
         raise BenchmarkError(f"no row is called {shorten(unknown[0])}; known: {', '.join(known)}")
-    return [row for row in ROWS if wanted & {"all", row.group, row.name}]
+    return [row for row in ROWS if wanted & _names(row)]
 
 
-def require_files(row: Row, setup: Setup) -> None:
-    if row.peer is None:
+def require_folders(row: Row, setup: Setup) -> None:
+    if setup.llama_server and row.group in ("server", "long"):
         return
-    files = {
-        "text": {"--gguf": setup.text.gguf},
-        "vision": {"--vision-gguf": setup.vision.gguf, "--mmproj": setup.vision.mmproj},
-        "large": {"--large-gguf": setup.large.gguf},
-    }[row.peer]
-    for flag, path in {"--llama-server": setup.llama_server, **files}.items():
-        if path is None:
+    for flag in row.needs:
+        if flag not in setup.folders:
             raise BenchmarkError(f"the row {row.name} needs {flag}; give it, or choose --rows")
+
+
+def _names(row: Row) -> set[str]:
+    names = {"all", row.group, row.name, row.name.partition("-")[0]}
+    return names | {"headline"} if row.group == "server" else names  # that group's other name

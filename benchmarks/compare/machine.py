@@ -13,21 +13,36 @@ import psutil
 from benchmarks.compare.setup import Setup
 
 _BANDWIDTH_BYTES = 1 << 29
+_VECTOR_FLAGS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8")
 
 
 def describe(setup: Setup) -> dict[str, str]:
-    cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     facts = {
-        "CPU": f"{cpu[1] if cpu else 'unknown'}, {len(setup.cores)} cores",
+        "CPU": f"{cpu_name(Path('/proc/cpuinfo').read_text())}, {len(setup.cores)} cores",
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "date": time.strftime("%Y-%m-%d"),
         **{name: version(name) for name in ("kvrelay", "executorch")},
     }
-    if setup.llama_server:
-        said = subprocess.run([setup.llama_server, "--version"], capture_output=True, text=True)
+    if "--llama-cpp" in setup.folders:
+        program = setup.program("--llama-cpp", "llama-batched-bench")
+        said = subprocess.run([program, "--version"], capture_output=True, text=True)
         found = re.search(r"version: (.*)", said.stdout + said.stderr)
-        facts["llama-server"] = found[1] if found else "unknown"
+        facts["llama.cpp"] = found[1] if found else "unknown"
+    if "--openvino" in setup.folders:
+        # Reading the package's record imports none of it.
+        code = "from importlib.metadata import version; print(version('openvino-genai'))"
+        command = [str(setup.program("--openvino", "python")), "-c", code]
+        said = subprocess.run(command, capture_output=True, text=True)
+        facts["OpenVINO GenAI"] = said.stdout.strip() or "unknown"
     return facts
+
+
+def cpu_name(cpuinfo: str) -> str:
+    """With its generation and its vector units, which a virtual CPU's name leaves out."""
+    facts = dict(re.findall(r"^(.+?)\s*: (.*)", cpuinfo, re.MULTILINE))
+    details = [f"{name} {facts[name]}" for name in ("cpu family", "model") if name in facts]
+    details += [flag for flag in _VECTOR_FLAGS if flag in facts.get("flags", "").split()]
+    return f"{facts.get('model name', 'unknown')} ({', '.join(details)})"
 
 
 def read_bandwidth(threads: int) -> float:

@@ -1,46 +1,67 @@
 """The results as Markdown."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from benchmarks.compare import catalog
 from benchmarks.compare.results import Line, RowResult, Side
 
-_HEADINGS = ("Measure", "kvrelay", "Against", "Ratio", "Range of ratios", "Runs", "Target", "Met")
+_VERDICT = ("Ratio", "Range of ratios", "Rounds", "Target", "Met")
 
 
 def markdown(rows: Mapping[str, RowResult]) -> str:
-    lines = [line for row in rows.values() for line in row.lines]
-    peer = [line for line in lines if line.theirs.name == "llama-server"]
-    parts = [
-        "Each side's figure is its median. The ratio is the median of the paired runs' ratios."
-    ]
-    if peer:
-        parts += ["## Against llama-server", table(peer)]
-    if others := [line for line in lines if line not in peer]:
-        parts += ["## On its own", table(others)]
+    parts = ["Each side's figure is its median. The ratio is the median of the rounds' ratios."]
+    for group, heading in catalog.HEADINGS.items():
+        names = [row.name for row in catalog.select(group) if row.name in rows]
+        if lines := [line for name in names for line in rows[name].lines]:
+            parts += [f"## {heading}", peers_table(lines) if lines[0].peers else table(lines)]
     machines = dict.fromkeys(_facts(row.machine) for row in rows.values())
     parts += ["## Machine", *machines, "## Settings"]
-    parts += [f"`{name}`\n\n{_facts(row.notes)}" for name, row in rows.items()]
+    parts += [f"`{name}`\n\n{_facts(row.notes)}" for name, row in rows.items() if row.notes]
     return "\n\n".join(parts) + "\n"
 
 
 def table(lines: list[Line]) -> str:
-    rows = [_HEADINGS, ("---",) * len(_HEADINGS), *map(_cells, lines)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = [
+        (
+            line.title,
+            _figure(line.ours, line.unit),
+            _figure(line.theirs, line.unit),
+            *_verdict(line),
+        )
+        for line in lines
+    ]
+    return _table(("Measure", "kvrelay", "Against", *_VERDICT), rows)
+
+
+def peers_table(lines: list[Line]) -> str:
+    """A column for each peer, with the fastest in bold."""
+
+    def rates(line: Line) -> Iterator[str]:
+        for side in line.ours, *line.peers:
+            rate = number(side.median)
+            if len(side.values) < len(line.ours.values):
+                rate += " (one round)"
+            yield f"**{rate}**" if side.name == line.theirs.name else rate
+
+    names = (side.name for side in (lines[0].ours, *lines[0].peers))
+    rows = [(line.title, *rates(line), *_verdict(line)) for line in lines]
+    return _table((f"Measure, in {lines[0].unit}", *names, *_VERDICT), rows)
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _cells(line: Line) -> tuple[str, ...]:
+def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))
+
+
+def _verdict(line: Line) -> tuple[str, ...]:
     goal, ratios = line.goal, line.ratios
     target = "" if goal.at_least is None else f"≥ {goal.at_least:g}x"
     target += "" if goal.at_most is None else f"≤ {goal.at_most:g}x"
     return (
-        line.title,
-        _figure(line.ours, line.unit),
-        _figure(line.theirs, line.unit),
         f"{number(line.ratio)}x{' lower' if goal.sooner and line.ratio >= 1 else ''}",
         f"{number(min(ratios))} to {number(max(ratios))}" if len(ratios) > 1 else "",
         str(len(ratios)),

@@ -36,13 +36,17 @@ class Side:
 
 @dataclass(frozen=True)
 class Line:
-    """One line of the table. The sides' values pair up by position."""
+    """One line of the table. The sides' values pair up by position.
+
+    Where `theirs` is the fastest of several peers, `peers` has them all.
+    """
 
     title: str
     unit: str
     ours: Side
     theirs: Side
     goal: Goal
+    peers: tuple[Side, ...] = ()
 
     @property
     def ratios(self) -> list[float]:
@@ -58,7 +62,8 @@ class Line:
     @classmethod
     def from_json(cls, line: dict[str, Any]) -> Self:
         sides = Side(**line["ours"]), Side(**line["theirs"])
-        return cls(line["title"], line["unit"], *sides, Goal(**line["goal"]))
+        peers = tuple(Side(**peer) for peer in line.get("peers", ()))
+        return cls(line["title"], line["unit"], *sides, Goal(**line["goal"]), peers)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,19 @@
 
 import asyncio
 import json
-import os
 import socket
-import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
 
-from benchmarks.compare.setup import BenchmarkError, Model, Setup
+from benchmarks.compare import bundles
+from benchmarks.compare.peers import gguf
+from benchmarks.compare.processes import pinned
+from benchmarks.compare.setup import BenchmarkError, Bits, Model, Setup
 from kvrelay.bench.openai_target import open_openai
 from kvrelay.bench.timing import Target, Timing, send
 from kvrelay.bench.workloads import Query
@@ -25,13 +26,24 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class KvrelayConfig:
-    """`threads` is for each worker. `cores` is how many the whole cluster is pinned to."""
+    """`threads` is for each worker. `cores` is how many the whole cluster is pinned to.
+
+    Speculation is off unless asked for, since it would guess the made-up answers of `loads`.
+    """
 
     model: Model
     threads: int
     cores: int
     split: bool = False
     flags: tuple[str, ...] = ()
+    bits: Bits = 8
+    speculate: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.speculate:
+            return "kvrelay speculating"
+        return "kvrelay split" if self.split else "kvrelay colocated"
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,7 @@ class PeerConfig:
             # Greedy decoding needs none of the samplers that sort the vocabulary.
             "--samplers temperature",
             # This is how it cuts the benchmark's picture into the same three tiles as kvrelay.
-            "--image-max-tokens 128" if self.model.mmproj else "",
+            "--image-max-tokens 128" if self.model.sees else "",
         ]
         return " ".join(flags).split()
 
@@ -102,32 +114,36 @@ class Kvrelay(Server):
 
 @asynccontextmanager
 async def start_kvrelay(config: KvrelayConfig, setup: Setup) -> AsyncIterator[Kvrelay]:
+    await bundles.bundle_of(setup, config.model, config.bits)
     flags = [f"--prefill={int(config.split)}", f"--threads={config.threads}"]
+    flags += [f"--speculate={'auto' if config.speculate else 'off'}"]
+    flags += bundles.export_flags(config.bits)
     flags += [*setup.kvrelay_flags, *config.flags]
     command = [sys.executable, "-m", "kvrelay.cli", "serve", config.model.name, *flags]
     command += ["--port=0", "--http-port=0", "--supervised"]
     log = setup.logs / "kvrelay.log"
-    async with _pinned(command, setup.cores[: config.cores], log) as process:
+    async with pinned(command, setup.cores[: config.cores], log) as process:
         assert process.stdout
         if not (line := await asyncio.to_thread(process.stdout.readline)):
             raise BenchmarkError(f"kvrelay did not start; see {log}")
         facts = json.loads(line)
         address, url = facts["address"], f"http://{_LOOPBACK}:{facts['http_port']}"
         async with open_openai(url) as target, AsyncClient(address, timeout=PATIENCE) as client:
-            name = "kvrelay split" if config.split else "kvrelay colocated"
-            yield Kvrelay(name, flags, target, client=client, address=address)
+            yield Kvrelay(config.name, flags, target, client=client, address=address)
 
 
 @asynccontextmanager
 async def start_peer(config: PeerConfig, setup: Setup) -> AsyncIterator[Server]:
+    program = setup.llama_server or setup.program("--llama-cpp", "llama-server")
+    file = config.model.gguf or await gguf.quantized(setup, config.model, 8)
+    command: list[str | Path] = [program, "-m", file, *config.flags()]
+    if config.model.sees:
+        command += ["--mmproj", config.model.mmproj or await gguf.vision_tower(setup, config.model)]
     with socket.create_server((_LOOPBACK, 0)) as holder:
         port = holder.getsockname()[1]
-    command = [str(setup.llama_server), "-m", str(config.model.gguf), *config.flags()]
     command += ["--host", _LOOPBACK, "--port", str(port)]
-    if config.model.mmproj:
-        command += ["--mmproj", str(config.model.mmproj)]
     log, url = setup.logs / "llama-server.log", f"http://{_LOOPBACK}:{port}"
-    async with _pinned(command, setup.cores[: config.threads], log, piped=False) as process:
+    async with pinned(command, setup.cores[: config.threads], log, piped=False) as process:
         async with httpx.AsyncClient(trust_env=False) as http, asyncio.timeout(PATIENCE):
             while not await _healthy(http, url):
                 if process.poll() is not None:
@@ -141,33 +157,3 @@ async def _healthy(http: httpx.AsyncClient, url: str) -> bool:
     with suppress(httpx.TransportError):
         return (await http.get(f"{url}/health")).is_success
     return False
-
-
-@asynccontextmanager
-async def _pinned(
-    command: list[str], cores: Sequence[int], log: Path, *, piped: bool = True
-) -> AsyncIterator["subprocess.Popen[bytes]"]:
-    process = _spawn(command, cores, log, piped)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        try:
-            await asyncio.to_thread(process.wait, 60)
-        finally:
-            with process:
-                process.kill()
-
-
-def _spawn(
-    command: list[str], cores: Sequence[int], log: Path, piped: bool
-) -> "subprocess.Popen[bytes]":
-    # A child inherits its affinity. Setting it afterwards could miss the first threads.
-    ours = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        with log.open("ab") as file:
-            output = subprocess.PIPE if piped else file
-            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=file)
-    finally:
-        os.sched_setaffinity(0, ours)

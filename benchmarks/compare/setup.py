@@ -1,9 +1,17 @@
-"""What a comparison is given, and how it fails."""
+"""What a comparison is given, how it reports progress, and how it fails."""
 
+import sys
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from kvrelay.core.errors import KvrelayError
+
+# The flags that say where the peers are.
+Folder = Literal["--llama-cpp", "--llama-cpp-source", "--ik-llama", "--openvino"]
+Bits = Literal[8, 4]
 
 
 class BenchmarkError(KvrelayError):
@@ -12,19 +20,26 @@ class BenchmarkError(KvrelayError):
 
 @dataclass(frozen=True)
 class Model:
-    """One model in both forms: what kvrelay is told, and the peer's files."""
+    """`name` is a Hugging Face id or folder. llama-server takes `gguf` and `mmproj`, if given."""
 
     name: str
+    sees: bool = False
     gguf: Path | None = None
     mmproj: Path | None = None
+
+    @property
+    def title(self) -> str:
+        return Path(self.name).name.removesuffix("-Instruct")
 
 
 @dataclass(frozen=True)
 class Setup:
-    llama_server: Path | None
+    folders: Mapping[Folder, Path]
+    work: Path
     text: Model
     vision: Model
     large: Model
+    quality: Model
     cores: tuple[int, ...]
     logs: Path
     runs: int
@@ -32,4 +47,17 @@ class Setup:
     trial_requests: int
     max_trials: int
     tune: bool
+    drop_below: float
     kvrelay_flags: tuple[str, ...]
+    llama_server: Path | None = None
+
+    def program(self, folder: Folder, name: str) -> Path:
+        if folder not in self.folders:
+            raise BenchmarkError(f"{name} is needed; give {folder}")
+        if not (path := self.folders[folder] / name).exists():
+            raise BenchmarkError(f"{folder} is {path.parent}, which holds no {name}")
+        return path
+
+
+def progress(message: str) -> None:
+    print(time.strftime("%H:%M:%S"), message, file=sys.stderr)

@@ -2,12 +2,12 @@
 
 from contextlib import asynccontextmanager
 from dataclasses import fields
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
+from benchmarks.compare import __main__ as cli
 from benchmarks.compare import arena, arithmetic, catalog, loads, plots, report, results
 from benchmarks.compare.results import Goal, Line, RowResult, Side
 from benchmarks.compare.rows.gaps import gaps_during
@@ -116,7 +116,7 @@ async def test_the_peer_runs_at_the_best_settings_tried(idle_arena, monkeypatch)
         return server.target.flash_attention + {32: 5, 16: 3, 64: 4}[server.target.batch]
 
     monkeypatch.setattr(arena, "start_peer", start_peer)
-    first = PeerConfig(Model("m", Path("m.gguf")), 2, 1, 1024, batch=32)
+    first = PeerConfig(Model("m"), 2, 1, 1024, batch=32)
     async with idle_arena.row():
         best = await idle_arena.best_peer(
             first, {"flash_attention": [False], "batch": [16, 64]}, cost
@@ -142,10 +142,24 @@ def test_rows_merge_into_one_file_and_the_report_shows_losses(tmp_path):
     assert "| Speed | 2 ms (split) | 1 ms | 2x |  | 1 | ≥ 2x | yes |" in text
     assert "9 ms" not in text
     plots.draw(rows, tmp_path)
-    assert [Image.open(png).format for png in tmp_path.glob("*.png")] == ["PNG", "PNG"]
+    assert [Image.open(tmp_path / png).format for png in ("server.png", "split.png")] == ["PNG"] * 2
 
 
 def test_rows_are_chosen_by_name_or_group():
     assert [row.name for row in catalog.select("long,image")] == ["image", "split-goodput", "large"]
+    assert [row.name for row in catalog.select("int4")] == ["int4-large", "int4-small"]
     with pytest.raises(BenchmarkError, match="no row is called 'imag'"):
         catalog.select("imag")
+
+
+@pytest.mark.parametrize("rows", [None, "headline", "all"])
+def test_a_server_and_models_of_ones_own_need_no_folders(rows, tmp_path, monkeypatch):
+    async def measure(chosen, setup, file):
+        assert (setup.llama_server, setup.text.gguf) == (tmp_path / "server", tmp_path / "gguf")
+        return [row.name for row in chosen]
+
+    monkeypatch.setattr(cli, "_measure", measure)
+    with pytest.raises(BenchmarkError, match=r"these rows failed.*prefill-1.*goodput"):
+        cli.command(
+            llama_server=tmp_path / "server", gguf=tmp_path / "gguf", rows=rows, out=tmp_path
+        )

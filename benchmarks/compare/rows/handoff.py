@@ -23,8 +23,10 @@ async def handoff(arena: Arena) -> list[Line]:
         return {"ms": timing.first_token * 1000}
 
     model = arena.setup.text
-    split = await arena.kvrelay(KvrelayConfig(model, threads=1, cores=2, split=True))
-    colocated = await arena.kvrelay(KvrelayConfig(model, threads=1, cores=2))
+    split, colocated = await arena.kvrelays(
+        KvrelayConfig(model, threads=1, cores=2, split=True),
+        KvrelayConfig(model, threads=1, cores=2),
+    )
     pairs = await arena.paired(split, colocated, probe, _MORE_RUNS * arena.setup.runs)
     queries = loads.texts(arena.setup.runs, _TOKENS, 1, secrets.token_hex())
     stats = [(await split.client.generate(q.prompt, raw=True, max_tokens=1)).stats for q in queries]

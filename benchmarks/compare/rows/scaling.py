@@ -10,7 +10,7 @@
 import secrets
 from collections.abc import Awaitable, Callable
 
-from benchmarks.compare import arithmetic, loads, machine
+from benchmarks.compare import arithmetic, bundles, loads, machine
 from benchmarks.compare.arena import Arena
 from benchmarks.compare.results import Goal, Line, Side
 from benchmarks.compare.servers import Kvrelay, KvrelayConfig
@@ -27,7 +27,7 @@ async def tokens(arena: Arena) -> list[Line]:
     async def first_token(server: Kvrelay, length: int) -> float:
         return (await server.ask(loads.text(length, 1, secrets.token_hex()))).first_token
 
-    text = arithmetic.bundle_of(arena.setup.text).config.text
+    text = (await bundles.bundle_of(arena.setup, arena.setup.text)).config.text
     work = arithmetic.prefill_operations(text, 4000) / arithmetic.prefill_operations(text, 400)
     added = _whole_blocks(4000) - _whole_blocks(400)
     return await _scale(arena, "400 to 4,000 tokens", first_token, 400, work, added, running=64)
@@ -57,7 +57,8 @@ async def _scale(
             seconds.append(await load(server, size))
             peaks.append(machine.peak_resident_bytes(worker.pid))
         growth.append(seconds[1] / seconds[0])
-    kv = added * arithmetic.bundle_of(model).config.text.kv_bytes_per_position
+    text = (await bundles.bundle_of(arena.setup, model)).config.text
+    kv = added * text.kv_bytes_per_position
     times = Side("measured", growth), Side("arithmetic", [work] * len(growth))
     memory = Side("added", [(peaks[1] - peaks[0]) / 1e6]), Side("their KV", [kv / 1e6])
     return [

@@ -10,7 +10,7 @@
 The peer's trial covers flash attention, a smaller batch for prefill, and unified KV for streams.
 """
 
-from benchmarks.compare import arithmetic, loads, machine
+from benchmarks.compare import arithmetic, bundles, loads, machine
 from benchmarks.compare.arena import Arena, Figures
 from benchmarks.compare.results import Goal, Line, Side
 from benchmarks.compare.servers import KvrelayConfig, PeerConfig, Server
@@ -31,7 +31,8 @@ async def one_stream(arena: Arena, threads: int) -> list[Line]:
     model, title = arena.setup.text, f"One stream at {CONTEXT} context, {_threads(threads)}"
     line = await _decode(arena, model, threads, 1, title, Goal(at_least=1.0))
     bandwidth = machine.read_bandwidth(threads)
-    needed = arithmetic.bytes_per_token(arithmetic.bundle_of(model).config.text, CONTEXT)
+    text = (await bundles.bundle_of(arena.setup, model)).config.text
+    needed = arithmetic.bytes_per_token(text, CONTEXT)
     arena.notes["bound"] = f"{bandwidth / 1e9:.1f} GB/s over {needed / 1e6:.0f} MB a token"
     bound = Side("bound", [bandwidth / needed] * len(line.ours.values))
     title = f"One stream as a share of the memory-bandwidth bound, {_threads(threads)}"
@@ -45,7 +46,7 @@ async def eight_streams(arena: Arena, threads: int) -> list[Line]:
 
 async def large_model(arena: Arena) -> list[Line]:
     model = arena.setup.large
-    name = model.name.rpartition("/")[2]
+    name = model.title
     first = await _prefill(arena, model, 2, f"{name}: prefill, 2 threads", Goal())
     arena.notes["llama-server for prefill"] = arena.notes["llama-server"]
     return [first, await _decode(arena, model, 2, 1, f"{name}: one stream, 2 threads", Goal())]

@@ -1,0 +1,1 @@
+"""The other engines: their models, made with their own tools, and their bare rates."""

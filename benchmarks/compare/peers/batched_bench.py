@@ -1,0 +1,65 @@
+"""llama.cpp and ik_llama.cpp, through the llama-batched-bench that each has.
+
+That program loads the model and warms up, and then times its forward passes alone: it neither
+tokenizes nor samples. Each run is a new process.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from benchmarks.compare.peers import gguf
+from benchmarks.compare.peers.peer import EIGHT, ONE, Peer, Rates, Run, Shape, rates
+from benchmarks.compare.processes import Command, output_of
+from benchmarks.compare.setup import BenchmarkError, Bits, Folder, Model, Setup
+
+_PROGRAM = "llama-batched-bench"
+_KV_PADDING = 256
+
+_LLAMA_CPP = {
+    "-fa on": (ONE, EIGHT),
+    "-fa off": (ONE, EIGHT),
+    "-fa on -ctk q8_0 -ctv q8_0": (ONE,),
+    "-fa on --kv-unified": (EIGHT,),
+}
+# -rtr repacks the weights as they are loaded.
+_IK_LLAMA = {
+    "-rtr -fa on": (ONE, EIGHT),
+    "-rtr -fa off": (ONE, EIGHT),
+    "-rtr -fa on -ctk q8_0 -ctv q8_0": (ONE,),
+    "-fa on": (ONE,),
+}
+
+
+async def peers(setup: Setup, model: Model, bits: Bits) -> list[Peer]:
+    file = await gguf.quantized(setup, model, bits)
+    return [
+        Peer("llama.cpp", _LLAMA_CPP, partial(_open, setup, "--llama-cpp", file)),
+        Peer("ik_llama.cpp", _IK_LLAMA, partial(_open, setup, "--ik-llama", file)),
+    ]
+
+
+def parse_rates(output: str, shape: Shape) -> Rates:
+    """The table's columns are PP, TG, B, N_KV, T_PP, S_PP, T_TG and more."""
+    wanted = [str(shape.prompt), str(shape.steps), str(shape.streams)]
+    for line in output.splitlines():
+        cells = line.replace("|", " ").split()
+        if line.startswith("|") and cells[:3] == wanted:
+            return rates(shape, float(cells[4]), float(cells[6]))
+    raise BenchmarkError(f"{_PROGRAM} printed no times for {shape}")
+
+
+@asynccontextmanager
+async def _open(setup: Setup, folder: Folder, file: Path, setting: str) -> AsyncIterator[Run]:
+    async def run(shape: Shape) -> Rates:
+        context = shape.streams * (shape.prompt + shape.steps) + _KV_PADDING
+        command: Command = [
+            *(setup.program(folder, _PROGRAM), "-m", file, "-t", len(setup.cores), "-c", context),
+            *("-npp", shape.prompt, "-ntg", shape.steps, "-npl", shape.streams),
+            *setting.split(),
+        ]
+        output = await output_of(command, setup, folder.removeprefix("--"), with_errors=True)
+        return parse_rates(output, shape)
+
+    yield run
