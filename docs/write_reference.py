@@ -41,6 +41,7 @@ Each has the same name in gRPC's `SamplingParams`, the Python client, an HTTP bo
 come before those here."""
 
 LIMITS = {
+    "max_calibration_bytes": "The file that `--calibration` names.",
     "max_request_bytes": "One gRPC message or HTTP body. Base64 makes an image a third larger.",
     "max_small_request_bytes": "A request that is let in even when the memory for uploads or "
     "prompts is full.",
@@ -68,6 +69,7 @@ LIMITS = {
     "max_messages": "Messages in a conversation.",
     "max_parts": "Text and image parts in a conversation.",
     "max_stop_strings": "Stop strings in a request.",
+    "max_prediction_characters": "`prediction`.",
     "max_stop_characters": "One stop string.",
     "max_stop_token_ids": "Entries in `stop_token_ids`.",
     "max_logit_biases": "Entries in `logit_bias`.",
