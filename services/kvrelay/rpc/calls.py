@@ -1,9 +1,9 @@
-"""The frame around every call that a server handles: its id, its status and its limits."""
+"""The frame around every call that a server handles: its id, its span, its status and its limits."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import grpc
@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from kvrelay.core.errors import PreemptedError, UnavailableError
 from kvrelay.rpc.errors import DrainingError, status_of
 from kvrelay.rpc.logs import REQUEST_ID_KEY, request_scope, without_quotes
+from kvrelay.rpc.tracing import TRACEPARENT_KEY, Span, current_span, server_span
 
 log = logging.getLogger(__name__)
 
@@ -38,19 +39,27 @@ class Calls:
         )
 
     @asynccontextmanager
-    async def unary(self, context: Context) -> AsyncIterator[None]:
-        """Name the request in the logs, and turn whatever it raises into a status."""
-        with request_scope(dict(context.invocation_metadata() or ()).get(REQUEST_ID_KEY)):
+    async def unary(self, context: Context, method: str = "") -> AsyncIterator[None]:
+        """Name the request in the logs, and turn whatever it raises into a status.
+
+        gRPC does not tell a handler its `method`, such as "Score". Without one, as for a poll,
+        the call has no span.
+        """
+        with _named(context, method) as span:
             try:
                 yield
             except grpc.aio.AbortError:
                 raise
             except Exception as error:
+                span.end(error)  # first, since the status waits for a client that does not read
                 await abort(context, error)
 
     @asynccontextmanager
-    async def stream(self, context: Context) -> AsyncIterator[Send]:
-        """`unary` and `admit` together. Yields a send function that gives up on a stuck reader."""
+    async def stream(self, context: Context, method: str = "") -> AsyncIterator[Send]:
+        """`unary` and `admit` together. Yields a send function that gives up on a stuck reader.
+
+        A stream always has a span, which takes the service's role as its name if need be.
+        """
 
         async def send(message: Message | bytes) -> None:
             try:
@@ -64,7 +73,7 @@ class Calls:
                 # The caller has gone, and gRPC's own cancellation has not reached us yet.
                 raise asyncio.CancelledError from None
 
-        async with self.unary(context):
+        async with self.unary(context, method or self._role):
             code = grpc.StatusCode.CANCELLED
             try:
                 async with self.admit():
@@ -113,6 +122,18 @@ class Calls:
         if self.draining:
             return DrainingError(f"the {self._role} is shutting down")
         return UnavailableError(f"the {self._role} is down: {self.fault}")
+
+
+@contextmanager
+def _named(context: Context, method: str) -> Iterator[Span]:
+    metadata = dict(context.invocation_metadata() or ())
+    with request_scope(metadata.get(REQUEST_ID_KEY)) as name:
+        if not method:
+            yield current_span()
+            return
+        with server_span(method, metadata.get(TRACEPARENT_KEY)) as span:
+            span.set(request_id=name)
+            yield span
 
 
 async def abort(context: Context, error: Exception) -> None:

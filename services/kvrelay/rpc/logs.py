@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from kvrelay.rpc.tracing import current_span
+
 REQUEST_ID_KEY = "x-request-id"
 
 _request_id: ContextVar[str] = ContextVar("request_id", default="-")
@@ -34,8 +36,8 @@ def request_id() -> str:
 
 
 def request_metadata() -> tuple[tuple[str, str], ...]:
-    """The metadata that carries the current request's id to the next service."""
-    return ((REQUEST_ID_KEY, request_id()),)
+    """The metadata that carries the current request's id and span to the next service."""
+    return ((REQUEST_ID_KEY, request_id()), *current_span().metadata())
 
 
 def without_quotes(message: str) -> str:

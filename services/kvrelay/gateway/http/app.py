@@ -27,7 +27,12 @@ log = logging.getLogger(__name__)
 
 
 def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    # FastAPI's own telemetry would export paths, queries and the messages of exceptions.
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "operation_spans": False},
+    )
     app.add_middleware(Guard, keys=keys, metrics=gateway.metrics)
     if gateway.settings.cors_origins:
         # Outside the guard: a preflight has no key, and a page must be able to read an error.

@@ -1,0 +1,121 @@
+"""The spans of a request's trace. They do nothing until `tracing_export` gives them a destination.
+
+No attribute may hold what a user wrote. An error's message can, so only its status is kept.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+
+from opentelemetry import context, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+# Baggage and tracestate are a caller's free text, so this is all that is taken or passed on.
+TRACEPARENT_KEY = "traceparent"
+
+Value = str | bool | int | float
+
+_W3C = TraceContextTextMapPropagator()
+_TRACER = trace.get_tracer("kvrelay")
+
+
+class Span:
+    """One timed part of a request. A keyword becomes `kvrelay.<name>`, and None is left out."""
+
+    def __init__(self, inner: trace.Span) -> None:
+        self._inner = inner
+
+    @property
+    def ids(self) -> dict[str, str]:
+        """`trace_id` and `span_id`, or nothing outside a trace."""
+        ids = self._inner.get_span_context()
+        if not ids.is_valid:
+            return {}
+        return {
+            "trace_id": trace.format_trace_id(ids.trace_id),
+            "span_id": trace.format_span_id(ids.span_id),
+        }
+
+    def set(self, **attributes: Value | None) -> None:
+        self.set_standard(_own(attributes))
+
+    def set_standard(self, attributes: Mapping[str, Value]) -> None:
+        """For the names that OpenTelemetry's conventions define."""
+        if self._inner.is_recording():
+            self._inner.set_attributes(attributes)
+
+    def event(self, name: str, /, **attributes: Value | None) -> None:
+        if self._inner.is_recording():
+            self._inner.add_event(name, _own(attributes))
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """The gRPC metadata that makes the callee's span a child of this one."""
+        carrier: dict[str, str] = {}
+        _W3C.inject(carrier, trace.set_span_in_context(self._inner))
+        return tuple(item for item in carrier.items() if item[0] == TRACEPARENT_KEY)
+
+    def fail(self, error: Exception) -> None:
+        """Mark it with the name of the error's status, and leave it open."""
+        # Imported late: the command line imports this module, and --help must not wait for gRPC.
+        from kvrelay.rpc.errors import status_of
+
+        if self._inner.is_recording():
+            self._inner.set_attribute("error.type", status_of(error).code.name)
+            self._inner.set_status(trace.StatusCode.ERROR)
+
+    def end(self, error: Exception | None = None) -> None:
+        """Only the first call counts."""
+        if error is not None:
+            self.fail(error)
+        if self._inner.is_recording():
+            self._inner.end()
+
+
+def current_span() -> Span:
+    return Span(trace.get_current_span())
+
+
+def span(name: str, /, **attributes: Value | None) -> AbstractContextManager[Span]:
+    """A child of the current span, which is current in its turn until the block ends."""
+    return _as_current(_start_child(name, attributes))
+
+
+def start_span(name: str, /, **attributes: Value | None) -> Span:
+    """A child of the current span that is not made current. Its owner must `end` it."""
+    return Span(_start_child(name, attributes))
+
+
+def server_span(name: str, traceparent: str | bytes | None) -> AbstractContextManager[Span]:
+    """A service's first span of a request. It begins a trace unless `traceparent` is valid."""
+    carrier = {TRACEPARENT_KEY: traceparent} if isinstance(traceparent, str) else {}
+    parent = _W3C.extract(carrier, context.Context())
+    return _as_current(_TRACER.start_span(name, parent, trace.SpanKind.SERVER))
+
+
+def _start_child(name: str, attributes: Mapping[str, Value | None]) -> trace.Span:
+    if not trace.get_current_span().get_span_context().is_valid:
+        return trace.INVALID_SPAN  # work outside a request begins no trace
+    return _TRACER.start_span(name, attributes=_own(attributes))
+
+
+@contextmanager
+def _as_current(inner: trace.Span) -> Iterator[Span]:
+    opened, outer = Span(inner), context.get_current()
+    context.attach(trace.set_span_in_context(inner))
+    try:
+        yield opened
+    except Exception as error:
+        opened.fail(error)
+        raise
+    except BaseException:
+        # No failure: it is also how the gateway ends a call that has met a stop string.
+        opened.set(cancelled=True)
+        raise
+    finally:
+        opened.end()
+        # Not `detach`, which fails when the block is left from another task.
+        if trace.get_current_span() is inner:
+            context.attach(outer)
+
+
+def _own(attributes: Mapping[str, Value | None]) -> dict[str, Value]:
+    return {f"kvrelay.{name}": value for name, value in attributes.items() if value is not None}
