@@ -6,6 +6,12 @@ name: kvrelay
 x-environment: &environment
   KVRELAY_MODEL: &model ${KVRELAY_MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
   KVRELAY_METRICS_PORT: "9090"
+  # Passed on if they are set where Compose runs.
+  KVRELAY_LOG_FORMAT:
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_EXPORTER_OTLP_PROTOCOL:
+  OTEL_TRACES_SAMPLER:
+  OTEL_TRACES_SAMPLER_ARG:
 
 x-worker-environment: &worker-environment
   <<: *environment

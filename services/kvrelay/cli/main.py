@@ -1,5 +1,6 @@
 """The `kvrelay` command: registers the subcommands, and turns expected failures into one line."""
 
+import logging
 import sys
 from typing import Annotated
 
@@ -19,6 +20,7 @@ from kvrelay.cli.commands import (
     status,
 )
 from kvrelay.core.errors import KvrelayError
+from kvrelay.rpc.json_logs import logging_as_json
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -79,4 +81,8 @@ def main() -> None:
 
         if not isinstance(error, KvrelayError | ClientError | OSError):
             raise
-        sys.exit(f"kvrelay: {' '.join(str(error).splitlines())}")
+        message = " ".join(str(error).splitlines())
+        if logging_as_json():
+            logging.getLogger(__name__).error("%s", message)
+            sys.exit(1)
+        sys.exit(f"kvrelay: {message}")

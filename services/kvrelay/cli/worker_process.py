@@ -47,15 +47,15 @@ def prepare_process(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     exit_on_signals()
     name = name or f"{role}-{secrets.token_hex(3)}"
+    configure_logging(name, listen.log_level, listen.log_format)
     if not re.fullmatch(r"[\w.-]{1,128}", name):
         raise StartupError(f"--name takes up to 128 letters, digits and ._- not {shorten(name)}")
     if not options.hang_seconds:
         raise StartupError("--hang-seconds must be above 0")
-    configure_logging(name, listen.log_level)
     server = listen.settings(port, mtls.tls())
     for each in (server.port, server.health_port, server.metrics_port):
         require_free(server.host, each or 0)
-    return WorkerSettings(name, server, options.hang_seconds)
+    return WorkerSettings(name, server, options.hang_seconds, options.disk())
 
 
 def run_worker(
@@ -73,7 +73,10 @@ def run_worker(
     from kvrelay.engine.capacity import choose_capacity
     from kvrelay.engine.engine import Engine
     from kvrelay.rpc.lifecycle import serve_until_stopped
+    from kvrelay.worker.disk import prepare_disk
 
+    if settings.disk:
+        prepare_disk(bundle, settings.disk)
     engine_settings = EngineSettings(
         threads=options.threads,
         kv_cache_bytes=options.kv_cache_size,

@@ -1,4 +1,4 @@
-"""The frame around every call that a server handles: its id, its span, its status and its limits."""
+"""The frame around every call that a server handles: its id, span, status and limits."""
 
 import asyncio
 import logging

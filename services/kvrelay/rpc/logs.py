@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from kvrelay.rpc.json_logs import JsonFormatter, capture_standard_error
 from kvrelay.rpc.tracing import current_span
 
 REQUEST_ID_KEY = "x-request-id"
@@ -45,7 +46,7 @@ def without_quotes(message: str) -> str:
     return " ".join(_QUOTED.sub("[...]", message, count=1).split())[:300]
 
 
-def configure_logging(service: str, level: str = "info") -> None:
+def configure_logging(service: str, level: str = "info", format: str = "text") -> None:
     """Log to standard error, each line with the service's name and the request's id."""
 
     def label(record: logging.LogRecord) -> bool:
@@ -55,6 +56,9 @@ def configure_logging(service: str, level: str = "info") -> None:
     handler = logging.StreamHandler()
     handler.addFilter(label)
     layout = "%(asctime)s %(levelname)s %(service)s [%(request_id)s] %(message)s"
+    if format == "json":
+        handler.setFormatter(JsonFormatter())
+        capture_standard_error(handler)
     # Libraries stay at WARNING: their debug output can hold prompts and keys.
     logging.basicConfig(format=layout, handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("kvrelay").setLevel(level.upper())

@@ -52,17 +52,19 @@ def command(
       kvrelay decode ./bundle --host 0.0.0.0 --allow-prefill 10.42.0.0/16 \\
           --mtls-cert tls.crt --mtls-key tls.key --mtls-ca ca.crt
     """
+    settings = prepare_process("decode", name, port, listen, mtls, engine)
     networks = tuple(
         _network(text) for value in allow_prefill or () for text in value.split(",") if text
     )
     handoff = HandoffSettings(networks or HandoffSettings.allow_prefill, local_prefill_tokens)
-    settings = prepare_process("decode", name, port, listen, mtls, engine)
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     draft = resolve_draft_model(speculation.draft_model, bundle, speculation.enabled)
     from kvrelay.decode.servicer import decode_worker
+    from kvrelay.rpc.tracing_export import exporting_traces
 
     worker = partial(decode_worker, handoff=handoff)
-    run_worker(worker, bundle, engine, settings, workers_on_host, speculation.enabled, draft)
+    with exporting_traces("decode", settings.name):
+        run_worker(worker, bundle, engine, settings, workers_on_host, speculation.enabled, draft)
 
 
 def _network(text: str) -> Network:

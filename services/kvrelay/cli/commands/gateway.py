@@ -73,11 +73,12 @@ def command(
     from kvrelay.prompt.prompter import Prompter
     from kvrelay.rpc.logs import configure_logging
     from kvrelay.rpc.ports import require_free
+    from kvrelay.rpc.tracing_export import exporting_traces
 
     def targets(values: list[str]) -> list[WorkerAddress]:
         return [WorkerAddress.parse(text.strip()) for value in values for text in value.split(",")]
 
-    configure_logging("gateway", listen.log_level)
+    configure_logging("gateway", listen.log_level, listen.log_format)
     plan = GatewayPlan(
         prefill=targets(prefill or []),
         decode=targets(decode),
@@ -93,7 +94,8 @@ def command(
     _allow_many_connections()
     bundle = resolve_bundle(model, backend)
     prompter = Prompter.from_bundle(bundle, chat_template=template, sampling_overrides=overrides)
-    asyncio.run(run_gateway(bundle, prompter, plan))
+    with exporting_traces("gateway"):
+        asyncio.run(run_gateway(bundle, prompter, plan))
 
 
 def _allow_many_connections() -> None:

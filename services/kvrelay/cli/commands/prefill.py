@@ -29,5 +29,7 @@ def command(
     settings = prepare_process("prefill", name, port, listen, mtls, engine)
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     from kvrelay.prefill.servicer import prefill_worker
+    from kvrelay.rpc.tracing_export import exporting_traces
 
-    run_worker(prefill_worker, bundle, engine, settings, workers_on_host)
+    with exporting_traces("prefill", settings.name):
+        run_worker(prefill_worker, bundle, engine, settings, workers_on_host)

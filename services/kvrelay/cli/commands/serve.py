@@ -71,7 +71,7 @@ def command(
     from kvrelay.export.resolving import resolve_bundle, resolve_draft_model
     from kvrelay.rpc.logs import configure_logging
 
-    configure_logging("serve", listen.log_level)
+    configure_logging("serve", listen.log_level, listen.log_format)
     # The gateway would refuse these too, but only after the workers had loaded.
     settings = listen.settings(port, options.tls())
     host = settings.host
@@ -91,7 +91,8 @@ def command(
         draft_model=resolve_draft_model(speculation.draft_model, served, speculation.enabled),
     )
     threads = engine.threads or max(usable_cores() // (prefill + decode), 1)
-    worker_flags = _flags(**vars(replace(engine, threads=threads)), log_level=listen.log_level)
+    worker_flags = _flags(**vars(replace(engine, threads=threads)))
+    worker_flags += _flags(log_level=listen.log_level, log_format=listen.log_format)
     with ExitStack() as held:
         workers: list[Child] = []
         routes: list[str] = []

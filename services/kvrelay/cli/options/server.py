@@ -51,6 +51,11 @@ class LogLevel(StrEnum):
     ERROR = "error"
 
 
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
 Model = Annotated[
     str,
     typer.Argument(envvar="KVRELAY_MODEL", help="A Hugging Face id, a local folder or a bundle."),
@@ -96,6 +101,9 @@ class ListenOptions:
     log_level: Annotated[LogLevel, flag("log-level", "How much to log.", case_sensitive=False)] = (
         LogLevel.INFO
     )
+    log_format: Annotated[
+        LogFormat, flag("log-format", "Plain lines, or a JSON object a line.", case_sensitive=False)
+    ] = LogFormat.TEXT
 
     def settings(self, port: int, tls: Tls | None) -> ServerSettings:
         return ServerSettings(

@@ -18,6 +18,7 @@ from kvrelay.gateway.http.guard import ID_HEADERS, Guard, refusal
 from kvrelay.gateway.http.openai.routes import OpenAiRoutes
 from kvrelay.gateway.http.responses.routes import ResponsesRoutes
 from kvrelay.gateway.http.tokens.routes import TokenRoutes
+from kvrelay.gateway.http.tracing import Traced
 from kvrelay.gateway.http.uploads import Uploads
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
@@ -34,6 +35,7 @@ def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "operation_spans": False},
     )
     app.add_middleware(Guard, keys=keys, metrics=gateway.metrics)
+    app.add_middleware(Traced, routes=app.routes)  # built at the first request, with every route
     if gateway.settings.cors_origins:
         # Outside the guard: a preflight has no key, and a page must be able to read an error.
         app.add_middleware(

@@ -9,6 +9,7 @@ from fastapi import Response
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.rpc.errors import status_of
 from kvrelay.rpc.logs import without_quotes
+from kvrelay.rpc.tracing import current_span
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,8 @@ HEADERS = {
 
 
 def report(error: Exception) -> Failure:
-    """Log `error`, and describe it in the words that the gRPC API uses."""
+    """Log and trace `error`, and describe it in the words that the gRPC API uses."""
+    current_span().fail(error)
     code, message, _ = status_of(error)
     kind = _KINDS.get(code.name, (500, "server_error", "internal"))
     if code.name == "UNKNOWN":

@@ -13,6 +13,7 @@ from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.rpc.callers import caller_scope
 from kvrelay.rpc.errors import UnauthenticatedError
 from kvrelay.rpc.logs import REQUEST_ID_KEY, request_scope
+from kvrelay.rpc.tracing import current_span
 
 # OpenAI's clients read the first, and Anthropic's the second.
 ID_HEADERS = (REQUEST_ID_KEY, "request-id")
@@ -43,6 +44,7 @@ class Guard:
             await send(message)
 
         with request_scope(headers.get(REQUEST_ID_KEY)) as name, caller_scope(scope["client"]):
+            current_span().set(request_id=name)
             try:
                 self._check_key(scope["path"], headers)
                 await self._app(scope, receive, send_with_id)
