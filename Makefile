@@ -64,7 +64,11 @@ test: install
 test-fast: install
 	$(FAST_TESTS) --lowering first
 
-test-slow: install
+# Where there is neither promtool nor apt, its tests are skipped.
+$(BIN)/promtool: | $(INSTALLED)
+	-command -v promtool || tests/deploy/fetch_promtool.sh $@
+
+test-slow: install $(BIN)/promtool
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 test-models: install
