@@ -26,6 +26,7 @@ def test_every_field_of_the_proto_has_an_option():
     assert fields - GenerateOptions.__annotations__.keys() == {
         *("text", "token_ids", "chat", "messages"),
         *("sampling", "constraint"),
+        *("parts", "context", "keep", "resume"),  # which a Context and a Stream fill in
     }
 
 

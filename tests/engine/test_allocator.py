@@ -62,3 +62,28 @@ def test_more_than_is_available_is_refused_and_takes_nothing():
     with pytest.raises(MemoryError):
         allocator.allocate(3)
     assert allocator.in_use == 0
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(st.tuples(st.sampled_from(["use", "favour", "unfavour"]), prompts), max_size=40))
+def test_a_favoured_block_is_evicted_only_when_no_other_is_cached(operations):
+    allocator, favoured, known = BlockAllocator(TOTAL), [], set()
+    for operation, prompt in operations:
+        keys = keys_of(prompt)
+        if operation == "favour":
+            favoured.append(keys)
+            allocator.favour(keys)
+        elif operation == "unfavour" and favoured:
+            allocator.unfavour(favoured.pop(0))
+        else:
+            hits = allocator.index.match(keys)
+            before = {key for key in known if allocator.index.find(key) not in (None, *hits)}
+            blocks = allocator.allocate(len(keys) - len(hits), hits)
+            left = {key for key in before if allocator.index.find(key) is not None}
+            dear = {key for each in favoured for key in each}
+            assert not (before - left) & dear or left <= dear
+            for key, block in zip(keys, blocks, strict=True):
+                allocator.index.add(key, block)
+            known.update(keys)
+            allocator.release(blocks)
+    assert sorted(allocator.allocate(TOTAL)) == list(range(TOTAL))

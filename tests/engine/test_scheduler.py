@@ -230,3 +230,25 @@ def test_only_a_few_images_are_read_ahead_unless_those_are_slow():
     reading[0].reading.set_result(None)
     clock.now += 1
     assert scheduler.schedule().encode is reading[0]
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.lists(st.tuples(st.integers(0, 6), st.integers(1, 100)), min_size=2, max_size=6),
+    st.sampled_from([16, 50, 128]),
+)
+def test_prompts_that_begin_alike_compute_each_shared_block_about_once(requests, chunk):
+    scheduler, computed = Scheduler(CONFIG, 64, EngineSettings(chunk_size=chunk)), 0
+    for number, (steps_before, own) in enumerate(requests):
+        for _ in range(steps_before):
+            computed += sum(count for _, count in run_step(scheduler)[0].work)
+        sequence = Sequence(Job(Prompt((1,) * 320 + (2 + number,) * own)), number, 0, str(number))
+        sequence.goal = Goal.GENERATE
+        scheduler.add(sequence)
+    while scheduler.running:
+        computed += sum(count for _, count in run_step(scheduler)[0].work)
+
+    # One that takes over in the middle of a block begins that block again.
+    assert 0 <= computed - 320 - sum(own for _, own in requests) < BLOCK_SIZE * (len(requests) - 1)
+    assert computed + scheduler.cached_positions == sum(320 + own for _, own in requests)
+    assert scheduler.allocator.in_use == 0

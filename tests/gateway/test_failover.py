@@ -26,7 +26,7 @@ CRASH = UnavailableError("gone")
 @pytest.mark.parametrize("tokens", [None, 0, 1, 9])
 @pytest.mark.parametrize("action", [CRASH, "end"], ids=["error", "silent end"])
 async def test_a_lost_call_goes_on_elsewhere_with_its_tokens(bench, action, tokens):
-    await bench.start(decode=2)
+    await bench.start(decode=2, failover_wait=0)  # no wait for a restart: see test_poison.py
     cue = Cue(action, tokens)
     bench.decode[0].cues = bench.decode[1].cues
     bench.decode[0].cues.append(cue)
@@ -69,7 +69,7 @@ async def test_a_silent_worker_loses_its_streams(bench):
 
 
 async def test_a_worker_that_reports_itself_broken_loses_its_streams(bench):
-    await bench.start(prefill=1)
+    await bench.start(prefill=1, failover_wait=0.2)
     bench.decode[0].cues.append(Cue(asyncio.Event()))
     asking = asyncio.create_task(bench.ask())
     await bench.until(lambda: bench.decode[0].requests)
@@ -157,7 +157,8 @@ async def test_a_request_that_two_workers_died_on_spares_the_last(bench, monkeyp
     ("role", "sizes"), [("decode", (0, 3)), ("decode", (0, 2)), ("prefill", (2, 1))]
 )
 async def test_a_request_that_was_unlucky_twice_goes_on_after_a_restart(bench, role, sizes):
-    await bench.start(*sizes, failover_wait=120)
+    # Of two workers, the second gets it only once the wait for the first has run out.
+    await bench.start(*sizes, failover_wait=1 if sizes == (0, 2) else 120)
     asking, crashed = await crash_twice(bench, role)
 
     crashed[0].info.state = pb.WORKER_STATE_READY

@@ -1,10 +1,11 @@
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.job import PlacedImage, Prompt, Span
 from kvrelay.core.request import Image
 from kvrelay.gateway.fleet.routing import Preference, choose
+from kvrelay.gateway.fleet.survey import Survey
 from tests.support.scripted_worker import Cue
 
 SHORT = Prompt((1,) * 20)
@@ -20,10 +21,12 @@ class Load:
     last_used: float = 0.0
     lagging: bool = False
     numerics: str = "avx2"
+    prompts: dict = field(default_factory=dict)
 
 
 def pick(prompt, decoders=None, prefillers=(), cached=None, **preference):
-    return choose(prompt, decoders or [Load()], prefillers, cached or {}, Preference(**preference))
+    found = Survey(cached=cached or {})
+    return choose(prompt, decoders or [Load()], prefillers, found, Preference(**preference))
 
 
 def test_a_long_cached_prefix_outweighs_a_little_load_but_not_a_lot():

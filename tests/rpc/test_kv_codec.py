@@ -101,7 +101,8 @@ def test_a_flipped_bit_in_any_field_is_caught(case, data):
     events, last = case.encode()
     messages = [event.chunk for event in events] + [last.trailer]
     message = messages[data.draw(st.integers(-1, len(events) - 1))]
-    names = [field.name for field in message.DESCRIPTOR.fields if field.name != "compute_ms"]
+    stats = ("compute_ms", "cached_positions")  # nothing is decoded from these
+    names = [field.name for field in message.DESCRIPTOR.fields if field.name not in stats]
     name = data.draw(st.sampled_from(names))
     value = getattr(message, name)
     if isinstance(value, bytes):

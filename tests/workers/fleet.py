@@ -232,12 +232,12 @@ class Fleet:
         defaults = EngineSettings(threads=1, kv_cache_bytes=pool, chunk_size=CHUNK)
         return Engine.load(bundle, replace(defaults, **settings))
 
-    async def _start(self, role, opener, bundle=None, server=None, **settings):
+    async def _start(self, role, opener, bundle=None, server=None, disk=None, **settings):
         engine = self.engine(bundle, **settings)
         server = server or ServerSettings()
         name = f"{role}-{len(self._nodes)}"
         enter = self._stack.enter_async_context
-        worker = await enter(opener(engine, WorkerSettings(name, server, hang_seconds=600)))
+        worker = await enter(opener(engine, WorkerSettings(name, server, 600, disk)))
         node = Node(worker, engine, await enter(open_channel(worker.server.address, server.tls)))
         self._stack.callback(node.brake.allow)
         self._nodes.append(node)

@@ -8,7 +8,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from kvrelay.core.errors import MismatchError, UnavailableError
+from kvrelay.core.errors import MismatchError, StuckError, UnavailableError
 from kvrelay.core.request import Chat, Message
 from kvrelay.decode.dialer import allowed_target
 from kvrelay.decode.settings import HandoffSettings
@@ -98,12 +98,15 @@ async def test_a_hung_engine_ends_its_streams_and_serves_again_if_it_recovers(fl
     node.brake.allow(0)
     running = asyncio.create_task(decode.ask(job_of(text(10)), prefill))
     await node.brake.held()
+    bystander = asyncio.create_task(decode.ask(job_of(text(10, seed=1)), prefill))
+    await until(lambda: node.metric("streams_open") == 2)
     # Lowered only now, so that a slow machine cannot pass for the hang.
     node.worker.hang_seconds = 0.1
-    with pytest.raises(grpc.aio.AioRpcError, match="stuck") as caught:
-        await running
-    assert type(error_from_rpc(caught.value, "the decode worker")) is UnavailableError
-    assert prefill_at_fault(caught.value) == (role == "prefill")
+    for request, kind in (running, StuckError), (bystander, UnavailableError):
+        with pytest.raises(grpc.aio.AioRpcError, match="stuck") as caught:
+            await request
+        assert type(error_from_rpc(caught.value, "the decode worker")) is kind
+        assert prefill_at_fault(caught.value) == (role == "prefill")
     assert await health_of(node.address) == NOT_SERVING
 
     node.brake.allow()
@@ -193,3 +196,28 @@ def test_allowed_addresses_are_spelled_anew():
     assert allowed_target("127.9.9.9:080", LOOPBACK) == "127.9.9.9:80"
     assert allowed_target("[0::0001]:80", LOOPBACK) == "[::1]:80"
     assert allowed_target("[::ffff:127.0.0.1]:80", LOOPBACK) == "127.0.0.1:80"
+
+
+async def test_a_request_whose_rows_raise_fails_alone(fleet):
+    decode = await fleet.decode()
+    forward = decode.engine.decoder.forward
+
+    def allergic(segments):
+        if any(50 in segment.token_ids for segment in segments):
+            raise IndexError("the secret cause")
+        return forward(segments)
+
+    decode.engine.decoder.forward = allergic
+    jobs = job_of(text(10), 40), job_of(text(20, 1))
+    decode.brake.allow(3)
+    running = asyncio.create_task(decode.ask(jobs[0]))
+    await decode.brake.held()
+    others = [asyncio.create_task(decode.ask(job)) for job in (job_of((50,) * 9), jobs[1])]
+    await until(lambda: decode.metric("streams_open") == 3)
+    decode.brake.allow()
+
+    with pytest.raises(grpc.aio.AioRpcError, match="internal error while running the model"):
+        await others[0]
+    for job, mate in zip(jobs, (running, others[1]), strict=True):
+        assert (await mate).tokens == await fleet.alone(job)
+    assert await health_of(decode.address) == SERVING

@@ -1,17 +1,20 @@
 """The asyncio client. It mirrors `Client`, whose docstrings apply."""
 
-import asyncio
 import os
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client.answers import Answer, Delta, ModelInfo, Scores, Worker
-from kvrelay.client.connection import DEFAULT_TARGET, Connection
-from kvrelay.client.errors import CancelledError, from_rpc_error
+from kvrelay.client.aio_context import AsyncContext
+from kvrelay.client.aio_stream import AsyncStream, reply
+from kvrelay.client.answers import Answer, ModelInfo, Scores, Worker
+from kvrelay.client.connection import DEFAULT_RESUME_WAIT, DEFAULT_TARGET, Connection
+from kvrelay.client.errors import from_rpc_error
+from kvrelay.client.patience import Patience
 from kvrelay.client.plain import MessageSource
 from kvrelay.client.requests import (
+    ContextOptions,
     GenerateOptions,
     Prompt,
     PromptOptions,
@@ -22,43 +25,9 @@ from kvrelay.client.requests import (
     score_request,
     tokenize_request,
 )
-from kvrelay.client.transcript import Transcript
+from kvrelay.client.resuming import Resumer
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
-
-
-class AsyncStream(Transcript):
-    """An answer as it is generated. Leaving the block, or cancelling the reader, stops it."""
-
-    def __init__(self, call: Any, target: str) -> None:
-        super().__init__()
-        self._call = call
-        self._target = target
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.cancel()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Delta:
-        try:
-            while (response := await _wait(self._call.read(), self._target)) is not grpc.aio.EOF:
-                if (delta := self._record(response)) is not None:
-                    return delta
-        except CancelledError:
-            if not self._cancelled:
-                raise
-        self._check_complete()
-        raise StopAsyncIteration
-
-    def cancel(self) -> None:
-        """Stop the generation, from any task. Iteration then ends without an error."""
-        self._cancelled = True
-        self._call.cancel()
 
 
 class AsyncClient:
@@ -72,8 +41,9 @@ class AsyncClient:
         tls: bool = False,
         ca_cert: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
+        resume_wait: float = DEFAULT_RESUME_WAIT,
     ) -> None:
-        self._connection = Connection(target, api_key, tls, ca_cert, timeout)
+        self._connection = Connection(target, api_key, tls, ca_cert, timeout, resume_wait)
         credentials, options = self._connection.credentials(), self._connection.channel_options()
         if credentials is None:
             self._channel = grpc.aio.insecure_channel(target, options)
@@ -88,6 +58,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        self._connection.closed.set()
         await self._channel.close()
 
     async def generate(
@@ -101,10 +72,18 @@ class AsyncClient:
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncStream:
-        request = generate_request(prompt, options)
-        settings = self._connection.call_options(timeout, *presence_metadata(options))
-        call = self._stub.Generate(request, **settings)
-        return AsyncStream(call, self._connection.target)
+        request, patience = generate_request(prompt, options), Patience(self._connection, timeout)
+        resumer = Resumer(self._stub.Generate, request, presence_metadata(options), patience)
+        return AsyncStream(resumer.call(), self._connection.target, resumer)
+
+    def context(
+        self,
+        prompt: Prompt = "",
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ContextOptions],
+    ) -> AsyncContext:
+        return AsyncContext(self._stub, self._connection, prompt, timeout, options)
 
     async def tokenize(
         self,
@@ -142,17 +121,7 @@ class AsyncClient:
 
     async def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
         call = method(request, **self._connection.call_options(timeout))
-        return await _wait(call, self._connection.target)
-
-
-async def _wait(pending: Any, target: str) -> Any:
-    try:
-        return await pending
-    except grpc.RpcError as error:
-        raise from_rpc_error(error, target) from None
-    except asyncio.CancelledError:
-        # grpc.aio reports a cancelled call as if the task that reads it had been cancelled.
-        task = asyncio.current_task()
-        if task is None or task.cancelling():
-            raise
-        raise CancelledError("the call was cancelled, or its client closed") from None
+        try:
+            return await reply(call)
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, self._connection.target) from None

@@ -85,6 +85,7 @@ class Stats:
     accepted_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    resumes: int = 0
 
     @classmethod
     def from_proto(cls, summary: pb.Summary) -> Self:
@@ -205,6 +206,7 @@ class Worker:
     kv_blocks_total: int
     numerics: str
     context_length: int = 0
+    contexts: int = 0
 
     @classmethod
     def from_proto(cls, worker: pb.WorkerInfo) -> Self:

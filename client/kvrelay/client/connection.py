@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import grpc
 from kvrelay.client.errors import InvalidRequestError
 
 DEFAULT_TARGET = "127.0.0.1:50051"
+DEFAULT_RESUME_WAIT = 60.0
 
-_LOOPBACK = ("localhost:", "127.", "[::1]:")
+_LOOPBACK = ("localhost:", "127.", "[::1]:", "ipv4:127.", "ipv6:[::1]:")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Connection:
     tls: bool
     ca_cert: str | os.PathLike[str] | None
     timeout: float | None
+    resume_wait: float = DEFAULT_RESUME_WAIT
+    closed: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # gRPC would take a bare number for a host, and wrap a port that is too large.
@@ -31,6 +35,8 @@ class Connection:
             raise InvalidRequestError(
                 f"the target is the gateway's gRPC port as HOST:PORT, not {self.target!r:.100}"
             )
+        if not self.resume_wait >= 0:
+            raise InvalidRequestError(f"resume_wait must be seconds, not {self.resume_wait!r}")
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise InvalidRequestError("the API key must be printable ASCII, with no line break")
 

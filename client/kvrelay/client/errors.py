@@ -15,6 +15,10 @@ class AuthenticationError(ClientError):
     """The gateway wants an API key, and got none or a wrong one."""
 
 
+class NotFoundError(ClientError):
+    """A context is gone. The client raises this only if it is lost as often as it is rebuilt."""
+
+
 class OverloadedError(ClientError):
     """The cluster's queues are full. The same request may succeed later."""
 
@@ -37,6 +41,7 @@ class ServerError(ClientError):
 
 _BY_CODE: dict[grpc.StatusCode, type[ClientError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
+    grpc.StatusCode.NOT_FOUND: NotFoundError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: OverloadedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.CANCELLED: CancelledError,
@@ -65,6 +70,11 @@ def from_rpc_error(error: grpc.RpcError, target: str) -> ClientError:
             f"it may be a worker's address"
         )
     return _BY_CODE.get(code, ServerError)(details or f"the call ended with {code.name}")
+
+
+def never_arrived(error: grpc.RpcError) -> bool:
+    """Whether no gateway was there to take the call, directly or behind a proxy."""
+    return any(sign in (error.details() or "").lower() for sign in (*_UNREACHABLE, "status: 503"))
 
 
 def _why_unreachable(details: str) -> str:

@@ -41,6 +41,13 @@ class ScoreOptions(PromptOptions, total=False):
     cache_salt: str | None
 
 
+class ContextOptions(PromptOptions, total=False):
+    """The cluster keeps a context until it has gone unused for `lease_seconds`."""
+
+    cache_salt: str | None
+    lease_seconds: int | None
+
+
 class GenerateOptions(PromptOptions, total=False):
     """The fields of `GenerateRequest` and its parts, by their names. None means the default."""
 
@@ -72,15 +79,29 @@ class GenerateOptions(PromptOptions, total=False):
     prediction: str | None
 
 
-def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateRequest:
+def generate_request(
+    prompt: Prompt, options: GenerateOptions, *, in_context: bool = False
+) -> pb.GenerateRequest:
     given = _given(options, GenerateOptions)
-    request = _with_input(pb.GenerateRequest, prompt, options)
+    request = (_with_addition if in_context else _with_input)(pb.GenerateRequest, prompt, options)
     if len(given.keys() & {"json_schema", "regex", "choices"}) > 1:
         raise InvalidRequestError("give only one of json_schema, regex and choices")
     for name, value in given.items():
         if name not in PromptOptions.__annotations__:
-            with _naming(name):
+            with naming(name):
                 request.MergeFrom(_one_option(name, value))
+    return request
+
+
+def prefill_request(
+    prompt: Prompt, options: PromptOptions, known: type
+) -> pb.PrefillContextRequest:
+    given = _given(options, known)
+    request = _with_addition(pb.PrefillContextRequest, prompt, options)
+    with naming("cache_salt"):
+        request.cache_salt = given.get("cache_salt", "")
+    with naming("lease_seconds"):
+        request.lease.seconds = int_if_whole(given.get("lease_seconds", 0))
     return request
 
 
@@ -96,7 +117,7 @@ def tokenize_request(prompt: Prompt, options: PromptOptions) -> pb.TokenizeReque
 
 
 def detokenize_request(token_ids: Iterable[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
-    with _naming("token_ids"):
+    with naming("token_ids"):
         ids = _token_ids(token_ids)
         return pb.DetokenizeRequest(token_ids=ids, skip_special_tokens=bool(skip_special_tokens))
 
@@ -105,8 +126,8 @@ def score_request(prompt: Prompt, options: ScoreOptions) -> pb.ScoreRequest:
     given = _given(options, ScoreOptions)
     request = _with_input(pb.ScoreRequest, prompt, options)
     for name in given.keys() - PromptOptions.__annotations__.keys():
-        with _naming(name):
-            setattr(request, name, _int_if_whole(given[name]))
+        with naming(name):
+            setattr(request, name, int_if_whole(given[name]))
     return request
 
 
@@ -117,7 +138,7 @@ def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
 
 
 def _one_option(name: str, value: Any) -> pb.GenerateRequest:
-    value = _int_if_whole(value)
+    value = int_if_whole(value)
     if name == "stop_token_ids":
         value = _token_ids(value)
     if name == "logit_bias":
@@ -141,6 +162,17 @@ def _one_option(name: str, value: Any) -> pb.GenerateRequest:
     return pb.GenerateRequest(**field)
 
 
+def _with_addition(build: Callable[..., _Proto], prompt: Prompt, options: PromptOptions) -> _Proto:
+    """In a context the prompt may be empty, and raw text may follow images."""
+    images = _images(options)
+    if isinstance(prompt, str) and options.get("raw") and images:
+        _with_input(build, prompt, {**options, "images": None})  # for its refusals
+        parts = Message("user", [*map(as_image, images), prompt]).to_proto().parts
+        return build(parts=pb.RawParts(parts=parts))
+    is_nothing = isinstance(prompt, str) and not (prompt or images or options.get("raw"))
+    return _with_input(build, [] if is_nothing else prompt, options)
+
+
 def _with_input(build: Callable[..., _Proto], prompt: Prompt, options: PromptOptions) -> _Proto:
     system, images = options.get("system"), _images(options)
     opening = [] if system is None else [Message("system", system)]
@@ -160,15 +192,15 @@ def _with_input(build: Callable[..., _Proto], prompt: Prompt, options: PromptOpt
             raise InvalidRequestError(f"{name} needs the chat template, which this prompt skips")
     if isinstance(prompt, str):
         return build(text=checked_text("the prompt", prompt))
-    with _naming("the prompt (a string, Message objects or token ids)"):
+    with naming("the prompt (a string, Message objects or token ids)"):
         return build(token_ids=pb.TokenIds(ids=_token_ids(prompt)))
 
 
 def _token_ids(values: Iterable[Any]) -> list[int]:
-    return [operator.index(_int_if_whole(value)) for value in values]
+    return [operator.index(int_if_whole(value)) for value in values]
 
 
-def _int_if_whole(value: Any) -> Any:
+def int_if_whole(value: Any) -> Any:
     """Options that were read from a file or worked out often have 4.0 for 4."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -184,22 +216,22 @@ def _images(options: PromptOptions) -> Sequence[ImageSource]:
 def _chat(messages: Sequence[MessageSource], options: PromptOptions) -> pb.Chat:
     chat = pb.Chat()
     for number, message in enumerate(messages, 1):
-        with _naming(f"message {number}"):
+        with naming(f"message {number}"):
             chat.messages.append(as_message(message).to_proto())
-    with _naming("tools"):
+    with naming("tools"):
         chat.tools.extend([as_tool(tool).to_proto() for tool in options.get("tools") or ()])
-    with _naming("reasoning_effort"):
+    with naming("reasoning_effort"):
         chat.reasoning_effort = options.get("reasoning_effort") or ""
-    with _naming("continue_final_message"):
+    with naming("continue_final_message"):
         chat.continue_final_message = options.get("continue_final_message") or False
     if variables := options.get("chat_template_kwargs"):
-        with _naming("chat_template_kwargs"):
+        with naming("chat_template_kwargs"):
             chat.chat_template_kwargs = json_text(variables)
     return chat
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     """Protobuf refuses a value that does not fit its field without saying which field."""
     try:
         yield

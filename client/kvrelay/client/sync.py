@@ -6,11 +6,13 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client.answers import Answer, Delta, ModelInfo, Scores, Worker
-from kvrelay.client.connection import DEFAULT_TARGET, Connection
+from kvrelay.client.answers import Answer, ModelInfo, Scores, Worker
+from kvrelay.client.connection import DEFAULT_RESUME_WAIT, DEFAULT_TARGET, Connection
 from kvrelay.client.errors import from_rpc_error
+from kvrelay.client.patience import Patience
 from kvrelay.client.plain import MessageSource
 from kvrelay.client.requests import (
+    ContextOptions,
     GenerateOptions,
     Prompt,
     PromptOptions,
@@ -21,43 +23,11 @@ from kvrelay.client.requests import (
     score_request,
     tokenize_request,
 )
-from kvrelay.client.transcript import Transcript
+from kvrelay.client.resuming import Resumer
+from kvrelay.client.sync_context import Context
+from kvrelay.client.sync_stream import Stream
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
-
-
-class Stream(Transcript):
-    """An answer as it is generated. Iterate for its deltas; leaving the `with` block stops it."""
-
-    def __init__(self, call: Any, target: str) -> None:
-        super().__init__()
-        self._call = call
-        self._target = target
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.cancel()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Delta:
-        try:
-            for response in self._call:
-                if (delta := self._record(response)) is not None:
-                    return delta
-        except grpc.RpcError as error:
-            if not self._cancelled:
-                raise from_rpc_error(error, self._target) from None
-        self._check_complete()
-        raise StopIteration
-
-    def cancel(self) -> None:
-        """Stop the generation, from any thread. Iteration then ends without an error."""
-        self._cancelled = True
-        self._call.cancel()
 
 
 class Client:
@@ -65,6 +35,7 @@ class Client:
 
     `timeout` is the default for each call, in seconds, and covers the whole of a stream.
     `tls` trusts the usual certificate authorities; `ca_cert` names a PEM file to trust instead.
+    A stream whose gateway is lost tries to go on for `resume_wait` seconds, within its timeout.
     """
 
     def __init__(
@@ -75,8 +46,9 @@ class Client:
         tls: bool = False,
         ca_cert: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
+        resume_wait: float = DEFAULT_RESUME_WAIT,
     ) -> None:
-        self._connection = Connection(target, api_key, tls, ca_cert, timeout)
+        self._connection = Connection(target, api_key, tls, ca_cert, timeout, resume_wait)
         credentials, options = self._connection.credentials(), self._connection.channel_options()
         if credentials is None:
             self._channel = grpc.insecure_channel(target, options)
@@ -92,6 +64,7 @@ class Client:
 
     def close(self) -> None:
         """Close the connection, which cancels the calls still open."""
+        self._connection.closed.set()
         self._channel.close()
 
     def generate(
@@ -107,10 +80,19 @@ class Client:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Stream:
         """Start an answer. The gateway's refusals are raised by the first read."""
-        request = generate_request(prompt, options)
-        settings = self._connection.call_options(timeout, *presence_metadata(options))
-        call = self._stub.Generate(request, **settings)
-        return Stream(call, self._connection.target)
+        request, patience = generate_request(prompt, options), Patience(self._connection, timeout)
+        resumer = Resumer(self._stub.Generate, request, presence_metadata(options), patience)
+        return Stream(resumer.call(), self._connection.target, resumer)
+
+    def context(
+        self,
+        prompt: Prompt = "",
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ContextOptions],
+    ) -> Context:
+        """Compute a prompt once, for many answers to start from. Use it in a `with` block."""
+        return Context(self._stub, self._connection, prompt, timeout, options)
 
     def tokenize(
         self,

@@ -1,14 +1,20 @@
 """Adds the events of one stream up to an answer."""
 
+import grpc
+
 from kvrelay.client.answers import Answer, Delta
-from kvrelay.client.errors import CancelledError, ClientError, UnavailableError
+from kvrelay.client.errors import CancelledError, ClientError
+from kvrelay.client.patience import error_of
+from kvrelay.client.resuming import Resumer
 from kvrelay.v1 import inference_pb2 as pb
 
 
 class Transcript:
     """What a stream has delivered so far: the part that the sync and asyncio streams share."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: str, resumer: Resumer | None) -> None:
+        self._target = target
+        self._resumer = resumer
         self._deltas: list[Delta] = []
         self._answer: Answer | None = None
         self._cancelled = False
@@ -35,12 +41,20 @@ class Transcript:
     def _record(self, response: pb.GenerateResponse) -> Delta | None:
         """Events of kinds that a later release adds are passed over."""
         if response.HasField("delta"):
+            if self._resumer:
+                self._resumer.note(response.delta)
             self._deltas.append(Delta.from_proto(response.delta))
             return self._deltas[-1]
         if response.HasField("summary"):
             self._answer = Answer.from_events(self._deltas, response.summary)
         return None
 
-    def _check_complete(self) -> None:
-        if self._answer is None and not self._cancelled:
-            raise UnavailableError("the stream ended before the answer did")
+    @property
+    def _is_over(self) -> bool:
+        return self._answer is not None or self._cancelled
+
+    def _resumer_after(self, failure: grpc.RpcError | None) -> Resumer:
+        """Raises the call's own error if there is no going on."""
+        if self._resumer is None or not self._resumer.can_resume:
+            raise error_of(failure, self._target)
+        return self._resumer

@@ -448,6 +448,134 @@ class TokenIds(_message.Message):
 Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 
 @_typing.final
+class RawParts(_message.Message):
+    """Text and images, without the chat template."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """In order. Special tokens in their text are parsed."""
+
+    def __init__(
+        self,
+        *,
+        parts: _abc.Iterable[Global___Part] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RawParts: _TypeAlias = RawParts  # noqa: Y015
+
+@_typing.final
+class ContextPosition(_message.Message):
+    """A place in a context."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The context. One that has expired, was lost or belongs to another API key is NOT_FOUND."""
+    position: _builtins.int
+    """How many of its positions count. By default all. In a context made of chats, it is the
+    position of that context or of one that it was made from.
+    """
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        position: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_position", b"_position", "position", b"position"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_position", b"_position", "id", b"id", "position", b"position"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__position: _TypeAlias = _typing.Literal["position"]  # noqa: Y015
+    _WhichOneofArgType__position: _TypeAlias = _typing.Literal["_position", b"_position"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__position) -> _WhichOneofReturnType__position | None: ...
+
+Global___ContextPosition: _TypeAlias = ContextPosition  # noqa: Y015
+
+@_typing.final
+class Lease(_message.Message):
+    """How a new context is kept."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.int
+    """It ends once the context has gone unused for this long, up to the limit max_lease_seconds.
+    0 is 600.
+    """
+    def __init__(
+        self,
+        *,
+        seconds: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class ResumePoint(_message.Message):
+    """How far an answer had got. A stream's first delta has one, and so may its last."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEED_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FINISH_REASON_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    RESUMES_FIELD_NUMBER: _builtins.int
+    NUMERICS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    seed: _builtins.int
+    """The answer's seed, which takes the place of the request's."""
+    finish_reason: Global___FinishReason.ValueType
+    """Set if the last of token_ids ended the answer, so that only the summary is missing."""
+    digest: _builtins.bytes
+    """A digest of the model, the prompt and the options. If it is given, a gateway that reads the
+    request differently refuses it as FAILED_PRECONDITION.
+    """
+    resumes: _builtins.int
+    """How often the answer had been resumed before."""
+    numerics: _builtins.str
+    """As in WorkerInfo, of the worker that began the answer. A like one is preferred."""
+    request_id: _builtins.str
+    """As in Summary. Send it as the metadata x-request-id, to keep one name in the logs."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Every token received so far. The gateway leaves this for the client to fill in."""
+
+    def __init__(
+        self,
+        *,
+        seed: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        finish_reason: Global___FinishReason.ValueType = ...,
+        digest: _builtins.bytes = ...,
+        resumes: _builtins.int = ...,
+        numerics: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "finish_reason", b"finish_reason", "numerics", b"numerics", "request_id", b"request_id", "resumes", b"resumes", "seed", b"seed", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumePoint: _TypeAlias = ResumePoint  # noqa: Y015
+
+@_typing.final
 class SamplingParams(_message.Message):
     """How each token is chosen from the logits.
 
@@ -625,6 +753,7 @@ class GenerateRequest(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
@@ -638,6 +767,9 @@ class GenerateRequest(_message.Message):
     REASONING_BUDGET_FIELD_NUMBER: _builtins.int
     INLINE_REASONING_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text, without the chat template. Special tokens in it are parsed."""
     max_tokens: _builtins.int
@@ -669,6 +801,10 @@ class GenerateRequest(_message.Message):
         """A conversation."""
 
     @_builtins.property
+    def parts(self) -> Global___RawParts:
+        """Raw text and images."""
+
+    @_builtins.property
     def sampling(self) -> Global___SamplingParams:
         """How tokens are chosen."""
 
@@ -688,12 +824,27 @@ class GenerateRequest(_message.Message):
     def tool_choice(self) -> Global___ToolChoice:
         """Which of the chat's tools the answer calls."""
 
+    @_builtins.property
+    def context(self) -> Global___ContextPosition:
+        """The prompt begins with this. A chat follows a context of chats, and raw input any other."""
+
+    @_builtins.property
+    def keep(self) -> Global___Lease:
+        """If set, the prompt and the answer become a new context, which the summary names."""
+
+    @_builtins.property
+    def resume(self) -> Global___ResumePoint:
+        """Go on with an answer whose stream was lost: the latest point that it gave, with the tokens
+        received. The rest of the request must be as it was.
+        """
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         token_ids: Global___TokenIds | None = ...,
         chat: Global___Chat | None = ...,
+        parts: Global___RawParts | None = ...,
         sampling: Global___SamplingParams | None = ...,
         max_tokens: _builtins.int | None = ...,
         stop: _abc.Iterable[_builtins.str] | None = ...,
@@ -707,10 +858,13 @@ class GenerateRequest(_message.Message):
         reasoning_budget: _builtins.int | None = ...,
         inline_reasoning: _builtins.bool | None = ...,
         prediction: _builtins.str = ...,
+        context: Global___ContextPosition | None = ...,
+        keep: Global___Lease | None = ...,
+        resume: Global___ResumePoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "chat", b"chat", "constraint", b"constraint", "inline_reasoning", b"inline_reasoning", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "chat", b"chat", "constraint", b"constraint", "context", b"context", "inline_reasoning", b"inline_reasoning", "input", b"input", "keep", b"keep", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "parts", b"parts", "reasoning_budget", b"reasoning_budget", "resume", b"resume", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "inline_reasoning", b"inline_reasoning", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prediction", b"prediction", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "context", b"context", "ignore_eos", b"ignore_eos", "inline_reasoning", b"inline_reasoning", "input", b"input", "keep", b"keep", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "parts", b"parts", "prediction", b"prediction", "reasoning_budget", b"reasoning_budget", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_prompt: _TypeAlias = _typing.Literal["cache_prompt"]  # noqa: Y015
     _WhichOneofArgType__cache_prompt: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt"]  # noqa: Y015
@@ -722,7 +876,7 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__reasoning_budget: _TypeAlias = _typing.Literal["reasoning_budget"]  # noqa: Y015
     _WhichOneofArgType__reasoning_budget: _TypeAlias = _typing.Literal["_reasoning_budget", b"_reasoning_budget"]  # noqa: Y015
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "token_ids", "chat"]  # noqa: Y015
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "token_ids", "chat", "parts"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_prompt) -> _WhichOneofReturnType__cache_prompt | None: ...
@@ -844,6 +998,7 @@ class Delta(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Whole characters only. Empty while text is held back for a possible stop string."""
     reasoning: _builtins.str
@@ -860,6 +1015,10 @@ class Delta(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]:
         """More of its calls."""
 
+    @_builtins.property
+    def resume(self) -> Global___ResumePoint:
+        """Keep the latest of these, to resume the answer with."""
+
     def __init__(
         self,
         *,
@@ -868,10 +1027,11 @@ class Delta(_message.Message):
         logprobs: _abc.Iterable[Global___PositionLogprobs] | None = ...,
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCallDelta] | None = ...,
+        resume: Global___ResumePoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "reasoning", b"reasoning", "resume", b"resume", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -932,6 +1092,7 @@ class GenerateStats(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
     REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
+    RESUMES_FIELD_NUMBER: _builtins.int
     start_pos: _builtins.int
     """The position at which decoding began."""
     kv_bytes: _builtins.int
@@ -962,6 +1123,8 @@ class GenerateStats(_message.Message):
     """Those of accepted_tokens that came from the request's prediction."""
     rejected_prediction_tokens: _builtins.int
     """Guesses from the prediction that were checked and not accepted."""
+    resumes: _builtins.int
+    """How often the answer was resumed. The figures above are then those of its last stream."""
     def __init__(
         self,
         *,
@@ -980,10 +1143,11 @@ class GenerateStats(_message.Message):
         accepted_tokens: _builtins.int = ...,
         accepted_prediction_tokens: _builtins.int = ...,
         rejected_prediction_tokens: _builtins.int = ...,
+        resumes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "accepted_tokens", b"accepted_tokens", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "drafted_tokens", b"drafted_tokens", "first_token_ms", b"first_token_ms", "handoff_ms", b"handoff_ms", "kv_bytes", b"kv_bytes", "migrations", b"migrations", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "queue_ms", b"queue_ms", "rejected_prediction_tokens", b"rejected_prediction_tokens", "start_pos", b"start_pos", "total_ms", b"total_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "accepted_tokens", b"accepted_tokens", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "drafted_tokens", b"drafted_tokens", "first_token_ms", b"first_token_ms", "handoff_ms", b"handoff_ms", "kv_bytes", b"kv_bytes", "migrations", b"migrations", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "queue_ms", b"queue_ms", "rejected_prediction_tokens", b"rejected_prediction_tokens", "resumes", b"resumes", "start_pos", b"start_pos", "total_ms", b"total_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1002,6 +1166,7 @@ class Summary(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Why it ended."""
     seed: _builtins.int
@@ -1022,6 +1187,10 @@ class Summary(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The calls that are whole. One that the token limit cut short is not among them."""
 
+    @_builtins.property
+    def context(self) -> Global___ContextPosition:
+        """What `keep` asked for, with its position. Unset if it could not be kept: Prefill says why."""
+
     def __init__(
         self,
         *,
@@ -1032,10 +1201,11 @@ class Summary(_message.Message):
         request_id: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         stop_string: _builtins.str = ...,
+        context: Global___ContextPosition | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "stats", b"stats", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "request_id", b"request_id", "seed", b"seed", "stats", b"stats", "stop_string", b"stop_string", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "finish_reason", b"finish_reason", "request_id", b"request_id", "seed", b"seed", "stats", b"stats", "stop_string", b"stop_string", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1072,6 +1242,133 @@ class GenerateResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class PrefillContextRequest(_message.Message):
+    """Asks for a context."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CHAT_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Raw text."""
+    cache_salt: _builtins.str
+    """As in GenerateRequest. What starts from the context has its salt."""
+    @_builtins.property
+    def token_ids(self) -> Global___TokenIds:
+        """Token ids."""
+
+    @_builtins.property
+    def chat(self) -> Global___Chat:
+        """A conversation."""
+
+    @_builtins.property
+    def parts(self) -> Global___RawParts:
+        """Raw text and images."""
+
+    @_builtins.property
+    def context(self) -> Global___ContextPosition:
+        """If set, the new context begins with this one, which stays as it is."""
+
+    @_builtins.property
+    def lease(self) -> Global___Lease:
+        """How long it is kept."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        token_ids: Global___TokenIds | None = ...,
+        chat: Global___Chat | None = ...,
+        parts: Global___RawParts | None = ...,
+        context: Global___ContextPosition | None = ...,
+        cache_salt: _builtins.str = ...,
+        lease: Global___Lease | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "context", b"context", "input", b"input", "lease", b"lease", "parts", b"parts", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "context", b"context", "input", b"input", "lease", b"lease", "parts", b"parts", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "token_ids", "chat", "parts"]  # noqa: Y015
+    _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
+
+Global___PrefillContextRequest: _TypeAlias = PrefillContextRequest  # noqa: Y015
+
+@_typing.final
+class PrefillContextResponse(_message.Message):
+    """A new context."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def context(self) -> Global___ContextPosition:
+        """Its id, and the position of its end."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """Token counts."""
+
+    def __init__(
+        self,
+        *,
+        context: Global___ContextPosition | None = ...,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefillContextResponse: _TypeAlias = PrefillContextResponse  # noqa: Y015
+
+@_typing.final
+class ReleaseContextRequest(_message.Message):
+    """Asks to free a context."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The context."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseContextRequest: _TypeAlias = ReleaseContextRequest  # noqa: Y015
+
+@_typing.final
+class ReleaseContextResponse(_message.Message):
+    """Says that a context is free."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseContextResponse: _TypeAlias = ReleaseContextResponse  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):
@@ -1443,6 +1740,7 @@ class WorkerInfo(_message.Message):
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     NUMERICS_FIELD_NUMBER: _builtins.int
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
+    CONTEXTS_FIELD_NUMBER: _builtins.int
     role: Global___WorkerRole.ValueType
     """What it does."""
     name: _builtins.str
@@ -1467,6 +1765,8 @@ class WorkerInfo(_message.Message):
     """Its kernel versions and instruction set. Workers that differ here round differently."""
     context_length: _builtins.int
     """The most positions that it holds of one request. 0 if unknown."""
+    contexts: _builtins.int
+    """The contexts that it keeps."""
     def __init__(
         self,
         *,
@@ -1482,10 +1782,11 @@ class WorkerInfo(_message.Message):
         kv_blocks_total: _builtins.int = ...,
         numerics: _builtins.str = ...,
         context_length: _builtins.int = ...,
+        contexts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "context_length", b"context_length", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_total", b"kv_blocks_total", "name", b"name", "numerics", b"numerics", "pid", b"pid", "reason", b"reason", "role", b"role", "state", b"state", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "context_length", b"context_length", "contexts", b"contexts", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_total", b"kv_blocks_total", "name", b"name", "numerics", b"numerics", "pid", b"pid", "reason", b"reason", "role", b"role", "state", b"state", "waiting_requests", b"waiting_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

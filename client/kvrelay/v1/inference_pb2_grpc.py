@@ -40,6 +40,16 @@ class InferenceServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Prefill = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Prefill',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.PrefillContextRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.PrefillContextResponse.FromString,
+                _registered_method=True)
+        self.ReleaseContext = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/ReleaseContext',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.ReleaseContextRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.ReleaseContextResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/kvrelay.v1.InferenceService/Tokenize',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -74,6 +84,22 @@ class InferenceServiceServicer:
     def Generate(self, request, context):
         """Streams any number of deltas and then exactly one summary. A stream that ends
         without a summary has failed, and its status says why.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prefill(self, request, context):
+        """Computes a prompt, and keeps it as a context that Generate and Prefill can start from.
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseContext(self, request, context):
+        """Ends a context's lease. One that is already gone is no error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,6 +147,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Prefill': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prefill,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.PrefillContextRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.PrefillContextResponse.SerializeToString,
+            ),
+            'ReleaseContext': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseContext,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.ReleaseContextRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.ReleaseContextResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -176,6 +212,60 @@ class InferenceService:
             '/kvrelay.v1.InferenceService/Generate',
             kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prefill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Prefill',
+            kvrelay_dot_v1_dot_inference__pb2.PrefillContextRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.PrefillContextResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseContext(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/ReleaseContext',
+            kvrelay_dot_v1_dot_inference__pb2.ReleaseContextRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.ReleaseContextResponse.FromString,
             options,
             channel_credentials,
             insecure,

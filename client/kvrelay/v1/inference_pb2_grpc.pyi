@@ -37,6 +37,13 @@ class InferenceServiceStub:
     """Streams any number of deltas and then exactly one summary. A stream that ends
     without a summary has failed, and its status says why.
     """
+    Prefill: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PrefillContextRequest, _inference_pb2.PrefillContextResponse]
+    """Computes a prompt, and keeps it as a context that Generate and Prefill can start from.
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
+    ReleaseContext: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ReleaseContextRequest, _inference_pb2.ReleaseContextResponse]
+    """Ends a context's lease. One that is already gone is no error."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Returns the token ids that Generate would use as the prompt."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -57,6 +64,13 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Streams any number of deltas and then exactly one summary. A stream that ends
     without a summary has failed, and its status says why.
     """
+    Prefill: _aio.UnaryUnaryMultiCallable[_inference_pb2.PrefillContextRequest, _inference_pb2.PrefillContextResponse]  # type: ignore[assignment]
+    """Computes a prompt, and keeps it as a context that Generate and Prefill can start from.
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
+    ReleaseContext: _aio.UnaryUnaryMultiCallable[_inference_pb2.ReleaseContextRequest, _inference_pb2.ReleaseContextResponse]  # type: ignore[assignment]
+    """Ends a context's lease. One that is already gone is no error."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the token ids that Generate would use as the prompt."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -80,6 +94,25 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         """Streams any number of deltas and then exactly one summary. A stream that ends
         without a summary has failed, and its status says why.
         """
+
+    @_abc_1.abstractmethod
+    def Prefill(
+        self,
+        request: _inference_pb2.PrefillContextRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.PrefillContextResponse, _abc.Awaitable[_inference_pb2.PrefillContextResponse]]:
+        """Computes a prompt, and keeps it as a context that Generate and Prefill can start from.
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
+
+    @_abc_1.abstractmethod
+    def ReleaseContext(
+        self,
+        request: _inference_pb2.ReleaseContextRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ReleaseContextResponse, _abc.Awaitable[_inference_pb2.ReleaseContextResponse]]:
+        """Ends a context's lease. One that is already gone is no error."""
 
     @_abc_1.abstractmethod
     def Tokenize(

@@ -88,10 +88,13 @@ class KvHeader(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
     CACHED_POSITIONS_FIELD_NUMBER: _builtins.int
+    NUMERICS_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     """The name of the prefill worker."""
     cached_positions: _builtins.int
     """Positions that it found in its own cache."""
+    numerics: _builtins.str
+    """As in WorkerInfo. A decode worker keeps KV that was rounded differently off its disk."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint:
         """The model that computes the KV."""
@@ -102,10 +105,11 @@ class KvHeader(_message.Message):
         fingerprint: Global___Fingerprint | None = ...,
         worker: _builtins.str = ...,
         cached_positions: _builtins.int = ...,
+        numerics: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_positions", b"cached_positions", "fingerprint", b"fingerprint", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_positions", b"cached_positions", "fingerprint", b"fingerprint", "numerics", b"numerics", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -160,6 +164,7 @@ class KvTrailer(_message.Message):
     CROSS_MASK_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     COMPUTE_MS_FIELD_NUMBER: _builtins.int
+    CACHED_POSITIONS_FIELD_NUMBER: _builtins.int
     start_pos: _builtins.int
     """The number of filled positions, which is where decoding starts."""
     hidden: _builtins.bytes
@@ -170,6 +175,8 @@ class KvTrailer(_message.Message):
     """Covers the fields above and every chunk's checksum."""
     compute_ms: _builtins.float
     """How long the prefill worker took to compute the prompt."""
+    cached_positions: _builtins.int
+    """As in KvHeader, with those that other prompts computed for it since."""
     def __init__(
         self,
         *,
@@ -178,10 +185,11 @@ class KvTrailer(_message.Message):
         cross_mask: _builtins.bytes = ...,
         checksum: _builtins.int = ...,
         compute_ms: _builtins.float = ...,
+        cached_positions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "compute_ms", b"compute_ms", "cross_mask", b"cross_mask", "hidden", b"hidden", "start_pos", b"start_pos"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_positions", b"cached_positions", "checksum", b"checksum", "compute_ms", b"compute_ms", "cross_mask", b"cross_mask", "hidden", b"hidden", "start_pos", b"start_pos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -177,6 +177,170 @@ class DecodeService:
             _registered_method=True)
 
 
+class LeaseServiceStub:
+    """Keeps contexts on a decode worker, for gateways.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.GrantLease = channel.unary_unary(
+                '/kvrelay.v1.LeaseService/GrantLease',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.GrantLeaseRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.GrantLeaseResponse.FromString,
+                _registered_method=True)
+        self.RenewLease = channel.unary_unary(
+                '/kvrelay.v1.LeaseService/RenewLease',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.RenewLeaseRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.RenewLeaseResponse.FromString,
+                _registered_method=True)
+        self.EndLease = channel.unary_unary(
+                '/kvrelay.v1.LeaseService/EndLease',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.EndLeaseRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.EndLeaseResponse.FromString,
+                _registered_method=True)
+
+
+class LeaseServiceServicer:
+    """Keeps contexts on a decode worker, for gateways.
+    """
+
+    def GrantLease(self, request, context):
+        """Begins a lease, or refuses it as RESOURCE_EXHAUSTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewLease(self, request, context):
+        """Returns a context and starts its time again, or NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndLease(self, request, context):
+        """Ends a lease, if there is one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_LeaseServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'GrantLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.GrantLease,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.GrantLeaseRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.GrantLeaseResponse.SerializeToString,
+            ),
+            'RenewLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewLease,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.RenewLeaseRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.RenewLeaseResponse.SerializeToString,
+            ),
+            'EndLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndLease,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.EndLeaseRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.EndLeaseResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.LeaseService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvrelay.v1.LeaseService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class LeaseService:
+    """Keeps contexts on a decode worker, for gateways.
+    """
+
+    @staticmethod
+    def GrantLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.LeaseService/GrantLease',
+            kvrelay_dot_v1_dot_worker__pb2.GrantLeaseRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.GrantLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.LeaseService/RenewLease',
+            kvrelay_dot_v1_dot_worker__pb2.RenewLeaseRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.RenewLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.LeaseService/EndLease',
+            kvrelay_dot_v1_dot_worker__pb2.EndLeaseRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.EndLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class WorkerServiceStub:
     """What gateways ask of both kinds of worker.
     """

@@ -88,6 +88,61 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
 
 def add_DecodeServiceServicer_to_server(servicer: DecodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class LeaseServiceStub:
+    """Keeps contexts on a decode worker, for gateways."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> LeaseServiceAsyncStub: ...
+    GrantLease: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GrantLeaseRequest, _worker_pb2.GrantLeaseResponse]
+    """Begins a lease, or refuses it as RESOURCE_EXHAUSTED."""
+    RenewLease: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RenewLeaseRequest, _worker_pb2.RenewLeaseResponse]
+    """Returns a context and starts its time again, or NOT_FOUND."""
+    EndLease: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EndLeaseRequest, _worker_pb2.EndLeaseResponse]
+    """Ends a lease, if there is one."""
+
+@_typing.type_check_only
+class LeaseServiceAsyncStub(LeaseServiceStub):
+    """Keeps contexts on a decode worker, for gateways."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    GrantLease: _aio.UnaryUnaryMultiCallable[_worker_pb2.GrantLeaseRequest, _worker_pb2.GrantLeaseResponse]  # type: ignore[assignment]
+    """Begins a lease, or refuses it as RESOURCE_EXHAUSTED."""
+    RenewLease: _aio.UnaryUnaryMultiCallable[_worker_pb2.RenewLeaseRequest, _worker_pb2.RenewLeaseResponse]  # type: ignore[assignment]
+    """Returns a context and starts its time again, or NOT_FOUND."""
+    EndLease: _aio.UnaryUnaryMultiCallable[_worker_pb2.EndLeaseRequest, _worker_pb2.EndLeaseResponse]  # type: ignore[assignment]
+    """Ends a lease, if there is one."""
+
+class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Keeps contexts on a decode worker, for gateways."""
+
+    @_abc_1.abstractmethod
+    def GrantLease(
+        self,
+        request: _worker_pb2.GrantLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.GrantLeaseResponse, _abc.Awaitable[_worker_pb2.GrantLeaseResponse]]:
+        """Begins a lease, or refuses it as RESOURCE_EXHAUSTED."""
+
+    @_abc_1.abstractmethod
+    def RenewLease(
+        self,
+        request: _worker_pb2.RenewLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.RenewLeaseResponse, _abc.Awaitable[_worker_pb2.RenewLeaseResponse]]:
+        """Returns a context and starts its time again, or NOT_FOUND."""
+
+    @_abc_1.abstractmethod
+    def EndLease(
+        self,
+        request: _worker_pb2.EndLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.EndLeaseResponse, _abc.Awaitable[_worker_pb2.EndLeaseResponse]]:
+        """Ends a lease, if there is one."""
+
+def add_LeaseServiceServicer_to_server(servicer: LeaseServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class WorkerServiceStub:
     """What gateways ask of both kinds of worker."""
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from kvrelay.rpc.lifecycle import announce, on_end_of_input
+from kvrelay.rpc.lifecycle import PING, announce, on_end_of_input
 from kvrelay.rpc.ports import join_address
 from kvrelay.rpc.settings import ServerSettings, StartupError
 from kvrelay.rpc.transport import open_channel
@@ -25,7 +25,7 @@ _FIRST_BACKOFF_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 30.0
 _STEADY_SECONDS = 10.0  # a child that serves this long is not in a crash loop
 _CHECK_SECONDS = 2.0
-_SILENT_CHECKS = 8  # about 30 s. Counted and not timed, since the whole host can be suspended
+_SILENT_CHECKS = 8  # counted and not timed, since the whole host can be suspended
 _EXIT_SECONDS = 10.0  # from the end of a child's drain to its exit
 
 
@@ -36,6 +36,7 @@ class Child:
         self.name = name
         self.facts: dict[str, Any] = {}
         self.ready = False
+        self.unanswered = 0  # pings since it last wrote
         self._arguments = arguments
         self._env = env
         self._process: asyncio.subprocess.Process | None = None
@@ -56,7 +57,7 @@ class Child:
         async for line in self._process.stdout:
             if line.startswith(b'{"pid"'):
                 self.facts = json.loads(line)
-                self.ready = True
+                self.ready, self.unanswered = True, 0
                 return
         raise StartupError(f"{self.name} {await self._exit()} before it was ready")
 
@@ -86,6 +87,11 @@ class Child:
             self.send(signal.SIGKILL)
             await self._process.wait()
 
+    def ping(self) -> None:
+        if self.ready and self._process is not None and self._process.stdin is not None:
+            self.unanswered += 1
+            self._process.stdin.write(PING)
+
     def send(self, number: signal.Signals) -> None:
         if self._process is not None:
             with suppress(ProcessLookupError):
@@ -94,7 +100,7 @@ class Child:
     async def _exit(self) -> str:
         assert self._process is not None and self._process.stdout is not None
         while await self._process.stdout.read(1 << 16):
-            pass  # a full pipe would block the child
+            self.unanswered = 0
         code = await self._process.wait()
         self.ready = False
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
@@ -140,6 +146,7 @@ async def _run(workers: Sequence[Child], gateway: Child, settings: ServerSetting
             # Last, so that an open port means that requests will be answered.
             await gateway.start()
             tasks.create_task(gateway.keep_running())
+            tasks.create_task(kill_when_frozen(gateway))
             _announce(gateway.facts, settings)
     except* StartupError as errors:
         raise errors.exceptions[0] from None
@@ -167,6 +174,16 @@ async def kill_when_broken(worker: Child) -> None:
                 reason = info.reason if info else "it has stopped answering"
                 logger.warning("%s is broken: %s", worker.name, reason)
                 worker.send(signal.SIGKILL)
+
+
+async def kill_when_frozen(gateway: Child) -> None:
+    """Its clients then resume their streams on the next one."""
+    while True:
+        gateway.ping()
+        await asyncio.sleep(_CHECK_SECONDS)
+        if gateway.ready and gateway.unanswered >= _SILENT_CHECKS:
+            logger.warning("%s is broken: it has stopped answering", gateway.name)
+            gateway.send(signal.SIGKILL)
 
 
 async def _status(channel: grpc.aio.Channel) -> pb.WorkerInfo | None:

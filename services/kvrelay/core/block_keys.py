@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from kvrelay.core.config import BLOCK_SIZE, ModelConfig
@@ -27,6 +28,12 @@ def extend_keys(
             if any(span.start < stop and start < span.stop for span in image.spans):
                 digest.update(_placement(image))
         keys.append(digest.digest())
+
+
+def shared_blocks(first: Sequence[bytes], second: Sequence[bytes]) -> int:
+    """How many leading blocks two prompts have in common. Chained keys never meet again."""
+    places = range(min(len(first), len(second)))
+    return bisect_left(places, True, key=lambda at: first[at] != second[at])
 
 
 def _root(prompt: Prompt, config: ModelConfig) -> bytes:

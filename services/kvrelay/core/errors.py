@@ -25,6 +25,10 @@ class DamagedKVError(KvrelayError):
     """Relayed or stored KV is incomplete or fails its checksum."""
 
 
+class NotFoundError(KvrelayError):
+    """A context has expired, was lost or never was. It can be built again from its inputs."""
+
+
 class OverloadedError(KvrelayError):
     """A bounded queue is full. The same request may succeed later."""
 
@@ -35,6 +39,10 @@ class PreemptedError(KvrelayError):
 
 class UnavailableError(KvrelayError):
     """A service is down, draining or unreachable."""
+
+
+class StuckError(UnavailableError):
+    """A worker's engine hung in a step that was working on this request."""
 
 
 class ComputeError(KvrelayError):

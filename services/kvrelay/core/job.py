@@ -12,6 +12,8 @@ from kvrelay.core.sampling import Constraint, Sampling
 
 # What a grammar is compiled from.
 Rules = Constraint | Calls
+# Begins a salt that no other request will have, so that its blocks are not worth storing.
+ONCE_SALT = "kvrelay-once:"
 
 
 class Span(NamedTuple):

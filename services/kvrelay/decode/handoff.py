@@ -9,6 +9,7 @@ import grpc
 from kvrelay.core.errors import DamagedKVError, KvrelayError, MismatchError
 from kvrelay.core.handoff import Region
 from kvrelay.core.job import Prompt
+from kvrelay.decode.arrivals import Arrivals
 from kvrelay.decode.dialer import Dialer
 from kvrelay.engine.sequence import Sequence
 from kvrelay.rpc.callers import CALLER_KEY
@@ -47,6 +48,7 @@ class Handoff:
         self._worker = worker
         self._engine = worker.engine
         self._dialer = dialer
+        self._arrivals = Arrivals(worker.engine)
         self._local_prefill_tokens = local_prefill_tokens
 
     async def fill(
@@ -54,9 +56,11 @@ class Handoff:
     ) -> Filled:
         """Raises PrefillFailedError for whatever is the fault of the worker at `source`."""
         try:
-            is_local = not source or self._is_short_suffix(sequence)
-            if not (is_local or await self._lags_behind(sequence, source, timeout)):
-                return await self._fetch(sequence, prompt, source, timeout)
+            if source and not self._is_short_suffix(sequence):
+                async with self._arrivals.turn(sequence):
+                    is_short = self._is_short_suffix(sequence)  # after what others have brought
+                    if not (is_short or await self._lags_behind(sequence, source, timeout)):
+                        return await self._fetch(sequence, prompt, source, timeout)
         except grpc.aio.AioRpcError as error:
             raise self._blame(error_from_rpc(error, "the prefill worker"), source) from error
         except (DamagedKVError, MismatchError) as error:
@@ -80,7 +84,7 @@ class Handoff:
         request = LookupPrefixRequest(block_keys=sequence.block_keys)
         async with self._dialer.channel(source) as channel:
             theirs = await WorkerServiceStub(channel).LookupPrefix(request, timeout=timeout)
-        repeated = sequence.cached - theirs.cached_positions
+        repeated = sequence.cached - max(theirs.cached_positions, theirs.stored_positions)
         return repeated > (sequence.length - sequence.cached) * _MOST_REPEATED
 
     async def _fetch(
@@ -125,12 +129,13 @@ class Handoff:
         result = decoder.trailer(event.trailer)
         if await anext(events, None) is not None:
             raise DamagedKVError("the handoff goes on after its trailer")
-        self._engine.accept(sequence, result)
+        self._engine.accept(sequence, result, header.numerics)
 
         added = max(0.0, watch.lap() - event.trailer.compute_ms / 1000)
         self._worker.metrics.handoff.observe(added)
         self._worker.metrics.handoff_bytes.inc(decoder.received_bytes)
-        return Filled(header.worker, header.cached_positions, decoder.received_bytes, added)
+        cached = max(header.cached_positions, event.trailer.cached_positions)
+        return Filled(header.worker, cached, decoder.received_bytes, added)
 
     def _blame(self, error: KvrelayError, source: str) -> KvrelayError:
         if isinstance(error, DeadlineError):

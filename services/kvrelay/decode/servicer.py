@@ -9,11 +9,13 @@ from kvrelay.core.errors import InvalidRequestError, KvrelayError
 from kvrelay.core.job import Job, Token
 from kvrelay.decode.dialer import Dialer
 from kvrelay.decode.handoff import Filled, Handoff
+from kvrelay.decode.leases import LeaseServicer
 from kvrelay.decode.settings import HandoffSettings
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Sequence
 from kvrelay.rpc.callers import caller_of
 from kvrelay.rpc.calls import Context, Send
+from kvrelay.rpc.tracing import span
 from kvrelay.rpc.worker_messages import (
     STEP_TOKENS_KEY,
     fingerprint_from_proto,
@@ -23,7 +25,10 @@ from kvrelay.rpc.worker_messages import (
     token_to_proto,
 )
 from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
-from kvrelay.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
+from kvrelay.v1.worker_pb2_grpc import (
+    add_DecodeServiceServicer_to_server,
+    add_LeaseServiceServicer_to_server,
+)
 from kvrelay.worker.server import WorkerServer
 from kvrelay.worker.settings import WorkerSettings
 from kvrelay.worker.stopwatch import Stopwatch
@@ -41,6 +46,8 @@ async def decode_worker(
     dialer = Dialer(handoff.allow_prefill, settings.server.tls)
     servicer = DecodeServicer(worker, Handoff(worker, dialer, handoff.local_prefill_tokens))
     worker.server.add(add_DecodeServiceServicer_to_server, servicer, "kvrelay.v1.DecodeService")
+    leases = LeaseServicer(worker)
+    worker.server.add(add_LeaseServiceServicer_to_server, leases, "kvrelay.v1.LeaseService")
     try:
         async with worker.running():
             yield worker
@@ -55,25 +62,33 @@ class DecodeServicer:
         self._handoff = handoff
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:
-        async with self._worker.server.calls.stream(context) as send:
+        async with self._worker.server.calls.stream(context, "Decode") as send:
             watch = Stopwatch()
             job = self._checked_job(request)
-            prompt = job.prompt.followed_by(job.generated)
             # Reserve first: a prefill that no decoder can hold is wasted work.
-            async with self._engine.reserve(
+            async with self._worker.reserve(
                 job, request.age_seconds, caller_of(context)
             ) as sequence:
                 queued = watch.lap()
-                if job.score_from:
-                    filled = await self._score(sequence, send)
-                else:
-                    filled = await self._handoff.fill(
-                        sequence, prompt, request.prefill_address, context.time_remaining()
-                    )
-                await send(self._started(len(prompt), filled, queued, watch.lap()))
+                filled = await self._fill(sequence, request.prefill_address, context, send)
+                await send(self._started(sequence.length, filled, queued, watch.lap()))
                 if job.max_tokens:
                     by_steps = STEP_TOKENS_KEY in dict(context.invocation_metadata() or ())
-                    await (self._send_steps if by_steps else self._send_tokens)(sequence, send)
+                    with span("generate", start_pos=sequence.length):
+                        await (self._send_steps if by_steps else self._send_tokens)(sequence, send)
+
+    async def _fill(self, sequence: Sequence, source: str, context: Context, send: Send) -> Filled:
+        job = sequence.job
+        with span("prefill", positions=sequence.length) as prefill:
+            if job.score_from:
+                filled = await self._score(sequence, send)
+            else:
+                prompt = job.prompt.followed_by(job.generated)
+                filled = await self._handoff.fill(
+                    sequence, prompt, source, context.time_remaining()
+                )
+            prefill.set(cached_positions=filled.cached, kv_bytes=filled.kv_bytes)
+        return filled
 
     async def _send_tokens(self, sequence: Sequence, send: Send) -> None:
         async for token in self._engine.generate(sequence):

@@ -8,11 +8,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+from kvrelay.core.block_keys import shared_blocks
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.core.errors import DamagedKVError, KvrelayError, OverloadedError, UnavailableError
+from kvrelay.core.errors import (
+    DamagedKVError,
+    KvrelayError,
+    OverloadedError,
+    StuckError,
+    UnavailableError,
+)
 from kvrelay.core.fairness import has_room
 from kvrelay.core.handoff import PrefillResult, Region
 from kvrelay.core.job import Job, Scores, Token
+from kvrelay.engine.disk_tier import DiskTier
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.engine_thread import EngineThread
 from kvrelay.engine.sequence import Goal, Sequence
@@ -21,6 +29,7 @@ from kvrelay.kv.pool import blocks_for
 # A sequence rests while this many of its tokens are unread, which bounds a slow reader's queue.
 MAX_UNREAD_TOKENS = 256
 _LAST_CHUNK_BLOCKS = 3  # the most that a chunk of the default size lies in
+_DISK_SECONDS = 5.0  # a disk that takes longer over one batch of blocks is taken not to have them
 
 
 @dataclass(frozen=True)
@@ -48,28 +57,42 @@ class AsyncEngine:
     Commands keep their order, so a write can never land in a block that was already given back.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, disk: DiskTier | None = None) -> None:
         self.engine = engine
+        self.disk = disk
         self._scheduler = engine.scheduler
         self._loop = asyncio.get_running_loop()
         self._thread = EngineThread(engine, self._after_step, self._after_death)
         self._inboxes: dict[Sequence, asyncio.Queue[int | Scores | Token | KvrelayError]] = {}
-        self._cached_positions = 0
-        self._dead = False
+        self.dead = False
 
     async def __aenter__(self) -> Self:
         self.engine.errands.wake = self._wake
+        if self.disk:
+            self.disk.start()
         self._thread.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self._fail_all()
         await asyncio.to_thread(self._thread.stop, timeout=5)
+        if self.disk:
+            await asyncio.to_thread(self.disk.stop, _DISK_SECONDS)
         self.engine.errands.wake = None
 
     def healthy(self, hang_seconds: float) -> bool:
         """False once the engine has died, and while one step has taken this long."""
-        return not self._dead and self._thread.healthy(hang_seconds)
+        return not self.dead and self._thread.healthy(hang_seconds)
+
+    def accuse(self) -> None:
+        """During a hang: end the requests whose prompts the step is on, or else its only answer."""
+        plan = self.engine.plan
+        stepping = [s for s, _ in plan.work] + ([plan.encode] if plan.encode else [])
+        prompts = [sequence for sequence in stepping if sequence.sampler is None]
+        error = "the worker's engine got stuck while it worked on this request"
+        self._deliver(
+            [(s, StuckError(error)) for s in (stepping if len(stepping) == 1 else prompts)]
+        )
 
     def status(self) -> EngineStatus:
         engine, scheduler = self.engine, self._scheduler
@@ -80,10 +103,10 @@ class AsyncEngine:
             blocks_in_use=scheduler.allocator.in_use,
             blocks_cached=scheduler.allocator.cached,
             blocks_total=scheduler.allocator.total,
-            pending_positions=sum(scheduler.cost(s) for s in held if s.sampler is None),
+            pending_positions=self._pending_positions(held),
             prompt_positions=engine.counters.prompt_positions,
             generated_tokens=engine.counters.generated_tokens,
-            cached_positions=self._cached_positions,
+            cached_positions=scheduler.cached_positions,
             images_encoded=engine.images.images_encoded,
             preemptions=engine.counters.preemptions,
             drafted_tokens=engine.counters.drafted_tokens,
@@ -93,12 +116,25 @@ class AsyncEngine:
     def cached_positions(self, block_keys: Iterable[bytes]) -> int:
         return len(self._scheduler.allocator.index.match(block_keys)) * BLOCK_SIZE
 
+    def coming_positions(self, block_keys: list[bytes]) -> int:
+        """The most that a prompt shares with one that is accepted and not yet computed."""
+        shared = (
+            (shared_blocks(block_keys, s.block_keys) * BLOCK_SIZE, s.filled) for s in self._inboxes
+        )
+        return max((count for count, filled in shared if count > filled), default=0)
+
+    def favour(self, block_keys: list[bytes]) -> None:
+        self._thread.submit(lambda: self._scheduler.allocator.favour(block_keys))
+
+    def unfavour(self, block_keys: list[bytes]) -> None:
+        self._thread.submit(lambda: self._scheduler.allocator.unfavour(block_keys))
+
     @asynccontextmanager
     async def reserve(
         self, job: Job, age: float = 0.0, caller: str = ""
     ) -> AsyncIterator[Sequence]:
         """Wait for blocks for the whole prompt. However the block is left, they come back."""
-        if self._dead:
+        if self.dead:
             raise _stopped()
         # The scheduler has the last word, but would not give it until the current step ends.
         held = Counter(sequence.caller for sequence in self._inboxes)
@@ -110,11 +146,16 @@ class AsyncEngine:
             await self._prepare(sequence)
             self._thread.submit(lambda: self._add(sequence))
             await self._next(sequence)
-            self._cached_positions += sequence.cached
+            if self.disk:
+                await self._restore(sequence, self.disk)
             yield sequence
         finally:
             del self._inboxes[sequence]
             self._thread.submit(lambda: self._scheduler.remove(sequence))
+
+    async def catch_up(self, sequence: Sequence) -> None:
+        """Before its prompt is begun: take what has entered the cache since it got its blocks."""
+        await self._call(sequence, partial(self._scheduler.catch_up, sequence))
 
     async def prefill(self, sequence: Sequence) -> AsyncIterator[int]:
         """Compute the prompt here, yielding the count of filled positions after each chunk."""
@@ -165,9 +206,11 @@ class AsyncEngine:
             sequence, lambda: self.engine.pool.write(_blocks(sequence, region), start, data)
         )
 
-    def accept(self, sequence: Sequence, result: PrefillResult) -> None:
-        """Say that every position has been written and verified."""
+    def accept(self, sequence: Sequence, result: PrefillResult, numerics: str = "") -> None:
+        """Say that every position has been written and verified, and what computed them."""
         self.engine.check_result(sequence, result)
+        if self.disk:
+            self.disk.expect_numerics(numerics)
         self._while_held(sequence, lambda: self.engine.accept(sequence, result))
 
     async def generate(self, sequence: Sequence) -> AsyncIterator[Token]:
@@ -196,6 +239,34 @@ class AsyncEngine:
                 grammar = await asyncio.wrap_future(compiling)
             sequence.grammars[rules] = grammar
 
+    async def _restore(self, sequence: Sequence, disk: DiskTier) -> None:
+        keys = sequence.block_keys[: sequence.reusable // BLOCK_SIZE]
+        while wanted := keys[(first := sequence.filled // BLOCK_SIZE) :]:
+            try:
+                blocks = await asyncio.wait_for(
+                    asyncio.wrap_future(disk.read(wanted)), _DISK_SECONDS
+                )
+            except TimeoutError:
+                disk.files.reads["failed"] += 1
+                return
+            if blocks:
+                await self._call(sequence, partial(disk.restore, sequence, first, blocks))
+            if len(blocks) < min(len(wanted), disk.batch):
+                return
+
+    async def _call(self, sequence: Sequence, command: Callable[[], None]) -> None:
+        """Wait until it has run. Raises if the sequence has lost its blocks."""
+        self._while_held(sequence, command)
+        self._while_held(sequence, lambda: self._post([(sequence, sequence.filled)]))
+        await self._next(sequence)
+
+    def _pending_positions(self, held: list[Sequence]) -> int:
+        """A block that several prompts lack counts once."""
+        prompts = [sequence for sequence in held if sequence.sampler is None]
+        lacking = [key for s in prompts for key in s.block_keys[blocks_for(s.filled) :]]
+        repeated = (len(lacking) - len(set(lacking))) * BLOCK_SIZE
+        return max(sum(map(self._scheduler.cost, prompts)) - repeated, 0)
+
     def _wake(self) -> None:
         self._thread.submit(lambda: None)
 
@@ -220,7 +291,7 @@ class AsyncEngine:
                     sequence.paused = True
 
     def _fail_all(self) -> None:
-        self._dead = True
+        self.dead = True
         self._deliver([(sequence, _stopped()) for sequence in self._inboxes])
 
     # The rest runs on the engine's thread.

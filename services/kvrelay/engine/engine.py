@@ -68,7 +68,7 @@ class Outputs:
     """What running a plan gave: logits for each sequence to sample, scores, an image's fault."""
 
     logits: list[Rows]
-    scores: dict[Sequence, Scores | KvrelayError]
+    scores: dict[Sequence, Scores | KvrelayError]  # with the faults of sequences that failed alone
     image_fault: KvrelayError | None = None
 
 
@@ -80,6 +80,7 @@ class Engine:
         self.bundle = bundle
         self.numerics = backend.numerics
         self.counters = Counters()
+        self.plan = Plan()  # of the step under way
         capacity = choose_capacity(bundle, settings)
         self.context = capacity.context
         self.pool = KVPool(config.text, capacity.blocks)
@@ -139,18 +140,22 @@ class Engine:
             )
         return Sequence(job, time.monotonic() - age, cross, caller)
 
-    def step(self) -> list[Event] | None:
-        """Do one batch of work, or return None if there is none."""
-        plan = self.scheduler.schedule()
+    def step(self, *, isolate: bool = False) -> list[Event] | None:
+        """Do one batch of work, or return None if there is none.
+
+        With `isolate`, a forward pass that raises fails only the sequences that make it raise.
+        """
+        self.plan = plan = self.scheduler.schedule()
         drafting = self.speculator.draft(plan) if self.speculator else []
         started = time.perf_counter()
-        outputs = self._run(plan)
+        outputs = self._run(plan, isolate)
         seconds = time.perf_counter() - started
         if self.speculator:
             self.speculator.measure(seconds)
         events = self._commit(plan, outputs) + self._commit_constrained(_MASK_GRACE * seconds)
         for sequence in drafting:
             self.scheduler.take_back(sequence)
+        self.plan = Plan()
         return events if events or plan.work or plan.encode else None
 
     @contextmanager
@@ -201,13 +206,19 @@ class Engine:
         sequence.images_ready = True
         self.scheduler.mark_filled(sequence, result.start_pos)
 
-    def _run(self, plan: Plan) -> Outputs:
+    def _run(self, plan: Plan, isolate: bool) -> Outputs:
         """All of a step's model work. It writes KV and rows, which do not count as done yet."""
-        scoring = self.text.fill(plan.work) if plan.work else {}
-        outputs = Outputs(
-            self.tokens.logits(plan.sample),
-            {each: score_rows(self.decoder, each, rows) for each, rows in scoring.items()},
-        )
+        faults: dict[Sequence, KvrelayError] = {}
+        try:
+            scoring = self.text.fill(plan.work) if plan.work else {}
+        except Exception:
+            if not isolate:
+                raise
+            scoring, faults = self.text.fill_apart(plan.work)
+            plan.work = [(s, count) for s, count in plan.work if s not in faults]
+            plan.sample = [s for s in plan.sample if s not in faults]
+        scores = {each: score_rows(self.decoder, each, rows) for each, rows in scoring.items()}
+        outputs = Outputs(self.tokens.logits(plan.sample), scores | faults)
         if plan.encode:
             try:
                 self.images.advance(plan.encode)

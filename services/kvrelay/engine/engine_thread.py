@@ -53,7 +53,7 @@ class EngineThread:
                 self._busy_since = time.monotonic()
                 while not self._commands.empty():
                     self._commands.get()()
-                events = self._engine.step()
+                events = self._engine.step(isolate=True)
                 self._on_step(events or [])
                 if events is None and self._commands.empty() and not self._stopping:
                     self._rest()

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Generator
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -41,6 +42,23 @@ class FeatureCache:
             self._size -= self._entries.popitem(last=False)[1].rows.nbytes
 
 
+class Encoding:
+    """One image on its way through the tower. Any request that wants it takes it a step further."""
+
+    def __init__(self, steps: Generator[None, None, ImageFeatures]) -> None:
+        self.features: ImageFeatures | None = None
+        self._steps = steps
+
+    def advance(self) -> bool:
+        """False once it has ended. It has no features then if a step failed for another request."""
+        try:
+            next(self._steps)
+        except StopIteration as end:
+            self.features = self.features or end.value
+            return False
+        return True
+
+
 class ImagePrefiller:
     def __init__(
         self,
@@ -54,6 +72,9 @@ class ImagePrefiller:
         self._cross = cross
         self._errands = errands or Errands()
         self._cache = FeatureCache(FEATURE_CACHE_BYTES if cache else 0)
+        # Each lasts for as long as a request waits for it.
+        self._encodings: WeakValueDictionary[tuple[str, bytes], Encoding] = WeakValueDictionary()
+        self._shares = cache
         vision = family_named(bundle.config.family).vision
         self._vision = None
         if vision and bundle.config.vision:
@@ -100,7 +121,7 @@ class ImagePrefiller:
     def _prepare(self, sequence: Sequence) -> Generator[None]:
         prompt = sequence.job.prompt
         for index in sequence.pending_images:
-            features = yield from self._features(sequence, index)
+            features = sequence.features.get(index) or (yield from self._features(sequence, index))
             self._require_spans(prompt.images[index], features.tiles, f"image {index + 1}")
             sequence.features[index] = features
         if self._cross:
@@ -113,7 +134,7 @@ class ImagePrefiller:
     def _features(self, sequence: Sequence, index: int) -> Generator[None, None, ImageFeatures]:
         placed, name = sequence.job.prompt.images[index], f"image {index + 1}"
         key = sequence.job.prompt.cache_salt, placed.digest
-        if features := self._cache.get(key):
+        if features := (yield from self._from_others(key)):
             return features
         if self._vision is None:
             raise InvalidRequestError(f"{name} was sent to a model that takes text only")
@@ -125,10 +146,25 @@ class ImagePrefiller:
             yield
         sequence.reading, tiles = None, errand.result()
         self._require_spans(placed, len(tiles.pixels), name)
-        if not (features := self._cache.get(key)):  # another request may have been quicker
-            features = yield from tower.encode(tiles)
-            self.images_encoded += 1
-            self._cache.put(key, features)
+        while not (features := (yield from self._from_others(key))):  # one may have been quicker
+            encoding = Encoding(self._counted(key, tower.encode(tiles)))
+            if self._shares:
+                self._encodings[key] = encoding
+            if features := (yield from _finished(encoding)):
+                break
+        return features
+
+    def _from_others(self, key: tuple[str, bytes]) -> Generator[None, None, ImageFeatures | None]:
+        if encoding := self._encodings.get(key):
+            yield from _finished(encoding)
+        return (encoding and encoding.features) or self._cache.get(key)
+
+    def _counted(
+        self, key: tuple[str, bytes], steps: Generator[None, None, ImageFeatures]
+    ) -> Generator[None, None, ImageFeatures]:
+        features = yield from steps
+        self.images_encoded += 1
+        self._cache.put(key, features)
         return features
 
     def _require_spans(self, placed: PlacedImage, tiles: int, name: str) -> None:
@@ -136,3 +172,9 @@ class ImagePrefiller:
             raise InvalidRequestError(
                 f"{name} has {tiles} tiles, but the prompt has room for {len(placed.spans)}"
             )
+
+
+def _finished(encoding: Encoding) -> Generator[None, None, ImageFeatures | None]:
+    while encoding.advance():
+        yield
+    return encoding.features

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from kvrelay.core import limits
 from kvrelay.core.block_keys import extend_keys
-from kvrelay.core.config import BLOCK_SIZE, ModelConfig, TextConfig
+from kvrelay.core.config import BLOCK_SIZE, ModelConfig
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.fairness import has_room
 from kvrelay.engine.partial_blocks import PartialBlocks
+from kvrelay.engine.row_costs import even_depth, scoring_cost
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.turns import decoding_turns, prompt_turns, rows_to_spare
@@ -23,10 +24,7 @@ from kvrelay.kv.pool import blocks_for
 PATIENCE = 4
 _MAX_READING = 4
 _READING_SECONDS = 1.0
-_ATTENTION_SLOWNESS = 3  # of a float32 product, beside an int8 one
-_RANKING_COST = 1024  # of normalizing and ranking one logit, in int8 products
 _GREAT_DEPTH = 65_536  # past it chunks shrink in step with depth, or one would pass for a hang
-_LEAST_EVEN_DEPTH = 1024  # for any model small enough to have less, a step is short anyway
 
 
 @dataclass
@@ -45,7 +43,11 @@ class Plan:
 
 
 class Scheduler:
-    """A sequence gets blocks for its whole prompt at once, or waits holding nothing."""
+    """A sequence gets blocks for its whole prompt at once, or waits holding nothing.
+
+    Prompts that begin alike have no leader: whichever has its turn computes their next block, and
+    the others take that in place of their own. So none depends on another's fate.
+    """
 
     def __init__(
         self,
@@ -60,11 +62,15 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # oldest first, as is `running`
         self.running: list[Sequence] = []
         self.capacity = settings.max_running + settings.max_waiting
+        self.cached_positions = 0  # of all prompts so far
+        # Told of each sequence's blocks, by number, once the index has them.
+        self.on_indexed: Callable[[Sequence, range], None] = lambda *_: None
         self._partial = PartialBlocks(self.allocator.index, copy_block)
+        self._copy_block = copy_block
         self._config = config
         self._settings = settings
-        self._even_depth = _even_depth(config.text)
-        self._scoring_cost = _scoring_cost(config.text)
+        self._even_depth = even_depth(config.text)
+        self._scoring_cost = scoring_cost(config.text)
         self._clock = clock
         self._steps = 0
         self._worth_trying = False  # whether anything has changed that could admit a sequence
@@ -134,6 +140,9 @@ class Scheduler:
         self._steps += 1
         self._make_way(plan.preempted)
         ready = [s for s in list(self.running) if s.runnable and self._grow(s, plan.preempted)]
+        for sequence in ready:
+            if sequence.unfilled > 1:
+                self.catch_up(sequence)
         decoding = [s for s in ready if s.unfilled == 1 and not s.needs_images]
         for sequence in decoding_turns(decoding, self._settings.spare_rows):
             sequence.last_step = self._steps
@@ -176,8 +185,33 @@ class Scheduler:
             for index in range(sequence.indexed, full):
                 self.allocator.index.add(keys[index], sequence.blocks[index])
                 self._partial.offer(sequence, index)
+            self.on_indexed(sequence, range(sequence.indexed, full))
             sequence.indexed = full
             self._worth_trying = True
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Give a sequence the next blocks of its prompt, as far as the cache has them by now."""
+        filled = sequence.filled
+        while key := self._next_key(sequence, filled):
+            if (block := self.allocator.index.find(key)) is None:
+                break
+            number, begun = divmod(filled, BLOCK_SIZE)
+            if not begun:
+                self.allocator.release([sequence.blocks[number]])
+                (sequence.blocks[number],) = self.allocator.allocate(0, [block])
+            elif self._copy_block:  # a handoff may be reading its own, which must then stay
+                self._copy_block(block, sequence.blocks[number])
+            filled = (number + 1) * BLOCK_SIZE
+        self.mark_cached(sequence, filled)
+
+    def mark_cached(self, sequence: Sequence, filled: int) -> None:
+        """`mark_filled`, for positions that it did not have to compute."""
+        if gained := filled - sequence.filled:
+            sequence.cached += gained
+            self.cached_positions += gained
+            self.mark_filled(sequence, filled)
+            if sequence.encoding:  # of images that it may no longer need
+                sequence.cancel_errands()
 
     def cost(self, sequence: Sequence) -> int:
         """The work left on a prompt, in positions. A vision patch costs about as much as one."""
@@ -207,6 +241,7 @@ class Scheduler:
         budget = max(chunk - len(plan.work), (chunk + 1) // 2)
         if self._reads_enough_images():
             prompts = [s for s in prompts if s.encoding or not s.needs_images]
+        computing: set[bytes] = set()
         for rank, sequence in enumerate(prompts):
             if sequence.needs_images:
                 if rank == 0:
@@ -218,6 +253,9 @@ class Scheduler:
             # Part of a longer prompt would only delay the first token of those that end here.
             if rank and self._work(sequence, sequence.unfilled) > budget:
                 continue
+            if (key := self._next_key(sequence, sequence.filled)) in computing:
+                continue
+            computing.update([key] if key else [])
             count = self._affordable(sequence, min(budget, self._longest_chunk(sequence)))
             plan.work.append((sequence, count))
             _charge(sequence, work := self._work(sequence, count), prompts)
@@ -247,6 +285,8 @@ class Scheduler:
         sequence.indexed = len(hits)
         sequence.cached = sequence.filled = len(hits) * BLOCK_SIZE
         self._partial.take(sequence, *alike)
+        self.cached_positions += sequence.cached
+        self.on_indexed(sequence, range(len(hits)))
         sequence.patience = PATIENCE * self.cost(sequence)
         return True
 
@@ -301,31 +341,16 @@ class Scheduler:
             self.remove(preempted[-1])
         return sequence not in preempted
 
+    def _next_key(self, sequence: Sequence, filled: int) -> bytes | None:
+        """The key of the block that position `filled` is in, if a cache could supply that block."""
+        number = filled // BLOCK_SIZE
+        if self._settings.prefix_cache and number < sequence.reusable // BLOCK_SIZE:
+            return self._keys(sequence)[number]
+        return None
+
     def _keys(self, sequence: Sequence) -> list[bytes]:
         extend_keys(sequence.block_keys, sequence.token_ids, sequence.job.prompt, self._config)
         return sequence.block_keys
-
-
-def _even_depth(text: TextConfig) -> float:
-    """The position at which a row's attention takes as long as its linear layers."""
-    queries = sum(layer.heads.queries * layer.heads.size for layer in text.layers)
-    return max(sum(_weights(text)) / (2 * queries * _ATTENTION_SLOWNESS), _LEAST_EVEN_DEPTH)
-
-
-def _scoring_cost(text: TextConfig) -> float:
-    """What scoring adds to a position, in positions: the head, and layers that others skip."""
-    weights, usual = _weights(text), max((*text.kv_layers, *text.cross_layers)) + 1
-    head = text.vocab_size * (text.hidden_size + _RANKING_COST)
-    return (head + sum(weights[usual:])) / sum(weights[:usual])
-
-
-def _weights(text: TextConfig) -> list[int]:
-    """How many each layer's linear parts have."""
-    return [
-        text.hidden_size
-        * (2 * (layer.heads.queries + layer.heads.kv) * layer.heads.size + 3 * layer.mlp_size)
-        for layer in text.layers
-    ]
 
 
 def _charge(served: Sequence, work: int, prompts: list[Sequence]) -> None:

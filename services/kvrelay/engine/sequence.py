@@ -90,7 +90,7 @@ class Sequence:
         for errand in (self.choosing, self.reading):
             if errand:
                 errand.cancel()
-        self.choosing = self.reading = None
+        self.choosing = self.reading = self.encoding = None
 
     def scoring_among(self, count: int) -> range:
         """The scoring rows among its next `count` positions."""

@@ -2,7 +2,10 @@
 
 from torch import Tensor
 
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.errors import KvrelayError
 from kvrelay.engine.image_prefiller import ImagePrefiller
+from kvrelay.engine.request_faults import request_fault
 from kvrelay.engine.sequence import Sequence
 from kvrelay.models.cross_attention import CrossView
 from kvrelay.models.decoder import Decoder, Segment
@@ -32,6 +35,25 @@ class TextPrefiller:
                 sequence.hidden = rows[-1 - len(sequence.draft.tokens) :]
                 sequence.features.clear()
         return scoring
+
+    def fill_apart(
+        self, work: list[tuple[Sequence, int]]
+    ) -> tuple[dict[Sequence, Tensor], dict[Sequence, KvrelayError]]:
+        """`fill`, one sequence at a time, with the fault of each that fails.
+
+        Raises if even a plain position fails, since then the fault is no request's.
+        """
+        scoring: dict[Sequence, Tensor] = {}
+        faults = {}
+        for sequence, count in work:
+            try:
+                scoring |= self.fill([(sequence, count)])
+            except Exception as error:
+                # Its last block is its own, and of no more use.
+                self._decoder.forward([Segment([0], start=0, blocks=sequence.blocks[-1:])])
+                sequence.filled -= sequence.filled % BLOCK_SIZE  # so that no cache takes that block
+                faults[sequence] = request_fault(error, "running the model")
+        return scoring, faults
 
     def segment(self, sequence: Sequence, count: int) -> Segment:
         start, stop = sequence.filled, sequence.filled + count

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import grpc
 
-from kvrelay.core.errors import KvrelayError, UnavailableError
+from kvrelay.core.errors import KvrelayError, StuckError, UnavailableError
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.job import Job, Logprobs, Token
 from kvrelay.gateway.fleet.remote_worker import ROLE_NAMES, RemoteWorker
@@ -17,6 +17,7 @@ from kvrelay.gateway.fleet.routing import Route
 from kvrelay.rpc.callers import CALLER_KEY
 from kvrelay.rpc.errors import DeadlineError, DrainingError, error_from_rpc, prefill_at_fault
 from kvrelay.rpc.logs import REQUEST_ID_KEY
+from kvrelay.rpc.tracing import start_span
 from kvrelay.rpc.worker_messages import (
     STEP_TOKENS_KEY,
     decode_request,
@@ -46,12 +47,16 @@ class Ticket:
 
 
 class AttemptError(Exception):
-    """`error` is fit for a client, and `culprit` is the worker that it came from."""
+    """`error` is fit for a client, and `culprit` is the worker that it came from.
+
+    `was_silent` says that the worker had stopped answering polls, as a frozen one does.
+    """
 
     def __init__(self, error: KvrelayError, culprit: RemoteWorker) -> None:
         super().__init__(str(error))
         self.error = error
         self.culprit = culprit
+        self.was_silent = culprit.lagging
 
 
 class Attempt:
@@ -66,34 +71,48 @@ class Attempt:
             prefill_address=route.prefill.address if route.prefill else "",
             age_seconds=now - ticket.arrival,
         )
+        timeout = ticket.time_left()
+        self.has_given = False  # a token or a score
+        self._tokens = 0
         self._route = route
+        self._span = start_span(
+            "attempt",
+            decode_worker=route.decode.name,
+            prefill_worker=route.prefill.name if route.prefill else None,
+            prompt_tokens=len(job.prompt),
+            earlier_tokens=len(job.generated),
+        )
         self._cut: AttemptError | None = None
         self._unread: deque[Token] = deque()
         metadata = (
             (REQUEST_ID_KEY, ticket.request_id),
             (CALLER_KEY, ticket.caller),
             (STEP_TOKENS_KEY, "1"),
+            *self._span.metadata(),
         )
-        self._call = route.decode.decoder.Decode(
-            request, timeout=ticket.time_left(), metadata=metadata
-        )
+        self._call = route.decode.decoder.Decode(request, timeout=timeout, metadata=metadata)
         for worker, work in (route.decode, 0), (route.prefill, route.work):
             if worker:
                 worker.attempts[self] = work
+                worker.prompts[self] = route.marks
                 worker.last_used = now
 
     async def started(self, on_scores: Callable[[list[Logprobs]], None]) -> worker_pb2.Started:
         while (response := await self._read("scores", "started")).HasField("scores"):
+            self.has_given = True
             on_scores(scores_from_proto(response.scores))
         self._leave(self._route.prefill)
+        self._route.decode.prompts.pop(self, None)
         return response.started
 
     async def token(self) -> Token:
         while not self._unread:
             response = await self._read("step", "token")
             if response.HasField("token"):
-                return token_from_proto(response.token)
+                self._unread.append(token_from_proto(response.token))
             self._unread += step_from_proto(response.step)
+        self.has_given = True
+        self._tokens += 1
         return self._unread.popleft()
 
     async def finish(self) -> None:
@@ -106,10 +125,12 @@ class Attempt:
         """Fail the call, because `worker` will not."""
         error = UnavailableError(f"the {ROLE_NAMES[worker.role]} worker stopped answering")
         self._cut = AttemptError(error, worker)
-        self.close()
+        self.close(error)
 
-    def close(self) -> None:
+    def close(self, error: KvrelayError | None = None) -> None:
         """Stop the work on both workers. A read in progress raises AttemptError."""
+        self._span.set(generated_tokens=self._tokens)
+        self._span.end(error)
         self._cut = self._cut or AttemptError(UnavailableError("closed"), self._route.decode)
         self._call.cancel()
         self._unread.clear()
@@ -119,6 +140,7 @@ class Attempt:
     def _leave(self, worker: RemoteWorker | None) -> None:
         if worker:
             worker.attempts.pop(self, None)
+            worker.prompts.pop(self, None)
 
     async def _read(self, *events: str) -> worker_pb2.DecodeResponse:
         response = await self._receive()
@@ -147,6 +169,6 @@ class Attempt:
         error = error_from_rpc(rpc_error, "the decode worker")
         if isinstance(error, DrainingError):
             culprit.mark_draining()
-        elif isinstance(error, UnavailableError) and culprit is route.decode:
+        elif isinstance(error, UnavailableError if culprit is route.decode else StuckError):
             culprit.mark_down(str(error))
         return AttemptError(error, culprit)

@@ -25,13 +25,14 @@ from kvrelay.core.job import FinishReason, Job, Logprobs, Prompt, Token
 from kvrelay.gateway.attempt import Attempt, AttemptError, Ticket
 from kvrelay.gateway.fleet.pools import Fleet
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
-from kvrelay.gateway.fleet.routing import Preference, Route, choose, find_cached
+from kvrelay.gateway.fleet.routing import Preference, Route, choose
+from kvrelay.gateway.fleet.survey import survey
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.quarantine import Quarantine
 from kvrelay.gateway.settings import GatewaySettings
+from kvrelay.gateway.suspicion import Suspicion
 from kvrelay.rpc.errors import DrainingError
 from kvrelay.v1 import worker_pb2
-from kvrelay.v1.inference_pb2 import WORKER_ROLE_DECODE
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +43,6 @@ _FIRST_WAIT_SECONDS = 3.0
 _OVERLOAD_WAIT_SECONDS = 300.0
 # Progress renews the retries, but not for ever: a request can also be a slow poison.
 _RETRY_RENEWALS = 4
-# One crash says little about a request, since every other on that worker met it too.
-_SUSPECT_CRASHES = 2
 # A suspect may only have been unlucky, so it waits for as long as a restart can take.
 _SUSPECT_WAIT_SECONDS = 120.0
 
@@ -69,10 +68,11 @@ class Failover:
     def __init__(
         self, job: Job, ticket: Ticket, dispatch: Dispatch, budget: Callable[[], int]
     ) -> None:
-        self.generated: list[int] = []
+        self.generated = list(job.generated)
         self.scores: list[Logprobs] = []
         self.starts: list[worker_pb2.Started] = []
         self.migrations = 0
+        self.numerics: str | None = None  # of the worker that began the answer
         self._job = job
         self._ticket = ticket
         self._dispatch = dispatch
@@ -80,10 +80,9 @@ class Failover:
         self._attempt: Attempt | None = None
         self._attempt_context = 0
         self._aborted: KvrelayError | None = None
-        self._numerics: str | None = None
         self._faults = 0
         self._recent_faults = 0  # since the last token, as are the rest
-        self._crashed: list[RemoteWorker] = []
+        self._suspicion = Suspicion(dispatch.fleet, dispatch.settings.failover_wait)
         self._failed: set[RemoteWorker] = set()
         self._full: set[RemoteWorker] = set()
         self._full_since: float | None = None
@@ -106,12 +105,14 @@ class Failover:
             self._attempt_context = route.decode.context
             job = replace(self._job, generated=tuple(self.generated), score_from=self._score_from)
             self._attempt = Attempt(route, job, self._dispatch.bundle.fingerprint, self._ticket)
+            if self._suspicion.guarded:
+                self._dispatch.quarantine.on_trial = self
             try:
                 self.starts.append(await self._attempt.started(partial(self._add_scores, route)))
             except AttemptError as failure:
                 self._recover(failure, "prefill")
             else:
-                self._numerics = self._numerics or route.decode.numerics
+                self.numerics = self.numerics or route.decode.numerics
                 self._full_since = None
                 self._full.clear()
                 return
@@ -137,13 +138,14 @@ class Failover:
 
     async def finish(self) -> None:
         """After the last token, let the worker end the call itself."""
-        assert self._attempt is not None
-        await self._attempt.finish()
+        if self._attempt is not None:
+            await self._attempt.finish()
 
     def close(self) -> None:
         if self._attempt is not None:
             self._attempt.close()
-        if self._suspect:  # however it ended: a client that gave up waiting will send it again
+        self._end_trial()
+        if self._suspicion.grave:  # however it ended: a client that gave up will send it again
             self._dispatch.quarantine.add(self._job)
 
     def abort(self, error: KvrelayError) -> None:
@@ -152,8 +154,8 @@ class Failover:
         self.close()
 
     @property
-    def _suspect(self) -> bool:
-        return len(self._crashed) >= _SUSPECT_CRASHES
+    def _has_begun(self) -> bool:
+        return bool(self.starts or self.scores or self.generated)
 
     @property
     def _length(self) -> int:
@@ -169,14 +171,19 @@ class Failover:
 
     def _add_scores(self, route: Route, scores: list[Logprobs]) -> None:
         self.scores += scores
-        self._numerics = self._numerics or route.decode.numerics
+        self.numerics = self.numerics or route.decode.numerics
         self._note_progress()
 
     def _note_progress(self) -> None:
         if self._recent_faults:
             self._recent_faults = 0
-            self._crashed.clear()
             self._failed.clear()
+            self._suspicion.clear()
+            self._end_trial()
+
+    def _end_trial(self) -> None:
+        if self._dispatch.quarantine.on_trial is self:
+            self._dispatch.quarantine.on_trial = None
 
     def _outgrew_its_worker(self) -> bool:
         """A worker that joined after the answer began can have a shorter context than it needs."""
@@ -190,7 +197,8 @@ class Failover:
     def _recover(self, failure: AttemptError, stage: str) -> None:
         """Prepare for another attempt, or raise the error that the client should get."""
         assert self._attempt is not None
-        self._attempt.close()
+        self._attempt.close(failure.error)
+        self._end_trial()
         self._check_wanted()
         error, culprit = failure.error, failure.culprit
         if isinstance(error, PreemptedError):
@@ -201,6 +209,7 @@ class Failover:
             if stage == "decode":
                 self._count_migration(stage, "drain")
         elif isinstance(error, UnavailableError | DamagedKVError | MismatchError):
+            self._suspicion.note(failure, was_flowing=self._attempt.has_given)
             self._spend_retry(failure)
             self._count_migration(stage, "fault")
         else:
@@ -213,8 +222,6 @@ class Failover:
         self._recent_faults += 1
         if not isinstance(error, DamagedKVError):  # which says nothing about either worker
             self._failed.add(culprit)
-        if isinstance(error, UnavailableError) and not culprit.ready:
-            self._crashed.append(culprit)
         retries = self._dispatch.settings.max_retries
         if self._recent_faults > retries or self._faults > retries * _RETRY_RENEWALS:
             raise type(error)(f"{error}; gave up after attempt {self._faults}")
@@ -231,18 +238,18 @@ class Failover:
             decoders, prefillers = self._candidates()
             if decoders:
                 config = self._dispatch.bundle.config
-                cached = await find_cached(prompt, config, (decoders, prefillers))
-                if start := self._score_from:  # what is scored is computed, cached or not
-                    cached = {worker: min(count, start - 1) for worker, count in cached.items()}
+                scored = self._score_from  # what is scored is computed, cached or not
+                reusable = replace(prompt, token_ids=prompt.token_ids[: scored and scored - 1])
+                found = await survey(reusable, config, (decoders, prefillers))
                 # Workers may have come and gone during the lookup.
                 decoders, prefillers = self._candidates()
                 if decoders:
-                    preference = Preference(self._numerics, self._failed)
-                    return choose(prompt, decoders, prefillers, cached, preference)
+                    preference = Preference(self.numerics, self._failed)
+                    return choose(prompt, decoders, prefillers, found, preference)
             await self._pause(began)
 
     def _fit_to_context(self) -> None:
-        if not self.starts:
+        if not (self.starts or self.generated):
             self._job = replace(self._job, max_tokens=self._budget())
 
     def _candidates(self) -> tuple[list[RemoteWorker], list[RemoteWorker]]:
@@ -252,23 +259,15 @@ class Failover:
         able = [] if self._score_from else fleet.prefill.holding(self._length)
         # A prefill worker that failed us can look healthy from here, as behind a partition.
         prefillers = [worker for worker in able if worker not in self._failed]
-        if self._endangers_the_last_decoder():
-            # Where only prefill workers died, it can go on as soon as one of them takes the risk.
-            prefillers = able
-            if not prefillers or any(w.role == WORKER_ROLE_DECODE for w in self._crashed):
+        decoders = fleet.decode.holding(self._length)
+        if self._suspicion.guarded:
+            decoders, prefillers = self._suspicion.narrow(decoders, able), able
+            if self._dispatch.quarantine.on_trial:
                 return [], []
         with_room = [worker for worker in prefillers if worker not in self._full]
         if prefillers and not with_room:
             return [], []  # moving an overload onto the decode workers would stall every stream
-        decoders = fleet.decode.holding(self._length)
         return [worker for worker in decoders if worker not in self._full], with_room
-
-    def _endangers_the_last_decoder(self) -> bool:
-        """One that it has already outlived does not count, or a small fleet could never retry."""
-        if not self._suspect:
-            return False
-        ready = self._dispatch.fleet.decode.ready()
-        return len(ready) == 1 and ready[0] not in self._crashed
 
     async def _pause(self, began: float) -> None:
         """Wait a moment for a worker, or raise if that is no longer worth it."""
@@ -277,21 +276,20 @@ class Failover:
         decode = self._dispatch.fleet.decode
         if self._full and decode.holding(self._length):
             self._full_since = self._full_since or now
-            if not (self.starts or self.scores) or now - self._full_since > _OVERLOAD_WAIT_SECONDS:
+            if not self._has_begun or now - self._full_since > _OVERLOAD_WAIT_SECONDS:
                 raise OverloadedError("every worker's queue is full; try again later")
             self._full.clear()
-        elif self._endangers_the_last_decoder():
-            if now - began >= _SUSPECT_WAIT_SECONDS:
+        elif self._suspicion.guarded:
+            if self._suspicion.grave and now - began >= _SUSPECT_WAIT_SECONDS:
                 raise UnavailableError(
-                    "several workers failed while running this request, "
-                    "so it is not risked on the last one"
+                    "workers failed while running this request, so it is not risked on the last one"
                 )
         else:
             mismatches = [worker.mismatch for worker in decode.workers if worker.mismatch]
             if mismatches and len(mismatches) == len(decode.workers):
                 raise MismatchError(str(mismatches[0]))
             patience = self._dispatch.settings.failover_wait
-            if self._attempt is None:
+            if self._attempt is None and not self._has_begun:
                 patience = min(patience, _FIRST_WAIT_SECONDS)
             if now - began >= patience and decode.ready():
                 raise UnavailableError(

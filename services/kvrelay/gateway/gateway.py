@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -14,28 +15,36 @@ from kvrelay.core.lanes import Lanes
 from kvrelay.core.limits import MAX_REQUEST_BYTES
 from kvrelay.core.request import Chat, Image, Request
 from kvrelay.gateway.admission import Admission
-from kvrelay.gateway.answer import AnswerStream
+from kvrelay.gateway.answer import AnswerStream, Reading
 from kvrelay.gateway.attempt import Ticket
 from kvrelay.gateway.failover import Dispatch, Failover
+from kvrelay.gateway.resume import ResumePoint, digest_of, replay
 from kvrelay.gateway.scoring import ScoredPrompt, first_scored, scores_size, with_a_token_to_draw
 from kvrelay.output.reader import AnswerReader
-from kvrelay.prompt.checks import images_of, texts_of
+from kvrelay.prompt.checks import check_token_ids, images_of, texts_of
+from kvrelay.prompt.inputs import Part
 from kvrelay.prompt.prompter import Input, Prompter
 from kvrelay.prompt.tools.checks import texts_of_tools
 from kvrelay.rpc.callers import current_caller
 from kvrelay.rpc.calls import Calls
 from kvrelay.rpc.errors import DrainingError, status_of
 from kvrelay.rpc.logs import request_id, request_scope
+from kvrelay.rpc.tracing import span
+from kvrelay.v1.worker_pb2 import Started
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+# Whatever has a size that work is admitted by.
+Contents = Input | Prompt | list[Part]
 
 # Up to this size, tokenizing costs less than the switch to a thread and back.
 _INLINE_BYTES = 2048
 _INLINE_PARTS = 16
 # Ordinary headers and grammars take a tenth of this.
 _QUICK_SECONDS = 0.2
+_REPLAY_BYTES = 32  # of text take as long to tokenize as a resumed token takes to read
+_MAX_RESUMES = 2**32 - 1
 
 
 class Gateway:
@@ -56,6 +65,7 @@ class Gateway:
         self._images = Lanes("image", quick_seconds=_QUICK_SECONDS)
         self._grammars = Lanes("grammar", quick_seconds=_QUICK_SECONDS)
         self.metrics.active.set_function(lambda: self.admission.active)
+        self.metrics.max_requests.set(self.settings.max_requests)
 
     @property
     def ready(self) -> bool:
@@ -74,23 +84,41 @@ class Gateway:
         work = partial(self.prompter.prompt, input, any_length=any_length)
         return (await self.work_on(input, work)).token_ids
 
-    async def work_on(self, input: Input, work: Callable[[], T]) -> T:
+    async def work_on(self, input: Contents, work: Callable[[], T]) -> T:
         """Admit work that needs no worker, and do it where the size of its `input` belongs."""
         with self.admission.place(_size(input)):
             return await self._run(input, work)
 
     @asynccontextmanager
     async def generate(
-        self, request: Request, timeout: float | None = None
+        self,
+        request: Request,
+        timeout: float | None = None,
+        prompt: Prompt | None = None,
+        resume: ResumePoint | None = None,
     ) -> AsyncIterator[AnswerStream]:
         """Begin an answer. Leaving the block stops it; any task may do the leaving.
 
         Entering returns only once a worker holds the prompt, so that a refusal or an overload is
-        known before anything is streamed.
+        known before anything is streamed. A `prompt` takes the place of the request's input.
         """
-        async with self._admit(request, timeout, _request_size(request)) as (answer, _):
+        size = min(_size(prompt or request.input) + len(request.prediction), MAX_REQUEST_BYTES)
+        async with self._admit(request, timeout, size, prompt, resume) as (answer, _):
             await answer.start()
+            if resume:
+                self.metrics.resumes.inc()
             yield answer
+
+    @asynccontextmanager
+    async def prefill(self, prompt: Prompt, timeout: float | None) -> AsyncIterator[Started]:
+        """Get a prompt's KV into a decode worker's cache. The request ends with the block."""
+        request = Request((), max_tokens=1)  # the least that a worker does
+        async with self._admit(request, timeout, _size(prompt), prompt) as (answer, tokens):
+            await answer.start()
+            await tokens.next()
+            await tokens.finish()
+            yield tokens.starts[-1]
+            answer.outcome = "prefilled"
 
     @asynccontextmanager
     async def score(
@@ -116,7 +144,12 @@ class Gateway:
 
     @asynccontextmanager
     async def _admit(
-        self, request: Request, timeout: float | None, size: int
+        self,
+        request: Request,
+        timeout: float | None,
+        size: int,
+        prompt: Prompt | None = None,
+        resume: ResumePoint | None = None,
     ) -> AsyncIterator[tuple[AnswerStream, Failover]]:
         arrival = time.monotonic()
         with ExitStack() as scope:
@@ -128,31 +161,49 @@ class Gateway:
                 raise DrainingError("the gateway is shutting down")
             held = scope.enter_context(ExitStack())
             held.enter_context(self.admission.place(size))
-            answer, tokens = await self._prepare(request, ticket)
+            with span("prepare", resumed_tokens=len(resume.token_ids) if resume else None):
+                answer, tokens = await self._prepare(request, ticket, prompt, resume)
             answers.append(answer)
             held.callback(tokens.close)
             scope.callback(asyncio.create_task(self._guard(answer, tokens, held)).cancel)
             yield answer, tokens
 
-    async def _prepare(self, request: Request, ticket: Ticket) -> tuple[AnswerStream, Failover]:
-        prompt = None
+    async def _prepare(
+        self, request: Request, ticket: Ticket, prompt: Prompt | None, resume: ResumePoint | None
+    ) -> tuple[AnswerStream, Failover]:
+        contents = prompt or request.input
         if request.constraint or (isinstance(request.input, Chat) and request.input.tools):
             # Rules can take seconds to compile, which a prompt that cannot fit need not wait for.
-            rules, prompt = await self._run(request.input, partial(self._outset, request))
+            rules, prompt = await self._run(contents, partial(self._outset, request, prompt))
             await self._check_rules(rules)
-        resolve = partial(self._resolve, request, prompt)
-        job, reader = await self._run(request.input, resolve, len(request.prediction))
+        more = len(request.prediction) + (len(resume.token_ids) * _REPLAY_BYTES if resume else 0)
+        job, reading = await self._run(
+            contents, partial(self._resolve, request, prompt, resume), more
+        )
         self._dispatch.quarantine.check(job)
         budget = partial(self._max_tokens, request, len(job.prompt))
         tokens = Failover(job, ticket, self._dispatch, budget)
-        return AnswerStream(job, ticket, tokens, reader, self.metrics), tokens
+        tokens.numerics = (resume and resume.numerics) or None
+        return AnswerStream(job, ticket, tokens, reading, self.metrics), tokens
 
-    def _outset(self, request: Request) -> tuple[list[Rules], Prompt]:
-        return self.prompter.rules(request), self.prompter.fitting_prompt(request)
+    def _outset(self, request: Request, prompt: Prompt | None) -> tuple[list[Rules], Prompt]:
+        return self.prompter.rules(request), self.prompter.fitting_prompt(request, prompt)
 
-    def _resolve(self, request: Request, prompt: Prompt | None) -> tuple[Job, AnswerReader]:
+    def _resolve(
+        self, request: Request, prompt: Prompt | None, resume: ResumePoint | None
+    ) -> tuple[Job, Reading]:
         job = self.prompter.resolve(request, prompt)
-        return job, AnswerReader(self.prompter, request, job)
+        reader = AnswerReader(self.prompter, request, job)
+        assert job.sampling.seed is not None
+        point = ResumePoint(
+            job.sampling.seed, digest=digest_of(request, job, self.bundle.fingerprint)
+        )
+        if resume is None:
+            return job, Reading(reader, [], point)
+        check_token_ids(resume.token_ids, self.prompter.vocab_size, "the resume point")
+        earlier = replay(resume, point.digest, job, reader)
+        point = replace(point, resumes=min(resume.resumes + 1, _MAX_RESUMES))
+        return replace(job, generated=resume.token_ids), Reading(reader, earlier, point)
 
     def _max_tokens(self, request: Request, prompt_length: int) -> int:
         return self.prompter.max_tokens(request, prompt_length)
@@ -165,7 +216,7 @@ class Gateway:
                 work = partial(grammars.check, rules)
                 await asyncio.wrap_future(self._grammars.submit(rules.size, work))
 
-    async def _run(self, input: Input, work: Callable[[], T], more_size: int = 0) -> T:
+    async def _run(self, input: Contents, work: Callable[[], T], more_size: int = 0) -> T:
         parts, size = _parts(input), _size(input) + more_size
         if any(isinstance(part, Image) for part in parts):
             return await asyncio.wrap_future(self._images.submit(size, work))
@@ -205,17 +256,17 @@ class Gateway:
             del failure  # or it would keep this frame, and so the request, in a cycle
 
 
-def _parts(input: Input) -> list[str | Image | tuple[int, ...]]:
+def _parts(input: Contents) -> list[Part]:
+    if isinstance(input, list):
+        return input
+    if isinstance(input, Prompt):
+        return [input.token_ids, *(placed.image for placed in input.images)]
     if not isinstance(input, Chat):
         return [input]
     return [*texts_of(input), *images_of(input), *texts_of_tools(input.tools)]
 
 
-def _request_size(request: Request) -> int:
-    return min(_size(request.input) + len(request.prediction), MAX_REQUEST_BYTES)
-
-
-def _size(input: Input) -> int:
+def _size(input: Contents) -> int:
     """Capped, so that a request too large on its own is refused as invalid and not as overload."""
     size = sum(len(part.data if isinstance(part, Image) else part) for part in _parts(input))
     return min(size, MAX_REQUEST_BYTES)

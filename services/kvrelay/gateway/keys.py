@@ -34,8 +34,11 @@ class ApiKeys:
 
     def accepts(self, authorization: str | None) -> bool:
         """Check the value of an `authorization` header, which should be `Bearer KEY`."""
-        scheme, _, key = (authorization or "").partition(" ")
-        return self.accepts_key(key if scheme.lower() == "bearer" else "")
+        return self.accepts_key(_bearer(authorization))
+
+    def holder(self, authorization: str | None) -> str:
+        """The key in a header that was accepted. Without keys, all callers are one."""
+        return _bearer(authorization).strip() if self.required else ""
 
     def accepts_key(self, key: str) -> bool:
         if not self._digests:
@@ -44,6 +47,11 @@ class ApiKeys:
         offered = _digest(key.strip())
         matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
         return matches > 0
+
+
+def _bearer(authorization: str | None) -> str:
+    scheme, _, key = (authorization or "").partition(" ")
+    return key if scheme.lower() == "bearer" else ""
 
 
 def _uncommented_lines(file: Path) -> list[str]:

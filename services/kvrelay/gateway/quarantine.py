@@ -4,15 +4,18 @@ import hashlib
 import time
 from array import array
 
-from kvrelay.core.errors import UnavailableError
 from kvrelay.core.job import Job
+from kvrelay.gateway.refusals import QuarantinedError
 
 _SECONDS = 60.0
 _CAPACITY = 1024
 
 
 class Quarantine:
+    """`on_trial` is the suspect that is being tried. One at a time, so that a death names it."""
+
     def __init__(self) -> None:
+        self.on_trial: object | None = None
         self._until: dict[bytes, float] = {}  # in order of expiry
 
     def add(self, job: Job) -> None:
@@ -23,13 +26,13 @@ class Quarantine:
             del self._until[next(iter(self._until))]
 
     def check(self, job: Job) -> None:
-        """Raise UnavailableError if a request like `job` was added lately."""
+        """Raise QuarantinedError if a request like `job` was added lately."""
         now = time.monotonic()
         while self._until and self._until[oldest := next(iter(self._until))] <= now:
             del self._until[oldest]
         if self._until and (until := self._until.get(_key(job))):
-            raise UnavailableError(
-                "several workers failed while running this prompt, "
+            raise QuarantinedError(
+                "workers failed while running this prompt, "
                 f"so it is refused for another {until - now:.0f} s"
             )
 

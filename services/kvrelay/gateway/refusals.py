@@ -1,6 +1,6 @@
 """Why a request was turned away, as a metric's label."""
 
-from kvrelay.core.errors import InvalidRequestError, OverloadedError
+from kvrelay.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from kvrelay.rpc.errors import DeadlineError, UnauthenticatedError
 
 
@@ -12,6 +12,14 @@ class NoMemoryError(OverloadedError):
     """The gateway's memory for uploads or prompts is taken."""
 
 
+class ContextsFullError(OverloadedError):
+    """No decode worker has room for another lease."""
+
+
+class QuarantinedError(UnavailableError):
+    """Workers have lately died on this very prompt."""
+
+
 class SlowUploadError(DeadlineError):
     """The request did not arrive in time."""
 
@@ -19,6 +27,8 @@ class SlowUploadError(DeadlineError):
 _CAUSES: dict[type[Exception], str] = {
     TooManyRequestsError: "gateway_full",
     NoMemoryError: "memory_full",
+    ContextsFullError: "contexts_full",
+    QuarantinedError: "quarantined",
     OverloadedError: "workers_full",
     SlowUploadError: "slow_upload",
     InvalidRequestError: "invalid",

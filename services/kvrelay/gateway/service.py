@@ -82,7 +82,7 @@ async def open_gateway(
     fleet = _make_fleet(bundle, plan)
     dispatch = Dispatch(bundle, fleet, plan.settings, GatewayMetrics(server.registry), Quarantine())
     gateway: Gateway = Gateway(prompter, dispatch, server.calls)
-    servicer = InferenceServicer(gateway, server.calls)
+    servicer = InferenceServicer(gateway, server.calls, plan.keys)
     server.add(InferenceServicer.add_to, servicer, SERVICE.full_name)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(fleet.watching(plan.settings.resolve_interval))

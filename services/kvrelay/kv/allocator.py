@@ -1,7 +1,7 @@
 """Who holds which KV blocks. It never touches their contents."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kvrelay.kv.prefix_index import PrefixIndex
 
@@ -12,13 +12,18 @@ class BlockAllocator:
     A cached block is one that nobody holds and that `index` still names. It is handed out
     again, least recently used first, only when no block is free. A block costs memory once it has
     been used, so those past the first `usual` are first used only when none is cached.
+    Among cached blocks, those whose keys are favoured go last.
     """
 
     def __init__(self, total: int, usual: int | None = None) -> None:
         self.total = total
         self.index = PrefixIndex()
+        # How often each was handed out afresh: another thread can tell that one has been reused.
+        self.uses = [0] * total
         self._holders: Counter[int] = Counter()
         self._cached: OrderedDict[int, None] = OrderedDict()
+        self._favoured: Counter[bytes | None] = Counter()
+        self._spared: OrderedDict[int, None] = OrderedDict()  # cached, and passed over as favoured
         # A stack, so that pages already touched are used before new ones.
         self._free = list(reversed(range(usual or total)))
         self._reserve = list(reversed(range(usual or total, total)))
@@ -29,10 +34,10 @@ class BlockAllocator:
 
     @property
     def cached(self) -> int:
-        return len(self._cached)
+        return len(self._cached) + len(self._spared)
 
     def can_allocate(self, count: int, shared: Sequence[int] = ()) -> bool:
-        revived = sum(block in self._cached for block in shared)
+        revived = sum(block not in self._holders for block in shared)
         return count + revived <= self.total - self.in_use
 
     def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int]:
@@ -41,8 +46,11 @@ class BlockAllocator:
             raise MemoryError(f"{count} KV blocks are not available")
         for block in shared:
             self._cached.pop(block, None)
+            self._spared.pop(block, None)
         blocks = [*shared, *(self._take() for _ in range(count))]
         self._holders.update(blocks)
+        for block in blocks[len(shared) :]:
+            self.uses[block] += 1
         return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
@@ -56,11 +64,25 @@ class BlockAllocator:
             else:
                 self._free.append(block)
 
+    def favour(self, keys: Iterable[bytes]) -> None:
+        """Evict their blocks last, whenever those are here, until as many calls of `unfavour`."""
+        self._favoured.update(keys)
+
+    def unfavour(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if others := self._favoured.pop(key) - 1:
+                self._favoured[key] = others
+            elif (block := self.index.find(key)) is not None and block in self._spared:
+                self._cached[block] = self._spared.pop(block)
+                self._cached.move_to_end(block, last=False)
+
     def _take(self) -> int:
         if self._free:
             return self._free.pop()
-        if not self._cached:
+        while self._cached and self.index.key_of(next(iter(self._cached))) in self._favoured:
+            self._spared[self._cached.popitem(last=False)[0]] = None
+        if not self.cached:
             return self._reserve.pop()
-        block, _ = self._cached.popitem(last=False)
+        block, _ = (self._cached or self._spared).popitem(last=False)
         self.index.remove(block)
         return block

@@ -23,6 +23,12 @@ class PrefixIndex:
     def __contains__(self, block: int) -> bool:
         return block in self._keys or block in self._runs
 
+    def find(self, key: bytes) -> int | None:
+        return self._blocks.get(key)
+
+    def key_of(self, block: int) -> bytes | None:
+        return self._keys.get(block)
+
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest run of leading keys that are all here."""
         blocks = []

@@ -68,6 +68,7 @@ class GenerateStats:
     accepted_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    resumes: int = 0
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from kvrelay.rpc.callers import caller_of
 from kvrelay.rpc.calls import Context, Send
 from kvrelay.rpc.kv_codec import KVEncoder
 from kvrelay.rpc.strict import refuse_unknown_fields
+from kvrelay.rpc.tracing import span
 from kvrelay.rpc.worker_messages import (
     fingerprint_from_proto,
     fingerprint_to_proto,
@@ -55,17 +56,19 @@ class PrefillServicer:
         self._engine = worker.engine
 
     async def Prefill(self, request: PrefillRequest, context: Context) -> None:
-        async with self._worker.server.calls.stream(context) as send:
+        async with self._worker.server.calls.stream(context, "Prefill") as send:
             watch = Stopwatch()
             prompt = self._checked_prompt(request)
-            async with self._engine.reserve(Job(prompt), caller=caller_of(context)) as sequence:
+            async with self._worker.reserve(Job(prompt), 0.0, caller_of(context)) as sequence:
                 queued = watch.lap()
                 read = partial(self._engine.read_kv, sequence)
                 encoder = KVEncoder(prompt, self._worker.position_bytes, read)
                 await send(self._header(sequence))
-                computing = await self._relay(sequence, request.held_positions, encoder, send)
+                with span("prefill", positions=len(prompt)) as prefill:
+                    computing = await self._relay(sequence, request.held_positions, encoder, send)
+                    prefill.set(cached_positions=sequence.cached, kv_bytes=encoder.sent_bytes)
                 result = self._engine.result(sequence)
-                await send(encoder.trailer(result, compute_ms=(queued + computing) * 1000))
+                await send(encoder.trailer(result, (queued + computing) * 1000, sequence.cached))
                 self._record(sequence, encoder.sent_bytes, queued, computing, watch.lap())
 
     def _checked_prompt(self, request: PrefillRequest) -> Prompt:
@@ -85,6 +88,7 @@ class PrefillServicer:
             fingerprint=fingerprint_to_proto(self._worker.fingerprint),
             worker=self._worker.name,
             cached_positions=sequence.cached,
+            numerics=self._worker.numerics,
         )
         return PrefillResponse(header=header).SerializeToString()
 

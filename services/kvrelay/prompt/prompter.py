@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from kvrelay.core import limits
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.job import Job, PlacedImage, Prompt, Rules, rules_of
+from kvrelay.core.job import ONCE_SALT, Job, PlacedImage, Prompt, Rules, rules_of
 from kvrelay.core.outline import Outline
 from kvrelay.core.request import Chat, Image, Request, SharedPrompt
 from kvrelay.core.sampling import Sampling, fresh_seed
@@ -163,10 +163,10 @@ class Prompter:
             prediction=self._shared_prediction(request) if request.prediction else (),
         )
 
-    def fitting_prompt(self, request: Request) -> Prompt:
+    def fitting_prompt(self, request: Request, prompt: Prompt | None = None) -> Prompt:
         """The prompt to give `resolve`, for a caller that wants it refused before rules compile."""
         checks.check_options(request, self.vocab_size)
-        prompt = self._shared_prompt(request)
+        prompt = prompt or self._shared_prompt(request)
         self.max_tokens(request, len(prompt))
         return prompt
 
@@ -246,8 +246,7 @@ class Prompter:
         prompt = self.prompt(request.input, request.cache_salt)
         if isinstance(request.input, str):  # which may be tokenized, though not answered
             self.check_no_image_token(prompt.token_ids)
-        # Nothing is cached under a new salt, so workers need no option for this.
-        return prompt if request.cache_prompt else replace(prompt, cache_salt=secrets.token_hex())
+        return prompt if request.cache_prompt else unshared(prompt)
 
     def _chat_prompt(self, chat: Chat, any_length: bool) -> Prompt:
         checks.check_chat(chat)
@@ -303,6 +302,11 @@ class Prompter:
             f"the prompt has {count} tokens, and {bound} must hold both the prompt and the "
             f"answer{more}"
         )
+
+
+def unshared(prompt: Prompt) -> Prompt:
+    """Nothing is cached under a new salt, so workers need no option for this."""
+    return replace(prompt, cache_salt=ONCE_SALT + secrets.token_hex())
 
 
 def _resolved(request: Request, defaults: Mapping[str, Any]) -> Sampling:

@@ -11,8 +11,10 @@ from kvrelay.core.errors import (
     InvalidRequestError,
     KvrelayError,
     MismatchError,
+    NotFoundError,
     OverloadedError,
     PreemptedError,
+    StuckError,
     UnavailableError,
 )
 
@@ -20,6 +22,8 @@ from kvrelay.core.errors import (
 ORIGIN_KEY = "kvrelay-origin"
 # Tells an orderly shutdown from a crash, which has the same code.
 DRAINING_KEY = "kvrelay-draining"
+# Tells a hang that the request may have caused from a fault that it only met.
+STUCK_KEY = "kvrelay-stuck"
 # Statuses travel in headers, and a peer that finds those too long loses the true code.
 MAX_MESSAGE_BYTES = 700
 
@@ -50,6 +54,7 @@ class PrefillFailedError(KvrelayError):
 
 _CODES: dict[type[KvrelayError], StatusCode] = {
     InvalidRequestError: StatusCode.INVALID_ARGUMENT,
+    NotFoundError: StatusCode.NOT_FOUND,
     MismatchError: StatusCode.FAILED_PRECONDITION,
     DamagedKVError: StatusCode.DATA_LOSS,
     OverloadedError: StatusCode.RESOURCE_EXHAUSTED,
@@ -78,6 +83,8 @@ def status_of(error: Exception) -> Status:
         error, metadata = error.cause, ((ORIGIN_KEY, "prefill"),)
     if isinstance(error, DrainingError):
         metadata += ((DRAINING_KEY, "1"),)
+    if isinstance(error, StuckError):
+        metadata += ((STUCK_KEY, "1"),)
     for kind, code in _CODES.items():
         if isinstance(error, kind):
             return Status(code, _clip(str(error)), metadata)
@@ -89,6 +96,8 @@ def error_from_rpc(error: grpc.aio.AioRpcError, peer: str) -> KvrelayError:
     code, details = error.code(), error.details() or ""
     if _trailer(error, DRAINING_KEY):
         return DrainingError(details)
+    if _trailer(error, STUCK_KEY):
+        return StuckError(details)
     if _trailer(error, ORIGIN_KEY):
         return _ERRORS.get(code, InternalError)(details)
     if code is StatusCode.DEADLINE_EXCEEDED:

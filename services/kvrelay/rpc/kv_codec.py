@@ -60,13 +60,14 @@ class KVEncoder:
             start += count
             yield response
 
-    def trailer(self, result: PrefillResult, compute_ms: float) -> bytes:
+    def trailer(self, result: PrefillResult, compute_ms: float, cached: int = 0) -> bytes:
         trailer = kv_pb2.KvTrailer(
             start_pos=result.start_pos,
             hidden=result.hidden,
             cross_mask=result.cross_mask,
             checksum=self._checksums.seal(result),
             compute_ms=compute_ms,
+            cached_positions=cached,
         )
         return PrefillResponse(trailer=trailer).SerializeToString()
 

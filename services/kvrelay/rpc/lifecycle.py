@@ -7,11 +7,14 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from kvrelay.rpc.server import Server
 from kvrelay.rpc.settings import ServerSettings, StartupError
 
 log = logging.getLogger(__name__)
+
+PING = b"ping\n"
 
 
 async def serve_until_stopped(server: Server, **facts: object) -> None:
@@ -59,14 +62,20 @@ def announce(settings: ServerSettings, facts: dict[str, object]) -> None:
 
 
 def on_end_of_input(callback: Callable[[], None]) -> None:
-    """The pipe closes however the supervisor dies, so that not even SIGKILL leaves an orphan."""
+    """The pipe closes however the supervisor dies, so that not even SIGKILL leaves an orphan.
+
+    Meanwhile each PING is echoed, which shows the event loop to be alive without using a port.
+    """
     loop = asyncio.get_running_loop()
     pipe = sys.stdin.fileno()
 
     def read() -> None:
-        if not os.read(pipe, 4096):
+        if not (data := os.read(pipe, 4096)):
             loop.remove_reader(pipe)
             callback()
+        elif PING in data:
+            with suppress(OSError):
+                os.write(sys.stdout.fileno(), PING)
 
     try:
         loop.add_reader(pipe, read)

@@ -11,6 +11,8 @@ from kvrelay.core.request import Chat, Detail, Effort, Image, Message, Request, 
 from kvrelay.core.sampling import DEFAULTABLE, Constraint, Sampling
 from kvrelay.core.tools import Tool, ToolCall, ToolChoice
 from kvrelay.prompt.chat.variables import parse_variables
+from kvrelay.prompt.contexts import Addition
+from kvrelay.prompt.inputs import parts_of
 from kvrelay.rpc.strict import known, refuse_unknown_fields
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -22,7 +24,7 @@ _DETAIL_NUMBERS = {
 _DETAILS = {pb.IMAGE_DETAIL_UNSPECIFIED: Detail.AUTO} | {
     number: detail for detail, number in _DETAIL_NUMBERS.items()
 }
-_ROLES: dict[pb.Role.ValueType, Role] = {
+ROLES: dict[pb.Role.ValueType, Role] = {
     pb.ROLE_SYSTEM: "system",
     pb.ROLE_USER: "user",
     pb.ROLE_ASSISTANT: "assistant",
@@ -41,6 +43,8 @@ _FINISH_NUMBERS = {
     FinishReason.TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
 }
 _FINISH_REASONS = {number: reason for reason, number in _FINISH_NUMBERS.items()}
+Continuing = pb.GenerateRequest | pb.PrefillContextRequest
+_BESIDE_INPUT: tuple[Literal["parts", "context"], ...] = ("parts", "context")
 # The options in which the wire cannot tell 0 from unset, and the metadata that can.
 PRESENCE_KEYS = {"top_k": "kvrelay-top-k", "min_p": "kvrelay-min-p"}
 
@@ -48,6 +52,7 @@ PRESENCE_KEYS = {"top_k": "kvrelay-top-k", "min_p": "kvrelay-min-p"}
 def request_from_proto(
     request: pb.GenerateRequest, metadata: Mapping[str, str | bytes] | None = None
 ) -> Request:
+    """Its input is empty for raw parts or a context alone: see `addition_from_proto`."""
     _require_at_most(len(request.stop_token_ids), limits.MAX_STOP_TOKEN_IDS, "stop_token_ids")
     return Request(
         input=input_from_proto(request),
@@ -71,18 +76,29 @@ def request_from_proto(
 
 
 def input_from_proto(
-    request: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest,
+    request: Continuing | pb.ScoreRequest | pb.TokenizeRequest,
 ) -> Chat | str | tuple[int, ...]:
     """The prompt. Also refuses unknown fields anywhere in the request."""
     _require_walkable(request.chat)
+    if isinstance(request, Continuing):
+        _require_at_most(len(request.parts.parts), limits.MAX_PARTS, "parts")
     refuse_unknown_fields(request)
     if request.HasField("text"):
         return request.text
     if request.HasField("chat"):
-        return _chat_from_proto(request.chat)
+        return chat_from_proto(request.chat)
     if not isinstance(request, pb.TokenizeRequest) and request.HasField("token_ids"):
         return token_ids_from_proto(request.token_ids.ids)
+    if isinstance(request, Continuing) and any(map(request.HasField, _BESIDE_INPUT)):
+        return ()
     raise InvalidRequestError("the request has no prompt")
+
+
+def addition_from_proto(request: Continuing, input: Chat | str | tuple[int, ...]) -> Addition:
+    """The prompt as it would follow a context, given what `input_from_proto` made of it."""
+    if isinstance(input, Chat):
+        return input
+    return [input] if input else parts_of(map(_part_from_proto, request.parts.parts))
 
 
 def token_ids_from_proto(ids: Sequence[int]) -> tuple[int, ...]:
@@ -181,7 +197,7 @@ def _tool_choice_from_proto(choice: pb.ToolChoice) -> ToolChoice:
     return ToolChoice(mode, tuple(choice.names), choice.parallel or not choice.HasField("parallel"))
 
 
-def _chat_from_proto(chat: pb.Chat) -> Chat:
+def chat_from_proto(chat: pb.Chat) -> Chat:
     return Chat(
         tuple(map(_message_from_proto, chat.messages)),
         chat.continue_final_message,
@@ -192,7 +208,7 @@ def _chat_from_proto(chat: pb.Chat) -> Chat:
 
 
 def _message_from_proto(message: pb.Message) -> Message:
-    role = known(_ROLES, message.role, "a message's role")
+    role = known(ROLES, message.role, "a message's role")
     parts = tuple(_part_from_proto(part) for part in message.parts)
     calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
     return Message(role, parts, message.reasoning, calls, message.tool_call_id)

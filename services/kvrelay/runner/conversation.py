@@ -13,9 +13,9 @@ from kvrelay.core.errors import KvrelayError
 from kvrelay.core.job import Job, Prompt
 from kvrelay.core.request import Request
 from kvrelay.output.reader import AnswerReader
+from kvrelay.prompt.inputs import shared_positions
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.runner.generation_builder import GenerationBuilder
-from kvrelay.runner.inputs import shared_positions
 from kvrelay.runner.interface import Generation, TokenCallback
 from kvrelay.runner.opening import ModelSpec, OpenedModel
 from kvrelay.runner.session import Session

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from kvrelay.core.job import Prompt
 from kvrelay.core.request import Chat, Image
+from kvrelay.prompt.inputs import extended, parts_of, text_of
 from kvrelay.runner.config import GenerationConfig
-from kvrelay.runner.inputs import extended, parts_of, text_of
 from kvrelay.runner.interface import Generation, Inputs, StatsCallback, TokenCallback
 from kvrelay.runner.multimodal import MultimodalRunner
 
@@ -56,9 +56,7 @@ class LlavaRunner(MultimodalRunner):
         parts = sorted(parts_of(inputs), key=lambda part: not isinstance(part, Image))
         if self.position or not parts:
             return super()._prompt(parts, config, start_pos)
-        opening = GenerationConfig(
-            num_bos=1 if config.num_bos is None else config.num_bos, num_eos=0
-        )
-        preset = extended(Prompt(()), [PRESET], opening, self.prompter)
-        prompt = extended(preset, parts, replace(config, num_bos=0), self.prompter)
+        bos = 1 if config.num_bos is None else config.num_bos
+        preset = extended(Prompt(()), [PRESET], self.prompter, bos, eos=0)
+        prompt = extended(preset, parts, self.prompter, bos=0, eos=config.num_eos)
         return prompt, text_of(parts, self.prompter)

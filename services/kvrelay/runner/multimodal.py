@@ -12,10 +12,10 @@ from kvrelay.core.job import Job, Prompt
 from kvrelay.core.request import Chat
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.export.options import DType, ExportOptions, Quantization
+from kvrelay.prompt.inputs import cut, extended, parts_of, text_of
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.runner.config import GenerationConfig
 from kvrelay.runner.conversation import Conversation
-from kvrelay.runner.inputs import cut, extended, parts_of, text_of
 from kvrelay.runner.interface import Generation, Inputs, Runner, StatsCallback, TokenCallback
 from kvrelay.runner.kv_file import read_kv_file, write_kv_file
 from kvrelay.runner.opening import ModelSpec
@@ -178,8 +178,8 @@ class MultimodalRunner(Runner):
             prompt = self.prompter.prompt(inputs)
             return prompt, self.prompter.tokenizer.decode(prompt.token_ids)
         parts, history = parts_of(inputs), self._conversation.history
-        earlier = history if start_pos is None else cut(history, start_pos)
-        prompt = extended(earlier, parts, config, self.prompter)
+        earlier = history if start_pos is None else cut(history, start_pos, "start_pos", "runner")
+        prompt = extended(earlier, parts, self.prompter, config.num_bos, config.num_eos)
         if not prompt.token_ids:
             raise InvalidRequestError("the prompt is empty")
         return prompt, text_of(parts, self.prompter)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.job import Job, Prompt, Token
 from kvrelay.engine.sequence import Sequence
-from kvrelay.runner.inputs import shared_positions
+from kvrelay.prompt.inputs import shared_positions
 
 if TYPE_CHECKING:
     from kvrelay.models.backend import Backend

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvrelay.engine.async_engine import EngineStatus
+from kvrelay.kv.block_files import BlockFiles
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _LONG_SECONDS = (300, 900, 3600)  # for prompts of tens of thousands of tokens
@@ -61,3 +62,19 @@ class WorkerMetrics(Collector):
             yield GaugeMetricFamily(f"kvrelay_{name}", help, getattr(status, field))
         for name, field, help in _COUNTERS:
             yield CounterMetricFamily(f"kvrelay_{name}", help, getattr(status, field))
+
+
+class DiskMetrics(Collector):
+    def __init__(self, files: BlockFiles) -> None:
+        self._files = files
+
+    def collect(self) -> Iterator[Metric]:
+        for name, counts in ("reads", self._files.reads), ("writes", self._files.writes):
+            help = f"The disk tier's {name} of blocks, by result."
+            family = CounterMetricFamily(f"kvrelay_disk_{name}", help, labels=["result"])
+            for result, count in counts.items():
+                family.add_metric([result], count)
+            yield family
+        budget = self._files.budget
+        yield CounterMetricFamily("kvrelay_disk_evictions", "Files evicted.", budget.evictions)
+        yield GaugeMetricFamily("kvrelay_disk_bytes", "The folder's size, last seen.", budget.size)

@@ -3,21 +3,28 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sized
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.job import Job
 from kvrelay.engine.async_engine import AsyncEngine
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.sequence import Sequence
 from kvrelay.rpc.calls import Context
 from kvrelay.rpc.server import Server
+from kvrelay.rpc.tracing import span
 from kvrelay.rpc.worker_messages import fingerprint_to_proto
 from kvrelay.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
-from kvrelay.worker.metrics import WorkerMetrics
+from kvrelay.worker.disk import open_disk
+from kvrelay.worker.metrics import DiskMetrics, WorkerMetrics
 from kvrelay.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.25
+_DISK_LOOKUP_SECONDS = 0.1  # well within the time that a gateway gives a lookup
+_ACCUSING_SECONDS = 0.05  # for the accused to end with their own status, before all the others
 _ROLES = {"prefill": inference_pb2.WORKER_ROLE_PREFILL, "decode": inference_pb2.WORKER_ROLE_DECODE}
 
 
@@ -29,11 +36,15 @@ class WorkerServer:
         self.fingerprint = engine.bundle.fingerprint
         self.position_bytes = engine.bundle.config.text.kv_bytes_per_position
         engine.images.warm()
-        self.engine = AsyncEngine(engine)
+        disk = open_disk(engine, settings.disk) if settings.disk else None
+        self.engine = AsyncEngine(engine, disk)
         self.server = Server(f"{role} worker", settings.server)
         self.metrics = WorkerMetrics(self.engine.status, self.server.registry)
+        if disk:
+            self.server.registry.register(DiskMetrics(disk.files))
+        self.leases: Sized = ()  # a decode worker's
         self._role = _ROLES[role]
-        self._numerics = engine.numerics
+        self.numerics = engine.numerics
         self._context = engine.context
         self._speculates = engine.speculator is not None
         self.hang_seconds = settings.hang_seconds
@@ -50,6 +61,14 @@ class WorkerServer:
             finally:
                 watchdog.cancel()
 
+    @asynccontextmanager
+    async def reserve(self, job: Job, age: float, caller: str) -> AsyncIterator[Sequence]:
+        """The engine's, with the wait as a span of its own."""
+        async with AsyncExitStack() as held:
+            with span("queue"):
+                sequence = await held.enter_async_context(self.engine.reserve(job, age, caller))
+            yield sequence
+
     async def GetWorkerStatus(
         self, request: worker_pb2.GetWorkerStatusRequest, context: Context
     ) -> worker_pb2.GetWorkerStatusResponse:
@@ -59,13 +78,14 @@ class WorkerServer:
             name=self.name,
             pid=os.getpid(),
             state=self._state(),
-            reason=self.server.calls.fault,
+            reason=self.server.calls.fault or ("its engine died" if self.engine.dead else ""),
             active_requests=status.active,
             waiting_requests=status.waiting,
             kv_blocks_in_use=status.blocks_in_use,
             kv_blocks_total=status.blocks_total,
-            numerics=self._numerics,
+            numerics=self.numerics,
             context_length=self._context,
+            contexts=len(self.leases),
         )
         return worker_pb2.GetWorkerStatusResponse(
             info=info,
@@ -77,11 +97,18 @@ class WorkerServer:
     async def LookupPrefix(
         self, request: worker_pb2.LookupPrefixRequest, context: Context
     ) -> worker_pb2.LookupPrefixResponse:
-        cached = self.engine.cached_positions(list(request.block_keys))
-        return worker_pb2.LookupPrefixResponse(cached_positions=cached)
+        keys, on_disk = list(request.block_keys), 0
+        cached, coming = self.engine.cached_positions(keys), self.engine.coming_positions(keys)
+        if disk := self.engine.disk:
+            with suppress(TimeoutError):
+                counting = asyncio.wrap_future(disk.count(keys[cached // BLOCK_SIZE :]))
+                on_disk = await asyncio.wait_for(counting, _DISK_LOOKUP_SECONDS) * BLOCK_SIZE
+        return worker_pb2.LookupPrefixResponse(
+            cached_positions=cached, stored_positions=cached + on_disk, coming_positions=coming
+        )
 
     def _state(self) -> inference_pb2.WorkerState.ValueType:
-        if self.server.calls.fault:
+        if self.server.calls.fault or self.engine.dead:
             return inference_pb2.WORKER_STATE_DOWN
         if self.server.calls.draining:
             return inference_pb2.WORKER_STATE_DRAINING
@@ -96,8 +123,10 @@ class WorkerServer:
             if not healthy and not calls.fault:
                 calls.fault = f"its engine died or has been stuck for {self.hang_seconds:g} s"
                 log.error("not serving: %s", calls.fault)
-                calls.end_all()
                 await self.server.set_serving(False)
+                self.engine.accuse()
+                await asyncio.sleep(_ACCUSING_SECONDS)
+                calls.end_all()
             elif healthy and calls.fault:
                 calls.fault = ""
                 log.warning("serving again: the engine has moved on")

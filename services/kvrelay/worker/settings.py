@@ -1,8 +1,17 @@
 """What a worker is told beside its engine's settings. Light to import, for the command line."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kvrelay.rpc.settings import ServerSettings
+
+
+@dataclass(frozen=True)
+class DiskSettings:
+    """Where KV blocks outlive eviction and restarts. The limit is on the whole folder."""
+
+    folder: Path
+    max_bytes: int = 10 << 30
 
 
 @dataclass(frozen=True)
@@ -12,3 +21,4 @@ class WorkerSettings:
     name: str
     server: ServerSettings = field(default_factory=ServerSettings)
     hang_seconds: float = 60.0
+    disk: DiskSettings | None = None

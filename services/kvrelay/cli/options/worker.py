@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from kvrelay.cli.options.server import Backend, flag, parse_size, seconds_flag
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.worker.settings import WorkerSettings
+from kvrelay.rpc.settings import StartupError
+from kvrelay.worker.settings import DiskSettings, WorkerSettings
 
 Name = Annotated[
     str | None,
@@ -96,6 +98,37 @@ class EngineOptions:
     prefix_cache: Annotated[
         bool, flag("prefix-cache/--no-prefix-cache", "Reuse the KV of prompts that begin alike.")
     ] = True
+    kv_disk: Annotated[
+        Path | None,
+        flag(
+            "kv-disk",
+            "Also keep the prefix cache in this folder, where it outlives eviction and restarts. "
+            "Workers may share one.",
+            metavar="DIR",
+        ),
+    ] = None
+    kv_disk_size: Annotated[
+        int | None,
+        flag(
+            "kv-disk-size",
+            "The most that --kv-disk holds, for all the workers that share it.",
+            parser=parse_size,
+            metavar="SIZE",
+            show_default=f"{DiskSettings.max_bytes >> 30}GB",
+        ),
+    ] = None
     hang_seconds: Annotated[
         float, seconds_flag("hang-seconds", "Report not serving when one step takes this long.")
     ] = WorkerSettings.hang_seconds
+
+    def disk(self) -> DiskSettings | None:
+        if self.kv_disk is None:
+            if self.kv_disk_size is not None:
+                raise StartupError("--kv-disk-size needs --kv-disk")
+            return None
+        if not self.prefix_cache:
+            raise StartupError(
+                "--kv-disk keeps the prefix cache, which --no-prefix-cache turns off"
+            )
+        size = DiskSettings.max_bytes if self.kv_disk_size is None else self.kv_disk_size
+        return DiskSettings(self.kv_disk.expanduser(), size)

@@ -85,6 +85,7 @@ def describe(stats: Stats) -> str:
     if stats.generated_tokens > 1 and stats.decode_ms > 0:
         rate = f" ({(stats.generated_tokens - 1) / stats.decode_ms * 1000:.1f} tokens/s)"
     moves = f", after {stats.migrations} migration(s)" if stats.migrations else ""
+    moves += f", resumed {stats.resumes} time(s)" if stats.resumes else ""
     drafts = f", {stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens accepted"
     relayed = f"{stats.kv_bytes:,} bytes of KV, the last {stats.handoff_ms:.1f} ms after prefill"
     return (

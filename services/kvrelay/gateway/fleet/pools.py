@@ -35,6 +35,10 @@ class WorkerPool:
     def ready(self) -> list[RemoteWorker]:
         return [worker for worker in self._workers.values() if worker.ready]
 
+    def answering(self) -> list[RemoteWorker]:
+        """The ready workers, and those that drain."""
+        return [worker for worker in self._workers.values() if not worker.is_down]
+
     def holding(self, positions: int) -> list[RemoteWorker]:
         """The ready workers whose context has room for a token after this many."""
         return [worker for worker in self.ready() if worker.context > positions]

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import grpc
 
@@ -33,8 +34,16 @@ class Dependent(Protocol):
     def cut(self, worker: "RemoteWorker") -> None: ...
 
 
+class Marks(NamedTuple):
+    """By these, prompts can be seen to share blocks or images."""
+
+    block_keys: Sequence[bytes] = ()
+    images: frozenset[tuple[str, bytes]] = frozenset()  # salt and digest
+
+
 class RemoteWorker:
-    """Polls from its creation until `close`. `attempts` maps each call to its prefill work.
+    """Polls from its creation until `close`. `attempts` maps each call to its prefill work, and
+    `prompts` has those whose prompt it does not hold yet.
 
     `context` is the one that it last served, which a crash does not change. 0 is unknown.
     """
@@ -54,8 +63,10 @@ class RemoteWorker:
         self.context = 0
         self.speculates = False
         self.attempts: dict[Dependent, int] = {}
+        self.prompts: dict[Dependent, Marks] = {}
         self.mismatch: MismatchError | None = None
         self.decoder = worker_pb2_grpc.DecodeServiceStub(channel)
+        self.leases = worker_pb2_grpc.LeaseServiceStub(channel)
         self._stub = worker_pb2_grpc.WorkerServiceStub(channel)
         self._channel = channel
         self._fingerprint = bundle.fingerprint
@@ -89,6 +100,14 @@ class RemoteWorker:
         return self._asked_at is not None and time.monotonic() - self._asked_at > _LAG_SECONDS
 
     @property
+    def is_down(self) -> bool:
+        return self._info.state == pb.WORKER_STATE_DOWN
+
+    @property
+    def name(self) -> str:
+        return self._info.name
+
+    @property
     def numerics(self) -> str:
         return self._info.numerics
 
@@ -112,15 +131,13 @@ class RemoteWorker:
             info.state = pb.WORKER_STATE_DRAINING
         return info
 
-    async def cached_positions(self, block_keys: list[bytes]) -> int:
+    async def look_up(self, block_keys: Sequence[bytes]) -> worker_pb2.LookupPrefixResponse:
         """How much of a prompt it has. Only a hint, so a slow or failed answer counts as none."""
         request = worker_pb2.LookupPrefixRequest(block_keys=block_keys)
         try:
-            return (
-                await self._stub.LookupPrefix(request, timeout=_LOOKUP_SECONDS)
-            ).cached_positions
+            return await self._stub.LookupPrefix(request, timeout=_LOOKUP_SECONDS)
         except grpc.aio.AioRpcError:
-            return 0
+            return worker_pb2.LookupPrefixResponse()
 
     async def poll(self) -> None:
         ours = len(self.attempts), sum(self.attempts.values())

@@ -3,19 +3,20 @@
 Every cost is in positions of text to prefill.
 """
 
-import asyncio
-from collections.abc import Collection, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from kvrelay.core.block_keys import prompt_keys
-from kvrelay.core.config import ModelConfig
 from kvrelay.core.job import Prompt
-from kvrelay.gateway.fleet.remote_worker import RemoteWorker
+from kvrelay.gateway.fleet.remote_worker import Marks, RemoteWorker
+from kvrelay.gateway.fleet.survey import Survey
 
-_INLINE_POSITIONS = 8192  # whose keys take under a millisecond
 _TILE_COST = 512  # the vision tower's work on one tile
 _RUNNING_COST = 256  # sharing each decode step with one more stream
 _WAITING_COST = 8192  # queueing behind a request that is itself waiting for KV memory
+# A prompt that is mostly being computed already joins that work, short of a great crowd.
+_JOINING_WORTH = 16
+_LOT_BLOCK = 3  # a shorter prompt costs little to compute twice
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Route:
     decode: RemoteWorker
     prefill: RemoteWorker | None
     work: int
+    marks: Marks
 
 
 @dataclass(frozen=True)
@@ -40,47 +42,51 @@ class Preference:
         return worker in self.avoid, worker.lagging, unlike
 
 
-async def find_cached(
-    prompt: Prompt, config: ModelConfig, pools: Sequence[Sequence[RemoteWorker]]
-) -> dict[RemoteWorker, int]:
-    """Ask how much of `prompt` each worker has, in the pools that offer a choice."""
-    workers = [worker for pool in pools if len(pool) > 1 for worker in pool if not worker.lagging]
-    if not workers:
-        return {}
-    if prompt.images or len(prompt) > _INLINE_POSITIONS:
-        keys = await asyncio.to_thread(prompt_keys, prompt, config)  # hashes the image files too
-    else:
-        keys = prompt_keys(prompt, config)
-    if not keys:
-        return {}
-    # A worker that leaves the fleet meanwhile has its channel closed, which cancels its lookup.
-    lookups = (worker.cached_positions(keys) for worker in workers)
-    counts = await asyncio.gather(*lookups, return_exceptions=True)
-    return {w: count for w, count in zip(workers, counts, strict=True) if isinstance(count, int)}
-
-
 def choose(
     prompt: Prompt,
     decoders: Sequence[RemoteWorker],
     prefillers: Sequence[RemoteWorker],
-    cached: Mapping[RemoteWorker, int],
+    found: Survey,
     preference: Preference,
 ) -> Route:
-    """Pick the cheapest of each role; among equals, the one that was picked longest ago."""
+    """Pick the cheapest of each role; among equals, by lot or the one picked longest ago."""
 
-    def work(worker: RemoteWorker) -> int:
-        return _work(prompt, cached.get(worker, 0))
+    def work(worker: RemoteWorker, encodes: bool = True) -> tuple[int, int]:
+        """What the prompt adds to the worker's work, and how strongly other prompts draw it."""
+        cached, coming = found.cached.get(worker, 0), found.coming(worker)
+        left = _work(prompt, max(cached, coming.positions), coming.images if encodes else ())
+        saved = _work(prompt, cached, ()) - left
+        return left, saved * _JOINING_WORTH if saved >= left else 0
 
     def decode_cost(worker: RemoteWorker) -> int:
-        return work(worker) + worker.active * _RUNNING_COST + worker.waiting * _WAITING_COST
+        left, pull = work(worker, encodes=not prefillers)
+        return left - pull + worker.active * _RUNNING_COST + worker.waiting * _WAITING_COST
 
-    decode = min(decoders, key=lambda w: (preference.rank(w), decode_cost(w), w.last_used))
+    def prefill_cost(worker: RemoteWorker) -> int:
+        left, pull = work(worker)
+        return left - pull + worker.backlog
+
+    def best(workers: Sequence[RemoteWorker], cost: Callable[[RemoteWorker], int]) -> RemoteWorker:
+        return min(
+            workers, key=lambda w: (preference.rank(w), cost(w), _lot(found.marks, w), w.last_used)
+        )
+
+    decode = best(decoders, decode_cost)
     if not prefillers:
-        return Route(decode, None, 0)
-    prefill = min(prefillers, key=lambda w: (preference.rank(w), w.backlog + work(w), w.last_used))
-    return Route(decode, prefill, work(prefill))
+        return Route(decode, None, 0, found.marks)
+    prefill = best(prefillers, prefill_cost)
+    return Route(decode, prefill, work(prefill)[0], found.marks)
 
 
-def _work(prompt: Prompt, cached: int) -> int:
-    tiles = sum(span.stop > cached for image in prompt.images for span in image.spans)
+def _work(prompt: Prompt, cached: int, encoded: Collection[tuple[str, bytes]]) -> int:
+    images = (
+        i for i in prompt.images if not encoded or (prompt.cache_salt, i.digest) not in encoded
+    )
+    tiles = sum(span.stop > cached for image in images for span in image.spans)
     return max(len(prompt) - cached, 1) + tiles * _TILE_COST
+
+
+def _lot(marks: Marks, worker: RemoteWorker) -> bytes:
+    """The same on every gateway, so that like prompts which reach several at once still meet."""
+    drawn_by = [digest for _, digest in sorted(marks.images)] or marks.block_keys[_LOT_BLOCK:]
+    return hashlib.sha256(drawn_by[0] + worker.name.encode()).digest() if drawn_by else b""

@@ -1,22 +1,72 @@
 """From the bytes of a public call to what the gateway takes. A child process may do this."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.job import FinishReason
 from kvrelay.core.request import Chat, Request
 from kvrelay.core.tools import ToolChoice
-from kvrelay.rpc.public_messages import input_from_proto, request_from_proto, token_ids_from_proto
-from kvrelay.rpc.strict import refuse_unknown_fields
+from kvrelay.gateway.contexts import ContextPosition, Sequel
+from kvrelay.gateway.resume import ResumePoint
+from kvrelay.rpc.public_messages import (
+    Continuing,
+    addition_from_proto,
+    input_from_proto,
+    request_from_proto,
+    token_ids_from_proto,
+)
+from kvrelay.rpc.strict import known, refuse_unknown_fields
 from kvrelay.v1 import inference_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 
+_DEFAULT_LEASE_SECONDS = 600
+_ENDINGS = {
+    pb.FINISH_REASON_UNSPECIFIED: None,
+    pb.FINISH_REASON_STOP: FinishReason.STOP,
+    pb.FINISH_REASON_LENGTH: FinishReason.LENGTH,
+}
 
-def parse_generate(data: bytes, metadata: Mapping[str, str | bytes]) -> Request:
-    return request_from_proto(_message(pb.GenerateRequest, data), metadata)
+
+@dataclass(frozen=True)
+class Generation:
+    """With a `sequel`, that is the prompt. `keep_seconds` is the lease of the context after it."""
+
+    request: Request
+    sequel: Sequel | None
+    keep_seconds: int | None
+    resume: ResumePoint | None
+
+
+def parse_generate(data: bytes, metadata: Mapping[str, str | bytes]) -> Generation:
+    message = _message(pb.GenerateRequest, data)
+    request, resume = request_from_proto(message, metadata), None
+    if message.HasField("resume"):
+        resume = _resume_point(message.resume)
+        request = replace(request, sampling=replace(request.sampling, seed=resume.seed))
+    keep_seconds = _lease_seconds(message.keep) if message.HasField("keep") else None
+    is_plain = not (keep_seconds or message.HasField("context") or message.HasField("parts"))
+    sequel = None if is_plain else _sequel(message, request.input)
+    return Generation(request, sequel, keep_seconds, resume)
+
+
+def parse_prefill(data: bytes) -> tuple[Sequel, int]:
+    """What the context is to hold, and its lease in seconds."""
+    message = _message(pb.PrefillContextRequest, data)
+    return _sequel(message, input_from_proto(message)), _lease_seconds(message.lease)
+
+
+def parse_release(data: bytes) -> str:
+    message = _message(pb.ReleaseContextRequest, data)
+    refuse_unknown_fields(message)
+    if not message.id:
+        raise InvalidRequestError("the request names no context")
+    return message.id
 
 
 def parse_tokenize(data: bytes) -> Chat | str | tuple[int, ...]:
@@ -41,6 +91,33 @@ def parse_score(data: bytes) -> tuple[Request, int]:
         tool_choice=ToolChoice("none"),  # so no tool's grammar is compiled
     )
     return request, message.start
+
+
+def _sequel(message: Continuing, input: Chat | str | tuple[int, ...]) -> Sequel:
+    context, after = message.context, None
+    if message.HasField("context"):
+        if not context.id:
+            raise InvalidRequestError("the context has no id")
+        after = ContextPosition(
+            context.id, context.position if context.HasField("position") else None
+        )
+    return Sequel(addition_from_proto(message, input), after, message.cache_salt)
+
+
+def _lease_seconds(lease: pb.Lease) -> int:
+    if lease.seconds > limits.MAX_LEASE_SECONDS:
+        raise InvalidRequestError(
+            f"the lease is for {lease.seconds} seconds; the limit is {limits.MAX_LEASE_SECONDS}"
+        )
+    return lease.seconds or _DEFAULT_LEASE_SECONDS
+
+
+def _resume_point(point: pb.ResumePoint) -> ResumePoint:
+    ending = known(_ENDINGS, point.finish_reason, "the resume point's finish_reason")
+    if ending and not point.token_ids:
+        raise InvalidRequestError("the resume point has a finish_reason, and no token_ids")
+    ids = token_ids_from_proto(point.token_ids)
+    return ResumePoint(point.seed, ids, ending, point.digest, point.resumes, point.numerics)
 
 
 def _message(kind: type[M], data: bytes) -> M:

@@ -15,19 +15,25 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, KvrelayError
 from kvrelay.core.sampling_defaults import in_force
 from kvrelay.gateway import raw_tokens
+from kvrelay.gateway.answer import AnswerStream
+from kvrelay.gateway.contexts import Contexts
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.grpc.parsing import (
     parse_detokenize,
     parse_generate,
+    parse_prefill,
+    parse_release,
     parse_score,
     parse_tokenize,
 )
+from kvrelay.gateway.grpc.responses import delta_response, logprobs_message, summary_response
+from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.parsing import Parsers
 from kvrelay.gateway.scoring import ScoredPrompt
-from kvrelay.output.events import Delta, PositionLogprobs, Summary
+from kvrelay.output.events import Summary
 from kvrelay.rpc.callers import caller_scope
 from kvrelay.rpc.calls import Calls, Context, Send
-from kvrelay.rpc.public_messages import PRESENCE_KEYS, finish_reason_to_proto
+from kvrelay.rpc.public_messages import PRESENCE_KEYS
 from kvrelay.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
@@ -36,8 +42,10 @@ T = TypeVar("T")
 
 
 class InferenceServicer:
-    def __init__(self, gateway: Gateway, calls: Calls) -> None:
+    def __init__(self, gateway: Gateway, calls: Calls, keys: ApiKeys) -> None:
         self._gateway = gateway
+        self._contexts = Contexts(gateway)
+        self._keys = keys
         self._calls = calls
         self._parsers = Parsers(parse_generate.__module__, warm=gateway.prompter.accepts_images)
         self._model_info = _describe_model(gateway)
@@ -59,7 +67,7 @@ class InferenceServicer:
         server.add_generic_rpc_handlers([generic])
 
     async def Generate(self, _: object, context: Context) -> None:
-        async with self._calls.stream(context) as send:
+        async with self._calls.stream(context, "Generate") as send:
             try:
                 with caller_scope(context.peer()):
                     await self._answer(context, send)
@@ -68,22 +76,40 @@ class InferenceServicer:
                 _release_frames(error)
                 raise
 
+    async def Prefill(self, _: object, context: Context) -> pb.PrefillContextResponse:
+        async with self._calls.unary(context, "Prefill"):
+            with caller_scope(context.peer()):
+                with self._gateway.metrics.counting_failure():
+                    sequel, seconds = await self._read(parse_prefill, context)
+                key, timeout = self._key(context), context.time_remaining()
+                made, usage = await self._contexts.prefill(key, sequel, seconds, timeout)
+                return pb.PrefillContextResponse(
+                    context=pb.ContextPosition(**made._asdict()), usage=pb.Usage(**asdict(usage))
+                )
+
+    async def ReleaseContext(self, _: object, context: Context) -> pb.ReleaseContextResponse:
+        async with self._calls.unary(context, "ReleaseContext"):
+            with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
+                id = await self._read(parse_release, context)
+                await self._contexts.release(self._key(context), id)
+                return pb.ReleaseContextResponse()
+
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
-        async with self._calls.unary(context):
+        async with self._calls.unary(context, "Tokenize"):
             with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
                 input = await self._read(parse_tokenize, context)
                 ids = await self._gateway.tokenize(input, any_length=True)
                 return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(self, _: object, context: Context) -> pb.DetokenizeResponse:
-        async with self._calls.unary(context):
+        async with self._calls.unary(context, "Detokenize"):
             with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
                 ids, skip = await self._read(parse_detokenize, context)
                 work = partial(raw_tokens.decode, self._gateway.prompter, ids, skip_special=skip)
                 return pb.DetokenizeResponse(text=await self._gateway.work_on(ids, work))
 
     async def Score(self, _: object, context: Context) -> pb.ScoreResponse:
-        async with self._calls.unary(context):
+        async with self._calls.unary(context, "Score"):
             with caller_scope(context.peer()):
                 with self._gateway.metrics.counting_failure():
                     request, start = await self._read(parse_score, context)
@@ -103,10 +129,23 @@ class InferenceServicer:
         metadata = dict(context.invocation_metadata() or ())
         presence = {key: metadata[key] for key in PRESENCE_KEYS.values() if key in metadata}
         with self._gateway.metrics.counting_failure():
-            request = await self._read(partial(parse_generate, metadata=presence), context)
-        async with self._gateway.generate(request, context.time_remaining()) as answer:
-            async for event in answer:
-                await send(_delta(event) if isinstance(event, Delta) else _summary(event))
+            asked = await self._read(partial(parse_generate, metadata=presence), context)
+            key, outset = self._key(context), None
+            if asked.sequel:
+                outset = await self._contexts.outset(key, asked.request, asked.sequel)
+        request, prompt = (outset.request, outset.prompt) if outset else (asked.request, None)
+        timeout = context.time_remaining()
+        async with self._gateway.generate(request, timeout, prompt, asked.resume) as answer:
+            summary = await _send_deltas(answer, send)
+            if not (outset and asked.keep_seconds):
+                await send(summary_response(summary))
+                return
+        kept = await self._contexts.keep(key, outset, answer, asked.keep_seconds)
+        await send(summary_response(summary, kept))
+
+    def _key(self, context: Context) -> str:
+        header = dict(context.invocation_metadata() or ()).get("authorization")
+        return self._keys.holder(header if isinstance(header, str) else None)
 
     def _score_response(self, scored: ScoredPrompt) -> pb.ScoreResponse:
         response = pb.ScoreResponse(
@@ -114,7 +153,7 @@ class InferenceServicer:
         )
         # One at a time, since protobuf holds the GIL while it copies.
         for position in scored.positions(self._gateway.prompter.tokenizer):
-            response.logprobs.append(_logprobs(position))
+            response.logprobs.append(logprobs_message(position))
         return response
 
     async def _read(self, parse: Callable[[bytes], T], context: Context) -> T:
@@ -124,6 +163,18 @@ class InferenceServicer:
             raise InvalidRequestError("the call ended without a request")
         with self._gateway.admission.place(0):
             return await self._parsers.parse(len(data), partial(parse, data))
+
+
+async def _send_deltas(answer: AnswerStream, send: Send) -> Summary:
+    is_first = True
+    async for event in answer:
+        if isinstance(event, Summary):
+            summary = event
+        else:
+            point = answer.resume_point() if is_first or answer.token_ending else None
+            await send(delta_response(event, point, answer.request_id))
+            is_first = False
+    return summary
 
 
 def _release_frames(error: BaseException | None) -> None:
@@ -154,36 +205,4 @@ def _describe_model(gateway: Gateway) -> pb.GetModelInfoResponse:
         reasons=gateway.prompter.reasons,
         limits=limits.by_name(),
         sampling_defaults=in_force(gateway.prompter.sampling_defaults),
-    )
-
-
-def _delta(delta: Delta) -> pb.GenerateResponse:
-    logprobs = [_logprobs(position) for position in delta.logprobs]
-    return pb.GenerateResponse(
-        delta=pb.Delta(
-            text=delta.text,
-            token_ids=delta.token_ids,
-            logprobs=logprobs,
-            reasoning=delta.reasoning,
-            tool_calls=[pb.ToolCallDelta(**call._asdict()) for call in delta.tool_calls],
-        )
-    )
-
-
-def _logprobs(position: PositionLogprobs) -> pb.PositionLogprobs:
-    chosen, *top = (pb.TokenLogprob(**t._asdict()) for t in (position.chosen, *position.top))
-    return pb.PositionLogprobs(chosen=chosen, top=top)
-
-
-def _summary(summary: Summary) -> pb.GenerateResponse:
-    return pb.GenerateResponse(
-        summary=pb.Summary(
-            finish_reason=finish_reason_to_proto(summary.finish_reason),
-            usage=pb.Usage(**asdict(summary.usage)),
-            stats=pb.GenerateStats(**asdict(summary.stats)),
-            seed=summary.seed,
-            request_id=summary.request_id,
-            tool_calls=[pb.ToolCall(**asdict(call)) for call in summary.tool_calls],
-            stop_string=summary.stop_string,
-        )
     )

@@ -1,6 +1,7 @@
 """Adds a caller's text, token ids and images to the prompt so far."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from numbers import Integral
 from typing import Any
@@ -12,7 +13,6 @@ from kvrelay.core.request import Image
 from kvrelay.prompt import checks
 from kvrelay.prompt.images.picture import check_image_bytes
 from kvrelay.prompt.prompter import Prompter
-from kvrelay.runner.config import GenerationConfig
 
 Part = str | Image | tuple[int, ...]
 
@@ -27,14 +27,18 @@ def parts_of(inputs: Any) -> list[Part]:
 
 
 def extended(
-    prompt: Prompt, parts: list[Part], config: GenerationConfig, prompter: Prompter
+    prompt: Prompt,
+    parts: list[Part],
+    prompter: Prompter,
+    bos: int | None = None,
+    eos: int | None = None,
 ) -> Prompt:
     """By default only the start of a conversation gets a BOS, and token ids get nothing added."""
-    _check(prompt, parts, config, prompter)
+    _check_counts(bos, eos, prompter.context)
+    _check(prompt, parts, prompter)
     if not parts:
         return prompt
     encode = prompter.tokenizer.encode
-    bos, eos = config.num_bos, config.num_eos
     if bos is None and (prompt.token_ids or isinstance(parts[0], tuple)):
         bos = 0
     if eos is None and not isinstance(parts[-1], str):
@@ -51,20 +55,20 @@ def extended(
             ids += tokens
         else:
             ids += encode(part, bos=0, eos=0, first=False) if isinstance(part, str) else part
-    return Prompt((*ids, *encode("", bos=0, eos=eos)), tuple(images))
+    return Prompt((*ids, *encode("", bos=0, eos=eos)), tuple(images), prompt.cache_salt)
 
 
-def cut(prompt: Prompt, position: int) -> Prompt:
-    """The prompt as it was at an earlier position."""
+def cut(prompt: Prompt, position: int, name: str, holder: str) -> Prompt:
+    """The prompt as it was at an earlier position. Errors give the option's `name`."""
     if not 0 <= position <= len(prompt):
         raise InvalidRequestError(
-            f"start_pos must be from 0 to the runner's position, {len(prompt)}, "
+            f"{name} must be from 0 to the {holder}'s position, {len(prompt)}, "
             f"not {shorten(position)}"
         )
     images = tuple(image for image in prompt.images if image.spans[0].start < position)
     if images and images[-1].spans[-1].stop > position:
-        raise InvalidRequestError(f"start_pos {position} is inside image {len(images)}")
-    return Prompt(prompt.token_ids[:position], images)
+        raise InvalidRequestError(f"{name} {position} is inside image {len(images)}")
+    return replace(prompt, token_ids=prompt.token_ids[:position], images=images)
 
 
 def shared_positions(first: Prompt, second: Prompt) -> int:
@@ -101,12 +105,15 @@ def _flattened(inputs: Any) -> Iterator[str | Image | int]:
         )
 
 
-def _check(prompt: Prompt, parts: list[Part], config: GenerationConfig, prompter: Prompter) -> None:
-    for name, count in ("num_bos", config.num_bos), ("num_eos", config.num_eos):
-        if count is not None and not 0 <= count < prompter.context:
+def _check_counts(bos: int | None, eos: int | None, context: int) -> None:
+    for name, count in ("num_bos", bos), ("num_eos", eos):
+        if count is not None and not 0 <= count < context:
             raise InvalidRequestError(
-                f"{name} must be from 0 to {prompter.context - 1}, not {shorten(count)}"
+                f"{name} must be from 0 to {context - 1}, not {shorten(count)}"
             )
+
+
+def _check(prompt: Prompt, parts: list[Part], prompter: Prompter) -> None:
     images = [part for part in parts if isinstance(part, Image)]
     checks.check_limit("the prompt", len(prompt.images) + len(images), "images", limits.MAX_IMAGES)
     for number, image in enumerate(images, len(prompt.images) + 1):

@@ -1,0 +1,173 @@
+"""The asyncio client's context. It mirrors `Context`, whose docstrings apply."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvrelay.client.aio_stream import AsyncStream, reply
+from kvrelay.client.answers import Answer
+from kvrelay.client.connection import Connection
+from kvrelay.client.errors import ClientError, NotFoundError
+from kvrelay.client.patience import Patience
+from kvrelay.client.requests import (
+    ContextOptions,
+    GenerateOptions,
+    Prompt,
+    PromptOptions,
+    presence_metadata,
+)
+from kvrelay.client.resuming import MAX_REBUILDS, Resumer
+from kvrelay.client.snapshots import RELEASE_SECONDS, ContextState, Snapshot, following
+from kvrelay.v1 import inference_pb2 as pb
+
+
+class AsyncContext(ContextState):
+    """Entering the `async with` block computes it, and leaving releases it."""
+
+    def __init__(
+        self,
+        stub: Any,
+        connection: Connection,
+        prompt: Prompt,
+        timeout: float | None,
+        options: ContextOptions,
+    ) -> None:
+        super().__init__(prompt, options)
+        self._stub = stub
+        self._connection = connection
+        self._building = asyncio.Lock()
+        self._timeout = timeout
+
+    async def __aenter__(self) -> Self:
+        patience = Patience(self._connection, self._timeout)
+        self._current.take(await self._prefill(self._current.steps[0], patience))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.release()
+
+    async def release(self) -> None:
+        self._released = True
+        for id in list(self._held):
+            await self._release(id)
+
+    async def extend(
+        self,
+        prompt: Prompt = "",
+        *,
+        position: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> int:
+        before, step = self._current, self._step(prompt, position, options)
+        after, patience = Snapshot((*before.steps, step)), Patience(self._connection, timeout)
+        try:
+            after.take(await self._prefill(following(step, before.id), patience))
+        except NotFoundError:
+            await self._rebuild(after, after.id, patience.time_left())
+        await self._become(after)
+        return after.position
+
+    async def generate(
+        self,
+        prompt: Prompt = "",
+        *,
+        position: int | None = None,
+        keep: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Answer:
+        async with self.stream(
+            prompt, position=position, keep=keep, timeout=timeout, **options
+        ) as it:
+            async for _ in it:
+                pass
+            return it.answer
+
+    def stream(
+        self,
+        prompt: Prompt = "",
+        *,
+        position: int | None = None,
+        keep: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncStream:
+        source = _Source(self, self._current)
+        request = self._request(source.snapshot, prompt, position, keep, options)
+        patience = Patience(self._connection, timeout)
+        resumer = Resumer(self._stub.Generate, request, presence_metadata(options), patience)
+        return AsyncStream(resumer.call(), self._connection.target, resumer, source)
+
+    async def _rebuild(self, snapshot: Snapshot, lost: str, timeout: float | None) -> None:
+        patience = Patience(self._connection, timeout, outwaits_workers=True)
+        async with self._building:
+            for tries_left in reversed(range(MAX_REBUILDS)):
+                try:
+                    if snapshot.id == lost:  # or another task has built it
+                        snapshot.take(await self._replay(snapshot, patience))
+                    return
+                except NotFoundError:
+                    if not tries_left:
+                        raise
+
+    async def _replay(self, snapshot: Snapshot, patience: Patience) -> pb.ContextPosition:
+        self._require_unreleased()
+        built = await self._prefill(snapshot.steps[0], patience)
+        for step in snapshot.steps[1:]:
+            earlier, built = built.id, await self._prefill(following(step, built.id), patience)
+            await self._release(earlier)
+        return built
+
+    async def _become(self, snapshot: Snapshot) -> None:
+        earlier, self._current = self._current, snapshot
+        await self._release(earlier.id)
+        if self._released:
+            await self.release()
+
+    async def _prefill(
+        self, request: pb.PrefillContextRequest, patience: Patience
+    ) -> pb.ContextPosition:
+        built: pb.ContextPosition = (await _persist(self._stub.Prefill, request, patience)).context
+        self._held.add(built.id)
+        return built
+
+    async def _release(self, id: str) -> None:
+        with suppress(ClientError):
+            patience = Patience(self._connection, RELEASE_SECONDS)
+            await _persist(self._stub.ReleaseContext, pb.ReleaseContextRequest(id=id), patience)
+            self._held.discard(id)
+
+
+@dataclass(frozen=True)
+class _Source:
+    context: AsyncContext
+    snapshot: Snapshot
+
+    async def rebuild(self, resumer: Resumer) -> None:
+        named = resumer.request.context
+        await self.context._rebuild(self.snapshot, named.id, resumer.patience.time_left())
+        named.id = self.snapshot.id
+
+    async def finish(self, resumer: Resumer, answer: Answer, summary: pb.Summary) -> None:
+        if resumer.request.HasField("keep"):
+            after = self.context._after(self.snapshot, resumer.request, answer, summary)
+            if not after.is_built:
+                with suppress(ClientError):  # the next use tries again, and raises
+                    await self.context._rebuild(after, after.id, resumer.patience.time_left())
+            await self.context._become(after)
+
+
+async def _persist(method: Any, request: object, patience: Patience) -> Any:
+    while True:
+        try:
+            response = await reply(method(request, **patience.next_call()))
+        except grpc.RpcError as error:
+            failure = error
+        else:
+            patience.note_progress()
+            return response
+        await asyncio.sleep(patience.pause_after(failure))

@@ -1,0 +1,107 @@
+"""Copies full blocks from the pool to files and back. No file is touched on the engine's thread."""
+
+import logging
+import queue
+import threading
+import time
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.core.job import ONCE_SALT
+from kvrelay.core.lanes import Lanes
+from kvrelay.core.limits import MIB
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.sequence import Sequence
+from kvrelay.kv.block_files import BlockFiles
+
+logger = logging.getLogger(__name__)
+
+_BATCH_BYTES = 64 * MIB  # what one request holds of its files at a time
+_MAX_QUEUED = 65_536
+_SECONDS_A_BLOCK = 0.001
+
+
+class _Unsaved(NamedTuple):
+    key: bytes
+    block: int
+    uses: int
+    used: float
+
+
+class DiskTier:
+    """The writer holds no block, so that a slow disk can never keep memory from a request."""
+
+    def __init__(self, engine: Engine, files: BlockFiles) -> None:
+        self.files = files
+        self.batch = max(_BATCH_BYTES // engine.pool.data[0].nbytes, 1)
+        self._pool = engine.pool
+        self._scheduler = engine.scheduler
+        self._numerics = engine.numerics
+        self._writes = True
+        self._unsaved: queue.SimpleQueue[_Unsaved | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="disk", daemon=True)
+        self._readers = Lanes("disk")
+
+    def start(self) -> None:
+        self._scheduler.on_indexed = self._offer
+        self._writer.start()
+
+    def stop(self, timeout: float) -> None:
+        """Give what is still unsaved this long."""
+        self._unsaved.put(None)
+        self._writer.join(timeout)
+
+    def expect_numerics(self, numerics: str) -> None:
+        """Before KV from elsewhere enters the pool. What is computed from it is as unlike ours."""
+        if self._writes and numerics != self._numerics:
+            self._writes = False
+            logger.warning(
+                "a prefill worker has other numerics, so no more KV goes to disk until a restart"
+            )
+
+    def count(self, keys: list[bytes]) -> Future[int]:
+        return self._readers.submit(0, partial(self.files.count, keys))
+
+    def read(self, keys: list[bytes]) -> Future[list[memoryview]]:
+        """The blocks of the first `batch` keys, up to the first that is missing."""
+        return self._readers.submit(len(keys), partial(self._read, keys[: self.batch]))
+
+    def restore(self, sequence: Sequence, first: int, blocks: list[memoryview]) -> None:
+        """On the engine's thread: what `read` gave, from the sequence's block number `first` on."""
+        for number, block in enumerate(blocks, first):
+            self._scheduler.catch_up(sequence)
+            if sequence.filled // BLOCK_SIZE == number:
+                self._pool.view(sequence.blocks, number * BLOCK_SIZE, BLOCK_SIZE)[:] = block
+                self._scheduler.mark_cached(sequence, (number + 1) * BLOCK_SIZE)
+        self._scheduler.catch_up(sequence)
+
+    def _read(self, keys: list[bytes]) -> list[memoryview]:
+        blocks = []
+        for key in keys:
+            if (block := self.files.read(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _offer(self, sequence: Sequence, numbers: range) -> None:
+        if sequence.job.prompt.cache_salt.startswith(ONCE_SALT):
+            return
+        if not self._writes or self._unsaved.qsize() > _MAX_QUEUED:
+            self.files.writes["dropped"] += len(numbers)
+            return
+        arrival = time.time() - (time.monotonic() - sequence.arrival)
+        uses = self._scheduler.allocator.uses
+        for number in numbers:
+            # Later blocks count as older: a prefix is of use without its tail, and not the reverse.
+            block, used = sequence.blocks[number], arrival - number * _SECONDS_A_BLOCK
+            self._unsaved.put(_Unsaved(sequence.block_keys[number], block, uses[block], used))
+
+    def _write(self) -> None:
+        for unsaved in iter(self._unsaved.get, None):
+            block = self._pool.view([unsaved.block], 0, BLOCK_SIZE)
+            self.files.save(unsaved.key, block, unsaved.used, partial(self._is_intact, unsaved))
+
+    def _is_intact(self, unsaved: _Unsaved) -> bool:
+        return self._scheduler.allocator.uses[unsaved.block] == unsaved.uses

@@ -1,0 +1,144 @@
+"""Contexts on the gateway's request path: starting from one, making one, and freeing one."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from kvrelay.core import limits
+from kvrelay.core.block_keys import prompt_keys
+from kvrelay.core.errors import InvalidRequestError, KvrelayError
+from kvrelay.core.job import Prompt
+from kvrelay.core.request import Chat, Request
+from kvrelay.gateway.answer import AnswerStream
+from kvrelay.gateway.fleet.leases import Leases, size_of
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.output.events import Usage
+from kvrelay.prompt.checks import check_limit, check_text
+from kvrelay.prompt.contexts import Addition, History, answered
+from kvrelay.prompt.prompter import unshared
+from kvrelay.rpc.context_messages import history_from_bytes, history_to_bytes
+from kvrelay.rpc.errors import status_of
+
+logger = logging.getLogger(__name__)
+
+
+class ContextPosition(NamedTuple):
+    """A `position` of None is the context's end."""
+
+    id: str
+    position: int | None = None
+
+
+@dataclass(frozen=True)
+class Sequel:
+    """An input, and the context that it follows, if any."""
+
+    addition: Addition
+    after: ContextPosition | None
+    cache_salt: str
+
+
+@dataclass(frozen=True)
+class Outset:
+    """What to answer. Raw input comes as `prompt`, and a chat as the request's own input."""
+
+    request: Request
+    prompt: Prompt | None
+    history: History
+    addition: Addition
+
+
+class _Packed(NamedTuple):
+    history: bytes
+    position: int
+    prompt: Prompt
+    block_keys: list[bytes]
+
+
+class Contexts:
+    """`key` is the caller's API key, or empty on a gateway that has none."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._leases = Leases(gateway.fleet.decode, gateway.settings.worker_timeout)
+
+    async def outset(self, key: str, request: Request, sequel: Sequel) -> Outset:
+        history, addition = await self._history(key, sequel), sequel.addition
+        request = replace(request, cache_salt=history.salt)
+        if chat := history.chat_with(addition):
+            return Outset(replace(request, input=chat), None, history, addition)
+        assert not isinstance(addition, Chat)
+        work = partial(history.prompt_with, addition, self._gateway.prompter)
+        prompt = await self._gateway.work_on(_contents(history, addition), work)
+        prompt = prompt if request.cache_prompt else unshared(prompt)
+        return Outset(replace(request, input=()), prompt, history, addition)
+
+    async def prefill(
+        self, key: str, sequel: Sequel, seconds: int, timeout: float | None
+    ) -> tuple[ContextPosition, Usage]:
+        failures = self._gateway.metrics.counting_failure
+        with failures():
+            packed = await self._pack(await self._history(key, sequel), sequel.addition)
+            with self._gateway.admission.place(len(packed.history)):
+                await self._leases.require_room(key, len(packed.history))
+        async with self._gateway.prefill(packed.prompt, timeout) as started:
+            context = await self._grant(key, packed, seconds, started.decode_worker)
+        return context, Usage(len(packed.prompt), 0, started.cached_positions)
+
+    async def keep(
+        self, key: str, outset: Outset, answer: AnswerStream, seconds: int
+    ) -> ContextPosition | None:
+        """The context after a finished answer, which is not to fail for the want of it."""
+        history, addition = outset.history, outset.addition
+        try:
+            if outset.prompt is None:
+                chat = addition if isinstance(addition, Chat) else Chat(())
+                packed = await self._pack(history, answered(chat, answer.message))
+            else:
+                whole = replace(outset.prompt, cache_salt=history.salt)
+                packed = await self._pack(History(whole.followed_by(answer.token_ids)), [])
+            return await self._grant(key, packed, seconds, answer.decode_worker)
+        except KvrelayError as error:
+            logger.info("the context was not kept: %s", status_of(error).code.name)
+            return None
+
+    async def release(self, key: str, id: str) -> None:
+        with self._gateway.admission.place(0):
+            await self._leases.end(key, id)
+
+    async def _history(self, key: str, sequel: Sequel) -> History:
+        check_text(sequel.cache_salt, "cache_salt", limits.MAX_SALT_CHARACTERS)
+        if sequel.after is None:
+            return History(Prompt((), cache_salt=sequel.cache_salt))
+        id, position = sequel.after
+        with self._gateway.admission.place(size_of(id)):
+            history = await asyncio.to_thread(history_from_bytes, await self._leases.renew(key, id))
+        if sequel.cache_salt not in ("", history.salt):
+            raise InvalidRequestError("cache_salt is not the context's; leave it out")
+        return history if position is None else history.up_to(position)
+
+    async def _pack(self, history: History, addition: Addition) -> _Packed:
+        prompter, config = self._gateway.prompter, self._gateway.bundle.config
+
+        def pack() -> _Packed:
+            longer, prompt = history.plus(addition, prompter)
+            data = history_to_bytes(longer)
+            check_limit("the context", len(data), "bytes", limits.MAX_CONTEXT_BYTES)
+            return _Packed(data, longer.position, prompt, prompt_keys(prompt, config))
+
+        return await self._gateway.work_on(_contents(history, addition), pack)
+
+    async def _grant(self, key: str, packed: _Packed, seconds: int, near: str) -> ContextPosition:
+        id = await self._leases.grant(key, packed.history, packed.block_keys, seconds, near)
+        return ContextPosition(id, packed.position)
+
+
+def _contents(history: History, addition: Addition) -> Addition:
+    """All that a longer history would hold, by which its work is admitted."""
+    if chat := history.chat_with(addition):
+        return chat
+    assert not isinstance(addition, Chat)
+    prompt = history.prompt
+    return [prompt.token_ids, *(placed.image for placed in prompt.images), *addition]

@@ -1,0 +1,146 @@
+"""Puts contexts on decode workers, and finds them again by asking. The gateway remembers none."""
+
+import asyncio
+import hashlib
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+import grpc
+
+from kvrelay.core import limits
+from kvrelay.core.errors import (
+    KvrelayError,
+    MismatchError,
+    NotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
+from kvrelay.gateway.fleet.pools import WorkerPool
+from kvrelay.gateway.fleet.remote_worker import RemoteWorker
+from kvrelay.gateway.refusals import ContextsFullError
+from kvrelay.rpc.errors import error_from_rpc
+from kvrelay.v1 import worker_pb2 as pb
+
+T = TypeVar("T")
+
+# The secret, and the context's size, so that it can be admitted before it is fetched.
+_ID = re.compile(r"ctx_[0-9a-f]{32}_([0-9]{1,9})")
+
+
+def size_of(id: str) -> int:
+    if not (match := _ID.fullmatch(id)):
+        raise _not_found()
+    return min(int(match[1]), limits.MAX_CONTEXT_BYTES)
+
+
+class Leases:
+    """`key` is the caller's API key, or empty. Under another key an id names another lease."""
+
+    def __init__(self, pool: WorkerPool, timeout: float) -> None:
+        self._pool = pool
+        self._timeout = timeout
+
+    async def require_room(self, key: str, size: int) -> None:
+        """Refuse a context before it is computed, unless some worker may have room for it."""
+        request = pb.GrantLeaseRequest(owner=_owner(key), seconds=1, trial_bytes=size)
+        answer = await self._first(self._pool.ready(), lambda w: self._grant(w, request))
+        if isinstance(answer, list) and answer and not any(map(_is_passing, answer)):
+            raise _refusal(answer)
+
+    async def grant(
+        self, key: str, history: bytes, block_keys: list[bytes], seconds: int, near: str
+    ) -> str:
+        """Returns the new context's id. `near` names the worker that has its blocks."""
+        id = f"ctx_{secrets.token_hex(16)}_{len(history)}"
+        request = pb.GrantLeaseRequest(
+            name=_name(key, id),
+            owner=_owner(key),
+            history=history,
+            block_keys=block_keys,
+            seconds=seconds,
+        )
+        errors: list[KvrelayError] = []
+        for worker in sorted(self._pool.ready(), key=lambda w: (w.lagging, w.name != near)):
+            answer = await self._first([worker], lambda w: self._grant(w, request))
+            if not isinstance(answer, list):
+                return id
+            errors += answer
+        raise _refusal(errors)
+
+    async def renew(self, key: str, id: str) -> bytes:
+        request = pb.RenewLeaseRequest(name=_name(key, id))
+        answer = await self._first(
+            self._pool.answering(), lambda w: w.leases.RenewLease(request, timeout=self._timeout)
+        )
+        if isinstance(answer, list):
+            raise _not_found()
+        return answer.history
+
+    async def end(self, key: str, id: str) -> None:
+        """A worker that does not answer now lets the lease run out."""
+        request = pb.EndLeaseRequest(name=_name(key, id))
+        calls = (w.leases.EndLease(request, timeout=self._timeout) for w in self._pool.answering())
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    def _grant(
+        self, worker: RemoteWorker, request: pb.GrantLeaseRequest
+    ) -> Awaitable[pb.GrantLeaseResponse]:
+        return worker.leases.GrantLease(request, timeout=self._timeout)
+
+    async def _first(
+        self, workers: list[RemoteWorker], call: Callable[[RemoteWorker], Awaitable[T]]
+    ) -> T | list[KvrelayError]:
+        """The first good answer, so that a frozen worker delays none, or else every error."""
+        tasks = [asyncio.create_task(_answer(partial(call, worker))) for worker in workers]
+        errors = []
+        try:
+            for task in asyncio.as_completed(tasks):
+                if not isinstance(answer := await task, KvrelayError):
+                    return answer
+                errors.append(answer)
+            return errors
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+async def _answer(call: Callable[[], Awaitable[T]]) -> T | KvrelayError:
+    try:
+        return await call()
+    except grpc.aio.AioRpcError as error:
+        return error_from_rpc(error, "the decode worker")
+    except (asyncio.CancelledError, grpc.aio.UsageError):  # as when the worker leaves the fleet
+        return UnavailableError("the decode worker has gone")
+
+
+def _is_passing(error: KvrelayError) -> bool:
+    return not isinstance(error, OverloadedError | MismatchError)
+
+
+def _refusal(errors: list[KvrelayError]) -> KvrelayError:
+    if full := [error for error in errors if isinstance(error, OverloadedError)]:
+        return ContextsFullError(
+            f"every decode worker is at its limit of {full[0]}; release one, or try again later"
+        )
+    if errors and not any(map(_is_passing, errors)):
+        return MismatchError("the decode workers are of a release that keeps no contexts")
+    return UnavailableError("no decode worker is ready to keep the context")
+
+
+def _not_found() -> NotFoundError:
+    return NotFoundError(
+        "no such context: it has expired, was released or lost, or is another API key's; "
+        "build it again with Prefill"
+    )
+
+
+def _name(key: str, id: str) -> bytes:
+    return hashlib.sha256(f"{id} {key}".encode()).digest()
+
+
+def _owner(key: str) -> str:
+    """Enough to tell keys apart, and too little to find one by."""
+    return hashlib.blake2b(key.encode(), digest_size=3).hexdigest()

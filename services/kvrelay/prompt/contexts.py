@@ -1,0 +1,127 @@
+"""What a context holds, and the prompt that it makes together with what follows it.
+
+Raw input is added token by token, as the in-process runners add it. Chats are kept as messages and
+rendered whole each time, since a template may write an old turn differently once it is old.
+"""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+
+from kvrelay.core import limits
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.job import Prompt
+from kvrelay.core.request import Chat, Message
+from kvrelay.prompt import checks
+from kvrelay.prompt.inputs import Part, cut, extended, shared_positions
+from kvrelay.prompt.prompter import Prompter
+
+Addition = Chat | list[Part]
+
+
+class Turn(NamedTuple):
+    """The messages that one call added, and the context's position after them."""
+
+    chat: Chat
+    position: int
+
+
+@dataclass(frozen=True)
+class History:
+    """With `turns`, its `prompt` has only the salt."""
+
+    prompt: Prompt
+    turns: tuple[Turn, ...] = ()
+
+    @property
+    def position(self) -> int:
+        return self.turns[-1].position if self.turns else len(self.prompt)
+
+    @property
+    def salt(self) -> str:
+        return self.prompt.cache_salt
+
+    def up_to(self, position: int) -> "History":
+        if not self.turns:
+            return History(cut(self.prompt, position, "position", "context"))
+        turns = tuple(turn for turn in self.turns if turn.position <= position)
+        if (earlier := replace(self, turns=turns)).position != position:
+            raise InvalidRequestError(
+                f"position {position} is not where a call left this context of chats; "
+                f"the nearest before it is {earlier.position}"
+            )
+        return earlier
+
+    def chat_with(self, addition: Addition) -> Chat | None:
+        """The whole conversation, or None if this is raw input."""
+        chats = [turn.chat for turn in self.turns]
+        if isinstance(addition, Chat):
+            if self.prompt.token_ids:
+                raise InvalidRequestError("the context is raw text, so a chat cannot follow it")
+            chats.append(addition)
+        elif chats and addition:
+            raise InvalidRequestError("the context is a chat, so raw input cannot follow it")
+        return reduce(_joined, chats) if chats else None
+
+    def prompt_with(self, parts: list[Part], prompter: Prompter) -> Prompt:
+        prompt = extended(self.prompt, parts, prompter)
+        image_bytes = sum(len(placed.image.data) for placed in prompt.images)
+        checks.check_limit("the prompt", image_bytes, "bytes of images", limits.MAX_REQUEST_BYTES)
+        if not prompt.token_ids:
+            raise InvalidRequestError("the prompt is empty")
+        return prompt
+
+    def plus(self, addition: Addition, prompter: Prompter) -> tuple["History", Prompt]:
+        """A longer history, and the prompt whose KV is worth keeping for it."""
+        if (chat := self.chat_with(addition)) is None:
+            assert not isinstance(addition, Chat)
+            prompt = self.prompt_with(addition, prompter)
+            return History(prompt), prompt
+        if chat.continue_final_message:
+            raise InvalidRequestError("continue_final_message is for an answer, not for a context")
+        prompt = _settled(chat, self.salt, prompter)
+        # A position also names its turn, so no two may be equal.
+        position = max(len(prompt), self.position + 1)
+        added = (Turn(addition, position),) if isinstance(addition, Chat) else ()
+        return replace(self, turns=self.turns + added), prompt
+
+
+def answered(chat: Chat, answer: Message) -> Chat:
+    """`chat` with its answer, as the next turn's history."""
+    earlier = list(chat.messages)
+    if chat.continue_final_message and earlier:
+        last = earlier.pop()
+        answer = replace(
+            last,
+            parts=last.parts + answer.parts,
+            reasoning=last.reasoning + answer.reasoning,
+            tool_calls=answer.tool_calls,
+        )
+    return replace(chat, messages=(*earlier, answer), continue_final_message=False)
+
+
+def _joined(first: Chat, second: Chat) -> Chat:
+    """A document or a picture, and a question about it, are one message."""
+    before, after = first.messages, second.messages
+    if before and after and before[-1].role == after[0].role == "user":
+        after = (replace(after[0], parts=before[-1].parts + after[0].parts), *after[1:])
+        before = before[:-1]
+    return Chat(
+        before + after,
+        second.continue_final_message,
+        {**first.chat_template_kwargs, **second.chat_template_kwargs},
+        second.tools or first.tools,
+        second.reasoning_effort or first.reasoning_effort,
+    )
+
+
+def _settled(chat: Chat, salt: str, prompter: Prompter) -> Prompt:
+    """The part of a chat's prompt that is the same whatever the user says next."""
+    checks.check_chat(chat)
+    try:
+        one, other = (
+            prompter.prompt(_joined(chat, Chat((Message("user", (text,)),))), salt) for text in "A?"
+        )
+    except InvalidRequestError:  # the template may want a result or an answer first
+        return prompter.prompt(chat, salt)
+    return cut(one, shared_positions(one, other) or len(one), "position", "context")

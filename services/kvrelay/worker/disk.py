@@ -1,0 +1,33 @@
+"""Opens a worker's disk tier."""
+
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.config import BLOCK_SIZE
+from kvrelay.engine.disk_tier import DiskTier
+from kvrelay.engine.engine import Engine
+from kvrelay.kv.block_files import NO_SPACE, SUBFOLDER, BlockFiles, file_bytes
+from kvrelay.kv.folder_budget import make_private_folder
+from kvrelay.rpc.settings import StartupError
+from kvrelay.worker.settings import DiskSettings
+
+
+def prepare_disk(bundle: Bundle, settings: DiskSettings) -> None:
+    """Refuse settings that could never work. A disk that is only full may have room later."""
+    if settings.max_bytes < (least := file_bytes(_block_bytes(bundle))):
+        raise StartupError(f"--kv-disk-size must hold a block of this model: {least:,} bytes")
+    folder = settings.folder / SUBFOLDER
+    try:
+        make_private_folder(folder)
+        folder.chmod(0o700)  # which also fails if it is another user's, or read-only
+    except OSError as error:
+        if error.errno not in NO_SPACE:
+            raise StartupError(f"cannot keep KV in {folder}: {error.strerror}") from error
+
+
+def open_disk(engine: Engine, settings: DiskSettings) -> DiskTier:
+    identity = f"{engine.bundle.fingerprint.digest} {engine.numerics}"
+    files = BlockFiles(settings.folder, settings.max_bytes, identity, _block_bytes(engine.bundle))
+    return DiskTier(engine, files)
+
+
+def _block_bytes(bundle: Bundle) -> int:
+    return BLOCK_SIZE * bundle.config.text.kv_bytes_per_position
