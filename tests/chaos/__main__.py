@@ -1,4 +1,4 @@
-"""Check that answers do not change while workers are killed, frozen, drained and restarted."""
+"""Check that answers do not change while workers, gateways and the disk tier are harmed."""
 
 import argparse
 import shutil
@@ -12,12 +12,15 @@ from pathlib import Path
 from kvrelay.core.bundle import Bundle
 from kvrelay.export.resolving import resolve_bundle
 from tests.chaos.experiment import run_chaos
+from tests.chaos.faults import CYCLE
+from tests.chaos.report import EFFECTS
 from tests.support.cluster import KVRELAY
 
 
 def main():
     options = _parse_arguments()
-    minutes = options.minutes or (240 if options.model else 20)
+    count = options.requests or (300 if options.model else 10_000)
+    minutes = options.minutes or (240 if options.model else 90)
     signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"FAILED: not done in {minutes} minutes"))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     signal.alarm(minutes * 60)
@@ -29,10 +32,12 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
     say(f"the logs are in {folder}, and stay there if the run fails")
     bundle = resolve_bundle(options.model, None) if options.model else _tiny_bundle(folder)
-    report = run_chaos(bundle, folder, options.requests, options.seed, say)
+    # A real model's tokens come slowly enough for a short answer to be hit.
+    report = run_chaos(bundle, folder, count, options.seed, say, 40 if options.model else 160)
     say("done")
     print(report)
-    goals = {"migrations": options.requests // 10, "handoffs": options.requests // 50}
+    cycles = len(report.faults) // len(CYCLE)
+    goals = dict.fromkeys(EFFECTS, cycles) | {"migrations": 4 * cycles, "resumes": 4 * cycles}
     if problems := report.problems(**goals):
         sys.exit("\n".join(f"FAILED: {problem}" for problem in problems))
     shutil.rmtree(folder)
@@ -41,14 +46,9 @@ def main():
 def _parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("model", nargs="?", help="a model or a bundle; by default a tiny SmolVLM")
-    parser.add_argument(
-        "--requests",
-        type=_positive,
-        default=500,
-        help="500 by default. Each 50 need five mid-answer migrations and an interrupted handoff",
-    )
+    parser.add_argument("--requests", type=_positive, help="10,000, or 300 with a model")
     parser.add_argument("--seed", type=_positive, default=1, help="chooses the requests")
-    parser.add_argument("--minutes", type=_positive, help="the limit: 20, or 240 with a model")
+    parser.add_argument("--minutes", type=_positive, help="the limit: 90, or 240 with a model")
     return parser.parse_args()
 
 

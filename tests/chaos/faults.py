@@ -1,44 +1,42 @@
-"""Kills, freezes and drains workers at the moments when they have most to lose."""
+"""Harms workers, a gateway and the disk tier at the moments when they have most to lose."""
 
+import random
 import time
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
-from tests.support.cluster import wait_until
+from tests.support.cluster import health, wait_until
 
 CYCLE = (
     ("decode", "kill"),
+    ("gateway", "kill"),
     ("prefill", "kill"),
     ("decode", "drain"),
+    ("gateway", "freeze"),
     ("prefill", "freeze"),
-    ("decode", "freeze"),
+    ("decode", "damage"),
+    ("gateway", "drain"),
     ("prefill", "drain"),
-    ("decode", "kill"),
-    ("decode", "drain"),
+    ("decode", "freeze"),
 )
 REQUESTS_PER_FAULT = 12
-
-
-@dataclass(frozen=True)
-class Moves:
-    """The gateway's count of migrations: of answers under way, and of prompts not yet in place."""
-
-    decode: int
-    prefill: int
-
-    @classmethod
-    def read(cls, gateway):
-        name = "kvrelay_gateway_migrations_total"
-        return cls(*(int(gateway.metric(name, stage=stage)) for stage in ("decode", "prefill")))
-
-    def since(self, earlier):
-        return Moves(self.decode - earlier.decode, self.prefill - earlier.prefill)
+_READS = ("hit", "damaged", "foreign")
+_MOST_FAULTS = 5 * len(CYCLE)
 
 
 @dataclass(frozen=True)
 class Fault:
+    """`effects` counts what came of it, under the names that `_effects` gives."""
+
     role: str
     harm: str
-    moves: Moves
+    effects: Counter
+
+
+def spacing(count):
+    """Of each so many requests, the first `REQUESTS_PER_FAULT` meet a fault as it happens."""
+    return max(REQUESTS_PER_FAULT, count // _MOST_FAULTS)
 
 
 def long_lived(cluster):
@@ -46,32 +44,58 @@ def long_lived(cluster):
     return [cluster.gateway, cluster.prefill[0], cluster.decode[0]]
 
 
-def disturb(cluster, load, say):
+def disturb(cluster, load, disk, say):
     """Release all of `load`, with one fault for each batch of requests. Returns the faults."""
-    faults = []
+    faults, between = [], spacing(load.unreleased) - REQUESTS_PER_FAULT
     while load.unreleased:
         role, harm = CYCLE[len(faults) % len(CYCLE)]
-        before, earlier_requests = Moves.read(cluster.gateway), load.released
+        earlier_requests = load.released
         victims = _wait_for_victims(cluster, role, harm)
-        if role == "prefill":
+        if role == "prefill" or between:
             # Handoffs are brief. Only a burst keeps some open for long enough to be hit.
             _settle(load, earlier_requests)
+        before = _effects(cluster)
         load.release(REQUESTS_PER_FAULT)
         victim = _wait_for_moment(cluster, load, role, victims)
-        _HARMS[harm](cluster, victim)
+        if harm == "damage":  # and then kill, so that others look for the victim's blocks there
+            _damage(disk, random.Random(len(faults)))
+        _HARMS[harm](cluster, load, victim)
         # So no request meets more than two faults. A third in a row would mark it as poisonous.
         _settle(load, earlier_requests)
-        moves = Moves.read(cluster.gateway).since(before)
-        faults.append(Fault(role, harm, moves))
-        say(
-            f"request {load.released}: {harm} {victim.name}; "
-            f"moved {moves.decode} answers and {moves.prefill} prompts"
-        )
+        after = _effects(cluster)
+        effects = sum((after[each] - before[each] for each in after.keys() & before), Counter())
+        faults.append(Fault(role, harm, effects))
+        say(f"request {load.released}: {harm} {victim.name}; {dict(effects)}")
+        load.release(between)  # these meet the restart
     return faults
 
 
+def _effects(cluster):
+    """The counters of each process that is serving, by its id."""
+    found = {}
+    for gateway in filter(_is_serving, cluster.gateways):
+        moves = "kvrelay_gateway_migrations_total"
+        found[gateway.pid] = Counter(
+            migrations=int(gateway.metric(moves, stage="decode")),
+            prompts_moved=int(gateway.metric(moves, stage="prefill")),
+            resumes=int(gateway.metric("kvrelay_gateway_resumes_total")),
+        )
+    for worker in filter(_is_serving, cluster.workers):
+        reads = {it: int(worker.metric("kvrelay_disk_reads_total", result=it)) for it in _READS}
+        found[worker.pid] = Counter(disk_hits=reads.pop("hit"), bad_files=sum(reads.values()))
+    return found
+
+
+def _is_serving(service):
+    return service.has_started and service.wait_ready()
+
+
 def _wait_for_victims(cluster, role, harm):
-    """The workers that can be harmed while another of their role stays ready."""
+    """The processes that can be harmed while another of their role stays ready."""
+    spare = cluster.gateways[1].wait_ready()
+    wait_until(lambda: health(spare.address), "the second gateway")
+    if role == "gateway":
+        return [spare]
 
     def victims():
         status = cluster.status()
@@ -87,7 +111,9 @@ def _wait_for_moment(cluster, load, role, victims):
     least = 2 if role == "prefill" else 3
     while True:
         last_chance = load.all_begun
-        if last_chance or role == "prefill" or load.answering >= load.concurrency - 2:
+        if last_chance or role == "prefill" or load.answering >= load.concurrency - 3:
+            if role == "gateway":
+                return victims[0]
             status = cluster.status()
             victim = max(victims, key=lambda worker: status[worker.name].active_requests)
             if last_chance or status[victim.name].active_requests >= least:
@@ -101,22 +127,39 @@ def _settle(load, earlier_requests):
         time.sleep(0.01)
 
 
-def _kill(cluster, worker):
-    worker.kill()
-    worker.spawn()
+def _damage(disk, rng):
+    """Every file gets a flipped bit, loses its end, or takes the contents of another."""
+    other = b""
+    for path in disk.rglob("*.kv"):
+        with suppress(FileNotFoundError), path.open("r+b") as file:
+            data = file.read()
+            at = rng.randrange(len(data))
+            flipped = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+            file.seek(0)
+            file.write(rng.choice([flipped, data[:at] or b"x", other or flipped]))
+            file.truncate()
+            other = data
 
 
-def _freeze(cluster, worker):
-    worker.freeze()
-    wait_until(lambda: cluster.status()[worker.name].state == "down", "the freeze to be noticed")
-    worker.thaw()
+def _kill(cluster, load, service):
+    service.kill()
+    service.spawn()
 
 
-def _drain(cluster, worker):
-    worker.drain()
-    status = worker.wait_exit()
-    assert status == 0, f"{worker.name} left its drain with exit status {status}"
-    worker.spawn()
+def _freeze(cluster, load, service):
+    service.freeze()
+    if service.role == "gateway":
+        wait_until(lambda: load.has_ended(load.released), "its clients to go elsewhere", 900)
+    else:
+        wait_until(lambda: cluster.status()[service.name].state == "down", "the freeze to be seen")
+    service.thaw()
 
 
-_HARMS = {"kill": _kill, "freeze": _freeze, "drain": _drain}
+def _drain(cluster, load, service):
+    service.drain()
+    status = service.wait_exit()
+    assert status == 0, f"{service.name} left its drain with exit status {status}"
+    service.spawn()
+
+
+_HARMS = {"kill": _kill, "damage": _kill, "freeze": _freeze, "drain": _drain}

@@ -8,9 +8,9 @@ from kvrelay.client import ClientError
 class Load:
     """Requests go out in order, and only once released, so that none is spent between faults."""
 
-    def __init__(self, client, requests, concurrency, salt):
+    def __init__(self, connect, requests, concurrency, salt):
         self.concurrency = concurrency
-        self._client, self._requests, self._salt = client, requests, salt
+        self._connect, self._requests, self._salt = connect, requests, salt
         self._threads = ThreadPoolExecutor(concurrency)
         self._futures = []
         self._begun, self._ended = set(), set()
@@ -53,10 +53,10 @@ class Load:
 
     def _send(self, index):
         try:
-            with self._requests[index].send(self._client, self._salt) as stream:
-                for _ in stream:
-                    self._begun.add(index)
-                return stream.answer
+            with self._connect(index) as client:
+                return self._requests[index].send(
+                    client, self._salt, lambda: self._begun.add(index)
+                )
         except ClientError as error:
             return error
         finally:

@@ -10,6 +10,14 @@ from tests.chaos.workload import outcome
 # Allocators keep some of what a burst of retries took. A leak of each request's KV is far more.
 MEMORY_SLACK = 16 * MIB
 MEMORY_SLACK_SHARE = 0.03
+EFFECTS = {
+    "migrations": "mid-answer migrations",
+    "handoffs": "interrupted handoffs",
+    "resumes": "resumed streams",
+    "disk_hits": "blocks read from disk",
+    "bad_files": "damaged files met",
+    "accepted": "drafted tokens accepted",
+}
 
 
 @dataclass(frozen=True)
@@ -24,26 +32,29 @@ class Report:
     disturbed: list
     faults: list
     blocks_in_use: int
+    leases: int
     memory: dict
 
     @property
-    def migrations(self):
-        return sum(fault.moves.decode for fault in self.faults)
+    def effects(self):
+        """What the run put to the test. Only a prefill worker's fault surely cuts a handoff."""
+        effects = sum((fault.effects for fault in self.faults), Counter())
+        moved = (fault.effects["prompts_moved"] for fault in self.faults if fault.role == "prefill")
+        answers = (answer for answer in self.disturbed if not isinstance(answer, ClientError))
+        effects["handoffs"] = sum(moved)
+        effects["accepted"] = sum(answer.stats.accepted_tokens for answer in answers)
+        return effects
 
-    @property
-    def handoffs(self):
-        """Leaves out prompts that lost their decode worker, whose handoff may not have begun."""
-        return sum(fault.moves.prefill for fault in self.faults if fault.role == "prefill")
-
-    def problems(self, *, migrations, handoffs):
-        """Empty if the run passes, with at least this many migrations and interrupted handoffs."""
-        found = list(self._wrong_answers())
-        if self.migrations < migrations:
-            found.append(f"{self.migrations} mid-answer migrations, and {migrations} are needed")
-        if self.handoffs < handoffs:
-            found.append(f"{self.handoffs} interrupted handoffs, and {handoffs} are needed")
+    def problems(self, **goals):
+        """Empty if the run passes, with at least this many of each of its effects."""
+        found, effects = list(self._wrong_answers()), self.effects
+        for name, least in goals.items():
+            if effects[name] < least:
+                found.append(f"{effects[name]} {EFFECTS[name]}, and {least} are needed")
         if self.blocks_in_use:
             found.append(f"{self.blocks_in_use} KV blocks are still in use")
+        if self.leases:
+            found.append(f"{self.leases} leases are left")
         for name, (before, after) in self.memory.items():
             if after - before > max(MEMORY_SLACK, MEMORY_SLACK_SHARE * before):
                 found.append(f"{name} grew by {(after - before) / MIB:.0f} MiB")
@@ -51,18 +62,18 @@ class Report:
 
     def __str__(self):
         options = [request.options for request in self.requests]
-        answers = [answer for answer in self.disturbed if not isinstance(answer, ClientError)]
+        kinds = Counter(request.kind for request in self.requests)
         harms = Counter(f"{fault.role} {fault.harm}" for fault in self.faults)
         rows = {
             "requests": len(options),
             "  sampled": sum(each["temperature"] > 0 for each in options),
             "  with images": sum("images" in each for each in options),
-            "  moved, by their own stats": sum(answer.stats.migrations > 0 for answer in answers),
+            "  by kind": ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items())),
             "  failed or changed": len(list(self._wrong_answers())),
             "faults": ", ".join(f"{count} {harm}" for harm, count in sorted(harms.items())),
-            "mid-answer migrations": self.migrations,
-            "interrupted handoffs": self.handoffs,
+            **{title: self.effects[name] for name, title in EFFECTS.items()},
             "KV blocks in use": self.blocks_in_use,
+            "leases left": self.leases,
         }
         for name, (before, after) in self.memory.items():
             rows[f"memory of {name}"] = f"{before / MIB:.0f} MiB, then {after / MIB:.0f} MiB"

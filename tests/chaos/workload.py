@@ -1,49 +1,89 @@
-"""Seeded requests that between them use all the state a failover has to rebuild."""
+"""Seeded requests that between them use all the state that a failover or a resume rebuilds."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kvrelay.client import Image
+from kvrelay.client import Image, Tool
 from tests.support.pictures import encoded, noise
 
+LEASE_SECONDS = 45
 _WORDS = (
     "the river carried a small boat past old mills and green fields while two children counted "
     "birds under a grey bridge until evening came with rain over the quiet harbour town"
 )
 _PICTURES = 12
+_NOTE = {
+    "type": "object",
+    "properties": {
+        "place_of_the_note": {"enum": ["Tromsø harbour", "東京 station"]},
+        "words": {"type": "string", "pattern": "^[a-z ]{20,120}$"},
+    },
+    "required": ["place_of_the_note", "words"],
+    "additionalProperties": False,
+}
+_KINDS = {
+    "plain": 45,
+    "regex": 5,
+    "stop": 8,
+    "schema": 8,
+    "tools": 8,
+    "prediction": 6,
+    "chat context": 12,
+    "raw context": 8,
+}
 
 
 @dataclass(frozen=True)
 class Request:
+    """A context of its `opening` gets two answers, which count as one."""
+
+    kind: str
+    opening: str
     prompt: str
     options: dict
 
-    def send(self, client, salt):
+    def send(self, client, salt, on_delta):
         """Runs with different salts share no cached KV."""
-        return client.stream(self.prompt, cache_salt=salt, **self.options)
+        if not self.kind.endswith("context"):
+            stream = client.stream(self.opening + self.prompt, cache_salt=salt, **self.options)
+            return _read(stream, on_delta)
+        options = dict(self.options)
+        kept = {"raw": self.kind == "raw context", "images": options.pop("images", None)}
+        kept |= {"cache_salt": salt, "lease_seconds": LEASE_SECONDS}
+        with client.context(self.opening, **kept) as context:
+            start = context.position
+            first = _read(context.stream(self.prompt, keep=True, **options), on_delta)
+            position = start if options["seed"] % 2 else None
+            second = _read(context.stream(" and then", position=position, **options), on_delta)
+        parts = ("text", "token_ids", "logprobs")
+        return replace(second, **{it: getattr(first, it) + getattr(second, it) for it in parts})
 
 
-def make_requests(count, seed, *, images):
+def make_requests(lengths, seed, *, images):
+    """One for each of `lengths`, which is about how many tokens its answer has."""
     rng = random.Random(seed)
-    # Longer than a block, so that requests which share one hit the prefix cache.
-    openings = [_text(rng, 80) for _ in range(3)]
+    # Longer than a block, so that requests which share one hit the prefix cache or the disk.
+    openings = [_text(rng, 80) + " " for _ in range(3 + len(lengths) // 200)]
     pictures = [
         Image(encoded(noise(rng.randint(20, 90), rng.randint(20, 90), seed + n)))
         for n in range(_PICTURES if images else 0)
     ]
-    return [_request(rng, openings, pictures) for _ in range(count)]
+    return [_request(rng, length, openings, pictures) for length in lengths]
 
 
 def outcome(answer):
     """All of an answer that a fault must not change."""
-    return answer.token_ids, answer.text, answer.finish_reason, answer.logprobs
+    said = answer.token_ids, answer.text, answer.reasoning, answer.tool_calls, answer.logprobs
+    counts = answer.stats.prompt_tokens, answer.stats.generated_tokens
+    return *said, *counts, answer.finish_reason, answer.stop_string
 
 
-def _request(rng, openings, pictures):
-    prompt = _text(rng, rng.randint(30, 150))
-    if rng.random() < 0.3:
-        prompt = f"{rng.choice(openings)} {prompt}"
-    options = {"seed": rng.getrandbits(32), "max_tokens": rng.randint(100, 250)}
+def _request(rng, length, openings, pictures):
+    (kind,) = rng.choices(list(_KINDS), list(_KINDS.values()))
+    is_context = kind.endswith("context")
+    opening = rng.choice(openings) if is_context or rng.random() < 0.3 else ""
+    most = rng.randint(length * 2 // 3, length * 3 // 2) // (2 if is_context else 1)
+    options = {"seed": rng.getrandbits(32), "max_tokens": most}
     options |= rng.choice(
         [
             {"temperature": 0},
@@ -52,10 +92,36 @@ def _request(rng, openings, pictures):
             {"temperature": 0.7, "repetition_penalty": 1.2, "frequency_penalty": 0.3},
         ]
     )
-    options |= {"regex": "[a-z ]{150,300}"} if rng.random() < 0.1 else {"ignore_eos": True}
-    if pictures and rng.random() < 0.25:
+    options |= _options_of(kind, rng)
+    if pictures and rng.random() < 0.2:
         options["images"] = rng.sample(pictures, rng.randint(1, 2))
-    return Request(prompt, options)
+    return Request(kind, opening, _text(rng, rng.randint(20, 100)), options)
+
+
+def _options_of(kind, rng):
+    match kind:
+        case "plain":
+            return {"ignore_eos": True}
+        case "stop":  # most of whose text may be the start of its stop string
+            return {"regex": "(東京 |Ørje |🙂 ){200}", "stop": "東京 Ørje 東京 🙂"}
+        case "schema":
+            return {"json_schema": _NOTE}
+        case "tools":
+            return {
+                "tools": [Tool("write_note", "Write a note.", _NOTE)],
+                "tool_choice": "required",
+            }
+        case "prediction":
+            text = _text(rng, 60)
+            return {"regex": text.replace(" the ", " (the|a) "), "prediction": text}
+    return {"regex": "[a-z ]{150,300}"}
+
+
+def _read(stream, on_delta):
+    with stream:
+        for _ in stream:
+            on_delta()
+    return stream.answer
 
 
 def _text(rng, words):

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from kvrelay.client import Client, Image, InvalidRequestError, Message, Tool
+from kvrelay.client import Client, Image, InvalidRequestError, Message, Tool, ToolChoice
 from kvrelay.runner import GenerationConfig, MultimodalRunner
 from kvrelay.runner import Image as RunnerImage
 from tests.support.pictures import encoded, noise
@@ -54,7 +54,7 @@ async def test_tokens_from_the_end_and_from_any_earlier_position(stack, prefill)
 async def test_raw_text_and_images_are_what_the_runner_makes_of_them(stack):
     await stack.start("smolvlm", "executorch", prefill=1)
     runner = MultimodalRunner(stack.fleet.bundle.path, threads=1)
-    config = GenerationConfig(seed=1, max_new_tokens=6, ignore_eos=True)
+    config = GenerationConfig(seed=1, temperature=1, max_new_tokens=6, ignore_eos=True)
 
     async with stack.client.context("Look: ", raw=True) as context:
         before = context.position
@@ -93,7 +93,7 @@ async def test_a_kept_conversation_with_a_tool_call_and_a_continued_turn(stack, 
     await stack.start(backend="executorch")
     city = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
     tools = [Tool("weather", "Get it.", city | {"additionalProperties": False})]
-    history = [Message("system", DOCUMENT)]
+    history = [Message("system", "Be brief.")]
 
     async def ask(context, messages, **options):
         if is_lost:
@@ -103,8 +103,9 @@ async def test_a_kept_conversation_with_a_tool_call_and_a_continued_turn(stack, 
         assert content(answer) == await cold(stack, history, tools=tools, **options)
         return answer
 
-    async with stack.client.context(system=DOCUMENT, tools=tools) as context:
-        answer = await ask(context, [Message("user", "Rain?")], seed=1, tool_choice="required")
+    async with stack.client.context(system="Be brief.", tools=tools) as context:
+        once = ToolChoice.named("weather")
+        answer = await ask(context, [Message("user", "Rain?")], seed=1, tool_choice=once)
         history.append(answer.message)
         position, length = context.position, len(history)
         results = [Message.result(call, "Yes.") for call in answer.tool_calls]

@@ -68,7 +68,7 @@ async def test_a_lease_runs_from_its_last_use(stack):
     assert "the limit is 86400" in await refusal(prefill(stack, lease={"seconds": 86_401}))
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_CONTEXTS", 8), ("MAX_LEASED_BYTES", 8 * 140)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_CONTEXTS", 8), ("MAX_LEASED_BYTES", 8 * 145)])
 async def test_past_a_bound_a_context_is_refused_uncomputed_and_another_key_has_room(
     stack, monkeypatch, limit, value
 ):

@@ -95,6 +95,11 @@ class Service:
         return self
 
     @property
+    def has_started(self):
+        """Whether `wait_ready` would return at once."""
+        return self.facts is not None or bool(select.select([self.process.stdout], [], [], 0)[0])
+
+    @property
     def pid(self):
         return self.process.pid
 

@@ -228,7 +228,7 @@ class Fleet:
 
     def engine(self, bundle=None, contexts=2, **settings):
         bundle = bundle or self.bundle
-        pool = contexts * CONTEXT * bundle.config.text.kv_bytes_per_position
+        pool = int(contexts * CONTEXT) * bundle.config.text.kv_bytes_per_position
         defaults = EngineSettings(threads=1, kv_cache_bytes=pool, chunk_size=CHUNK)
         return Engine.load(bundle, replace(defaults, **settings))
 

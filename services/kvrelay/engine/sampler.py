@@ -12,12 +12,14 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.core.errors import ComputeError
+from kvrelay.core.errors import ComputeError, InvalidRequestError
 from kvrelay.core.job import Job, Logprobs
 from kvrelay.core.sampling import Sampling
 from kvrelay.prompt.grammar.guide import Guide
 
 Row = NDArray[np.float32]
+# A client that resumes an answer can send any tokens.
+_MISFIT = "the answer so far does not fit its constraint or tools"
 
 
 class Sampler:
@@ -33,8 +35,11 @@ class Sampler:
         self._answer: list[int] = []
         self._seen = {token for token in job.prompt.token_ids if token < vocab_size}
         self._counts: Counter[int] = Counter()
-        for token in job.generated:
-            self._record(token)
+        try:
+            for token in job.generated:
+                self._record(token)
+        except (InvalidRequestError, AssertionError) as error:
+            raise InvalidRequestError(f"{_MISFIT}: {error}") from error
 
     @property
     def finished(self) -> bool:
@@ -46,7 +51,10 @@ class Sampler:
         started = time.perf_counter()
         if not np.isfinite(logits.max()):
             raise ComputeError("the model's logits are not finite numbers")
-        token = self._pick(self._adjusted(logits, self._guide), ahead=0)
+        adjusted = self._adjusted(logits, self._guide)
+        if self._guide and adjusted.max() == -np.inf:
+            raise InvalidRequestError(f"{_MISFIT}: no token can follow it")
+        token = self._pick(adjusted, ahead=0)
         self._record(token)
         self.seconds += time.perf_counter() - started
         return token
