@@ -132,13 +132,15 @@ async def test_while_it_waits(bench, wire, start, ending):
     assert len(tokens) == (10 if ending == "return" else 3)
 
 
-async def test_a_drain_s_end_is_resumed_and_its_refusal_is_not(bench, start):
+async def test_a_drain_s_end_is_resumed_and_its_refusal_is_soon_raised(bench, start, monkeypatch):
+    monkeypatch.setattr("kvrelay.client.patience._REFUSED_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("kvrelay.client.patience._REFUSAL_SECONDS", 60)
     stall(bench, 3)
     _, stream, tokens, reading = start()
     await until(lambda: len(tokens) == 3)
     await bench.server.calls.drain(0)
     with pytest.raises(UnavailableError, match="shutting down"):
-        await start(resume_wait=1)[3]
+        await start(resume_wait=600)[3]
 
     bench.server.calls.draining = False
     await reading

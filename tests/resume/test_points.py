@@ -50,7 +50,9 @@ async def refusal(stub, **fields):
     return f"{caught.value.code().name}: {caught.value.details()}"
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(it, marks=[pytest.mark.slow] * (it == "in a call")) for it in CASES]
+)
 async def test_after_every_token(stack, case):
     await stack.start(backend="executorch")
     fields = CASES[case]  # with no seed

@@ -161,6 +161,7 @@ async def test_what_cannot_follow_a_context_is_refused_by_name(stack):
     async with stack.client.context("Hi", raw=True, cache_salt="a") as raw:
         for prompt, options, cause in (
             ([Message("user", "Hi")], {}, "a chat cannot follow"),
+            ([Message("user", "Hi")], {"position": 0}, "a chat cannot follow"),
             ("Hi", {"position": 99}, "position must be from 0 to the context's"),
             ("Hi", {"position": -1}, "position is not valid"),
             ("Hi", {"cache_salt": "b"}, "not the context's"),
@@ -180,3 +181,49 @@ async def test_what_cannot_follow_a_context_is_refused_by_name(stack):
         async with stack.client.context():
             pass
     assert await held(stack) == 0
+
+
+async def test_a_context_that_an_answer_filled_can_be_rewound_after_it_is_lost(stack):
+    await stack.start(backend="executorch", contexts=0.25)  # 512 positions
+    async with stack.client.context(text(500)) as context:
+        filling = await context.generate(keep=True, ignore_eos=True)
+        whole = text(500) + filling.token_ids
+        lose_contexts(stack)
+        with pytest.raises(InvalidRequestError, match="has 512 tokens"):
+            await context.generate()
+        assert await held(stack) == 0
+
+        answer = await context.generate([150], position=503, **OPTIONS)
+        assert content(answer) == await cold(stack, [*whole[:503], 150], **OPTIONS)
+        for position in 505, 502, 10:
+            assert await context.extend([7, 8], position=position) == position + 2
+            lose_contexts(stack)
+            answer = await context.generate(**OPTIONS | {"max_tokens": 2})
+            expected = await cold(stack, [*whole[:position], 7, 8], **OPTIONS | {"max_tokens": 2})
+            assert content(answer) == expected
+        assert (len(context._current.steps), await held(stack)) == (2, 1)
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+async def test_a_kept_answer_that_is_continued_is_one_message(stack, is_lost):
+    await stack.start(backend="executorch")
+    async with stack.client.context("Hello") as context:
+        first = await context.generate(keep=True, **WORDS)
+        more = await context.generate(keep=True, continue_final_message=True, **WORDS)
+        if is_lost:
+            lose_contexts(stack)
+        answer = await context.generate("Thanks.", **OPTIONS)
+
+    turns = ("user", "Hello"), ("assistant", first.text + more.text), ("user", "Thanks.")
+    assert content(answer) == await cold(stack, [Message(*turn) for turn in turns], **OPTIONS)
+
+
+async def test_an_image_token_that_the_model_wrote_is_built_again(stack):
+    await stack.start("smolvlm", "executorch")
+    image_token = stack.bench.prompter.tokenizer.specials["<image>"]
+    async with stack.client.context(text(10)) as context:
+        written = await context.generate(keep=True, logit_bias={image_token: 100}, **OPTIONS)
+        expected = content(await context.generate(**OPTIONS))
+        lose_contexts(stack)
+        assert content(await context.generate(**OPTIONS)) == expected
+    assert image_token in written.token_ids

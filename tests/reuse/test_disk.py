@@ -37,7 +37,9 @@ async def written(node, count):
     await until(lambda: node.metric("disk_writes_total", result="written") == count)
 
 
-@pytest.mark.parametrize("family", ["llama", "smolvlm", "mllama"])
+@pytest.mark.parametrize(
+    "family", ["llama", "smolvlm", pytest.param("mllama", marks=pytest.mark.slow)]
+)
 async def test_another_worker_takes_a_prompt_from_the_folder(stack, disk, monkeypatch, family):
     monkeypatch.setattr("kvrelay.engine.disk_tier._BATCH_BYTES", 1)
     backend = "eager" if family == "mllama" else "executorch"

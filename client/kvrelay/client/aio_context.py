@@ -10,7 +10,7 @@ import grpc
 from kvrelay.client.aio_stream import AsyncStream, reply
 from kvrelay.client.answers import Answer
 from kvrelay.client.connection import Connection
-from kvrelay.client.errors import ClientError, NotFoundError
+from kvrelay.client.errors import ClientError, InvalidRequestError, NotFoundError
 from kvrelay.client.patience import Patience
 from kvrelay.client.requests import (
     ContextOptions,
@@ -20,7 +20,7 @@ from kvrelay.client.requests import (
     presence_metadata,
 )
 from kvrelay.client.resuming import MAX_REBUILDS, Resumer
-from kvrelay.client.snapshots import RELEASE_SECONDS, ContextState, Snapshot, following
+from kvrelay.client.snapshots import RELEASE_SECONDS, ContextState, Snapshot
 from kvrelay.v1 import inference_pb2 as pb
 
 
@@ -43,7 +43,7 @@ class AsyncContext(ContextState):
 
     async def __aenter__(self) -> Self:
         patience = Patience(self._connection, self._timeout)
-        self._current.take(await self._prefill(self._current.steps[0], patience))
+        self._current.take(await self._prefill(self._current.steps[0].request, patience))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -62,10 +62,11 @@ class AsyncContext(ContextState):
         timeout: float | None = None,
         **options: Unpack[PromptOptions],
     ) -> int:
-        before, step = self._current, self._step(prompt, position, options)
-        after, patience = Snapshot((*before.steps, step)), Patience(self._connection, timeout)
+        before, request = self._current, self._step(prompt, position, options)
+        after = before.followed_by(request)
+        patience = Patience(self._connection, timeout, has_begun=True)
         try:
-            after.take(await self._prefill(following(step, before.id), patience))
+            after.take(await self._prefill(after.steps[-1].after(before.id), patience))
         except NotFoundError:
             await self._rebuild(after, after.id, patience.time_left())
         await self._become(after)
@@ -98,7 +99,7 @@ class AsyncContext(ContextState):
     ) -> AsyncStream:
         source = _Source(self, self._current)
         request = self._request(source.snapshot, prompt, position, keep, options)
-        patience = Patience(self._connection, timeout)
+        patience = Patience(self._connection, timeout, has_begun=True)
         resumer = Resumer(self._stub.Generate, request, presence_metadata(options), patience)
         return AsyncStream(resumer.call(), self._connection.target, resumer, source)
 
@@ -116,10 +117,13 @@ class AsyncContext(ContextState):
 
     async def _replay(self, snapshot: Snapshot, patience: Patience) -> pb.ContextPosition:
         self._require_unreleased()
-        built = await self._prefill(snapshot.steps[0], patience)
+        built = await self._prefill(snapshot.steps[0].request, patience)
         for step in snapshot.steps[1:]:
-            earlier, built = built.id, await self._prefill(following(step, built.id), patience)
-            await self._release(earlier)
+            earlier = built.id
+            try:
+                built = await self._prefill(step.after(earlier), patience)
+            finally:
+                await self._release(earlier)
         return built
 
     async def _become(self, snapshot: Snapshot) -> None:
@@ -142,23 +146,33 @@ class AsyncContext(ContextState):
             self._held.discard(id)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Source:
     context: AsyncContext
     snapshot: Snapshot
+    shorter: Snapshot | None = None  # built for this answer alone
 
     async def rebuild(self, resumer: Resumer) -> None:
-        named = resumer.request.context
-        await self.context._rebuild(self.snapshot, named.id, resumer.patience.time_left())
-        named.id = self.snapshot.id
+        named, time_left = resumer.request.context, resumer.patience.time_left
+        try:
+            await self.context._rebuild(self.snapshot, named.id, time_left())
+            named.id = self.snapshot.id
+        except InvalidRequestError:  # as when its last answer left no room for another token
+            if not named.HasField("position"):
+                raise
+            self.shorter = self.snapshot.up_to(named)
+            await self.context._rebuild(self.shorter, self.shorter.id, time_left())
+            named.id = self.shorter.id
 
     async def finish(self, resumer: Resumer, answer: Answer, summary: pb.Summary) -> None:
+        if self.shorter:
+            await self.context._release(self.shorter.id)
         if resumer.request.HasField("keep"):
             after = self.context._after(self.snapshot, resumer.request, answer, summary)
+            await self.context._become(after)
             if not after.is_built:
                 with suppress(ClientError):  # the next use tries again, and raises
                     await self.context._rebuild(after, after.id, resumer.patience.time_left())
-            await self.context._become(after)
 
 
 async def _persist(method: Any, request: object, patience: Patience) -> Any:

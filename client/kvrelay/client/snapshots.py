@@ -1,6 +1,5 @@
 """What both kinds of context share: the inputs that they keep, and the requests that they send."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,11 +21,35 @@ RELEASE_SECONDS = 10.0  # past this, a lease is left to run out
 _UNBUILT = "unbuilt"  # an id that no gateway finds
 
 
+@dataclass
+class Step:
+    """One Prefill call, and the position at which it left the context, if that is known."""
+
+    request: pb.PrefillContextRequest
+    end: int | None = None
+
+    def after(self, id: str) -> pb.PrefillContextRequest:
+        """Its request, for the context that has this id now."""
+        request = pb.PrefillContextRequest()
+        request.CopyFrom(self.request)
+        request.context.id = id
+        return request
+
+    def up_to(self, position: int) -> "Step":
+        """Without the part of an answer that lies past `position`, which may fill the context."""
+        surplus = min((self.end or 0) - position, len(self.request.generated_ids))
+        if self.end is None or surplus <= 0:
+            return self
+        request = self.after(_UNBUILT)
+        del request.generated_ids[-surplus:]
+        return Step(request, self.end - surplus)
+
+
 @dataclass(eq=False)
 class Snapshot:
     """A context as it was at one time. Its `steps` build it again, under another `id`."""
 
-    steps: tuple[pb.PrefillContextRequest, ...]
+    steps: tuple[Step, ...]
     id: str = _UNBUILT
     position: int = 0
 
@@ -36,6 +59,22 @@ class Snapshot:
 
     def take(self, context: pb.ContextPosition) -> None:
         self.id, self.position = context.id, context.position
+        self.steps[-1].end = context.position
+
+    def up_to(self, place: pb.ContextPosition) -> "Snapshot":
+        """One that is yet to be built, without the steps that lie past `place`."""
+        steps = list(self.steps)
+        while place.HasField("position") and len(steps) > 1:
+            before = steps[-1].request.context
+            start = before.position if before.HasField("position") else steps[-2].end
+            if start is None or start < place.position:
+                steps[-1] = steps[-1].up_to(place.position)
+                break
+            steps.pop()
+        return Snapshot(tuple(steps))
+
+    def followed_by(self, request: pb.PrefillContextRequest) -> "Snapshot":
+        return Snapshot((*self.up_to(request.context).steps, Step(request)))
 
 
 class ContextState:
@@ -43,7 +82,7 @@ class ContextState:
 
     def __init__(self, prompt: Prompt, options: ContextOptions) -> None:
         first = prefill_request(prompt, options, ContextOptions)
-        self._current = Snapshot((first,))
+        self._current = Snapshot((Step(first),))
         self._lease = first.lease
         self._is_raw = not first.HasField("chat")
         self._held: set[str] = set()  # every id that is yet to be released
@@ -84,23 +123,21 @@ class ContextState:
         self, before: Snapshot, request: pb.GenerateRequest, answer: Answer, summary: pb.Summary
     ) -> Snapshot:
         """What `keep` made. If the gateway could not keep it, it is yet to be built."""
-        after = Snapshot((*before.steps, *self._steps_of(request, answer)), position=self.position)
+        after = before.followed_by(self._answered(request, answer))
+        after.position = answer.stats.prompt_tokens + answer.stats.generated_tokens
+        after.steps[-1].end = after.position if self._is_raw else None  # a chat's is only near it
         if summary.HasField("context"):
             after.take(summary.context)
             self._held.add(after.id)
         return after
 
-    def _steps_of(
-        self, request: pb.GenerateRequest, answer: Answer
-    ) -> Iterator[pb.PrefillContextRequest]:
+    def _answered(self, request: pb.GenerateRequest, answer: Answer) -> pb.PrefillContextRequest:
         kind = request.WhichOneof("input")
         input: dict[str, Any] = {kind: getattr(request, kind)} if kind else {}
         step = pb.PrefillContextRequest(**input, context=request.context, lease=self._lease)
         if self._is_raw:
-            yield step
-            tokens = pb.TokenIds(ids=answer.token_ids)
-            yield pb.PrefillContextRequest(token_ids=tokens, lease=self._lease)
-            return
+            step.generated_ids.extend(answer.token_ids)
+            return step
         if step.chat.continue_final_message and step.chat.messages:
             last, more = step.chat.messages[-1], answer.message.to_proto()
             more.role, more.reasoning = last.role, last.reasoning + more.reasoning
@@ -108,7 +145,7 @@ class ContextState:
         else:
             step.chat.messages.append(answer.message.to_proto())
         step.chat.continue_final_message = False
-        yield step
+        return step
 
     def _like_ours(self, prompt: Prompt, options: Any) -> Any:
         self._require_unreleased()
@@ -122,12 +159,3 @@ class ContextState:
 def _at(snapshot: Snapshot, position: int | None) -> pb.ContextPosition:
     with naming("position"):
         return pb.ContextPosition(id=snapshot.id, position=int_if_whole(position))
-
-
-def following(step: pb.PrefillContextRequest, id: str | None) -> pb.PrefillContextRequest:
-    """The step as a request, after the context that has this id now."""
-    request = pb.PrefillContextRequest()
-    request.CopyFrom(step)
-    if id is not None:
-        request.context.id = id
-    return request

@@ -10,7 +10,7 @@ import grpc
 
 from kvrelay.client.answers import Answer
 from kvrelay.client.connection import Connection
-from kvrelay.client.errors import ClientError, NotFoundError
+from kvrelay.client.errors import ClientError, InvalidRequestError, NotFoundError
 from kvrelay.client.patience import Patience
 from kvrelay.client.requests import (
     ContextOptions,
@@ -20,7 +20,7 @@ from kvrelay.client.requests import (
     presence_metadata,
 )
 from kvrelay.client.resuming import MAX_REBUILDS, Resumer
-from kvrelay.client.snapshots import RELEASE_SECONDS, ContextState, Snapshot, following
+from kvrelay.client.snapshots import RELEASE_SECONDS, ContextState, Snapshot
 from kvrelay.client.sync_stream import Stream
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -43,7 +43,9 @@ class Context(ContextState):
         self._stub = stub
         self._connection = connection
         self._building = threading.Lock()
-        self._current.take(self._prefill(self._current.steps[0], Patience(connection, timeout)))
+        self._current.take(
+            self._prefill(self._current.steps[0].request, Patience(connection, timeout))
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -65,10 +67,11 @@ class Context(ContextState):
         **options: Unpack[PromptOptions],
     ) -> int:
         """Add to the context, at its end or in place of all after `position`. Returns its end."""
-        before, step = self._current, self._step(prompt, position, options)
-        after, patience = Snapshot((*before.steps, step)), Patience(self._connection, timeout)
+        before, request = self._current, self._step(prompt, position, options)
+        after = before.followed_by(request)
+        patience = Patience(self._connection, timeout, has_begun=True)
         try:
-            after.take(self._prefill(following(step, before.id), patience))
+            after.take(self._prefill(after.steps[-1].after(before.id), patience))
         except NotFoundError:
             self._rebuild(after, after.id, patience.time_left())
         self._become(after)
@@ -100,7 +103,7 @@ class Context(ContextState):
     ) -> Stream:
         source = _Source(self, self._current)
         request = self._request(source.snapshot, prompt, position, keep, options)
-        patience = Patience(self._connection, timeout)
+        patience = Patience(self._connection, timeout, has_begun=True)
         resumer = Resumer(self._stub.Generate, request, presence_metadata(options), patience)
         return Stream(resumer.call(), self._connection.target, resumer, source)
 
@@ -118,10 +121,13 @@ class Context(ContextState):
 
     def _replay(self, snapshot: Snapshot, patience: Patience) -> pb.ContextPosition:
         self._require_unreleased()
-        built = self._prefill(snapshot.steps[0], patience)
+        built = self._prefill(snapshot.steps[0].request, patience)
         for step in snapshot.steps[1:]:
-            earlier, built = built.id, self._prefill(following(step, built.id), patience)
-            self._release(earlier)
+            earlier = built.id
+            try:
+                built = self._prefill(step.after(earlier), patience)
+            finally:
+                self._release(earlier)
         return built
 
     def _become(self, snapshot: Snapshot) -> None:
@@ -142,23 +148,33 @@ class Context(ContextState):
             self._held.discard(id)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Source:
     context: Context
     snapshot: Snapshot
+    shorter: Snapshot | None = None  # built for this answer alone
 
     def rebuild(self, resumer: Resumer) -> None:
-        named = resumer.request.context
-        self.context._rebuild(self.snapshot, named.id, resumer.patience.time_left())
-        named.id = self.snapshot.id
+        named, time_left = resumer.request.context, resumer.patience.time_left
+        try:
+            self.context._rebuild(self.snapshot, named.id, time_left())
+            named.id = self.snapshot.id
+        except InvalidRequestError:  # as when its last answer left no room for another token
+            if not named.HasField("position"):
+                raise
+            self.shorter = self.snapshot.up_to(named)
+            self.context._rebuild(self.shorter, self.shorter.id, time_left())
+            named.id = self.shorter.id
 
     def finish(self, resumer: Resumer, answer: Answer, summary: pb.Summary) -> None:
+        if self.shorter:
+            self.context._release(self.shorter.id)
         if resumer.request.HasField("keep"):
             after = self.context._after(self.snapshot, resumer.request, answer, summary)
+            self.context._become(after)
             if not after.is_built:
                 with suppress(ClientError):  # the next use tries again, and raises
                     self.context._rebuild(after, after.id, resumer.patience.time_left())
-            self.context._become(after)
 
 
 def _persist(method: Any, request: object, patience: Patience) -> Any:

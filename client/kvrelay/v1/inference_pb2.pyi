@@ -1256,6 +1256,7 @@ class PrefillContextRequest(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    GENERATED_IDS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text."""
     cache_salt: _builtins.str
@@ -1280,6 +1281,10 @@ class PrefillContextRequest(_message.Message):
     def lease(self) -> Global___Lease:
         """How long it is kept."""
 
+    @_builtins.property
+    def generated_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """An earlier answer's tokens, to follow raw input. This builds again what `keep` made."""
+
     def __init__(
         self,
         *,
@@ -1290,10 +1295,11 @@ class PrefillContextRequest(_message.Message):
         context: Global___ContextPosition | None = ...,
         cache_salt: _builtins.str = ...,
         lease: Global___Lease | None = ...,
+        generated_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "context", b"context", "input", b"input", "lease", b"lease", "parts", b"parts", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "context", b"context", "input", b"input", "lease", b"lease", "parts", b"parts", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "context", b"context", "generated_ids", b"generated_ids", "input", b"input", "lease", b"lease", "parts", b"parts", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "token_ids", "chat", "parts"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015

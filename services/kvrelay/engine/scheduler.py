@@ -209,8 +209,9 @@ class Scheduler:
         if gained := filled - sequence.filled:
             sequence.cached += gained
             self.cached_positions += gained
+            images = sequence.pending_images
             self.mark_filled(sequence, filled)
-            if sequence.encoding:  # of images that it may no longer need
+            if sequence.pending_images != images:  # so it encodes none that it no longer needs
                 sequence.cancel_errands()
 
     def cost(self, sequence: Sequence) -> int:

@@ -38,6 +38,7 @@ class Sequel:
     addition: Addition
     after: ContextPosition | None
     cache_salt: str
+    generated: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class Contexts:
     ) -> tuple[ContextPosition, Usage]:
         failures = self._gateway.metrics.counting_failure
         with failures():
-            packed = await self._pack(await self._history(key, sequel), sequel.addition)
+            history = await self._history(key, sequel)
+            packed = await self._pack(history, sequel.addition, sequel.generated)
             with self._gateway.admission.place(len(packed.history)):
                 await self._leases.require_room(key, len(packed.history))
         async with self._gateway.prefill(packed.prompt, timeout) as started:
@@ -98,7 +100,7 @@ class Contexts:
                 packed = await self._pack(history, answered(chat, answer.message))
             else:
                 whole = replace(outset.prompt, cache_salt=history.salt)
-                packed = await self._pack(History(whole.followed_by(answer.token_ids)), [])
+                packed = await self._pack(History(whole), [], answer.token_ids)
             return await self._grant(key, packed, seconds, answer.decode_worker)
         except KvrelayError as error:
             logger.info("the context was not kept: %s", status_of(error).code.name)
@@ -117,18 +119,23 @@ class Contexts:
             history = await asyncio.to_thread(history_from_bytes, await self._leases.renew(key, id))
         if sequel.cache_salt not in ("", history.salt):
             raise InvalidRequestError("cache_salt is not the context's; leave it out")
+        history.chat_with(sequel.addition)  # refuses the other kind, also at position 0
         return history if position is None else history.up_to(position)
 
-    async def _pack(self, history: History, addition: Addition) -> _Packed:
+    async def _pack(
+        self, history: History, addition: Addition, generated: tuple[int, ...] = ()
+    ) -> _Packed:
         prompter, config = self._gateway.prompter, self._gateway.bundle.config
 
         def pack() -> _Packed:
-            longer, prompt = history.plus(addition, prompter)
+            longer, prompt = history.plus(addition, generated, prompter)
             data = history_to_bytes(longer)
             check_limit("the context", len(data), "bytes", limits.MAX_CONTEXT_BYTES)
             return _Packed(data, longer.position, prompt, prompt_keys(prompt, config))
 
-        return await self._gateway.work_on(_contents(history, addition), pack)
+        contents = _contents(history, addition)
+        contents = contents if isinstance(contents, Chat) else [*contents, generated]
+        return await self._gateway.work_on(contents, pack)
 
     async def _grant(self, key: str, packed: _Packed, seconds: int, near: str) -> ContextPosition:
         id = await self._leases.grant(key, packed.history, packed.block_keys, seconds, near)

@@ -249,8 +249,9 @@ class Failover:
             await self._pause(began)
 
     def _fit_to_context(self) -> None:
-        if not (self.starts or self.generated):
-            self._job = replace(self._job, max_tokens=self._budget())
+        if not self.starts:
+            least = len(self.generated) + 1 if self.generated else 0  # for one that is resumed
+            self._job = replace(self._job, max_tokens=max(self._budget(), least))
 
     def _candidates(self) -> tuple[list[RemoteWorker], list[RemoteWorker]]:
         """The decode and prefill workers to choose from; no decode worker if it must wait."""

@@ -71,12 +71,20 @@ class History:
             raise InvalidRequestError("the prompt is empty")
         return prompt
 
-    def plus(self, addition: Addition, prompter: Prompter) -> tuple["History", Prompt]:
-        """A longer history, and the prompt whose KV is worth keeping for it."""
+    def plus(
+        self, addition: Addition, generated: tuple[int, ...], prompter: Prompter
+    ) -> tuple["History", Prompt]:
+        """A longer history, and the prompt whose KV is worth keeping for it.
+
+        `generated` may hold any token, since a model can write the one that stands for an image.
+        """
         if (chat := self.chat_with(addition)) is None:
             assert not isinstance(addition, Chat)
-            prompt = self.prompt_with(addition, prompter)
+            checks.check_token_ids(generated, prompter.vocab_size, "generated_ids")
+            prompt = self.prompt_with(addition, prompter).followed_by(generated)
             return History(prompt), prompt
+        if generated:
+            raise InvalidRequestError("generated_ids follow raw input; a chat takes a message")
         if chat.continue_final_message:
             raise InvalidRequestError("continue_final_message is for an answer, not for a context")
         prompt = _settled(chat, self.salt, prompter)
@@ -90,22 +98,15 @@ def answered(chat: Chat, answer: Message) -> Chat:
     """`chat` with its answer, as the next turn's history."""
     earlier = list(chat.messages)
     if chat.continue_final_message and earlier:
-        last = earlier.pop()
-        answer = replace(
-            last,
-            parts=last.parts + answer.parts,
-            reasoning=last.reasoning + answer.reasoning,
-            tool_calls=answer.tool_calls,
-        )
+        answer = _merged(earlier.pop(), answer)
     return replace(chat, messages=(*earlier, answer), continue_final_message=False)
 
 
 def _joined(first: Chat, second: Chat) -> Chat:
-    """A document or a picture, and a question about it, are one message."""
+    """A document or a picture, and a question about it, are one message. So is a longer answer."""
     before, after = first.messages, second.messages
-    if before and after and before[-1].role == after[0].role == "user":
-        after = (replace(after[0], parts=before[-1].parts + after[0].parts), *after[1:])
-        before = before[:-1]
+    if before and after and _is_open_to(before[-1], after[0]):
+        before, after = before[:-1], (_merged(before[-1], after[0]), *after[1:])
     return Chat(
         before + after,
         second.continue_final_message,
@@ -113,6 +114,15 @@ def _joined(first: Chat, second: Chat) -> Chat:
         second.tools or first.tools,
         second.reasoning_effort or first.reasoning_effort,
     )
+
+
+def _is_open_to(last: Message, next: Message) -> bool:
+    return last.role == next.role and last.role in ("user", "assistant") and not last.tool_calls
+
+
+def _merged(first: Message, second: Message) -> Message:
+    parts, reasoning = first.parts + second.parts, first.reasoning + second.reasoning
+    return replace(first, parts=parts, reasoning=reasoning, tool_calls=second.tool_calls)
 
 
 def _settled(chat: Chat, salt: str, prompter: Prompter) -> Prompt:

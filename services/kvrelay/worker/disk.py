@@ -1,5 +1,7 @@
 """Opens a worker's disk tier."""
 
+from importlib.metadata import version
+
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.engine.disk_tier import DiskTier
@@ -24,7 +26,9 @@ def prepare_disk(bundle: Bundle, settings: DiskSettings) -> None:
 
 
 def open_disk(engine: Engine, settings: DiskSettings) -> DiskTier:
-    identity = f"{engine.bundle.fingerprint.digest} {engine.numerics}"
+    # Another release may round, or resize an image, in another way.
+    releases = f"kvrelay-{version('kvrelay')} pillow-{version('pillow')}"
+    identity = f"{engine.bundle.fingerprint.digest} {engine.numerics} {releases}"
     files = BlockFiles(settings.folder, settings.max_bytes, identity, _block_bytes(engine.bundle))
     return DiskTier(engine, files)
 

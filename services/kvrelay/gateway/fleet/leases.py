@@ -76,7 +76,8 @@ class Leases:
             self._pool.answering(), lambda w: w.leases.RenewLease(request, timeout=self._timeout)
         )
         if isinstance(answer, list):
-            raise _not_found()
+            denials = sum(isinstance(error, NotFoundError) for error in answer)
+            raise _not_found(silent=len(self._pool.workers) - denials)
         return answer.history
 
     async def end(self, key: str, id: str) -> None:
@@ -130,9 +131,10 @@ def _refusal(errors: list[KvrelayError]) -> KvrelayError:
     return UnavailableError("no decode worker is ready to keep the context")
 
 
-def _not_found() -> NotFoundError:
+def _not_found(silent: int = 0) -> NotFoundError:
+    unasked = f" ({silent} of the decode workers did not answer)" if silent > 0 else ""
     return NotFoundError(
-        "no such context: it has expired, was released or lost, or is another API key's; "
+        f"no such context: it has expired, was released or lost{unasked}, or is another API key's; "
         "build it again with Prefill"
     )
 

@@ -58,7 +58,9 @@ def parse_generate(data: bytes, metadata: Mapping[str, str | bytes]) -> Generati
 def parse_prefill(data: bytes) -> tuple[Sequel, int]:
     """What the context is to hold, and its lease in seconds."""
     message = _message(pb.PrefillContextRequest, data)
-    return _sequel(message, input_from_proto(message)), _lease_seconds(message.lease)
+    sequel = _sequel(message, input_from_proto(message))
+    generated = token_ids_from_proto(message.generated_ids)
+    return replace(sequel, generated=generated), _lease_seconds(message.lease)
 
 
 def parse_release(data: bytes) -> str:
