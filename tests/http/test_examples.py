@@ -1,4 +1,4 @@
-"""The examples in docs/api.md and docs/responses.md, run as written but for the ports."""
+"""The examples in the API's pages of docs/, run as written but for the ports."""
 
 import re
 import shutil
@@ -10,7 +10,8 @@ import pytest
 from tests.support import pictures
 
 ROOT = Path(__file__).parents[2]
-PAGES = "".join((ROOT / "docs" / name).read_text() for name in ("api.md", "responses.md"))
+NAMES = "api.md", "responses.md", "contexts.md"
+PAGES = "".join((ROOT / "docs" / name).read_text() for name in NAMES)
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGES, re.S | re.M)
 PYTHON = [code for language, code in BLOCKS if language == "python"]
 SHELL = [code for _, code in BLOCKS if re.search(r"\b(curl|grpcurl) ", code)]
