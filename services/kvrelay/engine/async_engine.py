@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -24,31 +23,13 @@ from kvrelay.engine.disk_tier import DiskTier
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.engine_thread import EngineThread
 from kvrelay.engine.sequence import Goal, Sequence
+from kvrelay.engine.status import EngineStatus, status_of
 from kvrelay.kv.pool import blocks_for
 
 # A sequence rests while this many of its tokens are unread, which bounds a slow reader's queue.
 MAX_UNREAD_TOKENS = 256
 _LAST_CHUNK_BLOCKS = 3  # the most that a chunk of the default size lies in
 _DISK_SECONDS = 5.0  # a disk that takes longer over one batch of blocks is taken not to have them
-
-
-@dataclass(frozen=True)
-class EngineStatus:
-    """Gauges, then counters since the start. `active` includes `waiting`."""
-
-    active: int
-    waiting: int
-    blocks_in_use: int
-    blocks_cached: int
-    blocks_total: int
-    pending_positions: int
-    prompt_positions: int
-    generated_tokens: int
-    cached_positions: int
-    images_encoded: int
-    preemptions: int
-    drafted_tokens: int
-    accepted_tokens: int
 
 
 class AsyncEngine:
@@ -77,7 +58,7 @@ class AsyncEngine:
         self._fail_all()
         await asyncio.to_thread(self._thread.stop, timeout=5)
         if self.disk:
-            await asyncio.to_thread(self.disk.stop, _DISK_SECONDS)
+            await asyncio.to_thread(self.disk.stop, timeout=2)
         self.engine.errands.wake = None
 
     def healthy(self, hang_seconds: float) -> bool:
@@ -95,23 +76,7 @@ class AsyncEngine:
         )
 
     def status(self) -> EngineStatus:
-        engine, scheduler = self.engine, self._scheduler
-        held = scheduler.waiting + scheduler.running
-        return EngineStatus(
-            active=len(held),
-            waiting=len(scheduler.waiting),
-            blocks_in_use=scheduler.allocator.in_use,
-            blocks_cached=scheduler.allocator.cached,
-            blocks_total=scheduler.allocator.total,
-            pending_positions=self._pending_positions(held),
-            prompt_positions=engine.counters.prompt_positions,
-            generated_tokens=engine.counters.generated_tokens,
-            cached_positions=scheduler.cached_positions,
-            images_encoded=engine.images.images_encoded,
-            preemptions=engine.counters.preemptions,
-            drafted_tokens=engine.counters.drafted_tokens,
-            accepted_tokens=engine.counters.accepted_tokens,
-        )
+        return status_of(self.engine)
 
     def cached_positions(self, block_keys: Iterable[bytes]) -> int:
         return len(self._scheduler.allocator.index.match(block_keys)) * BLOCK_SIZE
@@ -259,13 +224,6 @@ class AsyncEngine:
         self._while_held(sequence, command)
         self._while_held(sequence, lambda: self._post([(sequence, sequence.filled)]))
         await self._next(sequence)
-
-    def _pending_positions(self, held: list[Sequence]) -> int:
-        """A block that several prompts lack counts once."""
-        prompts = [sequence for sequence in held if sequence.sampler is None]
-        lacking = [key for s in prompts for key in s.block_keys[blocks_for(s.filled) :]]
-        repeated = (len(lacking) - len(set(lacking))) * BLOCK_SIZE
-        return max(sum(map(self._scheduler.cost, prompts)) - repeated, 0)
 
     def _wake(self) -> None:
         self._thread.submit(lambda: None)

@@ -75,7 +75,8 @@ class GatewayOptions:
         float | None,
         seconds_flag(
             "failover-wait",
-            "How long a stream waits for another decode worker.",
+            "How long a stream waits for another decode worker, and a request that may have "
+            "killed its worker for that one to restart.",
             show_default=f"{GatewaySettings.failover_wait:g}, "
             f"or {SUPERVISED_FAILOVER_WAIT:g} under serve",
         ),
