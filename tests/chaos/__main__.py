@@ -37,7 +37,7 @@ def main():
     say("done")
     print(report)
     cycles = len(report.faults) // len(CYCLE)
-    goals = dict.fromkeys(EFFECTS, cycles) | {"migrations": 4 * cycles, "resumes": 4 * cycles}
+    goals = dict.fromkeys(EFFECTS, cycles) | {"migrations": 6 * cycles, "resumes": 6 * cycles}
     if problems := report.problems(**goals):
         sys.exit("\n".join(f"FAILED: {problem}" for problem in problems))
     shutil.rmtree(folder)
