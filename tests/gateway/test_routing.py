@@ -36,6 +36,13 @@ def test_a_long_cached_prefix_outweighs_a_little_load_but_not_a_lot():
     assert pick(LONG, [cold, warm], cached={warm: 1408}).decode is cold
 
 
+def test_a_prefix_that_was_just_computed_outweighs_the_backlog_that_it_still_shows_as():
+    idle, warm = Load(), Load(backlog=1500 + 7 * 92)
+    assert pick(LONG, prefillers=[idle, warm], cached={warm: 1408}).prefill is warm
+    warm.backlog = 6000
+    assert pick(LONG, prefillers=[idle, warm], cached={warm: 1408}).prefill is idle
+
+
 def test_a_worker_that_is_short_of_memory_comes_last():
     crowded, busy = Load(active=2, waiting=1), Load(active=10)
     assert pick(SHORT, [crowded, busy]).decode is busy

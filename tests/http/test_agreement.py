@@ -199,7 +199,7 @@ async def test_the_asyncio_client_and_the_command_agree_with_the_blocking_client
     }
     assert {name for name in stats if not name.endswith("_ms")} == {
         *("prompt_tokens", "generated_tokens", "cached_tokens", "start_pos", "kv_bytes"),
-        *("prefill_worker", "decode_worker", "migrations", "reasoning_tokens"),
+        *("prefill_worker", "decode_worker", "migrations", "resumes", "reasoning_tokens"),
         *("drafted_tokens", "accepted_tokens"),
         *("accepted_prediction_tokens", "rejected_prediction_tokens"),
     }

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from kvrelay.client import Image
+from kvrelay.gateway.settings import GatewaySettings
 from tests.support.pictures import encoded, noise
 from tests.workers.fleet import answer_of, job_of, picture, text, until
 
@@ -25,7 +26,9 @@ async def test_eight_questions_through_two_gateways_compute_their_document_once(
     stack, monkeypatch, prefill
 ):
     monkeypatch.setattr("kvrelay.gateway.fleet.remote_worker._LOOKUP_SECONDS", 60)
-    await stack.start(backend="executorch", prefill=prefill, decode=2, contexts=6)
+    # On a slow machine a late poll would pass for a freeze, and so turn prompts away.
+    plan = {"settings": GatewaySettings(poll_interval=600, worker_timeout=60)}
+    await stack.start(backend="executorch", prefill=prefill, decode=2, plan=plan, contexts=6)
     clients = stack.client, (await stack.gateway()).client
 
     asks = (clients[number % 2].generate(question(number), **OPTIONS) for number in range(8))

@@ -102,4 +102,7 @@ def _has_trailer(failure: grpc.RpcError, key: str) -> bool:
 def error_of(failure: grpc.RpcError | None, target: str) -> ClientError:
     if failure is None:
         return UnavailableError("the stream ended before the answer did")
-    return from_rpc_error(failure, target)
+    error = from_rpc_error(failure, target)
+    # As if raised `from None` in its handler, since a caller may read gRPC's status there.
+    error.__context__, error.__suppress_context__ = failure, True
+    return error

@@ -16,6 +16,9 @@ _RUNNING_COST = 256  # sharing each decode step with one more stream
 _WAITING_COST = 8192  # queueing behind a request that is itself waiting for KV memory
 # A prompt that is mostly being computed already joins that work, short of a great crowd.
 _JOINING_WORTH = 16
+# Waiting delays one prompt, and computing also those after it. A backlog is also seen late, so it
+# may be the very prefix that the worker now has.
+_OWN_WORK_WEIGHT = 2
 _LOT_BLOCK = 3  # a shorter prompt costs little to compute twice
 
 
@@ -64,7 +67,7 @@ def choose(
 
     def prefill_cost(worker: RemoteWorker) -> int:
         left, pull = work(worker)
-        return left - pull + worker.backlog
+        return left * _OWN_WORK_WEIGHT - pull + worker.backlog
 
     def best(workers: Sequence[RemoteWorker], cost: Callable[[RemoteWorker], int]) -> RemoteWorker:
         return min(
