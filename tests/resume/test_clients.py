@@ -96,7 +96,7 @@ async def test_a_stream_that_breaks_thrice_is_whole(bench, wire, start):
     bench.seed = answer.seed
     assert tokens == list(answer.token_ids) == bench.expected()
     assert (answer.stats.resumes, answer.stats.generated_tokens) == (2, 10)
-    assert set(worker.request_ids[1:]) == {answer.request_id}
+    assert set(worker.request_ids) == {answer.request_id}
     assert all(400 < timeout < 510 for timeout in worker.timeouts)
 
 

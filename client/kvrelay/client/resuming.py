@@ -1,5 +1,6 @@
 """Keeps what another gateway needs to go on with an answer."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,8 @@ class Resumer:
         self.request = request
         self.patience = patience
         self._generate = generate
-        self._metadata = metadata
+        # One name for all of its calls, in every log.
+        self._metadata = (*metadata, ("x-request-id", secrets.token_hex(8)))
         self._point: pb.ResumePoint | None = None
         self._token_ids: list[int] = []
         self._rebuilds = 0
@@ -35,14 +37,13 @@ class Resumer:
         return self._point is not None or not self._token_ids
 
     def call(self) -> Any:
-        request, metadata = self.request, self._metadata
+        request = self.request
         if self._point is not None:
             request = pb.GenerateRequest()
             request.CopyFrom(self.request)
             request.resume.CopyFrom(self._point)
             request.resume.token_ids.extend(self._token_ids)
-            metadata += (("x-request-id", self._point.request_id),)
-        return self._generate(request, **self.patience.next_call(*metadata))
+        return self._generate(request, **self.patience.next_call(*self._metadata))
 
     def note(self, delta: pb.Delta) -> None:
         self.patience.note_progress()

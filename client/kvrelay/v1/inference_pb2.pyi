@@ -537,7 +537,6 @@ class ResumePoint(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     RESUMES_FIELD_NUMBER: _builtins.int
     NUMERICS_FIELD_NUMBER: _builtins.int
-    REQUEST_ID_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The answer's seed, which takes the place of the request's."""
     finish_reason: Global___FinishReason.ValueType
@@ -550,8 +549,6 @@ class ResumePoint(_message.Message):
     """How often the answer had been resumed before."""
     numerics: _builtins.str
     """As in WorkerInfo, of the worker that began the answer. A like one is preferred."""
-    request_id: _builtins.str
-    """As in Summary. Send it as the metadata x-request-id, to keep one name in the logs."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every token received so far. The gateway leaves this for the client to fill in."""
@@ -565,11 +562,10 @@ class ResumePoint(_message.Message):
         digest: _builtins.bytes = ...,
         resumes: _builtins.int = ...,
         numerics: _builtins.str = ...,
-        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "finish_reason", b"finish_reason", "numerics", b"numerics", "request_id", b"request_id", "resumes", b"resumes", "seed", b"seed", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "finish_reason", b"finish_reason", "numerics", b"numerics", "resumes", b"resumes", "seed", b"seed", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

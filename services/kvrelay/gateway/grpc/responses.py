@@ -9,7 +9,7 @@ from kvrelay.rpc.public_messages import finish_reason_to_proto
 from kvrelay.v1 import inference_pb2 as pb
 
 
-def delta_response(delta: Delta, point: ResumePoint | None, request_id: str) -> pb.GenerateResponse:
+def delta_response(delta: Delta, point: ResumePoint | None) -> pb.GenerateResponse:
     return pb.GenerateResponse(
         delta=pb.Delta(
             text=delta.text,
@@ -17,7 +17,7 @@ def delta_response(delta: Delta, point: ResumePoint | None, request_id: str) -> 
             logprobs=[logprobs_message(position) for position in delta.logprobs],
             reasoning=delta.reasoning,
             tool_calls=[pb.ToolCallDelta(**call._asdict()) for call in delta.tool_calls],
-            resume=_point_message(point, request_id) if point else None,
+            resume=_point_message(point) if point else None,
         )
     )
 
@@ -42,7 +42,7 @@ def summary_response(summary: Summary, kept: ContextPosition | None = None) -> p
     )
 
 
-def _point_message(point: ResumePoint, request_id: str) -> pb.ResumePoint:
+def _point_message(point: ResumePoint) -> pb.ResumePoint:
     fields = asdict(point)
     fields["finish_reason"] = finish_reason_to_proto(point.finish_reason)
-    return pb.ResumePoint(**fields, request_id=request_id)
+    return pb.ResumePoint(**fields)

@@ -172,7 +172,7 @@ async def _send_deltas(answer: AnswerStream, send: Send) -> Summary:
             summary = event
         else:
             point = answer.resume_point() if is_first or answer.token_ending else None
-            await send(delta_response(event, point, answer.request_id))
+            await send(delta_response(event, point))
             is_first = False
     return summary
 
