@@ -23,7 +23,7 @@ from kvrelay.engine.disk_tier import DiskTier
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.engine_thread import EngineThread
 from kvrelay.engine.sequence import Goal, Sequence
-from kvrelay.engine.status import EngineStatus, status_of
+from kvrelay.engine.status import EngineStatus, engine_status
 from kvrelay.kv.pool import blocks_for
 
 # A sequence rests while this many of its tokens are unread, which bounds a slow reader's queue.
@@ -76,7 +76,7 @@ class AsyncEngine:
         )
 
     def status(self) -> EngineStatus:
-        return status_of(self.engine)
+        return engine_status(self.engine)
 
     def cached_positions(self, block_keys: Iterable[bytes]) -> int:
         return len(self._scheduler.allocator.index.match(block_keys)) * BLOCK_SIZE

@@ -28,7 +28,7 @@ class EngineStatus:
     accepted_tokens: int
 
 
-def status_of(engine: Engine) -> EngineStatus:
+def engine_status(engine: Engine) -> EngineStatus:
     scheduler = engine.scheduler
     held = scheduler.waiting + scheduler.running
     return EngineStatus(

@@ -79,8 +79,7 @@ class Contexts:
     async def prefill(
         self, key: str, sequel: Sequel, seconds: int, timeout: float | None
     ) -> tuple[ContextPosition, Usage]:
-        failures = self._gateway.metrics.counting_failure
-        with failures():
+        with self._gateway.metrics.counting_failure():
             history = await self._history(key, sequel)
             packed = await self._pack(history, sequel.addition, sequel.generated)
             with self._gateway.admission.place(len(packed.history)):
@@ -133,19 +132,17 @@ class Contexts:
             check_limit("the context", len(data), "bytes", limits.MAX_CONTEXT_BYTES)
             return _Packed(data, longer.position, prompt, prompt_keys(prompt, config))
 
-        contents = _contents(history, addition)
-        contents = contents if isinstance(contents, Chat) else [*contents, generated]
-        return await self._gateway.work_on(contents, pack)
+        return await self._gateway.work_on(_contents(history, addition, generated), pack)
 
     async def _grant(self, key: str, packed: _Packed, seconds: int, near: str) -> ContextPosition:
         id = await self._leases.grant(key, packed.history, packed.block_keys, seconds, near)
         return ContextPosition(id, packed.position)
 
 
-def _contents(history: History, addition: Addition) -> Addition:
+def _contents(history: History, addition: Addition, *generated: tuple[int, ...]) -> Addition:
     """All that a longer history would hold, by which its work is admitted."""
     if chat := history.chat_with(addition):
         return chat
     assert not isinstance(addition, Chat)
     prompt = history.prompt
-    return [prompt.token_ids, *(placed.image for placed in prompt.images), *addition]
+    return [prompt.token_ids, *(placed.image for placed in prompt.images), *addition, *generated]
