@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.job import PlacedImage, Prompt, Span
 from kvrelay.core.request import Image
+from kvrelay.gateway.fleet.remote_worker import Marks
 from kvrelay.gateway.fleet.routing import Preference, choose
 from kvrelay.gateway.fleet.survey import Survey
 from tests.support.scripted_worker import Cue
@@ -21,6 +22,7 @@ class Load:
     last_used: float = 0.0
     lagging: bool = False
     numerics: str = "avx2"
+    name: str = ""
     prompts: dict = field(default_factory=dict)
 
 
@@ -41,6 +43,16 @@ def test_a_prefix_that_was_just_computed_outweighs_the_backlog_that_it_still_sho
     assert pick(LONG, prefillers=[idle, warm], cached={warm: 1408}).prefill is warm
     warm.backlog = 6000
     assert pick(LONG, prefillers=[idle, warm], cached={warm: 1408}).prefill is idle
+
+
+def test_gateways_that_know_nothing_of_each_other_send_a_long_prompt_to_one_worker():
+    def picked(key, last_used):
+        workers = [Load(name=name, last_used=at) for name, at in zip("ab", last_used, strict=True)]
+        return choose(LONG, workers, (), Survey(Marks([key] * 23)), Preference()).decode.name
+
+    keys = [bytes([number]) for number in range(16)]
+    assert [picked(key, (0, 1)) for key in keys] == [picked(key, (1, 0)) for key in keys]
+    assert {picked(key, (0, 1)) for key in keys} == {"a", "b"}
 
 
 def test_a_worker_that_is_short_of_memory_comes_last():

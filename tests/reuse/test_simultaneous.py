@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from kvrelay.client import Image
+from kvrelay.decode.arrivals import Arrivals
 from kvrelay.gateway.settings import GatewaySettings
 from tests.support.pictures import encoded, noise
 from tests.workers.fleet import answer_of, job_of, picture, text, until
@@ -32,7 +33,15 @@ async def test_eight_questions_through_two_gateways_compute_their_document_once(
     clients = stack.client, (await stack.gateway()).client
 
     asks = (clients[number % 2].generate(question(number), **OPTIONS) for number in range(8))
-    answers = await asyncio.gather(*asks)
+    for node in stack.nodes:  # or a tiny model could be done before the last has arrived
+        node.brake.allow(0)
+    first = asyncio.ensure_future(next(asks))  # the oldest, which then computes all they share
+    await until(lambda: any(node.brake.holding for node in stack.nodes))
+    asking = asyncio.gather(first, *asks)
+    await until(lambda: sum(node.metric("streams_open") for node in stack.decode) == 8)
+    for node in stack.nodes:
+        node.brake.allow()
+    answers = await asking
 
     assert len(DOCUMENT) <= stack.computed <= len(DOCUMENT) + 8 * (64 + 12)
     assert sorted(answer.stats.cached_tokens for answer in answers)[1] >= len(DOCUMENT) - 64
@@ -94,6 +103,21 @@ async def test_the_first_one_s_failed_handoff_strands_no_other(stack):
 
     assert (await answer_of(second)).tokens == await stack.fleet.alone(job)
     assert (await first.code()).name == "DATA_LOSS"
+
+
+async def test_a_prompt_that_got_its_blocks_as_a_handoff_ended_takes_that_one_s(stack):
+    await stack.start(backend="executorch")
+    engine = stack.decode[0].worker.engine
+    arrivals = Arrivals(engine)
+    async with (
+        engine.reserve(job_of(question(0))) as first,
+        engine.reserve(job_of(question(1))) as second,
+    ):
+        async with arrivals.turn(first):
+            async for _ in engine.prefill(first):
+                pass
+        async with arrivals.turn(second):
+            assert second.cached == len(DOCUMENT) // 64 * 64
 
 
 async def test_a_short_prompt_does_not_wait_for_the_handoff_of_a_long_one(stack):

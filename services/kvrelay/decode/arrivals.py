@@ -14,6 +14,7 @@ class Arrivals:
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
         self._under_way: dict[Sequence, asyncio.Event] = {}
+        self._last_keys: list[bytes] = []  # of the turn that ended last
 
     @asynccontextmanager
     async def turn(self, sequence: Sequence) -> AsyncIterator[None]:
@@ -21,6 +22,9 @@ class Arrivals:
 
         However another's turn ends, those behind it look again, and one of them takes its place.
         """
+        # It may have got its blocks just before that turn's entered the cache.
+        if shared_blocks(sequence.block_keys, self._last_keys) * BLOCK_SIZE > sequence.filled:
+            await self._engine.catch_up(sequence)
         while ahead := self._worth_waiting_for(sequence):
             await ahead.wait()
             await self._engine.catch_up(sequence)
@@ -29,6 +33,7 @@ class Arrivals:
             yield
         finally:
             del self._under_way[sequence]
+            self._last_keys = sequence.block_keys
             ended.set()
 
     def _worth_waiting_for(self, sequence: Sequence) -> asyncio.Event | None:
