@@ -9,6 +9,9 @@ from kvrelay.gateway.keys import ApiKeys
 from tests.http.scripted import ScriptedGateway
 from tests.support.cluster import PATIENT, Cluster
 from tests.support.openai_sdk import open_sdk
+from tests.support.stack import stack
+
+__all__ = ["stack"]
 
 
 @pytest.fixture(scope="package")

@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack
 
 import httpx
+import openai
 import pytest
 
 from kvrelay.gateway.fleet.discovery import WorkerAddress
@@ -13,7 +14,7 @@ from tests.workers.fleet import PATIENCE, Fleet
 
 
 class Stack:
-    """`start` makes `prefill`, `decode`, `bench` (the gateway), and `stub` and `http` for it."""
+    """`start` makes `prefill`, `decode`, `bench` (the gateway), and its clients."""
 
     def __init__(self, bundle_of, exits):
         self._bundle_of, self._exits = bundle_of, exits
@@ -33,6 +34,12 @@ class Stack:
         url = f"http://127.0.0.1:{self.bench.http_port}"
         self.http = await enter(
             httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=PATIENCE)
+        )
+        direct = openai.DefaultAsyncHttpxClient(trust_env=False, verify=False)
+        self.sdk = await enter(
+            openai.AsyncOpenAI(
+                base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct
+            )
         )
 
     async def gateway(self, **plan):
