@@ -89,6 +89,10 @@ class TextConfig:
         return channels * 2 * 2  # keys and values, float16
 
     @property
+    def kv_block_bytes(self) -> int:
+        return BLOCK_SIZE * self.kv_bytes_per_position
+
+    @property
     def kv_layout(self) -> str:
         shapes = (f"{len(layers)}x{heads}x{size}" for layers, heads, size in self.kv_groups)
         return f"v1:float16:{'+'.join(shapes)}:block{BLOCK_SIZE}"

@@ -46,14 +46,16 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
         return _within_pool(bundle, settings.kv_cache_bytes)
     context, reason = _within_memory(bundle, settings)
     largest = _sequence_blocks(bundle, context, _DEFAULT_IMAGES)
-    usual = min(DEFAULT_KV_CACHE_BYTES // _block_bytes(bundle), settings.max_running * largest)
+    usual = min(
+        DEFAULT_KV_CACHE_BYTES // bundle.config.text.kv_block_bytes, settings.max_running * largest
+    )
     assured = _sequence_blocks(bundle, min(context, _ASSURED_CONTEXT), _DEFAULT_IMAGES)
     return Capacity(context, max(largest, usual), reason, usual_blocks=max(assured, usual))
 
 
 def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
     """The size of a pool that holds one sequence of this length, with its images."""
-    return _sequence_blocks(bundle, context, images) * _block_bytes(bundle)
+    return _sequence_blocks(bundle, context, images) * bundle.config.text.kv_block_bytes
 
 
 def draft_capacity(draft: Bundle) -> tuple[int, int]:
@@ -63,7 +65,7 @@ def draft_capacity(draft: Bundle) -> tuple[int, int]:
 
 
 def _within_pool(bundle: Bundle, size: int) -> Capacity:
-    whole, blocks = bundle.config.text.context, size // _block_bytes(bundle)
+    whole, blocks = bundle.config.text.context, size // bundle.config.text.kv_block_bytes
     # An answer may run to the end of the context, so a long one must not crowd out its images.
     fixed = bundle.context_was_chosen or whole <= _ASSURED_CONTEXT
     needed = pool_bytes(bundle, whole, 1 if fixed else limits.MAX_IMAGES)
@@ -103,7 +105,7 @@ def _within_memory(bundle: Bundle, settings: EngineSettings) -> tuple[int, str]:
         return whole, _origin(bundle)
     if bundle.context_was_chosen:
         return whole, f"{_origin(bundle)}; its {_size(needed)} of KV may not fit in memory"
-    blocks = spare // _block_bytes(bundle) - _image_blocks(bundle, _DEFAULT_IMAGES)
+    blocks = spare // bundle.config.text.kv_block_bytes - _image_blocks(bundle, _DEFAULT_IMAGES)
     fitting = blocks * BLOCK_SIZE // _CONTEXT_STEP * _CONTEXT_STEP
     sharing = f", shared by {workers} workers," if workers > 1 else ""
     verdict = "may not hold even that" if is_tight else "allows no more"
@@ -129,10 +131,6 @@ def _origin(bundle: Bundle) -> str:
             f"is longer, remove {bundle.path} and export it again"
         )
     return "the model's own"
-
-
-def _block_bytes(bundle: Bundle) -> int:
-    return BLOCK_SIZE * bundle.config.text.kv_bytes_per_position
 
 
 def _sequence_blocks(bundle: Bundle, context: int, images: int) -> int:

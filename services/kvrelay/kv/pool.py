@@ -36,7 +36,7 @@ class KVPool:
         self.first_slabs = dict(zip(sizes, starts, strict=False))  # of each layer, in a block
         self._block_slabs = sum(sizes.values()) // self.slab_size
         self._position_bytes = config.kv_bytes_per_position
-        memory = huge_pages(blocks * BLOCK_SIZE * self._position_bytes)
+        memory = huge_pages(blocks * config.kv_block_bytes)
         self.data = np.frombuffer(memory, np.float16).reshape(blocks, -1)
 
     def slabs(self, blocks: Sequence[int]) -> list[int]:

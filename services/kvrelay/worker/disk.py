@@ -3,7 +3,6 @@
 from importlib.metadata import version
 
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.engine.disk_tier import DiskTier
 from kvrelay.engine.engine import Engine
 from kvrelay.kv.block_files import NO_SPACE, SUBFOLDER, BlockFiles, file_bytes
@@ -14,7 +13,7 @@ from kvrelay.worker.settings import DiskSettings
 
 def prepare_disk(bundle: Bundle, settings: DiskSettings) -> None:
     """Refuse settings that could never work. A disk that is only full may have room later."""
-    if settings.max_bytes < (least := file_bytes(_block_bytes(bundle))):
+    if settings.max_bytes < (least := file_bytes(bundle.config.text.kv_block_bytes)):
         raise StartupError(f"--kv-disk-size must hold a block of this model: {least:,} bytes")
     folder = settings.folder / SUBFOLDER
     try:
@@ -29,9 +28,7 @@ def open_disk(engine: Engine, settings: DiskSettings) -> DiskTier:
     # Another release may round, or resize an image, in another way.
     releases = f"kvrelay-{version('kvrelay')} pillow-{version('pillow')}"
     identity = f"{engine.bundle.fingerprint.digest} {engine.numerics} {releases}"
-    files = BlockFiles(settings.folder, settings.max_bytes, identity, _block_bytes(engine.bundle))
+    files = BlockFiles(
+        settings.folder, settings.max_bytes, identity, engine.bundle.config.text.kv_block_bytes
+    )
     return DiskTier(engine, files)
-
-
-def _block_bytes(bundle: Bundle) -> int:
-    return BLOCK_SIZE * bundle.config.text.kv_bytes_per_position
