@@ -81,9 +81,10 @@ def read(prompter, request, ids, reason=FinishReason.STOP):
 def babbling(prompter):
     """Any token is about as likely as another, but those that end things are a little ahead."""
     tokenizer, logits = prompter.tokenizer, np.zeros(prompter.vocab_size, np.float32)
+    closers = _CLOSERS + b"')" * (prompter.tool_format == "lfm2")
     for token_id in range(prompter.vocab_size):
         data = tokenizer.token_bytes(token_id)
-        closes = tokenizer.is_special(token_id) or (data and data[0] in _CLOSERS)
+        closes = tokenizer.is_special(token_id) or (data and data[0] in closers)
         logits[token_id] = 4 * bool(closes)
 
     def logits_at(ids):

@@ -42,6 +42,23 @@ XML = _TOOLS + _TURNS % (
     _RESULT,
     "{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' }}",
 )
+# Has an empty line between two calls.
+LFM3 = XML.replace("<tool_call>\n<f", "{{ '\n\n' if not loop.first }}<tool_call>\n<f")
+# Prints no calls, and does not name their markers.
+LFM2 = (
+    "{{ bos_token }}{% if tools %}<|im_start|>system\nList of tools: {{ tools | tojson }}"
+    "<|im_end|>\n{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+# Reads a thought as `thinking`, and prints values as Python does.
+LFM2_5 = LFM2.replace(
+    "{{ m.content }}",
+    "{{ '<think>' + m.thinking + '</think>' if m.thinking }}{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ '<|tool_call_start|>[' if loop.first else ', ' }}"
+    "{{ c.function.name }}({% for k, v in c.function.arguments | items %}"
+    "{{ k }}={{ ([v] | string)[1:-1] }}{{ ', ' if not loop.last }}{% endfor %})"
+    "{{ ']<|tool_call_end|>' if loop.last }}{% endfor %}",
+)
 # Prints its tools as Python would, and prints no calls.
 SMOLLM3 = (
     _TOOLS.replace("tojson", "string")
@@ -100,6 +117,7 @@ _QWEN_WORDS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 _MISTRAL_NAMES = ("[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[TOOL_CALLS]", "[TOOL_RESULTS]")
 _PHI_NAMES = ("<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|/tool|>", "<|end|>")
 _GEMMA_NAMES = ("<|turn>", "<turn|>", "<|tool>", "<|tool_call>", "<tool_call|>", '<|"|>')
+_LFM_NAMES = ("<|tool_call_start|>", "<|tool_call_end|>")
 # Real vocabularies have tokens that run over the end of a marker.
 _OVERRUNS = (">\n", ">\n\n", '>{"', ">x", '": "', '":"', "\n\nx")
 
@@ -123,8 +141,15 @@ DIALECTS = {
     "phi4": Dialect("phi", PHI, (*_PHI_NAMES, "<|tool_call|>", "<|/tool_call|>")),
     "granite3": Dialect("granite3", GRANITE3, (*_CHATML, "<|tool_call|>")),
     "gemma4": Dialect("gemma4", GEMMA4, (*_GEMMA_NAMES, "<|channel>", "<channel|>", "<|image|>")),
+    "lfm2": Dialect("lfm2", LFM2, (*_CHATML, *_LFM_NAMES)),
     "no tools": Dialect("plain", CHATML, sentencepiece=True),
 }
+# These differ too little from one above to go through all of its tests.
+VARIANTS = {
+    "lfm2.5": Dialect("lfm2", LFM2_5, words=(*_LFM_NAMES, "<think>", "</think>", "='", "')]")),
+    "lfm3": Dialect("lfm3", LFM3, words=_QWEN_WORDS),
+}
+ALL_DIALECTS = DIALECTS | VARIANTS
 
 
 class Speaker(NamedTuple):
@@ -134,7 +159,7 @@ class Speaker(NamedTuple):
 
 @cache
 def speaker(dialect: str | Dialect) -> Speaker:
-    _, template, specials, words, sentencepiece = DIALECTS.get(dialect, dialect)
+    _, template, specials, words, sentencepiece = ALL_DIALECTS.get(dialect, dialect)
     names = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
     tokenizer = Tokenizer.from_str(_base(sentencepiece))
     tokenizer.post_processor = processors.Sequence([])

@@ -1,6 +1,7 @@
 """Agents' conversations, and what transformers makes of them."""
 
 import json
+from functools import partial
 
 from kvrelay.core.request import Chat, Message
 from kvrelay.core.tools import Tool, ToolCall
@@ -24,6 +25,7 @@ _IN_TEXT = {
     "hermes": "<tool_call>\n%s\n</tool_call>",
     "phi": "<|tool_call|>[%s]<|/tool_call|>",
     "granite3": "<|tool_call|>[%s]",
+    "lfm2": "<|tool_call_start|>[%s]<|tool_call_end|>",
 }
 
 
@@ -95,11 +97,18 @@ def _as_dict(message, template, format):
         if "tool_calls" in template:
             fields["tool_calls"] = [{"id": made.id, "type": "function", "function": function}]
         else:
-            written = _IN_TEXT[format] % json.dumps(function, ensure_ascii=False)
+            spell = _in_python if format == "lfm2" else partial(json.dumps, ensure_ascii=False)
+            written = _IN_TEXT[format] % spell(function)
             fields["content"] = f"{fields['content']}\n{written}".lstrip()
     if message.reasoning and "[THINK]" in template:
         text = {"type": "text", "text": fields["content"]}
         fields["content"] = [{"type": "thinking", "thinking": message.reasoning}, text]
     elif message.reasoning:
-        fields["reasoning_content"] = fields["reasoning"] = message.reasoning
+        fields["reasoning_content"] = fields["reasoning"] = fields["thinking"] = message.reasoning
     return fields
+
+
+def _in_python(function):
+    """JSON's values with Python's words. No string in these chats holds such a word."""
+    pairs = (f"{name}={json.dumps(it)}" for name, it in function["arguments"].items())
+    return f"{function['name']}({', '.join(pairs)})".replace("true", "True")

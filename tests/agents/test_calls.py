@@ -10,7 +10,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import FinishReason
 from kvrelay.core.sampling import Constraint
 from tests.agents.answers import ask, babbling, cut_anew, generate, read, wanting
-from tests.agents.dialects import DIALECTS, speaker
+from tests.agents.dialects import ALL_DIALECTS, DIALECTS, speaker
 from tests.prompt.test_random_schemas import invented
 from tests.support.schemas import SET, TEXT, WHOLE, record
 from tests.support.tool_schemas import SCHEMAS
@@ -30,15 +30,22 @@ _TAGGED = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
 _HERMES = _TAGGED % ("get", _JSON) + "\n" + _TAGGED % ("now", "{}")
 _LIST = f'[{{"name": "get", "arguments": {_JSON}}}, {{"name": "now", "arguments": {{}}}}]'
 _Q = '<|"|>'
+_XML = (
+    "<tool_call>\n<function=get>\n<parameter=days>\n3\n</parameter>\n"
+    f"<parameter=city>\n{ARGUMENTS['city']}\n</parameter>\n"
+    '<parameter=tags>\n["a", {"b": null}]\n</parameter>\n<parameter=ok>\nTrue\n</parameter>\n'
+    "</function>\n</tool_call>",
+    "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+)
 # As each family's models write a call of `get` and then one of `now`.
 WRITTEN = {
     "hermes": _HERMES,
     "plain": _HERMES,
-    "qwen-xml": (
-        "<tool_call>\n<function=get>\n<parameter=days>\n3\n</parameter>\n"
-        f"<parameter=city>\n{ARGUMENTS['city']}\n</parameter>\n"
-        '<parameter=tags>\n["a", {"b": null}]\n</parameter>\n<parameter=ok>\nTrue\n</parameter>\n'
-        "</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>"
+    "qwen-xml": "\n".join(_XML),
+    "lfm3": "\n\n".join(_XML),
+    "lfm2": (
+        f"<|tool_call_start|>[get(days=3, city={ARGUMENTS['city']!r}, "
+        """tags=['a', {"b": null}], ok=True), now()]<|tool_call_end|>"""
     ),
     "llama3": f'{{"name": "get", "parameters": {_JSON}}}',
     "mistral": f"[TOOL_CALLS]get[ARGS]{_JSON}[TOOL_CALLS]now[ARGS]{{}}",
@@ -51,7 +58,7 @@ WRITTEN = {
     ),
 }
 QUICK = {"chat_template_kwargs": {"enable_thinking": False}}
-NOTATIONS = ("qwen3", "qwen3.5", "gemma4")
+NOTATIONS = ("qwen3", "qwen3.5", "gemma4", pytest.param("lfm2", marks=pytest.mark.slow))
 
 
 def say(dialect, text, request):
@@ -60,20 +67,20 @@ def say(dialect, text, request):
 
 
 def written(dialect):
-    return WRITTEN[DIALECTS[dialect].format]
+    return WRITTEN[ALL_DIALECTS[dialect].format]
 
 
 def expected(dialect):
     return [("get", ARGUMENTS), ("now", {})][: 1 if dialect == "llama3" else 2]
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", ALL_DIALECTS)
 def test_the_format_is_chosen_from_the_template(dialect):
-    assert speaker(dialect).prompter.tool_format == DIALECTS[dialect].format
+    assert speaker(dialect).prompter.tool_format == ALL_DIALECTS[dialect].format
 
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", ALL_DIALECTS)
 def test_calls_as_the_family_writes_them_are_let_through_and_read(dialect, mode):
     before = "Let me see.\n\n" * (mode == "auto" and dialect != "llama3")
     answer = say(dialect, before + written(dialect), ask(TOOLS, mode, chat=QUICK))
@@ -146,7 +153,7 @@ def test_a_call_that_is_cut_short_is_never_a_call(dialect):
         assert answer.calls == expected(dialect)[: max(len(begun) - 1, 0)]
 
 
-@pytest.mark.parametrize("dialect", ["spelled out", "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("dialect", ["spelled out", "qwen3.5", "gemma4", "lfm2"])
 def test_another_worker_goes_on_in_the_same_way_from_any_token(dialect):
     prompter = speaker(dialect).prompter
     logits, request = babbling(prompter), ask(TOOLS, "required", reasoning_budget=4, max_tokens=60)

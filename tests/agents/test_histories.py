@@ -9,10 +9,10 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.request import Chat, Message
 from kvrelay.core.tools import Tool, ToolCall
-from tests.agents.dialects import DIALECTS, Dialect, speaker
+from tests.agents.dialects import ALL_DIALECTS, DIALECTS, Dialect, speaker
 from tests.agents.histories import CHATS, TOOLS, call, reference_ids, result, says
 
-WITH_TOOLS = [name for name in DIALECTS if name != "no tools"]
+WITH_TOOLS = [name for name in ALL_DIALECTS if name != "no tools"]
 
 
 def text_of(dialect, chat):

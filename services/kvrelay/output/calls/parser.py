@@ -8,6 +8,7 @@ from functools import partial
 from kvrelay.core.outline import Calls
 from kvrelay.core.tools import ToolCall
 from kvrelay.output.calls.notations import read_json, read_quoted, read_xml
+from kvrelay.output.calls.pythonic import read_pythonic
 from kvrelay.output.calls.source import Parsing, Source
 from kvrelay.output.events import ToolCallDelta
 from kvrelay.prompt.tokenizer.spelling import Specials, spell_text
@@ -67,6 +68,8 @@ class CallParser:
             return read_xml(self._source, self._kinds.get(self._calls[-1].name, {}))
         if self._format.notation == "quoted":
             return read_quoted(self._source, self._spell(self._format.quote))
+        if self._format.notation == "pythonic":
+            return read_pythonic(self._source)
         return read_json(self._source)
 
     def _begin(self, name: str) -> None:

@@ -18,6 +18,8 @@ Parts = list[dict[str, str]]
 Hide = Callable[[str], str]
 
 _SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
+# Each template reads an earlier thought under one of these names.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def _further_fields(
 ) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if message.reasoning:
-        fields["reasoning_content"] = fields["reasoning"] = hidden(message.reasoning)
+        fields |= dict.fromkeys(_REASONING_FIELDS, hidden(message.reasoning))
     if message.tool_calls:
         fields["tool_calls"] = [
             {

@@ -39,11 +39,15 @@ _STRING_ROLES = (("system", "user", "assistant"), (), ("system",), ("system", "a
 _QUESTION, _ANSWER = Message("user", ("a",)), Message("assistant", ("b",))
 # Shows what a template does with a tool, a call and its result.
 _CALL = Message("assistant", (), tool_calls=(ToolCall("a" * 9, "called_tool", '{"a": 1}'),))
+_RESULT = Message("tool", ("c",), tool_call_id="a" * 9)
 _TOOL_USE = Chat(
-    (_QUESTION, _CALL, Message("tool", ("c",), tool_call_id="a" * 9)),
+    (_QUESTION, _CALL, _RESULT),
     tools=(
         Tool("listed_tool", "d", '{"type": "object", "properties": {"a": {"type": "number"}}}'),
     ),
+)
+_TWO_CALLS = replace(
+    _TOOL_USE, messages=(_QUESTION, replace(_CALL, tool_calls=_CALL.tool_calls * 2), _RESULT)
 )
 
 
@@ -94,9 +98,19 @@ class ChatTemplate:
         if "listed_tool" not in text:
             return None
         if "called_tool" not in text:
-            return replace(trial, prints_calls=False) if format.notation == "json" else None
+            return replace(trial, prints_calls=False) if format.can_write else None
+        if format.known_by_gap and not self._has_gap(trial):
+            return None
         opening = "".join((*format.openings[0], "called_tool"))
         return trial if "".join(opening.split()) in "".join(text.split()) else None
+
+    def _has_gap(self, trial: Habits) -> bool:
+        """Whether two calls are joined just as the format has it, white space and all."""
+        gap = f"{trial.format.after_arguments}{trial.format.between}called_tool"
+        try:
+            return gap in self._render(_TWO_CALLS, trial).text
+        except InvalidRequestError:
+            return False
 
     def _render(self, chat: Chat, habits: Habits) -> Rendered:
         given = variables.for_template(chat.chat_template_kwargs, self._own_names)

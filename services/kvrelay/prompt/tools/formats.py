@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.prompt.tools.python_values import keywords
 
 # The xml notation writes each argument between the first two, and then ends with the third.
 PARAMETER, PARAMETER_END, FUNCTION_END = "<parameter=", "</parameter>", "</function>"
@@ -31,8 +33,9 @@ class CallFormat:
     A template uses the format if its source has all of the `signs`. The first opening is the one
     that it writes. Where `between` is None, the model makes one call at a time.
 
-    Arguments are in one of three notations: JSON; "quoted", which is JSON with bare keys and with
-    unescaped strings between two `quote` marks; or "xml", an element for each argument.
+    Arguments are in one of four notations: JSON; "quoted", which is JSON with bare keys and with
+    unescaped strings between two `quote` marks; "xml", an element for each argument; or
+    "pythonic", Python's keyword arguments.
     """
 
     name: str
@@ -42,10 +45,11 @@ class CallFormat:
     after_arguments: str = ""
     between: str | None = None
     closing: str = ""
-    notation: Literal["json", "quoted", "xml"] = "json"
+    notation: Literal["json", "quoted", "xml", "pythonic"] = "json"
     quote: str = ""
     short_ids: bool = False  # the template takes only ids of nine letters and digits
     tools_in_system: bool = False  # it reads them from a field of the system message
+    known_by_gap: bool = False  # only what it writes between two calls tells it from a later format
 
     @property
     def markup(self) -> tuple[str, ...]:
@@ -53,12 +57,17 @@ class CallFormat:
         rest = (self.before_arguments, self.after_arguments, self.between or "", self.closing)
         return (*map("".join, self.openings), *rest, self.quote)
 
+    @property
+    def can_write(self) -> bool:
+        return self.notation in ("json", "pythonic")
+
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
-        """Names and their arguments, for a template that prints no calls. For JSON only."""
+        """Names and their arguments, for a template that prints no calls. Needs `can_write`."""
+        spell = keywords if self.notation == "pythonic" else partial(json.dumps, ensure_ascii=False)
         written = (
             json.dumps(name, ensure_ascii=False)[1:-1]
             + self.before_arguments
-            + json.dumps(arguments, ensure_ascii=False)
+            + spell(arguments)
             + self.after_arguments
             for name, arguments in calls
         )
@@ -92,19 +101,21 @@ _HERMES = _each_marked(
     before_arguments='", "arguments": ',
     after_arguments="}\n</tool_call>",
 )
+_QWEN_XML = _each_marked(
+    "qwen-xml",
+    ("<tool_call>", PARAMETER),
+    Opening("<tool_call>", "\n<function="),
+    before_arguments=">\n",
+    after_arguments="\n</tool_call>",
+    notation="xml",
+)
 # For a template that has no tools, or a format that is not here. Its markers are always text.
 PLAIN = replace(_HERMES, name="plain", signs=())
 
 # In the order in which they are tried.
 FORMATS = (
-    _each_marked(
-        "qwen-xml",
-        ("<tool_call>", PARAMETER),
-        Opening("<tool_call>", "\n<function="),
-        before_arguments=">\n",
-        after_arguments="\n</tool_call>",
-        notation="xml",
-    ),
+    replace(_QWEN_XML, name="lfm3", between=f"\n{_QWEN_XML.between}", known_by_gap=True),
+    _QWEN_XML,
     _HERMES,
     CallFormat(
         "llama3",
@@ -128,6 +139,16 @@ FORMATS = (
     _json_list("phi", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>", tools_in_system=True),
     _json_list("granite3", "<|tool_call|>", "<|tool_call|>"),
     _quoted("gemma4", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    CallFormat(
+        "lfm2",
+        ("<|im_start|>", "List of tools: "),  # a template that prints no calls names no marker
+        (Opening("<|tool_call_start|>", "["),),
+        before_arguments="(",
+        after_arguments=")",
+        between=", ",
+        closing="]<|tool_call_end|>",
+        notation="pythonic",
+    ),
     PLAIN,
 )
 

@@ -7,7 +7,8 @@ from kvrelay.prompt.grammar.schema.shapes import Shape
 _HEX = "[0-9a-fA-F]"
 _SINGLE = f"([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}})"
 _PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
-_CHARACTER = rf'({PLAIN_CHARACTER}|\\["\\\x2Fbfnrt]|\\u({_SINGLE}|{_PAIR}))'
+UNICODE_ESCAPE = rf"\\u({_SINGLE}|{_PAIR})"
+_CHARACTER = rf'({PLAIN_CHARACTER}|\\["\\\x2Fbfnrt]|{UNICODE_ESCAPE})'
 
 
 class EscapedScalars(Scalars):

@@ -75,6 +75,12 @@ def without(mark: str) -> str:
     return f"~(/(?s:.*)/ {literal(mark)} /(?s:.*)/)"
 
 
+def expression(shape: Shape, narrowing: str) -> str | None:
+    """Lark for the shape's strings that meet `narrowing`. None if a pattern cannot be enforced."""
+    parts = _parts(shape)
+    return None if parts is None else " & ".join([*parts, narrowing])
+
+
 def _parts(shape: Shape) -> list[str] | None:
     """Expressions that the string must all meet."""
     patterns = [*shape["pattern"]]

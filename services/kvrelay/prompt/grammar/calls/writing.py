@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kvrelay.core.outline import Calls
 from kvrelay.core.tools import Tool
 from kvrelay.prompt.grammar.calls.escaped import EscapedScalars
+from kvrelay.prompt.grammar.calls.pythonic import KeywordArguments, PythonScalars
 from kvrelay.prompt.grammar.calls.quoted import QuotedScalars
 from kvrelay.prompt.grammar.calls.xml import XmlArguments
 from kvrelay.prompt.grammar.schema.expansion import Narrow, too_complex
@@ -67,18 +68,25 @@ class _CallWriter:
 
     def _arguments(self, tool: Tool) -> str:
         format, grammar, narrow = self._format, self._grammar, Narrow(self._probe)
-        scalars: Scalars = EscapedScalars(grammar, self._probe)
-        if format.notation == "quoted":
-            quote_id = self._specials.get(format.quote)
-            scalars = QuotedScalars(grammar, self._probe, format.quote, quote_id)
-        writer = Writer(grammar, narrow, scalars, arguments=True)
+        writer = Writer(grammar, narrow, self._scalars(), arguments=True)
         if format.notation == "xml":
             xml = XmlArguments(grammar, narrow, writer.value)
             rule, self._kinds[tool.name] = xml.write_all(narrow.shapes(_schemas(tool)))
+        elif format.notation == "pythonic":
+            keywords = KeywordArguments(grammar, narrow, writer.value)
+            rule = keywords.write_any(narrow.shapes(_schemas(tool)))
         else:
             rule = writer.value(_schemas(tool))
         writer.finish()
         return rule
+
+    def _scalars(self) -> Scalars:
+        format, grammar, probe = self._format, self._grammar, self._probe
+        if format.notation == "quoted":
+            return QuotedScalars(grammar, probe, format.quote, self._specials.get(format.quote))
+        if format.notation == "pythonic":
+            return PythonScalars(grammar, probe)
+        return EscapedScalars(grammar, probe)
 
     def _markup(self, text: str) -> str:
         return " ".join(

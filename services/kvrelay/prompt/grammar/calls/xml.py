@@ -31,12 +31,7 @@ class XmlArguments(Objects):
         self._pending: list[tuple[str, str | None, Nodes]] = []
 
     def write_all(self, shapes: list[Shape]) -> tuple[str, Kinds]:
-        start = self._grammar.rule()
-        for shape in shapes:
-            refusal = shape["refusal"]
-            self._grammar.add(
-                start, self._grammar.refused(refusal[0]) if refusal else self.write(shape)
-            )
+        start = self.write_any(shapes)
         found: dict[str | None, set[str]] = defaultdict(set)
         for _, name, schemas in self._pending:
             found[name].update(shape.kind for shape in self._narrow.shapes(schemas))

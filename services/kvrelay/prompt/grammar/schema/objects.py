@@ -34,6 +34,16 @@ class Objects:
         self._scalars = scalars
         self._value = value
 
+    def write_any(self, shapes: list[Shape]) -> str:
+        """A rule for an object of any one of the shapes."""
+        start = self._grammar.rule()
+        for shape in shapes:
+            refusal = shape["refusal"]
+            self._grammar.add(
+                start, self._grammar.refused(refusal[0]) if refusal else self.write(shape)
+            )
+        return start
+
     def write(self, shape: Shape) -> str:
         least, most, required = shape.least, shape.most, shape.required
         if most is not None and max(least, len(required)) > most:

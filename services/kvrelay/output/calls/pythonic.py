@@ -1,0 +1,71 @@
+"""Turns a Python call's keyword arguments into JSON."""
+
+import json
+import re
+
+from kvrelay.output.calls.source import Parsing, Source, escaped
+from kvrelay.prompt.tools.bare_values import WORDS
+
+_QUOTES = (b"'", b'"')
+_DEPTHS = {b"{": 1, b"[": 1, b"}": -1, b"]": -1}
+# A word is whole only once something else has come after it.
+_OUTSIDE_STRINGS = re.compile(rb"[-+.\w]+(?=[^-+.\w])|[^-+.\w]")
+_INSIDE_A_STRING = re.compile(rb"""[^'"\\]+|['"]|\\(x..|u....|U.{8}|[^xuU])""")
+_BEFORE_A_KEY = re.compile(rb",? ?(?=[^, ])")
+# JSON has these too, with the same meaning.
+_SHARED_ESCAPES = b"bfnrtu"
+_ESCAPES = {b"a": b"\a", b"v": b"\v", b"'": b"'", b'"': b'"', b"\\": b"\\"}
+
+
+def read_pythonic(source: Source) -> Parsing[None]:
+    """All up to the parenthesis that ends the call."""
+    source.json += b"{"
+    while True:
+        comma = yield from source.match(_BEFORE_A_KEY)
+        if source.unread.startswith(b")"):
+            source.json += b"}"
+            return
+        source.json += b", " if comma else b""
+        yield from _read_key(source)
+        source.json += b": "
+        yield from _read_value(source)
+
+
+def _read_key(source: Source) -> Parsing[None]:
+    if quote := (yield from source.skip(*_QUOTES)):
+        yield from _read_string(source, quote)
+        yield from source.skip(b"=")
+    else:
+        name = yield from source.until(b"=")
+        source.json += b'"%s"' % escaped(name)
+
+
+def _read_value(source: Source) -> Parsing[None]:
+    """Lists and dicts differ from JSON's only in their strings and words."""
+    depth = 0
+    while True:
+        piece = yield from source.match(_OUTSIDE_STRINGS)
+        if piece in _QUOTES:
+            yield from _read_string(source, piece)
+        else:
+            word = piece.decode(errors="replace")
+            source.json += json.dumps(WORDS[word]).encode() if word in WORDS else piece
+        if not (depth := depth + _DEPTHS.get(piece, 0)):
+            return
+
+
+def _read_string(source: Source, quote: bytes) -> Parsing[None]:
+    source.json += b'"'
+    while (piece := (yield from source.match(_INSIDE_A_STRING))) != quote:
+        source.json += _escape_in_json(piece, quote) if piece[:1] == b"\\" else escaped(piece)
+    source.json += b'"'
+
+
+def _escape_in_json(escape: bytes, quote: bytes) -> bytes:
+    letter = escape[1:2]
+    # Between double quotes the string may be JSON's, where "\/" is a slash.
+    if letter in _SHARED_ESCAPES or (letter, quote) == (b"/", b'"'):
+        return escape
+    if letter in b"xU":
+        return escaped(chr(int(escape[2:], 16)).encode())
+    return escaped(_ESCAPES.get(letter, escape))
