@@ -96,7 +96,7 @@ def test_logits_match_transformers_in_any_chunks(model_of, bundle_of, family):
 
 @pytest.mark.parametrize("name", RELATIVES)
 def test_other_settings_of_a_family_match_too(tmp_path, name):
-    model = write_decoder(*build_decoder(*RELATIVES[name]), tmp_path / "model")
+    model = write_decoder(build_decoder(*RELATIVES[name]), tmp_path / "model")
     assert text_kl(export(model, tmp_path / "out"), model) < EXACT
 
 
@@ -137,7 +137,7 @@ def test_a_checkpoint_with_a_tower_serves_its_text_and_refuses_images(tmp_path, 
         tie_word_embeddings=getattr(inner, "tie_word_embeddings", False),
     )
     whole = hf.AutoModelForImageTextToText.from_config(config)
-    model = write_decoder(whole, tokenizer, tmp_path / "model")
+    model = write_decoder((whole, tokenizer), tmp_path / "model")
     bundle = export(model, tmp_path / "out")
     assert text_kl(bundle, model) < EXACT
     with pytest.raises(InvalidRequestError, match="without its vision tower"):

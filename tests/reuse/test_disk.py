@@ -89,7 +89,7 @@ async def test_a_damaged_block_is_computed_and_written_again(fleet, disk):
 async def test_a_disk_that_hangs_holds_up_no_request_and_stores_no_reused_block(
     fleet, disk, monkeypatch
 ):
-    monkeypatch.setattr("kvrelay.engine.async_engine._DISK_SECONDS", 0.05)
+    monkeypatch.setattr("kvrelay.engine.disk_restore._DISK_SECONDS", 0.05)
     decode, awake = await fleet.decode(disk=disk, contexts=0.25), threading.Event()
     files = decode.worker.engine.disk.files
     for name in "read", "save":

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image as PillowImage
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from kvrelay.core.request import Chat, Detail, Image, Message
 from tests.support.real_models import COMMITS
@@ -66,16 +67,32 @@ def reference_logits(reference, token_ids, **image_inputs):
 
 def processed(model, chat):
     """The chat as transformers' own processor prepares it: token ids, and the image inputs."""
-    processor = transformers.AutoProcessor.from_pretrained(model)
     messages = [
         {"role": message.role, "content": [_part(part) for part in message.parts]}
         for message in chat.messages
     ]
+    if transformers.AutoConfig.from_pretrained(model).model_type.startswith("qwen"):
+        return _processed_for_qwen(model, messages)
+    processor = transformers.AutoProcessor.from_pretrained(model)
     inputs = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     inputs.pop("attention_mask")
     return tuple(inputs.pop("input_ids")[0].tolist()), dict(inputs)
+
+
+def _processed_for_qwen(model, messages):
+    """Its processor cannot be made without torchvision, for videos. These are its other steps."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    pictures = [part["image"] for m in messages for part in m["content"] if "image" in part]
+    inputs = dict(Qwen2VLImageProcessorPil.from_pretrained(model)(pictures, return_tensors="pt"))
+    pad, counts = "<|image_pad|>", (inputs["image_grid_thw"].prod(1) // 4).tolist()
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    first, *rest = text.split(pad)
+    text = first + "".join(pad * count + after for count, after in zip(counts, rest, strict=True))
+    ids = tokenizer.encode(text)
+    is_image = torch.tensor([ids]) == tokenizer.convert_tokens_to_ids(pad)
+    return tuple(ids), inputs | {"mm_token_type_ids": is_image.int()}
 
 
 def _part(part):

@@ -5,11 +5,13 @@ so that a prompt of 300 tokens passes them. Rows share shapes where they can, an
 """
 
 import copy
+import math
 
 import torch
 import transformers as hf
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from tests.support.tiny_tokenizers import VOCAB_SIZE, smol_tokenizer
+from tests.support.tiny_tokenizers import QWEN_MARKS, VOCAB_SIZE, qwen_tokenizer, smol_tokenizer
 
 SHARED = {
     "hidden_size": 64,
@@ -57,6 +59,48 @@ GEMMA4 = {
     "vocab_size_per_layer_input": VOCAB_SIZE,
     "final_logit_softcapping": 6.0,
 }
+DELTA = "linear_attention"
+# Its state takes two blocks, and the second layer's lies in both.
+QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "layer_types": [DELTA, DELTA, DELTA, GLOBAL],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e3,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [4, 2, 2],
+    },
+}
+QWEN3_VL = {
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [7, 5, 4]},
+}
+# A position is a square of 8 pixels.
+QWEN_TOWER = {
+    "depth": 3,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "patch_size": 4,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 36,
+}
+LFM2 = {
+    "layer_types": ["conv", GLOBAL, "conv"],
+    "intermediate_size": 150,
+    "block_multiple_of": 64,
+}
+LFM3 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["conv", LOCAL, "conv", GLOBAL],
+    "head_dim": 32,
+    "sliding_window": 40,
+}
 
 DECODERS = {
     "qwen2": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e7}}),
@@ -86,14 +130,26 @@ DECODERS = {
     ),
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma4": ("gemma4_text", GEMMA4),
+    "lfm2": ("lfm2", LFM2),
+    "lfm3": ("lfm3", LFM3),
+    "qwen3_5": ("qwen3_5", QWEN3_5),
+    "qwen3_vl": ("qwen3_vl", QWEN3_VL),
 }
+TOWERS = {"qwen3_5": QWEN_TOWER, "qwen3_vl": QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}}
 
 # As in real models: a few channels of the stream are hundreds of times the rest, and the norms
 # that read it hold those down with tiny weights and lift the rest with large ones.
 HUGE_CHANNELS, HUGE = [3, 41], 200.0
 LOUD_CHANNELS, LOUD = [10, 50], 3.0
 KEY_BIAS, QUERY_BIAS = 400.0, 8.0
-_LAYER_NORMS = ("input_layernorm", "pre_feedforward_layernorm", "post_attention_layernorm")
+# A DeltaNet's first head keeps a position for thousands more, and its second for none.
+DECAY_RATES = [1e-4, 100.0]
+# The two that read the stream come first.
+_LAYER_NORMS = (
+    *("input_layernorm", "pre_feedforward_layernorm", "post_attention_layernorm"),
+    *("operator_norm", "ffn_norm", "post_operator_norm", "post_ffn_norm"),
+)
+_ADDS_ONE_TO_NORMS = ("gemma3_text", "qwen3_5_text")
 
 
 def decoder_config(model_type, fields, tokenizer):
@@ -102,9 +158,23 @@ def decoder_config(model_type, fields, tokenizer):
 
 
 def build_decoder(model_type, fields):
+    if model_type in TOWERS:
+        return _build_with_tower(model_type, fields)
     tokenizer = smol_tokenizer(vision=False)
     config = decoder_config(model_type, fields, tokenizer)
     return hf.AutoModelForCausalLM.from_config(config), tokenizer
+
+
+def _build_with_tower(model_type, fields):
+    tokenizer = qwen_tokenizer()
+    marks = {f"{n}_token_id": tokenizer.convert_tokens_to_ids(t) for n, t in QWEN_MARKS.items()}
+    text = decoder_config(f"{model_type}_text", fields, tokenizer).to_dict()
+    config = hf.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=dict(TOWERS[model_type]), **marks
+    )
+    pixels = {"shortest_edge": 4 * 8 * 8, "longest_edge": 400 * 8 * 8}
+    images = Qwen2VLImageProcessorPil(patch_size=4, size=pixels)
+    return hf.AutoModelForImageTextToText.from_config(config), tokenizer, images
 
 
 @torch.no_grad()
@@ -114,27 +184,34 @@ def plant_outliers(decoder):
     scale = getattr(table, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))
     table.weight /= table.weight.std() * scale
     table.weight[:, HUGE_CHANNELS] += HUGE / scale
+    last_norm = getattr(decoder, "embedding_norm", None) or decoder.norm
     if getattr(config, "tie_word_embeddings", False):
-        decoder.norm.weight *= 0.3 * scale  # logits as large as a head of its own would give
-    decoder.norm.weight[HUGE_CHANNELS] = 0  # a tied head would add them to every logit
-    stream_norms = [decoder.norm]
+        last_norm.weight *= 0.3 * scale  # logits as large as a head of its own would give
+    last_norm.weight[HUGE_CHANNELS] = 0  # a tied head would add them to every logit
+    stream_norms = [last_norm]
     for layer in decoder.layers:
         norms = [getattr(layer, name) for name in _LAYER_NORMS if hasattr(layer, name)]
+        norms = [norm for norm in norms if hasattr(norm, "weight")]
         stream_norms += norms[:2]
         for norm in norms[:2]:
             norm.weight[LOUD_CHANNELS] *= LOUD
         for name, weight in layer.named_parameters():
-            if name.endswith(("down_proj.weight", "output_linear.weight")):
+            if name.endswith(("down_proj.weight", "output_linear.weight", "w2.weight")):
                 weight /= 4  # or the model is chaotic: the huge channels leave norms no say
         for post_norm in norms[2:]:
             post_norm.weight[HUGE_CHANNELS] = HUGE / 2
         if hasattr(layer, "per_layer_input_gate"):
             layer.per_layer_input_gate.weight[:, HUGE_CHANNELS] /= HUGE
             layer.layer_scalar.fill_(0.9 + 0.05 * layer.layer_idx)
-        _plant_in_heads(layer.self_attn)
-    offset = 1 if config.model_type == "gemma3_text" else 0  # which it adds to each norm's weights
+        if hasattr(layer, "self_attn"):
+            _plant_in_heads(layer.self_attn)
+        elif hasattr(layer, "linear_attn"):
+            _plant_in_delta_net(layer.linear_attn)
+        else:
+            layer.conv.in_proj.weight /= 2  # three of its parts are multiplied together
+    offset = 1 if config.model_type in _ADDS_ONE_TO_NORMS else 0
     for name, weight in decoder.named_parameters():
-        if "norm" in name:
+        if "norm" in name and "linear_attn" not in name:
             weight -= offset
     _fit_norms(decoder, stream_norms, offset)
 
@@ -152,11 +229,19 @@ def _fit_norms(decoder, norms, offset):
         hook.remove()
 
 
+def _plant_in_delta_net(mixer):
+    mixer.A_log[: len(DECAY_RATES)] = torch.tensor([math.log(rate) for rate in DECAY_RATES])
+    mixer.norm.weight[3] *= LOUD
+
+
 def _plant_in_heads(attention):
     """In the pair of channels that turns slowest."""
     size = attention.head_dim
     slowest = [size // 2 - 1, size - 1]
-    if hasattr(attention, "q_norm"):
+    if hasattr(attention, "q_layernorm"):
+        attention.q_layernorm.weight[slowest] /= 30
+        attention.k_layernorm.weight[slowest] *= 30
+    elif hasattr(attention, "q_norm"):
         attention.q_norm.weight *= size**-0.5 / attention.scaling
         attention.q_norm.weight[slowest] /= 30
     if hasattr(attention, "k_norm"):

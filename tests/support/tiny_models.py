@@ -53,7 +53,7 @@ def write_tiny_model(family: str, folder: Path, seed: int = 0) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     hf.logging.disable_progress_bar()
     if family in DECODERS:
-        return write_decoder(*build_decoder(*DECODERS[family]), folder, seed)
+        return write_decoder(build_decoder(*DECODERS[family]), folder, seed)
     model, processor = _BUILDERS[family](folder)
     _randomize(model, seed)
     model.save_pretrained(folder, max_shard_size="200KB" if family == "llama3" else "1GB")
@@ -61,11 +61,13 @@ def write_tiny_model(family: str, folder: Path, seed: int = 0) -> Path:
     return folder
 
 
-def write_decoder(model, tokenizer, folder, seed=0):
+def write_decoder(parts, folder, seed=0):
+    """`parts` are a model, its tokenizer and any image processor."""
+    model = parts[0]
     _randomize(model, seed)
     plant_outliers(model.get_decoder())
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    for part in parts:
+        part.save_pretrained(folder)
     return folder
 
 
@@ -196,12 +198,12 @@ def _randomize(model, seed):
             value = 0.2 * noise
         elif parameter.numel() == 1:  # a gate
             value = 0.6 + 0.3 * noise.tanh()
-        elif name == "model.norm.weight":
+        elif name in ("model.norm.weight", "model.embedding_norm.weight"):
             # With mixed signs, a tied head does not just repeat its input token.
             value = noise.sign() * (1 + 0.4 * noise.tanh())
         elif "norm" in name:
             value = 1 + 0.4 * noise.tanh()
-        elif ("embed" in name and "patch_embedding" not in name) or "lm_head" in name:
+        elif ("embed" in name and "patch_embed" not in name) or "lm_head" in name:
             value = 0.3 * noise
         else:
             value = noise / parameter[0].numel() ** 0.5

@@ -79,6 +79,22 @@ MLLAMA = (
     "{% endfor %}{% if add_generation_prompt %}"
     "{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}{% endif %}"
 )
+# An answer opens with a thought, which is dropped from every turn before the last question.
+QWEN = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}"
+    "{% if m.reasoning_content and loop.last %}"
+    "{{ '<think>\n' + m.reasoning_content + '\n</think>\n\n' }}{% endif %}"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
+    "{% endfor %}{% endif %}{{ '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}{% endif %}"
+)
+QWEN_MARKS = {
+    "vision_start": "<|vision_start|>",
+    "vision_end": "<|vision_end|>",
+    "image": "<|image_pad|>",
+    "video": "<|video_pad|>",
+}
 
 LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -111,6 +127,17 @@ def smol_tokenizer(vision: bool):
         eos_token="<end_of_utterance>" if vision else "<|im_end|>",
         pad_token="<|im_end|>",
         chat_template=SMOLVLM if vision else CHATML,
+    )
+
+
+def qwen_tokenizer():
+    first = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *QWEN_MARKS.values()]
+    split = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(False)]
+    return PreTrainedTokenizerFast(
+        tokenizer_object=_byte_level(split, first, ["<think>", "</think>"]),
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=QWEN,
     )
 
 

@@ -29,9 +29,11 @@ class _KvRegionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_KvRegion.Val
     """Self-attention keys and values."""
     KV_REGION_CROSS: _KvRegion.ValueType  # 2
     """Cross-attention keys and values of the images."""
+    KV_REGION_STATE: _KvRegion.ValueType  # 3
+    """The state of the recurrent layers after the last position. It lies in blocks, which are sent as those of KV are."""
 
 class KvRegion(_KvRegion, metaclass=_KvRegionEnumTypeWrapper):
-    """Which of a sequence's two caches a chunk belongs to."""
+    """Which of a sequence's caches a chunk belongs to."""
 
 KV_REGION_UNSPECIFIED: KvRegion.ValueType  # 0
 """Refused."""
@@ -39,6 +41,8 @@ KV_REGION_SELF: KvRegion.ValueType  # 1
 """Self-attention keys and values."""
 KV_REGION_CROSS: KvRegion.ValueType  # 2
 """Cross-attention keys and values of the images."""
+KV_REGION_STATE: KvRegion.ValueType  # 3
+"""The state of the recurrent layers after the last position. It lies in blocks, which are sent as those of KV are."""
 Global___KvRegion: _TypeAlias = KvRegion  # noqa: Y015
 
 @_typing.final

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kvrelay.core.config import BLOCK_SIZE, ModelConfig
 from kvrelay.core.job import PlacedImage, Prompt
@@ -28,6 +28,11 @@ def extend_keys(
             if any(span.start < stop and start < span.stop for span in image.spans):
                 digest.update(_placement(image))
         keys.append(digest.digest())
+
+
+def snapshot_keys(key: bytes, parts: int) -> Iterator[bytes]:
+    """The names of the blocks that hold the recurrent state after the block of this key."""
+    return (key + part.to_bytes(4) for part in range(parts))
 
 
 def shared_blocks(first: Sequence[bytes], second: Sequence[bytes]) -> int:

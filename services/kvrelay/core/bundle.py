@@ -14,8 +14,8 @@ from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.stored_config import StoredConfig
 from kvrelay.core.writing import write_file
 
-FORMAT_VERSION = 3  # the newest that can be read
-_PACKED_FORMAT = 3  # of a bundle with packed pieces. Any other has the format of its `StoredConfig`
+FORMAT_VERSION = 4  # the newest that can be read
+_PACKED_FORMAT = 3  # the least with packed pieces. Others have the format of their `StoredConfig`
 MANIFEST = "kvrelay-bundle.json"
 PROMPT_FOLDER = "prompt"
 TABLES = "tables.safetensors"
@@ -118,7 +118,7 @@ class Bundle:
         manifest = {"format_version": version, **asdict(self), "config": config}
         del manifest["path"]
         if self.packed_files:
-            manifest |= {"format_version": _PACKED_FORMAT, "config_format": version}
+            manifest |= {"format_version": max(_PACKED_FORMAT, version), "config_format": version}
         for optional in ("reader_version", "generation_config", "local_path"):
             if not manifest[optional]:
                 del manifest[optional]

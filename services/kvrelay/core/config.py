@@ -1,12 +1,12 @@
 """A model's shape, in the same words for every family."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from kvrelay.core.errors import InvalidRequestError, ModelError
-from kvrelay.core.layers import AttentionLayer, CrossAttentionLayer, Layer
+from kvrelay.core.layers import AttentionLayer, CrossAttentionLayer, Layer, RecurrentLayer
 
 BLOCK_SIZE = 64  # positions in a KV block
 
@@ -43,12 +43,15 @@ class TextConfig:
     logit_cap: float | None = None  # logits are cap * tanh(logit / cap)
     layer_embedding_size: int = 0  # each layer is also given a row of this width for each token
     head_slices: int = 1  # the output head is this many pieces, each for a run of tokens
+    injected_layers: int = 0  # after each of the first so many, an image adds more to its rows
 
     def __post_init__(self) -> None:
         if not self.kv_layers:
             raise ModelError("a decoder needs at least one self-attention layer")
         if self.cross_layers and len(set(map(_kv_heads, self.layers))) > 1:
             raise ModelError("cross-attention needs the same key-value heads in every layer")
+        if self.recurrent_layers:
+            self._check_state()
         for index, layer in enumerate(self.layers):
             source = self.kv_source(index)
             is_kept = source in self.kv_layers and source < index
@@ -56,6 +59,17 @@ class TextConfig:
                 is_kept and _kv_heads(self.layers[source]) == _kv_heads(layer)
             ):
                 raise ModelError(f"layer {index} cannot read the KV of layer {source}")
+
+    def _check_state(self) -> None:
+        if len({replace(each, mlp_size=0) for each in self.recurrent_layers.values()}) > 1:
+            raise ModelError("a decoder's recurrent layers must all be of one kind and size")
+        if not self.units_in_a_block:
+            raise ModelError("one head's recurrent state is larger than a block of this model's KV")
+
+    @cached_property
+    def recurrent_layers(self) -> dict[int, RecurrentLayer]:
+        """By their indices."""
+        return {i: each for i, each in enumerate(self.layers) if isinstance(each, RecurrentLayer)}
 
     @cached_property
     def cross_layers(self) -> tuple[int, ...]:
@@ -67,7 +81,18 @@ class TextConfig:
     def kv_layers(self) -> tuple[int, ...]:
         """The indices of the layers that keep KV for each position."""
         own = (index for index in range(len(self.layers)) if self.kv_source(index) == index)
-        return tuple(index for index in own if index not in self.cross_layers)
+        return tuple(index for index in own if isinstance(self.layers[index], AttentionLayer))
+
+    @property
+    def last_keeping_layer(self) -> int:
+        """The index of the last layer that keeps anything for later positions."""
+        return max((*self.kv_layers, *self.recurrent_layers))
+
+    @cached_property
+    def has_image_positions(self) -> bool:
+        """Whether an image's positions turn by their row and column."""
+        own = (each.rotary for each in self.layers if isinstance(each, AttentionLayer))
+        return any(rotary and rotary.image_pairs for rotary in own)
 
     def kv_source(self, index: int) -> int:
         """The layer whose keys and values this one attends to: itself, as a rule."""
@@ -92,19 +117,35 @@ class TextConfig:
     def kv_block_bytes(self) -> int:
         return BLOCK_SIZE * self.kv_bytes_per_position
 
+    @cached_property
+    def units_in_a_block(self) -> int:
+        """A sequence's state lies in blocks of the KV pool, as float32, and no unit in two."""
+        layer = next(iter(self.recurrent_layers.values()))
+        return self.kv_block_bytes // (4 * layer.state_size // layer.units)
+
+    @cached_property
+    def state_blocks(self) -> int:
+        units = sum(layer.units for layer in self.recurrent_layers.values())
+        return -(-units // self.units_in_a_block) if units else 0
+
     @property
     def kv_layout(self) -> str:
         shapes = (f"{len(layers)}x{heads}x{size}" for layers, heads, size in self.kv_groups)
-        return f"v1:float16:{'+'.join(shapes)}:block{BLOCK_SIZE}"
+        state = f":state{self.state_blocks}" if self.state_blocks else ""
+        return f"v1:float16:{'+'.join(shapes)}:block{BLOCK_SIZE}{state}"
 
 
 def _kv_heads(layer: Layer) -> tuple[int, int]:
-    return layer.heads.kv, layer.heads.size
+    return (0, 0) if isinstance(layer, RecurrentLayer) else (layer.heads.kv, layer.heads.size)
 
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """The vision tower. `options` holds what only one family needs."""
+    """The vision tower. `options` holds what only one family needs.
+
+    With no `positions_per_tile`, a tile is a band as wide as its picture, with a position for each
+    square of `tile_size` in it.
+    """
 
     hidden_size: int
     layers: int
@@ -113,6 +154,11 @@ class VisionConfig:
     patch_size: int
     positions_per_tile: int
     options: dict[str, Any] = field(default_factory=dict)
+
+    def patches_in(self, positions: int) -> int:
+        """Of the tile whose span has that many."""
+        squares = 1 if self.positions_per_tile else positions
+        return squares * (self.tile_size // self.patch_size) ** 2
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,15 @@ from enum import StrEnum
 
 
 class Region(StrEnum):
-    """A sequence's two caches. Only a cross-attention model with images has the second."""
+    """What a sequence holds: KV, its images' under cross-attention, and any recurrent state."""
 
     SELF = "self"
     CROSS = "cross"
+    STATE = "state"
+
+    @property
+    def contents(self) -> str:
+        return "recurrent state" if self is Region.STATE else f"{self}-attention KV"
 
 
 @dataclass(frozen=True)

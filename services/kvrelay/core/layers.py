@@ -4,11 +4,14 @@ A field added here needs a default under which nothing changes: stored configs l
 out, which is what keeps the fingerprints of existing models as they are.
 """
 
+import math
 from dataclasses import dataclass
 
 from kvrelay.core.errors import ModelError
 
 MAX_LAYERS = 4096
+STATE_COLUMNS = 32  # a DeltaNet's matrices are stored in strips this wide
+_ROW_STEP = 64  # the packed kernel chains only rows whose width is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,10 @@ class Rotary:
 
     It covers a head's first `channels`, or all of them, and multiplies those by `gain`. Every
     frequency is divided by `slowdown`, and the slowest `still` of them are zero.
+
+    With `image_pairs`, a position has three parts, which differ only inside an image: its place in
+    the text, its row and its column. Pairs of channels follow these in turn, until rows and columns
+    have that many each, and the rest follow the first.
     """
 
     theta: float
@@ -76,6 +83,7 @@ class Rotary:
     gain: float = 1.0
     slowdown: float = 1.0
     still: int = 0
+    image_pairs: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,10 @@ class QueryGrowth:
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """Attends to the positions so far, and then runs an MLP."""
+    """Attends to the positions so far, and then runs an MLP.
+
+    A row holds its queries, any gates and padding, and then any keys and values.
+    """
 
     heads: Heads
     mlp_size: int
@@ -100,12 +111,30 @@ class AttentionLayer:
     value_norm: bool = False  # and one without weights on its values
     key_bias: bool = False
     kv_from: int | None = None  # an earlier layer, whose KV this one reads and keeps none
+    gates: int = 0  # for each head, 1 or one a channel: their sigmoids multiply its result
+
+    @property
+    def gate_width(self) -> int:
+        return _padded(self.heads.queries * self.gates)
+
+    @property
+    def row_width(self) -> int:
+        kv = 2 * self.heads.kv * self.heads.size if self.kv_from is None else 0
+        return self.result_width + self.gate_width + kv
+
+    @property
+    def result_width(self) -> int:
+        return self.heads.queries * self.heads.size
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
             raise ModelError(f"sliding_window={self.window} is not supported; it must be positive")
+        if self.gates not in (0, 1, self.heads.size):
+            raise ModelError(f"a head of {self.heads.size} channels cannot have {self.gates} gates")
         if self.rotary is None:
             return
+        if self.rotary.image_pairs and self.key_bias and not self.qk_norm:
+            raise ModelError("three-part rotary positions cannot be used with a bare key bias")
         channels = self.heads.size if self.rotary.channels is None else self.rotary.channels
         if channels % 2 or not 0 < channels <= self.heads.size:
             raise ModelError(f"RoPE cannot turn {channels} of a head's {self.heads.size} channels")
@@ -127,8 +156,105 @@ class CrossAttentionLayer:
     mlp_size: int
     causal: bool = False
 
+    @property
+    def row_width(self) -> int:
+        return (self.heads.queries + 2 * self.heads.kv) * self.heads.size
 
-Layer = AttentionLayer | CrossAttentionLayer
+    @property
+    def result_width(self) -> int:
+        return self.heads.queries * self.heads.size
+
+
+@dataclass(frozen=True)
+class DeltaNetLayer:
+    """Gated DeltaNet, and then an MLP. Each value head keeps a matrix from keys to values.
+
+    A row holds its queries, keys and values, which go through a convolution of `taps` positions,
+    a gate for each channel of the values, each head's rate of writing and of decay, and padding.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    mlp_size: int
+
+    def __post_init__(self) -> None:
+        _require_multiple("linear_key_head_dim", self.key_size, STATE_COLUMNS // 2)
+        _require_multiple("linear_value_head_dim", self.value_size, STATE_COLUMNS)
+        _require_multiple("linear_num_value_heads", self.value_heads, self.key_heads)
+        _require_taps(self.taps)
+
+    @property
+    def channels(self) -> int:
+        """Those that are convolved."""
+        return 2 * self.key_heads * self.key_size + self.result_width
+
+    @property
+    def row_width(self) -> int:
+        return _padded(self.channels + self.result_width + 2 * self.value_heads)
+
+    @property
+    def result_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def units(self) -> int:
+        """The parts of its state that do not depend on one another."""
+        return self.key_heads
+
+    @property
+    def state_size(self) -> int:
+        return (self.taps - 1) * self.channels + self.key_size * self.result_width
+
+
+@dataclass(frozen=True)
+class ConvLayer:
+    """A gated short convolution, and then an MLP. A row holds a, b and x, for b * conv(a * x)."""
+
+    channels: int
+    taps: int
+    mlp_size: int
+
+    def __post_init__(self) -> None:
+        _require_multiple("hidden_size", self.channels, STATE_COLUMNS // 2)
+        _require_taps(self.taps)
+
+    @property
+    def row_width(self) -> int:
+        return 3 * self.channels
+
+    @property
+    def result_width(self) -> int:
+        return self.channels
+
+    @property
+    def units(self) -> int:
+        return self.channels // math.gcd(self.channels, 128)
+
+    @property
+    def state_size(self) -> int:
+        return (self.taps - 1) * self.channels
+
+
+# These keep a state of `state_size` floats for each sequence, however long it is, and no KV.
+RecurrentLayer = DeltaNetLayer | ConvLayer
+Layer = AttentionLayer | CrossAttentionLayer | RecurrentLayer
+
+
+def _padded(width: int) -> int:
+    return width + -width % _ROW_STEP
+
+
+def _require_multiple(name: str, value: int, step: int) -> None:
+    if step < 1 or value < 1 or value % step:
+        raise ModelError(f"{name}={value} is not supported; it must be a multiple of {step}")
+
+
+def _require_taps(taps: int) -> None:
+    if taps < 2:
+        raise ModelError(f"a convolution must span at least 2 positions, not {taps}")
 
 
 def layer_count(count: int) -> int:

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 from kvrelay.core.config import ModelConfig, TextConfig, VisionConfig
 from kvrelay.core.layers import (
     AttentionLayer,
+    ConvLayer,
     CrossAttentionLayer,
+    DeltaNetLayer,
     Heads,
     Layer,
     RopeScaling,
@@ -24,6 +26,8 @@ T = TypeVar("T")
 _LAYER_KINDS: dict[str, Any] = {
     "attention": AttentionLayer,
     "cross_attention": CrossAttentionLayer,
+    "delta_net": DeltaNetLayer,
+    "convolution": ConvLayer,
 }
 # Format 1's fields are spelled out, since one more would change every released fingerprint.
 _SHARED = ("hidden_size", "vocab_size", "context", "norm_eps")
@@ -62,7 +66,7 @@ class StoredConfig(NamedTuple):
         uniform = _write_uniform(config)
         if uniform and _read_uniform(uniform) == config:
             return cls(1, uniform)
-        return cls(2, _write_layered(config))
+        return cls(4 if _needs_format_4(config.text) else 2, _write_layered(config))
 
     def read(self) -> ModelConfig:
         return _read_uniform(self.fields) if self.version == 1 else _read_layered(self.fields)
@@ -119,6 +123,12 @@ def _write_layered(config: ModelConfig) -> Json:
     layers = config.text.layers
     fields["text"]["layers"] = [{kinds[type(layer)]: _dump(layer)} for layer in layers]
     return fields
+
+
+def _needs_format_4(text: TextConfig) -> bool:
+    """It is written as format 2 is, with words that the readers of that one do not know."""
+    is_gated = any(isinstance(each, AttentionLayer) and each.gates for each in text.layers)
+    return bool(text.recurrent_layers or is_gated or text.has_image_positions)
 
 
 def _read_layered(fields: Json) -> ModelConfig:

@@ -37,7 +37,12 @@ class Arrivals:
             ended.set()
 
     def _worth_waiting_for(self, sequence: Sequence) -> asyncio.Event | None:
-        """Relayed blocks can be shared only once their whole prompt is here, which may be long."""
+        """Relayed blocks can be shared only once their whole prompt is here, which may be long.
+
+        A relayed state is that after its whole prompt, so none is of use to another.
+        """
+        if sequence.state_blocks:
+            return None
         for other, ended in self._under_way.items():
             blocks = shared_blocks(sequence.block_keys, other.block_keys)
             shared = min(blocks, sequence.reusable // BLOCK_SIZE) * BLOCK_SIZE

@@ -77,8 +77,9 @@ class Handoff:
         """Whether a prefill worker would spend much of its work on an agent's earlier turns.
 
         Only this worker has the KV of its own answers, and of the turns that it computed itself.
+        The same goes for the snapshots of any chat with a recurrent model.
         """
-        is_next_turn = sequence.job.outline.calls and sequence.cached
+        is_next_turn = (sequence.job.outline.calls or sequence.state_blocks) and sequence.cached
         if not (is_next_turn and self._local_prefill_tokens) or sequence.needs_images:
             return False
         request = LookupPrefixRequest(block_keys=sequence.block_keys)
@@ -119,6 +120,7 @@ class Handoff:
         lacking = {
             Region.SELF: range(sequence.cached, sequence.length),
             Region.CROSS: range(sequence.cross_length),
+            Region.STATE: range(sequence.state_length),
         }
         decoder = KVDecoder(prompt, self._worker.position_bytes, lacking)
         self._engine.expect_kv(sequence)

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Self
 
-from kvrelay.core.block_keys import shared_blocks
+from kvrelay.core.block_keys import shared_blocks, snapshot_keys
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import (
     DamagedKVError,
@@ -19,6 +19,7 @@ from kvrelay.core.errors import (
 from kvrelay.core.fairness import has_room
 from kvrelay.core.handoff import PrefillResult, Region
 from kvrelay.core.job import Job, Scores, Token
+from kvrelay.engine.disk_restore import restore
 from kvrelay.engine.disk_tier import DiskTier
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.engine_thread import EngineThread
@@ -29,7 +30,7 @@ from kvrelay.kv.pool import blocks_for
 # A sequence rests while this many of its tokens are unread, which bounds a slow reader's queue.
 MAX_UNREAD_TOKENS = 256
 _LAST_CHUNK_BLOCKS = 3  # the most that a chunk of the default size lies in
-_DISK_SECONDS = 5.0  # a disk that takes longer over one batch of blocks is taken not to have them
+_FAVOURED_SNAPSHOTS = 2  # a prompt that ends with a block is also snapshotted one before
 
 
 class AsyncEngine:
@@ -78,8 +79,8 @@ class AsyncEngine:
     def status(self) -> EngineStatus:
         return engine_status(self.engine)
 
-    def cached_positions(self, block_keys: Iterable[bytes]) -> int:
-        return len(self._scheduler.allocator.index.match(block_keys)) * BLOCK_SIZE
+    def cached_positions(self, block_keys: list[bytes]) -> int:
+        return self._scheduler.snapshots.reach(block_keys) * BLOCK_SIZE
 
     def coming_positions(self, block_keys: list[bytes]) -> int:
         """The most that a prompt shares with one that is accepted and not yet computed."""
@@ -89,10 +90,14 @@ class AsyncEngine:
         return max((count for count, filled in shared if count > filled), default=0)
 
     def favour(self, block_keys: list[bytes]) -> None:
-        self._thread.submit(lambda: self._scheduler.allocator.favour(block_keys))
+        self._thread.submit(
+            lambda: self._scheduler.allocator.favour(self._with_snapshots(block_keys))
+        )
 
     def unfavour(self, block_keys: list[bytes]) -> None:
-        self._thread.submit(lambda: self._scheduler.allocator.unfavour(block_keys))
+        self._thread.submit(
+            lambda: self._scheduler.allocator.unfavour(self._with_snapshots(block_keys))
+        )
 
     @asynccontextmanager
     async def reserve(
@@ -112,7 +117,7 @@ class AsyncEngine:
             self._thread.submit(lambda: self._add(sequence))
             await self._next(sequence)
             if self.disk:
-                await self._restore(sequence, self.disk)
+                await restore(sequence, self.disk, partial(self._call, sequence))
             yield sequence
         finally:
             del self._inboxes[sequence]
@@ -138,7 +143,7 @@ class AsyncEngine:
                 yield event
 
     def read_kv(self, sequence: Sequence, region: Region, start: int, count: int) -> memoryview:
-        """Positions that `prefill` has reported. The engine does not write to them again.
+        """Positions that `prefill` has reported, or the state at its end. Neither changes again.
 
         The result may be the pool's own memory: copy it before the reservation ends.
         """
@@ -161,8 +166,11 @@ class AsyncEngine:
         """Store relayed positions. Cached ones are shared, and cannot be overwritten."""
         count, rest = divmod(len(data), self.engine.bundle.config.text.kv_bytes_per_position)
         first, stop = (sequence.cached, sequence.length)
-        if region is Region.CROSS:
-            first, stop = 0, sequence.cross_length
+        if region is not Region.SELF:
+            first, stop = (
+                0,
+                sequence.cross_length if region is Region.CROSS else sequence.state_length,
+            )
         if rest or not first <= start < start + count <= stop:
             raise DamagedKVError(
                 f"{len(data)} bytes of KV at {start} do not fit positions {first} to {stop}"
@@ -204,26 +212,16 @@ class AsyncEngine:
                 grammar = await asyncio.wrap_future(compiling)
             sequence.grammars[rules] = grammar
 
-    async def _restore(self, sequence: Sequence, disk: DiskTier) -> None:
-        keys = sequence.block_keys[: sequence.reusable // BLOCK_SIZE]
-        while wanted := keys[(first := sequence.filled // BLOCK_SIZE) :]:
-            try:
-                blocks = await asyncio.wait_for(
-                    asyncio.wrap_future(disk.read(wanted)), _DISK_SECONDS
-                )
-            except TimeoutError:
-                disk.files.reads["failed"] += 1
-                return
-            if blocks:
-                await self._call(sequence, partial(disk.restore, sequence, first, blocks))
-            if len(blocks) < min(len(wanted), disk.batch):
-                return
-
     async def _call(self, sequence: Sequence, command: Callable[[], None]) -> None:
         """Wait until it has run. Raises if the sequence has lost its blocks."""
         self._while_held(sequence, command)
         self._while_held(sequence, lambda: self._post([(sequence, sequence.filled)]))
         await self._next(sequence)
+
+    def _with_snapshots(self, keys: list[bytes]) -> list[bytes]:
+        parts = self.engine.bundle.config.text.state_blocks
+        last = (name for key in keys[-_FAVOURED_SNAPSHOTS:] for name in snapshot_keys(key, parts))
+        return [*keys, *last]
 
     def _wake(self) -> None:
         self._thread.submit(lambda: None)
@@ -281,7 +279,9 @@ class AsyncEngine:
 
 
 def _blocks(sequence: Sequence, region: Region) -> list[int]:
-    return sequence.cross_blocks if region is Region.CROSS else sequence.blocks
+    if region is Region.SELF:
+        return sequence.blocks
+    return sequence.cross_blocks if region is Region.CROSS else sequence.state_blocks
 
 
 def _stopped() -> UnavailableError:

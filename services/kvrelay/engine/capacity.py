@@ -54,14 +54,19 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
 
 
 def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
-    """The size of a pool that holds one sequence of this length, with its images."""
+    """The size of a pool that holds one sequence of this length, with its images and state."""
     return _sequence_blocks(bundle, context, images) * bundle.config.text.kv_block_bytes
 
 
 def draft_capacity(draft: Bundle) -> tuple[int, int]:
     """How many of an answer's last positions a draft model keeps, and for how many answers."""
     window = min(draft.config.text.context, _DRAFT_WINDOW)
-    return window, min(max(_DRAFT_POOL_BYTES // pool_bytes(draft, window, 0), 1), _DRAFT_SLOTS)
+    return window, min(max(_DRAFT_POOL_BYTES // _slot_bytes(draft, window), 1), _DRAFT_SLOTS)
+
+
+def _slot_bytes(draft: Bundle, window: int) -> int:
+    """Guesses move a second copy of any recurrent state."""
+    return pool_bytes(draft, window, 0) + pool_bytes(draft, 0, 0)
 
 
 def _within_pool(bundle: Bundle, size: int) -> Capacity:
@@ -83,7 +88,7 @@ def _within_pool(bundle: Bundle, size: int) -> Capacity:
             f"{least:,}; raise --kv-cache-size"
         )
     beside_one, beside_all = (
-        (blocks - _image_blocks(bundle, images)) * BLOCK_SIZE for images in (1, limits.MAX_IMAGES)
+        (blocks - _other_blocks(bundle, images)) * BLOCK_SIZE for images in (1, limits.MAX_IMAGES)
     )
     context = max(min(beside_one, _ASSURED_CONTEXT), beside_all)
     reason = f"what the KV pool holds; the bundle's {whole:,} need --kv-cache-size {_size(needed)}"
@@ -96,7 +101,7 @@ def _within_memory(bundle: Bundle, settings: EngineSettings) -> tuple[int, str]:
     if settings.speculate and settings.draft_model:
         draft = Bundle.open(Path(settings.draft_model))
         window, slots = draft_capacity(draft)
-        weights, draft_pool = weights + _weight_bytes(draft), slots * pool_bytes(draft, window, 0)
+        weights, draft_pool = weights + _weight_bytes(draft), slots * _slot_bytes(draft, window)
     spare = int(memory * _WORKERS_PART) // workers - weights - draft_pool - _PROCESS_BYTES
     is_tight = spare < max(DEFAULT_KV_CACHE_BYTES, pool_bytes(bundle, _ASSURED_CONTEXT, images=0))
     spare = max(spare, DEFAULT_KV_CACHE_BYTES)  # a shorter context would not shrink the pool
@@ -105,7 +110,7 @@ def _within_memory(bundle: Bundle, settings: EngineSettings) -> tuple[int, str]:
         return whole, _origin(bundle)
     if bundle.context_was_chosen:
         return whole, f"{_origin(bundle)}; its {_size(needed)} of KV may not fit in memory"
-    blocks = spare // bundle.config.text.kv_block_bytes - _image_blocks(bundle, _DEFAULT_IMAGES)
+    blocks = spare // bundle.config.text.kv_block_bytes - _other_blocks(bundle, _DEFAULT_IMAGES)
     fitting = blocks * BLOCK_SIZE // _CONTEXT_STEP * _CONTEXT_STEP
     sharing = f", shared by {workers} workers," if workers > 1 else ""
     verdict = "may not hold even that" if is_tight else "allows no more"
@@ -134,12 +139,13 @@ def _origin(bundle: Bundle) -> str:
 
 
 def _sequence_blocks(bundle: Bundle, context: int, images: int) -> int:
-    return blocks_for(context) + _image_blocks(bundle, images)
+    return blocks_for(context) + _other_blocks(bundle, images)
 
 
-def _image_blocks(bundle: Bundle, images: int) -> int:
+def _other_blocks(bundle: Bundle, images: int) -> int:
+    """What a sequence holds beside its positions: a recurrent state, or its images' KV."""
     if not bundle.config.text.cross_layers:
-        return 0
+        return bundle.config.text.state_blocks
     # Imported late: it loads torch, and a runner checks a prompt's length before that.
     from kvrelay.models.cross_attention import cross_blocks
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
+from kvrelay.core.block_keys import snapshot_keys
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.job import ONCE_SALT
 from kvrelay.core.lanes import Lanes
@@ -39,13 +40,15 @@ class DiskTier:
         self._pool = engine.pool
         self._scheduler = engine.scheduler
         self._numerics = engine.numerics
+        self._snapshot_parts = engine.bundle.config.text.state_blocks
         self._writes = True
         self._unsaved: queue.SimpleQueue[_Unsaved | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="disk", daemon=True)
         self._readers = Lanes("disk")
 
     def start(self) -> None:
-        self._scheduler.on_indexed = self._offer
+        self._scheduler.on_indexed = self._offer_blocks
+        self._scheduler.snapshots.on_kept = self._offer_snapshot
         self._writer.start()
 
     def stop(self, timeout: float) -> None:
@@ -62,7 +65,8 @@ class DiskTier:
             )
 
     def count(self, keys: list[bytes]) -> Future[int]:
-        return self._readers.submit(0, partial(self.files.count, keys))
+        """How many leading blocks have files, up to the last that a hit can end at."""
+        return self._readers.submit(0, partial(self._count, keys))
 
     def read(self, keys: list[bytes]) -> Future[list[memoryview]]:
         """The blocks of the first `batch` keys, up to the first that is missing."""
@@ -73,9 +77,25 @@ class DiskTier:
         for number, block in enumerate(blocks, first):
             self._scheduler.catch_up(sequence)
             if sequence.filled // BLOCK_SIZE == number:
-                self._pool.view(sequence.blocks, number * BLOCK_SIZE, BLOCK_SIZE)[:] = block
+                self.write(sequence.blocks[number : number + 1], [block])
                 self._scheduler.mark_cached(sequence, (number + 1) * BLOCK_SIZE)
         self._scheduler.catch_up(sequence)
+
+    def restore_snapshot(self, sequence: Sequence, place: int, state: list[memoryview]) -> None:
+        """Likewise, once its blocks up to that place are written."""
+        self.write(sequence.state_blocks, state)
+        sequence.snapshot_places.add(place)
+        self._scheduler.mark_cached(sequence, place * BLOCK_SIZE)
+
+    def write(self, targets: list[int], blocks: list[memoryview]) -> None:
+        for target, block in zip(targets, blocks, strict=False):
+            self._pool.view([target], 0, BLOCK_SIZE)[:] = block
+
+    def _count(self, keys: list[bytes]) -> int:
+        parts, count = self._snapshot_parts, self.files.count(keys)
+        while count and self.files.count(snapshot_keys(keys[count - 1], parts)) < parts:
+            count -= 1
+        return count
 
     def _read(self, keys: list[bytes]) -> list[memoryview]:
         blocks = []
@@ -85,18 +105,25 @@ class DiskTier:
             blocks.append(block)
         return blocks
 
-    def _offer(self, sequence: Sequence, numbers: range) -> None:
+    def _offer_blocks(self, sequence: Sequence, numbers: range) -> None:
+        self._offer(sequence, [(n, sequence.block_keys[n], sequence.blocks[n]) for n in numbers])
+
+    def _offer_snapshot(self, sequence: Sequence, place: int, blocks: list[int]) -> None:
+        keys = snapshot_keys(sequence.block_keys[place - 1], len(blocks))
+        self._offer(sequence, [(place, *pair) for pair in zip(keys, blocks, strict=True)])
+
+    def _offer(self, sequence: Sequence, blocks: list[tuple[int, bytes, int]]) -> None:
+        """Each is given by its depth in the sequence, its key and its place in the pool."""
         if sequence.job.prompt.cache_salt.startswith(ONCE_SALT):
             return
         if not self._writes or self._unsaved.qsize() > _MAX_QUEUED:
-            self.files.writes["dropped"] += len(numbers)
+            self.files.writes["dropped"] += len(blocks)
             return
         arrival = time.time() - (time.monotonic() - sequence.arrival)
         uses = self._scheduler.allocator.uses
-        for number in numbers:
+        for depth, key, block in blocks:
             # Later blocks count as older: a prefix is of use without its tail, and not the reverse.
-            block, used = sequence.blocks[number], arrival - number * _SECONDS_A_BLOCK
-            self._unsaved.put(_Unsaved(sequence.block_keys[number], block, uses[block], used))
+            self._unsaved.put(_Unsaved(key, block, uses[block], arrival - depth * _SECONDS_A_BLOCK))
 
     def _write(self) -> None:
         for unsaved in iter(self._unsaved.get, None):

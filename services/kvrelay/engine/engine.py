@@ -41,6 +41,7 @@ from kvrelay.kv.pool import KVPool, blocks_for
 from kvrelay.models.backend import Backend
 from kvrelay.models.cross_attention import cross_blocks, tile_slots
 from kvrelay.models.decoder import Decoder, Segment
+from kvrelay.prompt.folder import PromptSettings
 from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.tokenizer.matching import require_same_tokens
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
@@ -90,6 +91,7 @@ class Engine:
             settings,
             usual_blocks=capacity.usual_blocks,
             copy_block=self.pool.copy,
+            message_ends=_message_ends(bundle),
         )
         self.decoder = Decoder(config, backend, self.pool)
         self.errands = Errands()
@@ -123,7 +125,8 @@ class Engine:
         choose_capacity(bundle, settings)  # refuse a small pool before the slow part
         bundle.verify()
         engine = cls(bundle, backend(bundle, settings.threads or usable_cores()), settings)
-        engine.decoder.logits(engine.decoder.forward([Segment([0, 0], start=0, blocks=[0])]))
+        state = range(1, 1 + bundle.config.text.state_blocks)
+        engine.decoder.logits(engine.decoder.forward([Segment([0, 0], 0, [0], state=state)]))
         collapse_resident_memory()
         return engine
 
@@ -132,13 +135,14 @@ class Engine:
         config = self.bundle.config
         check_job(job, config, self.context, self.decoder.embedding_rows)
         cross = cross_blocks(config, len(job.prompt.images))
-        needed = cross + blocks_for(min(len(job.prompt) + job.max_tokens, self.context))
+        state = config.text.state_blocks
+        needed = cross + state + blocks_for(min(len(job.prompt) + job.max_tokens, self.context))
         if needed > self.pool.blocks:
             raise InvalidRequestError(
                 f"the request needs {needed} KV blocks and the pool has {self.pool.blocks}; "
                 "send fewer images, lower max_tokens or raise --kv-cache-size"
             )
-        return Sequence(job, time.monotonic() - age, cross, caller)
+        return Sequence(job, time.monotonic() - age, cross, caller, state)
 
     def step(self, *, isolate: bool = False) -> list[Event] | None:
         """Do one batch of work, or return None if there is none.
@@ -276,8 +280,25 @@ class Engine:
         if len(results) > 1:
             # Accepted tokens have their KV, unless they came after a lent block had gone back.
             held = len(sequence.blocks) * BLOCK_SIZE
-            self.scheduler.mark_filled(sequence, min(sequence.length - 1, held))
+            self._commit_draft(sequence, min(sequence.length - 1, held))
+        sequence.tape = None
         return [(sequence, result) for result in results]
+
+    def _commit_draft(self, sequence: Sequence, stop: int) -> None:
+        """A recurrent state takes the accepted rows now, and pauses where it may be snapshotted."""
+        first = sequence.filled
+        while (start := sequence.filled) < stop:
+            end = min(stop, start + BLOCK_SIZE - start % BLOCK_SIZE)
+            if sequence.tape is not None:
+                rows = sequence.tape[:, start - first : end - first]
+                self.decoder.replay(sequence.state_blocks, rows)
+            self.scheduler.mark_filled(sequence, end)
+
+
+def _message_ends(bundle: Bundle) -> frozenset[int]:
+    if not bundle.config.text.state_blocks:
+        return frozenset()
+    return frozenset(PromptSettings.read(bundle.prompt_folder).tokenizer.eos_ids)
 
 
 def _draft_model(target: Bundle, settings: EngineSettings) -> DraftModel | None:

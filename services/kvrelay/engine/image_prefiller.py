@@ -4,7 +4,9 @@ from collections import OrderedDict
 from collections.abc import Generator
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import InvalidRequestError
@@ -14,6 +16,7 @@ from kvrelay.engine.sequence import Sequence
 from kvrelay.models.backend import Backend
 from kvrelay.models.cross_attention import CrossAttention, mask_at, tile_slots
 from kvrelay.models.families import family_named
+from kvrelay.models.vision.positions import three_part_positions
 from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.prompt.images.tiles import Tiler
 
@@ -107,6 +110,13 @@ class ImagePrefiller:
                     found.append((first - start, features.rows[first + shift : last + shift]))
         return found
 
+    def places(self, sequence: Sequence, start: int, stop: int) -> NDArray[np.int64] | None:
+        """The positions by which these turn, if an image makes them other than their own."""
+        images = sequence.job.prompt.images
+        if images and self._config.text.has_image_positions:
+            return three_part_positions(images, start, stop)
+        return None
+
     def masks(self, sequence: Sequence, start: int, stop: int) -> list[bytes]:
         """Each position's cross-attention mask. Past the prompt, the last row repeats."""
         if not sequence.features:
@@ -123,6 +133,7 @@ class ImagePrefiller:
         for index in sequence.pending_images:
             features = sequence.features.get(index) or (yield from self._features(sequence, index))
             self._require_spans(prompt.images[index], features.tiles, f"image {index + 1}")
+            self._require_rows(prompt.images[index], len(features.rows), f"image {index + 1}")
             sequence.features[index] = features
         if self._cross:
             rows = torch.cat([sequence.features[i].rows for i in range(len(prompt.images))])
@@ -171,6 +182,12 @@ class ImagePrefiller:
         if not self._cross and tiles != len(placed.spans):
             raise InvalidRequestError(
                 f"{name} has {tiles} tiles, but the prompt has room for {len(placed.spans)}"
+            )
+
+    def _require_rows(self, placed: PlacedImage, rows: int, name: str) -> None:
+        if not self._cross and rows != (room := sum(span.length for span in placed.spans)):
+            raise InvalidRequestError(
+                f"{name} has {rows} positions, but the prompt has room for {room}"
             )
 
 

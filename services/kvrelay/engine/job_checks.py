@@ -42,11 +42,14 @@ def _check_ids(where: str, ids: Collection[int], limit: int) -> None:
 
 def _check_spans(prompt: Prompt, config: ModelConfig) -> None:
     vision = config.require_vision()
-    length = 1 if config.text.cross_layers else vision.positions_per_tile
+    fixed = 1 if config.text.cross_layers else vision.positions_per_tile
     reached = 0
     for number, image in enumerate(prompt.images, 1):
         if not image.spans:
             raise InvalidRequestError(f"image {number} has no place in the prompt")
+        length = fixed or max(image.spans[0].length, 1)
+        if not fixed and image.spans[-1].stop - image.spans[0].start != length * len(image.spans):
+            raise InvalidRequestError(f"image {number} needs spans of one length, side by side")
         for span in image.spans:
             if span.start < reached or span.length != length or span.stop > len(prompt):
                 raise InvalidRequestError(

@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_right, insort
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from kvrelay.core import limits
@@ -15,6 +15,7 @@ from kvrelay.engine.partial_blocks import PartialBlocks
 from kvrelay.engine.row_costs import even_depth, scoring_cost
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.snapshots import Snapshots, until_snapshot
 from kvrelay.engine.turns import decoding_turns, prompt_turns, rows_to_spare
 from kvrelay.kv.allocator import BlockAllocator
 from kvrelay.kv.pool import blocks_for
@@ -46,7 +47,8 @@ class Scheduler:
     """A sequence gets blocks for its whole prompt at once, or waits holding nothing.
 
     Prompts that begin alike have no leader: whichever has its turn computes their next block, and
-    the others take that in place of their own. So none depends on another's fate.
+    the others take that in place of their own. So none depends on another's fate. A recurrent
+    state is shared only at a snapshot, so there they all give their turns to the furthest.
     """
 
     def __init__(
@@ -57,8 +59,12 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
         usual_blocks: int | None = None,
         copy_block: Callable[[int, int], None] | None = None,
+        message_ends: Collection[int] = (),
     ) -> None:
         self.allocator = BlockAllocator(blocks, usual_blocks)
+        parts = config.text.state_blocks if settings.prefix_cache else 0
+        copy = copy_block or (lambda *_: None)
+        self.snapshots = Snapshots(self.allocator, parts, copy, message_ends)
         self.waiting: list[Sequence] = []  # oldest first, as is `running`
         self.running: list[Sequence] = []
         self.capacity = settings.max_running + settings.max_waiting
@@ -113,15 +119,19 @@ class Scheduler:
                 queue.remove(sequence)
         if self._settings.prefix_cache and sequence.blocks:
             self._partial.offer(sequence, sequence.filled // BLOCK_SIZE)
-        self.allocator.release(sequence.cross_blocks + sequence.blocks)
-        sequence.blocks, sequence.cross_blocks = [], []
+        if sequence.state_blocks:
+            self.snapshots.retire(sequence)
+        else:
+            self.allocator.release(sequence.held_blocks)
+        sequence.blocks, sequence.cross_blocks, sequence.state_blocks = [], [], []
         sequence.cancel_errands()
         self._worth_trying = True
 
     def hand_over(self, old: Sequence, new: Sequence, keep: int) -> None:
         """Put `new` in the place of `old`, with the KV of its first `keep` positions.
 
-        Only for an engine with no prefix cache, since `new` may overwrite a block's later part.
+        Unless those are all that it has filled, this is only for an engine with no prefix cache
+        and no recurrent state, since `new` overwrites the rest.
         """
         if not keep:
             self.remove(old)
@@ -130,8 +140,10 @@ class Scheduler:
         kept = blocks_for(keep)
         new.blocks, old.blocks = old.blocks[:kept], old.blocks[kept:]
         new.cross_blocks, old.cross_blocks = old.cross_blocks, []
-        new.filled = keep
+        new.state_blocks, old.state_blocks = old.state_blocks, []
+        new.filled, new.indexed = keep, old.indexed
         self.remove(old)
+        self.snapshots.choose_places(new, self._usable_keys(new))
         insort(self.running, new, key=_arrival)
 
     def schedule(self) -> Plan:
@@ -148,7 +160,7 @@ class Scheduler:
             sequence.last_step = self._steps
             plan.work.append((sequence, 1))
         prompts = [s for s in ready if s.unfilled > 1 or s.needs_images]
-        self._plan_prompts(plan, prompt_turns(prompts, self.cost))
+        self._plan_prompts(plan, self.snapshots.leaders(prompt_turns(prompts, self.cost)))
         completed = {sequence for sequence, count in plan.work if count == sequence.unfilled}
         plan.sample = [
             sequence
@@ -187,22 +199,23 @@ class Scheduler:
                 self._partial.offer(sequence, index)
             self.on_indexed(sequence, range(sequence.indexed, full))
             sequence.indexed = full
+            self.snapshots.offer(sequence)
             self._worth_trying = True
 
     def catch_up(self, sequence: Sequence) -> None:
         """Give a sequence the next blocks of its prompt, as far as the cache has them by now."""
-        filled = sequence.filled
-        while key := self._next_key(sequence, filled):
-            if (block := self.allocator.index.find(key)) is None:
-                break
-            number, begun = divmod(filled, BLOCK_SIZE)
-            if not begun:
+        first, begun = divmod(sequence.filled, BLOCK_SIZE)
+        keys = self._usable_keys(sequence)
+        if (stop := self.snapshots.reach(keys, first)) == first:
+            return
+        for number, block in enumerate(self.allocator.index.match(keys[first:stop]), first):
+            if number > first or not begun:
                 self.allocator.release([sequence.blocks[number]])
                 (sequence.blocks[number],) = self.allocator.allocate(0, [block])
             elif self._copy_block:  # a handoff may be reading its own, which must then stay
                 self._copy_block(block, sequence.blocks[number])
-            filled = (number + 1) * BLOCK_SIZE
-        self.mark_cached(sequence, filled)
+        self.snapshots.restore(sequence, stop, self.snapshots.find(keys[stop - 1]))
+        self.mark_cached(sequence, stop * BLOCK_SIZE)
 
     def mark_cached(self, sequence: Sequence, filled: int) -> None:
         """`mark_filled`, for positions that it did not have to compute."""
@@ -219,8 +232,8 @@ class Scheduler:
         vision, text = self._config.vision, self._work(sequence, sequence.unfilled)
         if vision is None or not sequence.needs_images:
             return text
-        tiles = sum(len(sequence.job.prompt.images[i].spans) for i in sequence.pending_images)
-        return text + tiles * (vision.tile_size // vision.patch_size) ** 2
+        pending = (sequence.job.prompt.images[index] for index in sequence.pending_images)
+        return text + sum(vision.patches_in(s.length) for image in pending for s in image.spans)
 
     def _spare_rows(self, decoding: list[Sequence]) -> int:
         in_chunk = self._settings.chunk_size - len(decoding)
@@ -258,7 +271,7 @@ class Scheduler:
                 continue
             computing.update([key] if key else [])
             count = self._affordable(sequence, min(budget, self._longest_chunk(sequence)))
-            plan.work.append((sequence, count))
+            plan.work.append((sequence, count := min(count, until_snapshot(sequence))))
             _charge(sequence, work := self._work(sequence, count), prompts)
             if (budget := budget - work) <= 0:
                 return
@@ -281,10 +294,13 @@ class Scheduler:
         if not self.allocator.can_allocate(fresh, hits):
             return False
         alike = self._partial.find(sequence, len(hits))
-        blocks, own = self.allocator.allocate(fresh, hits), blocks_for(sequence.length)
-        sequence.blocks, sequence.cross_blocks = blocks[:own], blocks[own:]
+        snapshot = self.snapshots.find(sequence.block_keys[len(hits) - 1]) if hits else []
+        self.allocator.touch(snapshot)  # so that other blocks are evicted before these
         sequence.indexed = len(hits)
         sequence.cached = sequence.filled = len(hits) * BLOCK_SIZE
+        self.snapshots.choose_places(sequence, self._usable_keys(sequence))
+        _hand_out(sequence, self.allocator.allocate(fresh, hits), snapshot)
+        self.snapshots.restore(sequence, len(hits), snapshot)
         self._partial.take(sequence, *alike)
         self.cached_positions += sequence.cached
         self.on_indexed(sequence, range(len(hits)))
@@ -293,11 +309,10 @@ class Scheduler:
 
     def _needs(self, sequence: Sequence) -> tuple[int, list[int]]:
         """The count of fresh blocks, and the cached blocks, that a waiting sequence would take."""
-        hits: list[int] = []
-        if self._settings.prefix_cache:
-            usable = sequence.reusable // BLOCK_SIZE
-            hits = self.allocator.index.match(self._keys(sequence)[:usable])
-        return blocks_for(sequence.length) - len(hits) + sequence.cross_block_count, hits
+        keys = self._usable_keys(sequence)
+        hits = self.allocator.index.match(keys[: self.snapshots.reach(keys)])
+        beside = sequence.cross_block_count + sequence.state_block_count
+        return blocks_for(sequence.length) - len(hits) + beside, hits
 
     def _overdue(self) -> Sequence | None:
         """The oldest waiting sequence, if younger ones alone have long kept it from blocks."""
@@ -311,7 +326,7 @@ class Scheduler:
         ):
             return None
         fresh, hits = self._needs(oldest)
-        taken = set(hits).union(*(s.blocks + s.cross_blocks for s in older))
+        taken = set(hits).union(*(s.held_blocks for s in older))
         if fresh + len(taken) > self.allocator.total:
             return None
         oldest.passed_at = self._clock() if oldest.passed_at is None else oldest.passed_at
@@ -349,9 +364,22 @@ class Scheduler:
             return self._keys(sequence)[number]
         return None
 
+    def _usable_keys(self, sequence: Sequence) -> list[bytes]:
+        """Of the blocks that a cache could supply."""
+        usable = sequence.reusable // BLOCK_SIZE
+        return self._keys(sequence)[:usable] if self._settings.prefix_cache else []
+
     def _keys(self, sequence: Sequence) -> list[bytes]:
         extend_keys(sequence.block_keys, sequence.token_ids, sequence.job.prompt, self._config)
         return sequence.block_keys
+
+
+def _hand_out(sequence: Sequence, blocks: list[int], snapshot: list[int]) -> None:
+    """In a full pool, its new blocks include its snapshot's, which are of most use as its state."""
+    own, cross = blocks_for(sequence.length), sequence.cross_block_count
+    blocks = sorted(blocks, key=set(snapshot).__contains__)
+    sequence.blocks, sequence.cross_blocks = blocks[:own], blocks[own : own + cross]
+    sequence.state_blocks = blocks[own + cross :]
 
 
 def _charge(served: Sequence, work: int, prompts: list[Sequence]) -> None:

@@ -45,11 +45,17 @@ class Sequence:
 
     Once all do, `hidden` is the last one's final row, from which the next token is sampled.
     From drafting to commit, it also has a row for each token of `draft`.
+    Any recurrent state is in `state_blocks`, and is that after `filled` positions.
     `arrival` is on the monotonic clock, and earlier for a request that was resubmitted.
     """
 
     def __init__(
-        self, job: Job, arrival: float = 0.0, cross_block_count: int = 0, caller: str = ""
+        self,
+        job: Job,
+        arrival: float = 0.0,
+        cross_block_count: int = 0,
+        caller: str = "",
+        state_block_count: int = 0,
     ) -> None:
         self.job = job
         self.arrival = arrival
@@ -85,6 +91,14 @@ class Sequence:
         self.cross_block_count = cross_block_count
         self.cross_blocks: list[int] = []
         self.cross_mask = b""  # of the last filled position
+
+        self.state_block_count = state_block_count
+        self.state_blocks: list[int] = []
+        self.tape: Tensor | None = None  # what the state needs to follow its draft
+        # Each is a count of its leading blocks.
+        self.snapshot_places: set[int] = set()  # where one is wanted
+        self.snapshots: list[int] = []  # those that it has made or used
+        self.latest_snapshot = 0  # of its answer, and to be replaced by the next
 
     def cancel_errands(self) -> None:
         for errand in (self.choosing, self.reading):
@@ -128,6 +142,15 @@ class Sequence:
     def cross_length(self) -> int:
         """The size of its cross-attention blocks, counted in positions of the pool."""
         return self.cross_block_count * BLOCK_SIZE
+
+    @property
+    def state_length(self) -> int:
+        """Likewise, of its recurrent state."""
+        return self.state_block_count * BLOCK_SIZE
+
+    @property
+    def held_blocks(self) -> list[int]:
+        return self.state_blocks + self.cross_blocks + self.blocks
 
     @property
     def pending_images(self) -> list[int]:

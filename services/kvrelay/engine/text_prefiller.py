@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from kvrelay.core.config import BLOCK_SIZE
-from kvrelay.core.errors import KvrelayError
+from kvrelay.core.errors import KvrelayError, PreemptedError
 from kvrelay.engine.image_prefiller import ImagePrefiller
 from kvrelay.engine.request_faults import request_fault
 from kvrelay.engine.sequence import Sequence
@@ -27,6 +27,7 @@ class TextPrefiller:
         outputs = self._decoder.forward(segments).split([each.outputs for each in segments])
         scoring = {}
         for (sequence, count), segment, rows in zip(work, segments, outputs, strict=True):
+            sequence.tape = segment.tape
             if segment.cross:
                 sequence.cross_mask = segment.cross.masks[-1]
             if scored := len(sequence.scoring_among(count)):
@@ -41,18 +42,25 @@ class TextPrefiller:
     ) -> tuple[dict[Sequence, Tensor], dict[Sequence, KvrelayError]]:
         """`fill`, one sequence at a time, with the fault of each that fails.
 
-        Raises if even a plain position fails, since then the fault is no request's.
+        Raises if even a plain position fails, since then the fault is no request's. The pass that
+        failed may have moved some layers' states on, so a sequence with one must start again.
         """
         scoring: dict[Sequence, Tensor] = {}
-        faults = {}
+        faults: dict[Sequence, KvrelayError] = {}
         for sequence, count in work:
             try:
-                scoring |= self.fill([(sequence, count)])
+                scored = self.fill([(sequence, count)])
             except Exception as error:
                 # Its last block is its own, and of no more use.
-                self._decoder.forward([Segment([0], start=0, blocks=sequence.blocks[-1:])])
+                plain = Segment([0], 0, sequence.blocks[-1:], state=sequence.state_blocks)
+                self._decoder.forward([plain])
                 sequence.filled -= sequence.filled % BLOCK_SIZE  # so that no cache takes that block
                 faults[sequence] = request_fault(error, "running the model")
+                continue
+            if sequence.state_blocks and sequence.filled:
+                faults[sequence] = PreemptedError("a fault in its step lost the request's state")
+            else:
+                scoring |= scored
         return scoring, faults
 
     def segment(self, sequence: Sequence, count: int) -> Segment:
@@ -68,4 +76,7 @@ class TextPrefiller:
             outputs=len(sequence.scoring_among(count)) + (stop == sequence.length) + len(draft),
             image_rows=() if cross else self._images.rows(sequence, start, stop),
             cross=cross,
+            places=self._images.places(sequence, start, stop + len(draft)),
+            state=sequence.state_blocks,
+            tape=self._decoder.tape(len(draft)),
         )

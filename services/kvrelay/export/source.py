@@ -55,7 +55,7 @@ def open_source(model: str, options: ExportOptions) -> Source:
     family, whole = read_config(given.config().parent, model)
     config = _exported_part(family, whole, options)
     checkpoint = _open_weights(given)
-    images = family.image_settings(given.folder, whole)
+    images = family.image_settings(given.folder, whole, optional=not config.vision)
     write = partial(write_prompt_folder, given.folder, images, config, options)
     return Source(family, checkpoint, whole, config, write, _generation(given.folder))
 
@@ -73,7 +73,7 @@ def _open_adapted(given: Location, adapter: Adapter, options: ExportOptions) -> 
 
     def write(out: Path) -> None:
         with overlaid(base.folder, given.folder) as folder:
-            images = family.image_settings(folder, whole)
+            images = family.image_settings(folder, whole, optional=not config.vision)
             write_prompt_folder(folder, images, config, options, out, adapted=True)
 
     generation = _generation(given.folder) or _generation(base.folder)

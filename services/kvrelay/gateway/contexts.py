@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kvrelay.core import limits
 from kvrelay.core.block_keys import prompt_keys
+from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import InvalidRequestError, KvrelayError
 from kvrelay.core.job import Prompt
 from kvrelay.core.request import Chat, Request
@@ -84,7 +85,9 @@ class Contexts:
             packed = await self._pack(history, sequel.addition, sequel.generated)
             with self._gateway.admission.place(len(packed.history)):
                 await self._leases.require_room(key, len(packed.history))
-        async with self._gateway.prefill(packed.prompt, timeout) as started:
+        is_recurrent = self._gateway.bundle.config.text.state_blocks
+        prompt = _whole_blocks(packed.prompt) if is_recurrent else packed.prompt
+        async with self._gateway.prefill(prompt, timeout) as started:
             context = await self._grant(key, packed, seconds, started.decode_worker)
         return context, Usage(len(packed.prompt), 0, started.cached_positions)
 
@@ -137,6 +140,14 @@ class Contexts:
     async def _grant(self, key: str, packed: _Packed, seconds: int, near: str) -> ContextPosition:
         id = await self._leases.grant(key, packed.history, packed.block_keys, seconds, near)
         return ContextPosition(id, packed.position)
+
+
+def _whole_blocks(prompt: Prompt) -> Prompt:
+    """A handoff carries the last state alone, which is a snapshot only at the end of a block."""
+    stop = len(prompt) - len(prompt) % BLOCK_SIZE
+    if not stop or any(image.spans[-1].stop > stop for image in prompt.images):
+        return prompt
+    return replace(prompt, token_ids=prompt.token_ids[:stop])
 
 
 def _contents(history: History, addition: Addition, *generated: tuple[int, ...]) -> Addition:

@@ -64,6 +64,21 @@ class BlockAllocator:
             else:
                 self._free.append(block)
 
+    def touch(self, blocks: Sequence[int]) -> None:
+        """Those that are cached count as just released."""
+        for block in reversed(blocks):
+            if block in self._cached:
+                self._cached.move_to_end(block)
+
+    def forget(self, blocks: Iterable[int]) -> None:
+        """Take blocks out of the index. Those that nobody holds are free at once."""
+        for block in blocks:
+            self.index.remove(block)
+            for cached in self._cached, self._spared:
+                if block in cached:
+                    del cached[block]
+                    self._free.append(block)
+
     def favour(self, keys: Iterable[bytes]) -> None:
         """Evict their blocks last, whenever those are here, until as many calls of `unfavour`."""
         self._favoured.update(keys)

@@ -34,13 +34,18 @@ class HeadWeights:
     """What one layer does to each head beside turning it. The fields are those of `Call`."""
 
     def __init__(
-        self, heads: Heads, eps: float = 0.0, value_norm: bool = False, **tensors: torch.Tensor
+        self,
+        heads: Heads,
+        eps: float = 0.0,
+        value_norm: bool = False,
+        gates: int = 0,
+        **tensors: torch.Tensor,
     ) -> None:
         sizes = dict.fromkeys(("query_norm", "key_norm"), heads.size)
         sizes["key_bias"] = heads.kv * heads.size
         self._kept_alive = {name: each.float().contiguous() for name, each in tensors.items()}
         self.fields: dict[str, float] = dict.fromkeys(sizes, 0)
-        self.fields |= {"eps": eps, "value_norm": value_norm}
+        self.fields |= {"eps": eps, "value_norm": value_norm, "gates": gates}
         for name, tensor in self._kept_alive.items():
             if tensor.numel() != sizes[name]:
                 raise ValueError(f"{name} has {tensor.numel()} values, not {sizes[name]}")
@@ -51,7 +56,8 @@ class Attention:
     """Rows are the runs' tokens in order. A row's result does not depend on the other rows.
 
     `storage` is contiguous float16 that divides into slabs; see `kernel` for their layout. By
-    default a slab is as large as this layer's share of a block.
+    default a slab is as large as this layer's share of a block. `rope` has a row for each position,
+    or with `rope_by_token` for each of the tokens.
     """
 
     def __init__(
@@ -65,15 +71,18 @@ class Attention:
         window: int | None = None,
         query_growth: QueryGrowth | None = None,
         slab_size: int | None = None,
+        rope_by_token: bool = False,
     ) -> None:
         arrays: dict[str, NDArray[Any]] = _plan(heads, runs)
+        positions = arrays["positions"]
+        arrays["rope_rows"] = np.arange(len(positions)) if rope_by_token else positions
         if query_growth:
-            arrays["query_gains"] = _query_gains(query_growth, arrays["positions"].tolist())
+            arrays["query_gains"] = _query_gains(query_growth, positions.tolist())
         layer_size = 2 * heads.kv * heads.size * BLOCK_SIZE
         slab_size = slab_size or layer_size
         self._heads = heads
         self._parallel_for = parallel_for
-        self._tokens = len(arrays["positions"])
+        self._tokens = len(positions)
         self._tasks = len(arrays["tasks"]) // 3
         one_task_each = self._tasks == len(runs) * heads.kv and all(r.count for r in runs)
         self._out = torch.empty(self._tokens, heads.queries * heads.size)
@@ -95,7 +104,7 @@ class Attention:
         )
         self._address = ctypes.addressof(self._call)
         self._layers = (storage.size - layer_size) // slab_size + 1 - int(arrays["tables"].max())
-        if rope is not None and arrays["positions"].max() >= len(rope):
+        if rope is not None and arrays["rope_rows"].max() >= len(rope):
             raise IndexError("a position lies past the end of the context")
 
     def use(self, weights: HeadWeights) -> None:

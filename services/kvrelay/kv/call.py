@@ -11,8 +11,9 @@ OF_A_BATCH = (
     "window",  # how many keys a query sees, or 0 for all
     "slabs",  # float16, all slabs
     "slab_size",
-    "rope",  # float32 [position, rope_dim]: cosines, then sines
+    "rope",  # float32 [row, rope_dim]: cosines, then sines
     "rope_dim",
+    "rope_rows",  # int64 [token]
     "query_gains",  # float32 [token]
     "tokens",
     "positions",  # int64 [token]
@@ -30,6 +31,7 @@ _OF_A_LAYER = (
     "key_norm",  # likewise
     "value_norm",  # 1 for an RMSNorm without weights
     "key_bias",  # float32 [kv_heads, head_dim]: a part of every key; see `heads`
+    "gates",  # how many each head has in a row, after the queries
     "bias",  # float32 [key]: added to every query's scores
     "rows",  # float32 [token, row_size]: queries first, keys and values last
     "row_size",

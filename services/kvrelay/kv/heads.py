@@ -1,4 +1,4 @@
-"""What the kernel does to one head before it is stored or attends: norms, RoPE and key biases.
+"""What the kernel does to one head around attending: norms, RoPE, key biases and gates.
 
 A key bias can be hundreds of times the rest of the key, which float16 would then round away. So
 keys are stored less their bias as the block's first position turns it, and each query's product
@@ -13,13 +13,13 @@ from numba import njit
 
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.kv.llvm import floats_at, integers_at
-from kvrelay.kv.vector import sum_of_squares, turn_pairs
+from kvrelay.kv.vector import scale, sum_of_squares, times_sigmoid, turn_pairs
 
 
 @njit
-def turn(call: Any, position: int, source: int, target: int) -> None:
-    """Copy a head from one address to another, turned by its position."""
-    turn_pairs(call.rope_dim // 2, source, call.rope + 4 * position * call.rope_dim, target)
+def turn(call: Any, rope_row: int, source: int, target: int) -> None:
+    """Copy a head from one address to another, turned by a row of the table."""
+    turn_pairs(call.rope_dim // 2, source, call.rope + 4 * rope_row * call.rope_dim, target)
     for i in range(call.rope_dim, call.head_dim):
         floats_at(target)[i] = floats_at(source)[i]
 
@@ -39,7 +39,16 @@ def read_head(call: Any, token: int, offset: int, norm: int, spare: int, target:
         for i in range(call.head_dim):
             floats_at(spare)[i] = floats_at(source)[i] * factor * weights[i]
         source = spare
-    turn(call, integers_at(call.positions)[token], source, target)
+    turn(call, integers_at(call.rope_rows)[token], source, target)
+
+
+@njit(error_model="numpy")
+def gate(call: Any, token: int, head: int, result: int) -> None:
+    gates = call.rows + 4 * (token * call.row_size + call.heads * call.head_dim + head * call.gates)
+    if call.gates == 1:
+        scale(call.head_dim, result, result, np.float32(1 / (1 + math.exp(-floats_at(gates)[0]))))
+    else:
+        times_sigmoid(call.head_dim, result, gates)
 
 
 @njit(inline="always")

@@ -13,7 +13,7 @@ from numba import carray, njit
 
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.kv.call import CALL
-from kvrelay.kv.heads import block_bias, inverse_rms, read_head, score_biases
+from kvrelay.kv.heads import block_bias, gate, inverse_rms, read_head, score_biases
 from kvrelay.kv.llvm import floats_at, integers_at, room_for, task
 from kvrelay.kv.vector import (
     LANES,
@@ -187,4 +187,6 @@ def attend(arguments: Any, index: int) -> None:
         token, member = divmod(first + row, group)
         out = call.out + 4 * (token * call.heads + head * group + member) * size
         divide(size, np.int64(mixed.ctypes.data) + 4 * row * size, out, totals[row])
+        if call.gates:
+            gate(call, token, head * group + member, out)
     totals[0] = scores[0, 0]  # Numba frees an array after its last use, and an address is none

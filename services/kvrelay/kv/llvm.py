@@ -68,6 +68,11 @@ def integers_at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, I64.as_pointer())
 
 
+@inlined(types.voidptr, types.int64)
+def pointer_to(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, cgutils.voidptr_t)
+
+
 @inlined(types.int64, types.int64)
 def room_for(builder: Any, size: Any) -> Any:
     """The address of so many bytes on the stack, which last until the calling function returns."""
@@ -158,6 +163,12 @@ def exp2(builder: Any, x: Any) -> Any:
     whole = viewed(builder, shifted, I32)
     value = builder.fmul(series, builder.bitcast(builder.shl(whole, like(whole, 23)), x.type))
     return builder.select(builder.fcmp_ordered("<", x, like(x, -80.0)), like(x, 0.0), value)
+
+
+def by_sigmoid(builder: Any, top: Any, x: Any) -> Any:
+    """top / (1 + e^-x)."""
+    power = builder.fmul(larger(builder, x, like(x, -80.0)), like(x, -math.log2(math.e)))
+    return builder.fdiv(top, builder.fadd(exp2(builder, power), like(x, 1.0)))
 
 
 def prefetch(builder: Any, pointer: Any) -> None:

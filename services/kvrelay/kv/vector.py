@@ -18,6 +18,7 @@ from kvrelay.kv.llvm import (
     I32,
     I64,
     at,
+    by_sigmoid,
     constant,
     exp2,
     fma,
@@ -149,6 +150,14 @@ def scale_to_halves(builder: Any, count: Any, source: Any, target: Any, factor: 
         return builder.fptrunc(builder.fmul(values, factors), ir.VectorType(F16, NARROWEST_TILE))
 
     _map(builder, count, source, target, factor, narrowed)
+
+
+@inlined(types.void, *[types.int64] * 3)
+def times_sigmoid(builder: Any, count: Any, target: Any, gates: Any) -> None:
+    with loop(builder, I64(0), count, NARROWEST_TILE) as first:
+        place = at(builder, target, F32, first)
+        gate = load(builder, at(builder, gates, F32, first), NARROWEST_TILE)
+        store(builder, by_sigmoid(builder, load(builder, place, NARROWEST_TILE), gate), place)
 
 
 @inlined(types.void, *[types.int64] * 4)

@@ -5,7 +5,6 @@ a millisecond. The engine also lets go of the GIL once for the pass, and not twi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
@@ -13,73 +12,75 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.kv.attention import Attention, HeadWeights, LayerCalls
+from kvrelay.kv.attention import LayerCalls
+from kvrelay.kv.recurrent.recurrence import RecurrentCalls, RecurrentWeights
 from kvrelay.kv.stages import Stages
+from kvrelay.kv.threads import Stage
 from kvrelay.models.backend import Backend, PieceFunction, StagedPiece
-
-
-@dataclass(frozen=True)
-class LoadedLayer:
-    """A self-attention layer, ready to run."""
-
-    kind: int
-    slab: int  # where in a block the KV that it reads begins
-    stores: bool
-    head_weights: HeadWeights | None  # None if no layer has any
-    project: PieceFunction | None  # None where the layer before gives this one's QKV
-    finish: PieceFunction
+from kvrelay.models.loaded import LoadedAttention, LoadedLayer, Plans
 
 
 class Chain:
     """Gives the same rows as calling each piece would."""
 
-    def __init__(
-        self, opening: StagedPiece, blocks: list[tuple[LoadedLayer, StagedPiece]], backend: Backend
-    ) -> None:
-        self.layers = len(blocks)
-        self.max_rows = opening.max_rows
+    def __init__(self, layers: Sequence[LoadedLayer], backend: Backend) -> None:
+        pieces = [_staged(each) for it in layers for each in (it.project, it.finish) if each]
+        self.layers = len(layers)
+        self.max_rows = pieces[0].max_rows
         self._rows = np.zeros(1, np.int64)
-        self._width, self._qkv_width = opening.input_widths[0], opening.output_widths[0]
-        pieces = [opening, *(piece for _, piece in blocks)]
+        self._width, self._row_width = pieces[0].input_widths[0], 0
         widest = max(
             width for each in pieces for width in (*each.input_widths, *each.output_widths)
         )
         self._buffers = torch.empty(4, self.max_rows * widest).numpy()  # which torch aligns
-        x, other, qkv, attended = (each.ctypes.data for each in self._buffers)
-        self._attention = LayerCalls(len(blocks), qkv, attended)
-        stages = opening.stages(self._rows.ctypes.data, [x], [qkv])
-        for layer, piece in blocks:
-            stages += self._attention.add(
-                layer.kind, layer.slab, self._qkv_width, layer.stores, layer.head_weights
-            )
-            stages += piece.stages(self._rows.ctypes.data, [x, attended], [other, qkv])
-            x, other, self._qkv_width = other, x, piece.output_widths[1]
-        self._stages = Stages(stages, backend.parallel_for, opening.threads)
+        x, other, rows, mixed = (each.ctypes.data for each in self._buffers)
+        self._attention = LayerCalls(len(layers), rows, mixed)
+        self._recurrence = RecurrentCalls(len(layers), rows, mixed)
+        stages, count = [], self._rows.ctypes.data
+        for layer in layers:
+            if layer.project:
+                stages += (project := _staged(layer.project)).stages(count, [x], [rows])
+                self._row_width = project.output_widths[0]
+            stages += self._mixing(layer.mixer)
+            _, *following = (finish := _staged(layer.finish)).output_widths
+            stages += finish.stages(count, [x, mixed], [other, rows] if following else [other])
+            x, other, self._row_width = other, x, sum(following)
+        self._stages = Stages(stages, backend.parallel_for, pieces[0].threads)
 
     @classmethod
     def of(cls, layers: Sequence[LoadedLayer], backend: Backend) -> "Chain | None":
-        """Of as many of the layers as have staged pieces that give the next layer's QKV."""
-        opening = layers[0].project if layers else None
-        if not (isinstance(opening, StagedPiece) and opening.can_be_staged):
-            return None
-        pairs = takewhile(lambda pair: _continues(pair[1]), ((a, a.finish) for a in layers))
-        blocks = [(layer, piece) for layer, piece in pairs if isinstance(piece, StagedPiece)]
-        return cls(opening, blocks, backend) if blocks else None
+        """Of as many of the layers as have staged pieces."""
+        leading = list(takewhile(_can_be_staged, layers))
+        return cls(leading, backend) if leading else None
 
-    def run(self, x: Tensor, plans: Sequence[Attention]) -> tuple[Tensor, Tensor]:
-        """The stream after the last layer, and the next one's QKV. The next run reuses both."""
+    def run(self, x: Tensor, plans: Plans) -> tuple[Tensor, Tensor]:
+        """The stream after the last layer, and any rows for the next. The next run reuses both."""
         self._rows[0] = count = x.shape[0]
         self._view(0, count, self._width)[:] = x.numpy()
-        self._attention.plan(plans)
+        self._attention.plan(plans.attention)
+        if plans.recurrence:
+            self._recurrence.plan(plans.recurrence)
         self._stages.run()
         stream = self._view(self.layers % 2, count, self._width)
-        return torch.from_numpy(stream), torch.from_numpy(self._view(2, count, self._qkv_width))
+        return torch.from_numpy(stream), torch.from_numpy(self._view(2, count, self._row_width))
+
+    def _mixing(self, mixer: LoadedAttention | RecurrentWeights) -> list[Stage]:
+        if isinstance(mixer, RecurrentWeights):
+            return [self._recurrence.add(mixer, self._row_width)]
+        kind, slab, stores, weights = mixer
+        return self._attention.add(kind, slab, self._row_width, stores, weights)
 
     def _view(self, buffer: int, count: int, width: int) -> NDArray[np.float32]:
         return self._buffers[buffer, : count * width].reshape(count, width)
 
 
-def _continues(piece: PieceFunction) -> bool:
-    if not (isinstance(piece, StagedPiece) and piece.can_be_staged):
+def _can_be_staged(layer: LoadedLayer) -> bool:
+    pieces = [each for each in (layer.project, layer.finish) if each]
+    if not all(isinstance(each, StagedPiece) and each.can_be_staged for each in pieces):
         return False
-    return len(piece.input_widths) == len(piece.output_widths) == 2
+    return len(_staged(layer.finish).input_widths) == 2
+
+
+def _staged(piece: PieceFunction) -> StagedPiece:
+    assert isinstance(piece, StagedPiece)
+    return piece

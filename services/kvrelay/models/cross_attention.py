@@ -61,13 +61,10 @@ class CrossAttention:
     def __init__(self, config: ModelConfig, backend: Backend, pool: KVPool) -> None:
         text = config.text
         self._indices = text.cross_layers
-        self._heads = {i: text.layers[i].heads for i in self._indices}
-        self._causal = {
-            index
-            for index, layer in enumerate(text.layers)
-            if isinstance(layer, CrossAttentionLayer) and layer.causal
-        }
-        self._head_size = text.layers[0].heads.size
+        own = {i: it for i, it in enumerate(text.layers) if isinstance(it, CrossAttentionLayer)}
+        self._heads = {index: layer.heads for index, layer in own.items()}
+        self._causal = {index for index, layer in own.items() if layer.causal}
+        self._head_size = text.kv_groups[0].size
         self._eps = text.norm_eps
         self._tile_keys = config.vision.positions_per_tile if config.vision else 0
         self._pool = pool

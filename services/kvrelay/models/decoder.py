@@ -4,23 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.layers import AttentionLayer, Heads, QueryGrowth, Rotary
 from kvrelay.kv.attention import Attention, HeadWeights, Run
 from kvrelay.kv.pool import KVPool
+from kvrelay.kv.recurrent.recurrence import Recurrence, RecurrentWeights, StateRun
 from kvrelay.models.backend import Backend
-from kvrelay.models.chain import Chain, LoadedLayer
+from kvrelay.models.chain import Chain
 from kvrelay.models.cross_attention import CrossAttention, CrossView
 from kvrelay.models.decoder_parts import (
     EMBEDDINGS,
     LAYER_EMBEDDINGS,
     has_own_input,
     head_names,
-    head_tables,
+    layer_tables,
 )
+from kvrelay.models.loaded import LoadedAttention, LoadedLayer, Plans
 from kvrelay.models.rope import RopeTable
 
 
@@ -30,6 +34,10 @@ class Segment:
 
     `outputs` is how many of the last positions' hidden rows are wanted. `image_rows` are pairs
     of an offset into the segment and the rows that take the place of its tokens there.
+    `places` are their three-part rotary positions, where an image has moved those.
+
+    `state` are the blocks of the recurrent layers, which must be at `start` and move on in place.
+    They stop short of the last rows for which there is a `tape`.
     """
 
     token_ids: Sequence[int]
@@ -38,6 +46,9 @@ class Segment:
     outputs: int = 1
     image_rows: Sequence[tuple[int, Tensor]] = ()
     cross: CrossView | None = None
+    places: NDArray[np.int64] | None = None
+    state: Sequence[int] = ()
+    tape: Tensor | None = None
 
 
 class _Kind(NamedTuple):
@@ -67,11 +78,19 @@ class Decoder:
             RopeTable(kind.rotary, kind.heads.size, text.context) if kind.rotary else None
             for kind in self._kinds
         ]
-        plain = not any(head_tables(text, i) or layer.value_norm for i, layer in own.items())
-        self._layers = {i: self._load(backend, i, layer, plain) for i, layer in own.items()}
-        # Past this layer's KV, no row is read again unless its own result is wanted.
-        last = text.kv_layers[-1]
-        self._last_for_all_rows = last if last > max(text.cross_layers, default=-1) else None
+        plain = not any(layer_tables(text, i) or it.value_norm or it.gates for i, it in own.items())
+        self._layers = {
+            index: LoadedLayer(
+                self._mixer(backend, index, plain),
+                backend.piece(f"text.{index}.in") if has_own_input(text, index) else None,
+                backend.piece(f"text.{index}.out"),
+            )
+            for index in sorted((*own, *text.recurrent_layers))
+        }
+        # Past this layer's KV or state, no row is read again unless its own result is wanted.
+        last = text.last_keeping_layer
+        is_final = last > max(text.cross_layers, default=-1) and last >= text.injected_layers
+        self._last_for_all_rows = last if is_final else None
         leading = range(min((last, *text.cross_layers)))
         self._chain = Chain.of([self._layers[index] for index in leading], backend)
 
@@ -82,30 +101,45 @@ class Decoder:
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
         """Fill in the segments' KV, and return their wanted hidden rows in order."""
-        runs = [Run(self._pool.slabs(s.blocks), s.start, len(s.token_ids)) for s in segments]
-        plans, wanted = self._plan(runs), _wanted_rows(segments)
+        plans = Plans(self._plan_attention(segments), self._plan_recurrence(segments))
+        wanted, images = _wanted_rows(segments), _image_rows(segments, self._text.hidden_size)
         ids = [token for segment in segments for token in segment.token_ids]
-        x, extras = self._embed(ids, segments), self._embed_for_layers(ids)
-        qkv: Sequence[Tensor] = ()
+        x, extras = self._embeddings[ids].float(), self._embed_for_layers(ids)
+        for place, features in images:
+            x[place] = features[:, 0]
+        injected = self._text.injected_layers if images else 0
+        following: Sequence[Tensor] = ()
         done = 0
-        if self._chain and len(x) <= self._chain.max_rows:
-            (x, *qkv), done = self._chain.run(x, plans), self._chain.layers
+        if self._chain and len(x) <= self._chain.max_rows and not injected:
+            (x, *following), done = self._chain.run(x, plans), self._chain.layers
         for index in range(done, len(self._text.layers)):
             if (layer := self._layers.get(index)) is None:
                 x = self._attend_to_images(index, x, segments)
                 continue
-            (rows,) = layer.project(x) if layer.project else qkv
-            stores = layer.stores
+            (rows,) = layer.project(x) if layer.project else following
             if index == self._last_for_all_rows and len(wanted) < len(x):
-                _ready(plans, layer).store(rows, layer.slab)
-                if not wanted:
+                if (narrowed := self._narrow(layer, rows, plans, segments)) is None:
                     return x[:0]
-                x, rows, plans = x[wanted], rows[wanted], self._plan(_wanted_runs(runs, segments))
-                extras, stores = [extra[:, wanted] for extra in extras], False
-            plan = _ready(plans, layer)
-            attended = (plan.store_and_attend if stores else plan.attend)(rows, layer.slab)
-            x, *qkv = layer.finish(x, attended, *(extra[index] for extra in extras))
+                mixed, plans = narrowed
+                x, extras = x[wanted], [extra[:, wanted] for extra in extras]
+            else:
+                mixed = plans.mix(layer.mixer, rows)
+            x, *following = layer.finish(x, mixed, *(extra[index] for extra in extras))
+            for place, features in images if index < injected else ():
+                x[place] += features[:, 1 + index]
         return x[wanted] if len(wanted) < len(x) else x
+
+    def tape(self, rows: int) -> Tensor | None:
+        """Room for the recurrent layers' inputs at so many positions, if there are any."""
+        layers = [*self._text.recurrent_layers.values()]
+        return torch.empty(len(layers), rows, layers[0].row_width) if layers and rows else None
+
+    def replay(self, state: Sequence[int], tape: Tensor) -> None:
+        """Move a state on by rows of a tape."""
+        runs = [StateRun(state, tape.shape[1])]
+        plans = Plans((), Recurrence(self._text, self._pool.data, runs, self._parallel_for))
+        for index, rows in zip(self._text.recurrent_layers, tape, strict=True):
+            plans.mix(self._layers[index].mixer, rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         *first, last = (piece(hidden)[0] for piece in self._head)
@@ -114,41 +148,61 @@ class Decoder:
         unpadded = self._text.vocab_size - len(first) * last.shape[1]
         return torch.cat([*first, last[:, :unpadded]], dim=1)
 
-    def _load(
-        self, backend: Backend, index: int, layer: AttentionLayer, plain: bool
-    ) -> LoadedLayer:
-        text = self._text
-        tables = {field: backend.table(name) for field, name in head_tables(text, index).items()}
-        return LoadedLayer(
+    def _mixer(
+        self, backend: Backend, index: int, plain: bool
+    ) -> LoadedAttention | RecurrentWeights:
+        text, layer = self._text, self._text.layers[index]
+        tables = {field: backend.table(name) for field, name in layer_tables(text, index).items()}
+        if not isinstance(layer, AttentionLayer):
+            return RecurrentWeights(text, index, **tables)
+        weights = HeadWeights(layer.heads, text.norm_eps, layer.value_norm, layer.gates, **tables)
+        return LoadedAttention(
             self._kinds.index(_kind(layer)),
             self._pool.first_slabs[text.kv_source(index)],
             index in text.kv_layers,
-            None if plain else HeadWeights(layer.heads, text.norm_eps, layer.value_norm, **tables),
-            backend.piece(f"text.{index}.in") if has_own_input(text.layers, index) else None,
-            backend.piece(f"text.{index}.out"),
+            None if plain else weights,
         )
 
-    def _plan(self, runs: Sequence[Run]) -> list[Attention]:
-        pool, stop = self._pool, max(run.start + run.count for run in runs)
+    def _narrow(
+        self, layer: LoadedLayer, rows: Tensor, plans: Plans, segments: Sequence[Segment]
+    ) -> tuple[Tensor, Plans] | None:
+        """Keep every row's KV or state. Returns the result and the plans for any wanted rows."""
+        mixer, wanted = layer.mixer, _wanted_rows(segments)
+        if isinstance(mixer, LoadedAttention):
+            plans.of(mixer).store(rows, mixer.slab)
+        else:
+            rows = plans.mix(mixer, rows)
+        if not wanted:
+            return None
+        plans = Plans(self._plan_attention([_wanted(each) for each in segments if each.outputs]))
+        if isinstance(mixer, LoadedAttention):
+            return plans.of(mixer).attend(rows[wanted], mixer.slab), plans
+        return rows[wanted], plans
+
+    def _plan_attention(self, segments: Sequence[Segment]) -> list[Attention]:
+        pool, places = self._pool, _places(segments)
+        runs = [Run(pool.slabs(each.blocks), each.start, len(each.token_ids)) for each in segments]
+        stop = max(run.start + run.count for run in runs)
         return [
             Attention(
                 *(kind.heads, pool.data, runs, self._parallel_for),
-                rope=rope.up_to(stop) if rope else None,
+                rope=(rope.up_to(stop) if places is None else rope.at(places)) if rope else None,
                 window=kind.window,
                 query_growth=kind.query_growth,
                 slab_size=pool.slab_size,
+                rope_by_token=places is not None and rope is not None,
             )
             for kind, rope in zip(self._kinds, self._ropes, strict=True)
         ]
 
-    def _embed(self, ids: list[int], segments: Sequence[Segment]) -> Tensor:
-        x = self._embeddings[ids].float()
-        first = 0
+    def _plan_recurrence(self, segments: Sequence[Segment]) -> Recurrence | None:
+        if not self._text.recurrent_layers:
+            return None
         for segment in segments:
-            for offset, rows in segment.image_rows:
-                x[first + offset : first + offset + len(rows)] = rows
-            first += len(segment.token_ids)
-        return x
+            if not segment.start:
+                self._pool.data[list(segment.state)] = 0
+        runs = [StateRun(each.state, len(each.token_ids), each.tape) for each in segments]
+        return Recurrence(self._text, self._pool.data, runs, self._parallel_for)
 
     def _embed_for_layers(self, ids: list[int]) -> list[Tensor]:
         """The further inputs of the `out` pieces, each as [layer, row, width]."""
@@ -175,10 +229,24 @@ def _kind(layer: AttentionLayer) -> _Kind:
     return _Kind(layer.heads, layer.rotary, layer.window, layer.query_growth)
 
 
-def _ready(plans: Sequence[Attention], layer: LoadedLayer) -> Attention:
-    if layer.head_weights:
-        plans[layer.kind].use(layer.head_weights)
-    return plans[layer.kind]
+def _places(segments: Sequence[Segment]) -> NDArray[np.int64] | None:
+    """Every row's three-part position, if any row has one."""
+    if all(each.places is None for each in segments):
+        return None
+    own = (np.arange(s.start, s.start + len(s.token_ids))[:, None].repeat(3, 1) for s in segments)
+    pairs = zip(segments, own, strict=True)
+    return np.concatenate([plain if s.places is None else s.places for s, plain in pairs])
+
+
+def _image_rows(segments: Sequence[Segment], width: int) -> list[tuple[slice, Tensor]]:
+    """Rows of the batch, and their features as [row, before the layers and after each, width]."""
+    found, first = [], 0
+    for segment in segments:
+        for offset, rows in segment.image_rows:
+            start = first + offset
+            found.append((slice(start, start + len(rows)), rows.unflatten(1, (-1, width))))
+        first += len(segment.token_ids)
+    return found
 
 
 def _wanted_rows(segments: Sequence[Segment]) -> list[int]:
@@ -190,9 +258,10 @@ def _wanted_rows(segments: Sequence[Segment]) -> list[int]:
     return rows
 
 
-def _wanted_runs(runs: Sequence[Run], segments: Sequence[Segment]) -> list[Run]:
-    return [
-        Run(run.slabs, run.start + run.count - segment.outputs, segment.outputs)
-        for run, segment in zip(runs, segments, strict=True)
-        if segment.outputs
-    ]
+def _wanted(segment: Segment) -> Segment:
+    """Its wanted rows alone, as far as attention needs to know."""
+    skipped = len(segment.token_ids) - segment.outputs
+    places = None if segment.places is None else segment.places[skipped:]
+    return Segment(
+        segment.token_ids[skipped:], segment.start + skipped, segment.blocks, places=places
+    )

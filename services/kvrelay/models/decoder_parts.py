@@ -4,11 +4,18 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.core.config import Recipe, TextConfig
-from kvrelay.core.layers import AttentionLayer, Layer
-from kvrelay.models.decoder_weights import AttentionInput, DecoderWeights
+from kvrelay.core.layers import AttentionLayer
+from kvrelay.kv.recurrent.recurrence import table_shapes
+from kvrelay.models.decoder_weights import (
+    AttentionInput,
+    DecoderWeights,
+    LayerInput,
+    RecurrentInput,
+)
 from kvrelay.models.pieces import Affine, Exact, Parts, Piece
 from kvrelay.models.recipes.balanced import BalancedRecipe
 from kvrelay.models.recipes.rotated import RotatedRecipe, cross_attention_parts
@@ -26,10 +33,10 @@ _RECIPES: Mapping[Recipe, type[RotatedRecipe | BalancedRecipe]] = {
 }
 
 
-def has_own_input(layers: Sequence[Layer], index: int) -> bool:
-    """Whether a layer needs an `in` piece. Between two of self-attention, one piece does both."""
-    pair = layers[max(index - 1, 0) : index + 1]
-    return len(pair) < 2 or not all(isinstance(layer, AttentionLayer) for layer in pair)
+def has_own_input(config: TextConfig, index: int) -> bool:
+    """Whether a layer needs an `in` piece. Where no image comes between two, one does both."""
+    is_inner = config.injected_layers < index < len(config.layers)
+    return not is_inner or not {index - 1, index}.isdisjoint(config.cross_layers)
 
 
 def with_sliced_head(config: TextConfig) -> TextConfig:
@@ -42,8 +49,10 @@ def head_names(config: TextConfig) -> list[str]:
     return [f"text.head.{index}" for index in slices] if len(slices) > 1 else ["text.head"]
 
 
-def head_tables(config: TextConfig, index: int) -> dict[str, str]:
-    """The tables that the kernel needs for a layer's heads, by its names for them."""
+def layer_tables(config: TextConfig, index: int) -> dict[str, str]:
+    """The tables that a layer's kernel needs, by its names for them."""
+    if recurrent := config.recurrent_layers.get(index):
+        return {field: f"text.{index}.{field}" for field in table_shapes(recurrent)}
     source = config.kv_source(index)
     layer, keeper = config.layers[index], config.layers[source]
     if not (isinstance(layer, AttentionLayer) and isinstance(keeper, AttentionLayer)):
@@ -59,12 +68,12 @@ def head_tables(config: TextConfig, index: int) -> dict[str, str]:
 def text_piece_names(config: TextConfig) -> list[str]:
     """The pieces that text with no image passes through."""
     own = [index for index in range(len(config.layers)) if index not in config.cross_layers]
-    inputs = [f"text.{index}.in" for index in own if has_own_input(config.layers, index)]
+    inputs = [f"text.{index}.in" for index in own if has_own_input(config, index)]
     return [*inputs, *(f"text.{index}.out" for index in own), *head_names(config)]
 
 
 def piece_count(config: TextConfig) -> int:
-    inputs = sum(has_own_input(config.layers, index) for index in range(len(config.layers)))
+    inputs = sum(has_own_input(config, index) for index in range(len(config.layers)))
     return inputs + len(config.layers) + len(config.cross_layers) + config.head_slices
 
 
@@ -89,18 +98,23 @@ class DecoderParts:
     def _layer(self, index: int) -> Parts:
         config, name = self._config, f"text.{index}"
         if index in config.cross_layers:
-            yield from cross_attention_parts(name, self._input(index), config.norm_eps)
-        elif has_own_input(config.layers, index):
+            yield from cross_attention_parts(name, self._attention_input(index), config.norm_eps)
+        elif has_own_input(config, index):
             source = self._input(index)
-            yield from self._head_tables(index, source)
+            yield from self._tables(index, source)
             yield f"{name}.in", self._recipe.opening(index, source)
         following = None
-        if not has_own_input(config.layers, index + 1):
+        if not has_own_input(config, index + 1):
             following = self._input(index + 1)
-            yield from self._head_tables(index + 1, following)
+            yield from self._tables(index + 1, following)
         yield f"{name}.out", self._block(index, following)
 
-    def _input(self, index: int) -> AttentionInput:
+    def _input(self, index: int) -> LayerInput:
+        if index in self._config.recurrent_layers:
+            return self._weights.recurrent_input(self._sources[index])
+        return self._attention_input(index)
+
+    def _attention_input(self, index: int) -> AttentionInput:
         """The kernel scales scores by 1 / sqrt(head size), so any other scale goes into queries."""
         source = self._weights.attention_input(self._sources[index])
         layer = self._config.layers[index]
@@ -111,18 +125,25 @@ class DecoderParts:
             return replace(source, query=source.query.times(gain))
         return replace(source, query_norm=source.query_norm * gain)
 
-    def _head_tables(self, index: int, source: AttentionInput) -> Parts:
-        tensors = {"query_norm": source.query_norm, "key_norm": source.key_norm}
-        tensors["key_bias"] = source.key.bias if source.key else None
-        for field, name in head_tables(self._config, index).items():
+    def _tables(self, index: int, source: LayerInput) -> Parts:
+        tensors: Mapping[str, Tensor | None]
+        if isinstance(source, RecurrentInput):
+            tensors = source.tables
+        else:
+            bias = source.key.bias if source.key else None
+            tensors = {"query_norm": source.query_norm, "key_norm": source.key_norm}
+            tensors = {**tensors, "key_bias": bias}
+        for field, name in layer_tables(self._config, index).items():
             if (tensor := tensors[field]) is not None:  # else it is an earlier layer's
                 yield name, Exact(tensor)
 
-    def _block(self, index: int, following: AttentionInput | None) -> Piece:
-        source, scale = self._sources[index], self._config.residual_scale
-        out, mlp = self._weights.attention_output(source).times(scale), self._weights.mlp(source)
+    def _block(self, index: int, following: LayerInput | None) -> Piece:
+        weights, source, scale = self._weights, self._sources[index], self._config.residual_scale
+        is_recurrent = index in self._config.recurrent_layers
+        out = (weights.recurrent_output if is_recurrent else weights.attention_output)(source)
+        out, mlp = out.times(scale), weights.mlp(source)
         mlp = replace(mlp, gain=mlp.gain * scale)
-        return self._recipe.block(index, out, mlp, self._weights.extras(source), following)
+        return self._recipe.block(index, out, mlp, weights.extras(source), following)
 
     def _head(self) -> Parts:
         """The last slice is padded to the others' size, so that all share one program."""

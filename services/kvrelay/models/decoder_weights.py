@@ -22,10 +22,23 @@ class AttentionInput:
     value: Affine | None = None
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
+    gate: Affine | None = None
 
     @property
     def linears(self) -> list[Affine]:
         return [each for each in (self.query, self.key, self.value) if each is not None]
+
+
+@dataclass(frozen=True)
+class RecurrentInput:
+    """The norm before a recurrence, the linear layer that gives its row, and its tables."""
+
+    norm: Affine
+    project: Affine
+    tables: dict[str, Tensor]
+
+
+LayerInput = AttentionInput | RecurrentInput
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,8 @@ class EmbeddingGate:
 class Extras:
     """What some layers have beside attention and an MLP."""
 
-    attention_post_norm: Tensor | None = None  # on what attention adds to the stream
+    result_norm: Tensor | None = None  # on a recurrence's result, which its kernel has normalised
+    attention_post_norm: Tensor | None = None  # on what attention or that adds to the stream
     mlp_post_norm: Tensor | None = None
     embedding_gate: EmbeddingGate | None = None
     stream_gain: float | None = None  # on the whole stream, at the layer's end
@@ -80,6 +94,10 @@ class DecoderWeights(Protocol):
     def attention_input(self, index: int) -> AttentionInput: ...
 
     def attention_output(self, index: int) -> Affine: ...
+
+    def recurrent_input(self, index: int) -> RecurrentInput: ...
+
+    def recurrent_output(self, index: int) -> Affine: ...
 
     def mlp(self, index: int) -> Mlp: ...
 

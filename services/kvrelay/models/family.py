@@ -37,16 +37,20 @@ class Family:
             self.name, text, vision, tuple(unused) if "text_config" in source else ()
         )
 
-    def image_settings(self, folder: Path, config: ModelConfig) -> ImageSettings | None:
+    def image_settings(
+        self, folder: Path, config: ModelConfig, optional: bool = False
+    ) -> ImageSettings | None:
+        """They are `optional` for an export of text alone, whose folder may well have none."""
         if self.vision is None or config.vision is None:
             return None
-        return read_processor(folder, self.vision.read_images)
+        return read_processor(folder, self.vision.read_images, optional)
 
     def without_images(self, config: ModelConfig) -> ModelConfig:
         """Leave out the vision tower, and the layers that text alone skips."""
         layers = tuple(config.text.layers[index] for index in _text_layers(config.text))
         name = self.vision.decoder_family if self.vision else self.name
-        return replace(config, family=name, text=replace(config.text, layers=layers), vision=None)
+        text = replace(config.text, layers=layers, injected_layers=0)
+        return replace(config, family=name, text=text, vision=None)
 
     def parts(self, checkpoint: Checkpoint, whole: ModelConfig, kept: ModelConfig) -> Parts:
         """`whole` describes the checkpoint. `kept` is the same, or that `without_images`."""

@@ -71,6 +71,12 @@ def stacked(*linears: Affine) -> Affine:
     return Affine(weight, torch.cat(biases))
 
 
+def widened(linear: Affine, outputs: int) -> Affine:
+    """With further outputs that are zero."""
+    missing, inputs = outputs - len(linear.weight), linear.weight.shape[1]
+    return stacked(linear, Affine(torch.zeros(missing, inputs))) if missing else linear
+
+
 def balanced_mlp(gate: Tensor, up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
     """New `up` and `down` weights for a GatedBlock, which mixes channels between the two.
 

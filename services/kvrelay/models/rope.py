@@ -21,6 +21,7 @@ class RopeTable:
     def __init__(self, rotary: Rotary, head_size: int, context: int) -> None:
         self._frequencies = _frequencies(rotary, rotary.channels or head_size, context)
         self._gain = rotary.gain
+        self._parts = _parts(rotary, len(self._frequencies))
         self._rows = np.empty((context, 2 * len(self._frequencies)), np.float32)
         self._filled = 0
 
@@ -32,6 +33,19 @@ class RopeTable:
             self._rows[start:end] = np.hstack([np.cos(angles), np.sin(angles)]) * self._gain
             self._filled = end
         return self._rows[: self._filled]
+
+    def at(self, places: NDArray[np.int64]) -> NDArray[np.float32]:
+        """A row for each three-part position of `places`, which is [token, 3]."""
+        rows = np.take_along_axis(self.up_to(int(places.max()) + 1), places[:, self._parts], 0)
+        return np.ascontiguousarray(rows)
+
+
+def _parts(rotary: Rotary, pairs: int) -> NDArray[np.int64]:
+    """Which part of a position each column of the table follows."""
+    parts = np.zeros(pairs, np.int64)
+    for part, count in enumerate(rotary.image_pairs or (), 1):
+        parts[part : 3 * count : 3] = part
+    return np.tile(parts, 2)
 
 
 def _frequencies(rotary: Rotary, channels: int, context: int) -> Floats:

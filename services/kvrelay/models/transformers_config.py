@@ -1,7 +1,7 @@
 """Reads what the families' transformers configs say in the same words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from kvrelay.core.errors import ModelError, shorten
 from kvrelay.core.layers import (
     AttentionLayer,
     Heads,
+    Layer,
     LongRope,
     RopeScaling,
     Rotary,
@@ -32,7 +33,7 @@ def text_fields(source: Fields, *model_types: str) -> Fields:
     return source["text_config"]
 
 
-def read_decoder(source: Fields, layers: list[AttentionLayer], **changes: Any) -> TextConfig:
+def read_decoder(source: Fields, layers: Sequence[Layer], **changes: Any) -> TextConfig:
     require_supported(source, "mlp_bias", False)
     activation = "hidden_activation" if "hidden_activation" in source else "hidden_act"
     config = TextConfig(
@@ -59,8 +60,8 @@ def read_layer(source: Fields, index: int) -> AttentionLayer:
     kind = kinds[index] if kinds else "sliding_attention"
     if kind not in ("full_attention", "sliding_attention"):
         raise ModelError(
-            f"layer_types has {shorten(kind)}, and kvrelay runs attention layers only; "
-            "choose a model of this family that has no recurrent layers"
+            f"layer_types has {shorten(kind)}, which kvrelay does not run in this family; "
+            "choose one of its models that has no recurrent layers of that kind"
         )
     queries, rope = source["num_attention_heads"], source["rope_parameters"]
     size = source.get("head_dim") or source["hidden_size"] // queries
@@ -71,6 +72,15 @@ def read_layer(source: Fields, index: int) -> AttentionLayer:
         window=source.get("sliding_window") if kind == "sliding_attention" else None,
         key_bias=bool(source.get("attention_bias")),
     )
+
+
+def with_image_positions(
+    layer: AttentionLayer, source: Fields, usual: tuple[int, int, int]
+) -> AttentionLayer:
+    """Qwen's three-part positions. `usual` is what transformers takes for a missing section."""
+    assert layer.rotary is not None
+    _, rows, columns = source["rope_parameters"].get("mrope_section") or usual
+    return replace(layer, rotary=replace(layer.rotary, image_pairs=(rows, columns)))
 
 
 def _read_rotary(rope: Fields, head_size: int, context: int) -> Rotary:

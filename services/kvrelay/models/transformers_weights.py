@@ -6,9 +6,9 @@ from torch import Tensor
 
 from kvrelay.core.config import TextConfig
 from kvrelay.core.errors import ModelError
-from kvrelay.core.layers import AttentionLayer
+from kvrelay.core.layers import AttentionLayer, Heads, RecurrentLayer
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.decoder_weights import AttentionInput, Extras, Mlp, Unembedding
+from kvrelay.models.decoder_weights import AttentionInput, Extras, Mlp, RecurrentInput, Unembedding
 from kvrelay.models.matrix import Matrix
 from kvrelay.models.pieces import Affine
 
@@ -17,7 +17,11 @@ class StandardWeights:
     """Under whatever prefix the checkpoint gives its decoder."""
 
     anchor = "layers.0.mlp.down_proj.weight"  # a name that the decoder has, and no tower
+    input_norm = "input_layernorm"
     mlp_norm = "post_attention_layernorm"
+    last_norm = "norm"
+    head_norms = "q_norm", "k_norm"
+    output_linear = "o_proj"
 
     def __init__(self, checkpoint: Checkpoint, config: TextConfig) -> None:
         self.checkpoint = checkpoint
@@ -31,9 +35,17 @@ class StandardWeights:
     def attention_name(self, index: int) -> str:
         return f"{self.layer_name(index)}.self_attn"
 
+    def heads(self, index: int) -> Heads:
+        layer = self.config.layers[index]
+        assert not isinstance(layer, RecurrentLayer)
+        return layer.heads
+
     def norm(self, name: str, size: int | None = None) -> Tensor:
         """What an RMSNorm multiplies by. Its size is the stream's unless given."""
         return self.checkpoint.tensor(f"{name}.weight", size or self.config.hidden_size)
+
+    def opening_norm(self, index: int) -> Affine:
+        return Affine(self.norm(f"{self.layer_name(index)}.{self.input_norm}"))
 
     def embeddings(self) -> Matrix:
         shape = self.config.vocab_size, self.config.hidden_size
@@ -52,27 +64,32 @@ class StandardWeights:
 
     def attention_input(self, index: int) -> AttentionInput:
         name, layer = self.attention_name(index), self.config.layers[index]
-        heads, has_kv = layer.heads, self.config.kv_source(index) == index
+        heads, has_kv = self.heads(index), self.config.kv_source(index) == index
         widths = {"q": heads.queries * heads.size}
         widths |= dict.fromkeys("kv" if has_kv else "", heads.kv * heads.size)
         query, *others = self.projections(index, widths)
         key, value = others or (None, None)
-        norm = Affine(self.norm(f"{self.layer_name(index)}.input_layernorm"))
-        source = AttentionInput(norm, query, key, value)
+        source = AttentionInput(self.opening_norm(index), query, key, value)
         if isinstance(layer, AttentionLayer) and layer.key_bias and key and key.bias is None:
             raise ModelError(f"the checkpoint has no tensor named {name}.k_proj.bias")
         if isinstance(layer, AttentionLayer) and not layer.qk_norm:
             return source
+        query_norm, key_norm = self.head_norms
         return replace(
             source,
-            query_norm=self.norm(f"{name}.q_norm", heads.size),
-            key_norm=self.norm(f"{name}.k_norm", heads.size) if has_kv else None,
+            query_norm=self.norm(f"{name}.{query_norm}", heads.size),
+            key_norm=self.norm(f"{name}.{key_norm}", heads.size) if has_kv else None,
         )
 
     def attention_output(self, index: int) -> Affine:
-        heads = self.config.layers[index].heads
-        shape = self.config.hidden_size, heads.queries * heads.size
-        return self.checkpoint.affine(f"{self.attention_name(index)}.o_proj", *shape)
+        shape = self.config.hidden_size, self.config.layers[index].result_width
+        return self.checkpoint.affine(f"{self.attention_name(index)}.{self.output_linear}", *shape)
+
+    def recurrent_input(self, index: int) -> RecurrentInput:
+        raise NotImplementedError("recurrent layers have no standard names")
+
+    def recurrent_output(self, index: int) -> Affine:
+        raise NotImplementedError("recurrent layers have no standard names")
 
     def mlp_matrices(self, index: int, inner: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
         """Gate, up and down."""
@@ -92,7 +109,7 @@ class StandardWeights:
     def unembedding(self) -> Unembedding:
         shape = self.config.vocab_size, self.config.hidden_size
         matrix = self.checkpoint.matrix(f"{self._head}.weight", *shape)
-        return Unembedding(Affine(self.norm(f"{self.prefix}norm")), matrix)
+        return Unembedding(Affine(self.norm(f"{self.prefix}{self.last_norm}")), matrix)
 
 
 def _outer_names(checkpoint: Checkpoint, prefix: str) -> tuple[str, str]:

@@ -93,9 +93,9 @@ class PrefillServicer:
         return PrefillResponse(header=header).SerializeToString()
 
     async def _relay(self, sequence: Sequence, held: int, encoder: KVEncoder, send: Send) -> float:
-        """Send all KV past `held`. Returns the seconds until the last position was computed."""
+        """Send KV past `held`, and any state. Returns the seconds until all was computed."""
         watch, computing = Stopwatch(), 0.0
-        sent = {Region.CROSS: 0, Region.SELF: held}
+        sent = {Region.CROSS: 0, Region.SELF: held, Region.STATE: 0}
 
         async def send_up_to(region: Region, stop: int) -> None:
             for chunk in encoder.chunks(region, sent[region], stop):
@@ -106,6 +106,7 @@ class PrefillServicer:
             computing += watch.lap()
             await send_up_to(Region.CROSS, sequence.cross_length)
             await send_up_to(Region.SELF, filled)
+        await send_up_to(Region.STATE, sequence.state_length)
         return computing
 
     def _record(

@@ -30,12 +30,13 @@ class PromptBuilder:
 
     def add_image(self, image: Image, tiler: Tiler, name: str) -> PlacedImage:
         image_id = self._tokenizer.specials[tiler.settings.token]
+        markup, length = tiler.place(image, name)
         spans = []
-        for piece in self._tokenizer.split(tiler.markup(image, name)):
+        for piece in self._tokenizer.split(markup):
             if isinstance(piece, str):
                 self.add_text(piece)
             elif piece == image_id:
-                spans.append(self.add_special(piece, tiler.settings.positions_per_tile))
+                spans.append(self.add_special(piece, length))
             else:
                 self.add_special(piece)
         return PlacedImage(image, tuple(spans))

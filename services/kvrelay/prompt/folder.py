@@ -10,7 +10,10 @@ from kvrelay.core.writing import write_file
 
 SETTINGS_FILE = "settings.json"
 # The fingerprint covers that file, so a model with no use for these keeps its released bytes.
-_WRITTEN_ONLY_IF_USED = ("words", "strips_left", "strips_right")
+_WRITTEN_ONLY_IF_USED = {
+    "tokenizer": ("words", "strips_left", "strips_right"),
+    "images": ("pixel_range", "video_token"),
+}
 
 VocabularyFormat = Literal["tokenizers", "tiktoken", "sentencepiece", "tekken"]
 VOCABULARY_FILES: dict[VocabularyFormat, str] = {
@@ -60,6 +63,7 @@ class ImageSettings:
     """`edge` is the longest side before tiling (SmolVLM) or the shortest before a crop (LLaVA).
 
     `family` names one of the TILINGS, after the first family to use it. Others may share it.
+    `pixel_range` is the least and the most of a picture that keeps its own shape (Qwen).
     """
 
     family: str
@@ -73,6 +77,8 @@ class ImageSettings:
     edge: int = 0
     splits: bool = True
     max_tiles: int = 1
+    pixel_range: tuple[int, ...] = ()
+    video_token: str = ""
 
 
 @dataclass(frozen=True)
@@ -98,9 +104,10 @@ class PromptSettings:
 
     def write(self, folder: Path) -> None:
         fields = asdict(self)
-        for name in _WRITTEN_ONLY_IF_USED:
-            if not fields["tokenizer"][name]:
-                del fields["tokenizer"][name]
+        for section, names in _WRITTEN_ONLY_IF_USED.items():
+            for name in names if fields[section] else ():
+                if not fields[section][name]:
+                    del fields[section][name]
         write_file(folder / SETTINGS_FILE, json.dumps(fields, indent=1, sort_keys=True).encode())
 
 

@@ -73,6 +73,7 @@ class Prompter:
         self._tiler = Tiler(settings.images) if settings.images and vision else None
         image_token = settings.images.token if settings.images else None
         self._image_id = self.tokenizer.specials[image_token] if image_token else None
+        self._video_token = settings.images.video_token if settings.images else ""
         chat, specials = settings.chat, self.tokenizer.specials
         self._template = ChatTemplate(chat, image_token, specials) if chat else None
         self._chat_adds_bos = settings.chat is not None and settings.chat.adds_bos
@@ -214,6 +215,12 @@ class Prompter:
             raise InvalidRequestError(
                 f"the prompt has the token {name} (id {self._image_id}), which stands for an image "
                 "but holds none; send the image itself in its place, in a chat"
+            )
+        video_id = self.tokenizer.specials.get(self._video_token)
+        if video_id is not None and video_id in token_ids:
+            raise InvalidRequestError(
+                f"the prompt has the token {self._video_token} (id {video_id}), and kvrelay takes "
+                "no video; send some of its frames as images, in a chat"
             )
 
     def place_image(self, image: Image, start: int) -> tuple[tuple[int, ...], PlacedImage]:

@@ -22,7 +22,11 @@ from kvrelay.v1.worker_pb2 import PrefillResponse
 # gRPC is fastest near 1 MiB a message. Larger ones fall out of the CPU's cache between copies.
 MAX_CHUNK_BYTES = 3 * MIB // 2
 
-_REGION_NUMBERS = {Region.SELF: kv_pb2.KV_REGION_SELF, Region.CROSS: kv_pb2.KV_REGION_CROSS}
+_REGION_NUMBERS = {
+    Region.SELF: kv_pb2.KV_REGION_SELF,
+    Region.CROSS: kv_pb2.KV_REGION_CROSS,
+    Region.STATE: kv_pb2.KV_REGION_STATE,
+}
 _REGIONS = {number: region for region, number in _REGION_NUMBERS.items()}
 _LENGTH_DELIMITED = 2  # protobuf's wire type for bytes and messages
 
@@ -92,7 +96,7 @@ class KVDecoder:
             raise DamagedKVError(f"a KV chunk is for the unknown region {chunk.region}")
         region, data = _REGIONS[chunk.region], chunk.data
         missing = self._missing[region]
-        name = f"the {region}-attention KV chunk at position {chunk.start}"
+        name = f"the {region.contents} chunk at position {chunk.start}"
         if chunk.start != missing.start:
             raise DamagedKVError(f"{name} is out of order: position {missing.start} is next")
         if not 0 < chunk.count <= len(missing):
@@ -109,7 +113,7 @@ class KVDecoder:
         for region, missing in self._missing.items():
             if missing:
                 raise DamagedKVError(
-                    f"the handoff lacks {region}-attention KV from position {missing.start} on"
+                    f"the handoff lacks {region.contents} from position {missing.start} on"
                 )
         result = PrefillResult(trailer.start_pos, trailer.hidden, trailer.cross_mask)
         if result.start_pos != self._length:

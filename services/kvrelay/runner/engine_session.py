@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from kvrelay.backends.loading import load_backend
 from kvrelay.core import limits
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import KvrelayError
 from kvrelay.core.job import Job, Token
 from kvrelay.engine.capacity import pool_bytes
 from kvrelay.engine.engine import Engine, Event
-from kvrelay.engine.sequence import Goal
+from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.runner.kv_file import KVState
@@ -29,12 +32,16 @@ class EngineSession(Session):
         kv_cache: bool,
     ) -> None:
         super().__init__()
-        size = pool_bytes(bundle, context, limits.MAX_IMAGES)
-        # A runner overwrites positions when it goes back, so its blocks must not be shared.
-        settings = replace(settings, kv_cache_bytes=size, prefix_cache=False)
+        if bundle.config.text.state_blocks and kv_cache:
+            settings = replace(settings, prefix_cache=True)  # a state goes back by its snapshots
+        else:
+            # It overwrites positions when it goes back, so its blocks must not be shared.
+            size = pool_bytes(bundle, context, limits.MAX_IMAGES)
+            settings = replace(settings, kv_cache_bytes=size, prefix_cache=False)
         self.engine = Engine.load(bundle, settings, backend or load_backend)
         self.kv_cache = kv_cache
         self._features: dict[int, ImageFeatures] = {}
+        self._is_in_a_step = False  # and so still, after an interrupt
 
     def prefill(self, job: Job, reusable: int) -> Iterator[None]:
         self._begin(job, reusable if self.kv_cache else 0)
@@ -64,6 +71,7 @@ class EngineSession(Session):
             self.engine.result(sequence),
             pool.read(sequence.blocks, 0, sequence.length),
             pool.read(sequence.cross_blocks, 0, cross) if cross else b"",
+            pool.data[sequence.state_blocks].tobytes(),
         )
 
     def restore(self, state: KVState) -> None:
@@ -71,11 +79,15 @@ class EngineSession(Session):
         engine, job = self.engine, Job(state.prompt)
         trial = engine.sequence(job)
         engine.check_result(trial, state.result)
-        state.check_sizes(engine.bundle.config.text.kv_bytes_per_position, trial.cross_length)
+        position_bytes = engine.bundle.config.text.kv_bytes_per_position
+        state.check_sizes(position_bytes, trial.cross_length, trial.state_length)
         self._begin(job, reusable=0)
         engine.pool.write(self.sequence.blocks, 0, state.kv)
         if state.cross_kv:
             engine.pool.write(self.sequence.cross_blocks, 0, state.cross_kv)
+        if state.state:
+            blocks = np.frombuffer(state.state, np.float16).reshape(trial.state_block_count, -1)
+            engine.pool.data[self.sequence.state_blocks] = blocks
         engine.accept(self.sequence, state.result)
 
     def _begin(self, job: Job, reusable: int) -> None:
@@ -86,11 +98,24 @@ class EngineSession(Session):
         keep = self._inherit(new, reusable)
         if crossing and keep and keep > job.prompt.images[-1].spans[0].start:
             new.images_ready, new.cross_mask = True, old.cross_mask
+        if old.state_blocks and (keep < old.filled or self._is_in_a_step):
+            self._forget_past(old, keep)
+            keep, new.hidden = 0, None
         self.engine.scheduler.hand_over(old, new, keep)
-        self.sequence, self._features = new, {}
+        self.sequence, self._features, self._is_in_a_step = new, {}, False
+
+    def _forget_past(self, sequence: Sequence, position: int) -> None:
+        """So that the prefix cache gives the next sequence no more than it is to keep."""
+        scheduler, keys = self.engine.scheduler, sequence.block_keys[position // BLOCK_SIZE :]
+        scheduler.remove(sequence)
+        scheduler.allocator.forget(scheduler.allocator.index.match(keys))
+        for key in keys:
+            scheduler.snapshots.forget(key)
 
     def _step(self) -> Iterator[Event]:
+        self._is_in_a_step = True
         events = self.engine.step()
+        self._is_in_a_step = False
         if events is None:
             raise RuntimeError("the engine is idle, though its one sequence is unfinished")
         for sequence, event in events:

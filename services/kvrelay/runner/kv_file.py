@@ -20,7 +20,7 @@ from kvrelay.core.job import PlacedImage, Prompt, Span
 from kvrelay.core.request import Detail, Image
 
 FORMAT = "kvrelay-kv"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of a file with a recurrent state. Any other is written as 1
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -33,11 +33,15 @@ class KVState:
     result: PrefillResult
     kv: bytes
     cross_kv: bytes
+    state: bytes = b""
 
-    def check_sizes(self, position_bytes: int, cross_positions: int) -> None:
+    def check_sizes(
+        self, position_bytes: int, cross_positions: int, state_positions: int = 0
+    ) -> None:
         for name, data, positions in (
             ("kv", self.kv, len(self.prompt)),
             ("cross_kv", self.cross_kv, cross_positions),
+            ("state", self.state, state_positions),
         ):
             if len(data) != positions * position_bytes:
                 raise DamagedKVError(
@@ -56,9 +60,11 @@ def write_kv_file(path: Path, state: KVState, fingerprint: Fingerprint) -> None:
         "cross_mask": np.frombuffer(state.result.cross_mask, np.uint8),
         **{f"image.{i}": np.frombuffer(each.image.data, np.uint8) for i, each in enumerate(images)},
     }
+    if state.state:
+        tensors["state"] = np.frombuffer(state.state, np.uint8)
     metadata = {
         "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(FORMAT_VERSION if state.state else 1),
         "fingerprint": json.dumps(asdict(fingerprint)),
         "position": str(state.result.start_pos),
         "images": json.dumps([{"detail": i.image.detail, "spans": i.spans} for i in images]),
@@ -129,4 +135,5 @@ def _state(metadata: dict[str, str], tensors: Tensors) -> KVState:
         PrefillResult(int(metadata["position"]), hidden, mask),
         tensors["kv"].tobytes(),
         tensors["cross_kv"].tobytes(),
+        tensors["state"].tobytes() if "state" in tensors else b"",
     )

@@ -13,8 +13,10 @@ from kvrelay.worker.settings import DiskSettings
 
 def prepare_disk(bundle: Bundle, settings: DiskSettings) -> None:
     """Refuse settings that could never work. A disk that is only full may have room later."""
-    if settings.max_bytes < (least := file_bytes(bundle.config.text.kv_block_bytes)):
-        raise StartupError(f"--kv-disk-size must hold a block of this model: {least:,} bytes")
+    text = bundle.config.text
+    if settings.max_bytes < (least := file_bytes(text.kv_block_bytes) * (1 + text.state_blocks)):
+        what = "a block and a snapshot" if text.state_blocks else "a block"
+        raise StartupError(f"--kv-disk-size must hold {what} of this model: {least:,} bytes")
     folder = settings.folder / SUBFOLDER
     try:
         make_private_folder(folder)

@@ -67,7 +67,10 @@ class _Builder:
     def block(self, eps: float, activation: str = "silu") -> Program:
         program, curve, out = self._program, CURVES[activation], self._matrix("out")
         x, attended = program.input(out.outputs), program.input(out.inputs)
-        program.round(attended)
+        if self._gain("out") is None:
+            program.round(attended)
+        else:
+            self._read(attended, "out", None)
         x = self._added(x, "out", eps)
         self._read(x, "mlp", eps)
         gate, up = program.product(self._matrix("gate")), program.product(self._matrix("up"))

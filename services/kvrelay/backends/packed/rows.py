@@ -1,6 +1,5 @@
 """What happens to a row between two products. Rows are padded with zeros to whole strips."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,13 +17,12 @@ from kvrelay.kv.llvm import (
     I64,
     ROUNDER,
     at,
+    by_sigmoid,
     call,
     constant,
-    exp2,
     fma,
     fold,
     inlined,
-    larger,
     like,
     load,
     loop,
@@ -129,9 +127,7 @@ def _curved(builder: Any, x: Any, curve: Any) -> Any:
     numbers = (builder.load(at(builder, curve, F32, index)) for index in range(5))
     a, b, p, q, r = (splat(builder, number, STRIP) for number in numbers)
     inner = builder.fmul(x, fma(builder, builder.fmul(x, x), b, a))
-    power = builder.fmul(larger(builder, inner, like(x, -80.0)), like(x, -math.log2(math.e)))
-    below = builder.fadd(exp2(builder, power), like(x, 1.0))
-    return builder.fadd(builder.fdiv(fma(builder, x, p, q), below), r)
+    return builder.fadd(by_sigmoid(builder, fma(builder, x, p, q), inner), r)
 
 
 def _butterfly(builder: Any, x: Any, distance: int) -> Any:

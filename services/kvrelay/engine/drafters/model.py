@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -24,9 +25,14 @@ _PRIORS = ((0.9, 0.96), (0.7, 0.84), (0.5, 0.7), (0.3, 0.48), (0.0, 0.28))
 
 @dataclass
 class _Slot:
-    """The KV of `tokens`, which are one answer's from position `start` on, and then guesses."""
+    """The KV of `tokens`, which are one answer's from position `start` on, and then guesses.
+
+    A recurrent `state` takes no guess, since it could not give one up. Those move a copy.
+    """
 
     blocks: range
+    state: range
+    guessed_state: range
     owner: "ModelDrafter | None" = None
     start: int = 0
     tokens: list[int] = field(default_factory=list)
@@ -42,9 +48,12 @@ class DraftModel:
     def __init__(self, bundle: Bundle, backend: Backend, vocab_size: int) -> None:
         self.window, slots = draft_capacity(bundle)
         self.timing = Timing()  # of one guess
-        size = blocks_for(self.window)
-        self.slots = [_Slot(range(at * size, (at + 1) * size)) for at in range(slots)]
-        self._decoder = Decoder(bundle.config, backend, KVPool(bundle.config.text, slots * size))
+        state = bundle.config.text.state_blocks
+        edges = list(accumulate([blocks_for(self.window), state, state] * slots, initial=0))
+        parts = [range(*pair) for pair in pairwise(edges)]
+        self.slots = list(map(_Slot, parts[0::3], parts[1::3], parts[2::3]))
+        self._pool = KVPool(bundle.config.text, edges[-1])
+        self._decoder = Decoder(bundle.config, backend, self._pool)
         self._vocab_size = vocab_size
 
     def slot_of(self, owner: "ModelDrafter") -> _Slot:
@@ -68,7 +77,12 @@ class DraftModel:
         """It sees an image as its placeholder tokens, or as token 0 if it has none such."""
         rows, start = self._decoder.embedding_rows, len(slot.tokens)
         slot.tokens += tokens
-        return Segment([each if each < rows else 0 for each in tokens], start, slot.blocks, outputs)
+        if start == slot.certain:
+            for source, target in zip(slot.state, slot.guessed_state, strict=True):
+                self._pool.copy(source, target)
+        state = slot.state if start < slot.certain else slot.guessed_state
+        known = [each if each < rows else 0 for each in tokens]
+        return Segment(known, start, slot.blocks, outputs, state=state)
 
 
 class ModelDrafter:
@@ -105,15 +119,21 @@ class ModelDrafter:
             slot.certain += len(unseen)
             return unseen
         if len(unseen) <= _POSITIONS_A_TOKEN * (sequence.job.max_tokens - sequence.generated):
-            self._model.fill(slot, unseen[:_CHUNK])
             slot.certain += _CHUNK
+            self._model.fill(slot, unseen[:_CHUNK])
         return []
 
 
 def _drop_wrong_guesses(slot: _Slot, token_ids: list[int]) -> None:
-    """The answer's last token goes too, since its logits are needed."""
+    """The answer's last token goes too, since its logits are needed.
+
+    With a recurrent state, right guesses go as well, and all must if that has gone too far.
+    """
     most = min(len(slot.tokens), len(token_ids) - slot.start - 1)
     kept = min(slot.certain, most)
-    while kept < most and slot.tokens[kept] == token_ids[slot.start + kept]:
-        kept += 1
+    if slot.state:
+        kept = kept if kept == min(slot.certain, len(slot.tokens)) else 0
+    else:
+        while kept < most and slot.tokens[kept] == token_ids[slot.start + kept]:
+            kept += 1
     del slot.tokens[kept:]

@@ -13,9 +13,10 @@ from kvrelay.export.calibration.windows import Window
 from kvrelay.export.tables import Table
 from kvrelay.kv.attention import Attention, HeadWeights, Run
 from kvrelay.kv.pool import KVPool, blocks_for
+from kvrelay.kv.recurrent.recurrence import Recurrence, RecurrentWeights, StateRun
 from kvrelay.kv.threads import ParallelFor
 from kvrelay.models.backend import PieceFunction
-from kvrelay.models.decoder_parts import EMBEDDINGS, LAYER_EMBEDDINGS, head_tables
+from kvrelay.models.decoder_parts import EMBEDDINGS, LAYER_EMBEDDINGS, layer_tables
 from kvrelay.models.matrix import Matrix
 from kvrelay.models.pieces import Exact
 from kvrelay.models.rope import RopeTable
@@ -65,7 +66,7 @@ class Stream:
             yield self._inputs(batch), list(firsts)
 
     def advance(self, piece: PieceFunction) -> None:
-        """Run the next piece, and the attention of any layer whose queries it gives."""
+        """Run the next piece, and the kernel of any layer whose rows it gives."""
         following = None
         for batch in self._batches:
             outputs = list(piece(*self._inputs(batch)))
@@ -73,7 +74,8 @@ class Stream:
                 batch.x, batch.attended = outputs.pop(0), None
             if outputs:
                 following = self._following()
-                batch.attended = self._attend(following, batch, outputs[0])
+                mix = self._recur if following in self._config.recurrent_layers else self._attend
+                batch.attended = mix(following, batch, outputs[0])
         self._layer = self._layer if following is None else following
 
     def _inputs(self, batch: _Batch) -> tuple[Tensor, ...]:
@@ -87,6 +89,16 @@ class Stream:
         """Text with no image skips the layers of cross-attention."""
         later = range(self._layer + 1, len(self._config.layers))
         return next(index for index in later if index not in self._config.cross_layers)
+
+    def _recur(self, index: int, batch: _Batch, rows: Tensor) -> Tensor:
+        """A new pool is zeros, as a state begins. Only this layer's part of it is touched."""
+        config, size = self._config, self._config.state_blocks
+        pool = KVPool(config, size * len(batch.runs))
+        runs = [
+            StateRun(range(i * size, (i + 1) * size), r.count) for i, r in enumerate(batch.runs)
+        ]
+        weights = RecurrentWeights(config, index, **self._tables_of(index))
+        return Recurrence(config, pool.data, runs, self._parallel_for).mix(rows, weights)
 
     def _attend(self, index: int, batch: _Batch, rows: Tensor) -> Tensor:
         config, source = self._config, self._config.kv_source(index)
@@ -103,13 +115,17 @@ class Stream:
             window=layer.window,
             query_growth=layer.query_growth,
         )
-        tables = {field: self._exact(name) for field, name in head_tables(config, index).items()}
-        attention.use(HeadWeights(layer.heads, config.norm_eps, layer.value_norm, **tables))
+        tables, eps = self._tables_of(index), config.norm_eps
+        attention.use(HeadWeights(layer.heads, eps, layer.value_norm, layer.gates, **tables))
         if source == index:
             attention.store(rows)
         if source not in map(config.kv_source, range(index + 1, len(config.layers))):
             del batch.pools[source]
         return attention.attend(rows)
+
+    def _tables_of(self, index: int) -> dict[str, Tensor]:
+        names = layer_tables(self._config, index)
+        return {field: self._exact(name) for field, name in names.items()}
 
     def _exact(self, name: str) -> Tensor:
         table = self._tables[name]

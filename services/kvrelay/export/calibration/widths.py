@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from kvrelay.backends.packed.matrix import TILE, Bytes
 from kvrelay.core.config import TextConfig
+from kvrelay.core.layers import AttentionLayer, DeltaNetLayer
 from kvrelay.export.calibration.windows import Window
 from kvrelay.models.decoder_parts import head_names
 
@@ -30,10 +31,16 @@ class Widths:
         return np.where(wide.reshape(-1, TILE).mean(1) >= 0.5, 8, 4).astype(np.uint8)
 
     def _first_wide(self, index: int) -> int:
-        """Of a layer's queries, keys and values. Early values are by far the most sensitive."""
-        layers = self._config.layers
-        heads, is_early = layers[index].heads, 2 * index < len(layers)
-        return (heads.queries + heads.kv * (1 if is_early else 2)) * heads.size
+        """Of a layer's row. Early attention's values are by far the most sensitive.
+
+        A DeltaNet's rates are few, and an error in a decay is repeated at every later position.
+        """
+        layer, is_early = self._config.layers[index], 2 * index < len(self._config.layers)
+        if isinstance(layer, DeltaNetLayer):
+            return layer.channels + layer.result_width
+        if isinstance(layer, AttentionLayer) and is_early and layer.kv_from is None:
+            return layer.row_width - layer.heads.kv * layer.heads.size
+        return layer.row_width
 
 
 def _likeliest(vocab_size: int, windows: Sequence[Window]) -> NDArray[np.bool_]:

@@ -53,9 +53,12 @@ class Checkpoint(ABC):
         return Affine(self.tensor(f"{name}.weight", *shape), bias)
 
     def prefix(self, ending: str) -> str:
-        """What comes before `ending` in a name. Releases of transformers differ in it."""
+        """What comes before `ending` in a name. Releases of transformers differ in it.
+
+        Qwen's head for multi-token prediction, which is not run, repeats the decoder's names.
+        """
         for name in self.names():
-            if f".{name}".endswith(f".{ending}"):
+            if f".{name}".endswith(f".{ending}") and ".mtp." not in f".{name}":
                 return name.removesuffix(ending)
         raise ModelError(f"the checkpoint has no tensor whose name ends in {ending}")
 

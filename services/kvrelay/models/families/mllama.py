@@ -8,7 +8,7 @@ from PIL.Image import Resampling
 
 from kvrelay.core.config import TextConfig, VisionConfig
 from kvrelay.core.errors import ModelError
-from kvrelay.core.layers import CrossAttentionLayer
+from kvrelay.core.layers import AttentionLayer, CrossAttentionLayer
 from kvrelay.models.decoder_weights import Mlp
 from kvrelay.models.families import llama
 from kvrelay.models.family import Family
@@ -34,6 +34,7 @@ def read_text(source: Mapping[str, Any]) -> TextConfig:
     layers = tuple(
         CrossAttentionLayer(layer.heads, layer.mlp_size, causal=sees) if index in listed else layer
         for index, layer in enumerate(plain.layers)
+        if isinstance(layer, AttentionLayer)  # as all of Llama's are
     )
     if sees and layers == plain.layers:
         raise ModelError(f"cross_attention_layers={listed} leaves no layer that sees the images")

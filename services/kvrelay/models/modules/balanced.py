@@ -49,8 +49,8 @@ class BalancedProjection(Projection):
 class BalancedBlock(Block):
     """A decoder's layer with a gain and mixing before each linear layer that reads the stream.
 
-    Its gains say whether it has post-norms, and a factor on the stream. With `extra_gate`, a third
-    input is the token's embedding for this layer.
+    Its gains say whether it has post-norms, a factor on the stream, and mixing before `out` too.
+    With `extra_gate`, a third input is the token's embedding for this layer.
     """
 
     mlp_gain: Tensor
@@ -62,6 +62,7 @@ class BalancedBlock(Block):
         self.gate = Linear(linears["gate"])
         self.activation = GATE_ACTIVATIONS[activation]
         self.mix, self.mix_inner = Mixer(self.gate.in_features), Mixer(self.down.in_features)
+        self.mix_out = Mixer(self.out.in_features)
         if "extra_gate" in linears:
             self.extra_gate = Linear(linears["extra_gate"])
             self.extra_out = Linear(linears["extra_out"])
@@ -71,6 +72,8 @@ class BalancedBlock(Block):
     def forward(
         self, x: Tensor, attended: Tensor, extra: Tensor | None = None
     ) -> tuple[Tensor, ...]:
+        if (gain := getattr(self, f"out{GAIN}", None)) is not None:
+            attended = self.mix_out(attended * gain)
         x = x + self._post_norm("after_out", self.out(attended))
         mixed = self.mix(self.norm(x) * self.mlp_gain)
         inner = self.activation(self.gate(mixed)) * self.up(mixed)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.config import TextConfig
-from kvrelay.models.decoder_weights import AttentionInput, Extras, Mlp
-from kvrelay.models.folding import stacked
+from kvrelay.core.layers import AttentionLayer
+from kvrelay.models.decoder_weights import Extras, LayerInput, Mlp, RecurrentInput
+from kvrelay.models.folding import stacked, widened
 from kvrelay.models.modules.balanced import MIX_WIDTH
 from kvrelay.models.modules.base import mixer_for
 from kvrelay.models.pieces import Affine, Piece
@@ -31,21 +32,26 @@ class BalancedRecipe:
     def stream(self, embeddings: Tensor) -> Tensor:
         return embeddings
 
-    def opening(self, index: int, source: AttentionInput) -> Piece:
-        return self._projection(self._qkv(index, source), source.norm, {})
+    def opening(self, index: int, source: LayerInput) -> Piece:
+        return self._projection(self._row(index, source), source.norm, {})
 
     def head(self, linear: Affine, norm: Affine) -> Piece:
         cap = self._config.logit_cap
         return self._projection(linear, norm, {"cap": cap} if cap else {})
 
     def block(
-        self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: AttentionInput | None
+        self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: LayerInput | None
     ) -> Piece:
         linears, gains = _mlp(mlp)
-        linears["out"] = Affine(_mixed(out.weight, self._head_mixer(index)), out.bias)
+        if (mixer := self._head_mixer(index)) is not None:
+            linears["out"] = Affine(_mixed(out.weight, mixer), out.bias)
+        else:
+            norm = extras.result_norm
+            norm = torch.ones(out.weight.shape[1]) if norm is None else norm
+            gains["out"], (linears["out"],) = _reading(norm, out)
         if following:
-            qkv = self._qkv(index + 1, following)
-            gains["next"], (linears["next"],) = _reading(following.norm.weight, qkv)
+            row = self._row(index + 1, following)
+            gains["next"], (linears["next"],) = _reading(following.norm.weight, row)
         if extra := extras.embedding_gate:
             unweighted = torch.ones(self._config.hidden_size)
             gains["extra"], (linears["extra_gate"],) = _reading(unweighted, Affine(extra.gate))
@@ -63,17 +69,31 @@ class BalancedRecipe:
         options = self._options | options
         return Piece("balanced_projection", {"project": project}, options, gains={"project": gain})
 
-    def _qkv(self, index: int, source: AttentionInput) -> Affine:
-        """Each head's values are mixed here, and `out` undoes it, which costs nothing to run."""
+    def _row(self, index: int, source: LayerInput) -> Affine:
+        """What gives the layer's kernel its rows."""
+        layer = self._config.layers[index]
+        if isinstance(source, RecurrentInput):
+            return widened(source.project, layer.row_width)
+        first = [source.query]
+        if source.gate and isinstance(layer, AttentionLayer):
+            first.append(widened(source.gate, layer.gate_width))
         if source.key is None or source.value is None:
-            return source.query
-        (weight, bias), mixer = source.value, self._head_mixer(index)
-        bias = None if bias is None else _mixed(bias[None], mixer)[0]
-        return stacked(source.query, source.key, Affine(_mixed(weight.T, mixer).T, bias))
+            return stacked(*first)
+        weight, bias = source.value
+        if (mixer := self._head_mixer(index)) is not None:
+            weight = _mixed(weight.T, mixer).T
+            bias = None if bias is None else _mixed(bias[None], mixer)[0]
+        return stacked(*first, source.key, Affine(weight, bias))
 
-    def _head_mixer(self, index: int) -> Tensor:
-        size = self._config.layers[index].heads.size
-        return mixer_for(size, size & -size)
+    def _head_mixer(self, index: int) -> Tensor | None:
+        """Mixes each head's values, and `out` undoes it, which costs nothing to run.
+
+        That would not pass through a gate, so other layers' results are mixed at run time.
+        """
+        layer = self._config.layers[index]
+        if not isinstance(layer, AttentionLayer) or layer.gates:
+            return None
+        return mixer_for(layer.heads.size, layer.heads.size & -layer.heads.size)
 
 
 def _mlp(mlp: Mlp) -> tuple[dict[str, Affine], dict[str, Tensor]]:

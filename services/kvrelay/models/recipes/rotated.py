@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.core.config import TextConfig
 from kvrelay.core.errors import ModelError
-from kvrelay.models.decoder_weights import AttentionInput, Extras, Mlp
+from kvrelay.models.decoder_weights import AttentionInput, Extras, LayerInput, Mlp
 from kvrelay.models.folding import balanced_mlp, reading, rotate, stacked, writing
 from kvrelay.models.pieces import Affine, Parts, Piece
 
@@ -23,11 +23,11 @@ class RotatedRecipe:
     def stream(self, embeddings: Tensor) -> Tensor:
         return rotate(embeddings)
 
-    def opening(self, index: int, source: AttentionInput) -> Piece:
+    def opening(self, index: int, source: LayerInput) -> Piece:
         return Piece("projection", {"project": _qkv(source)}, self._options)
 
     def block(
-        self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: AttentionInput | None
+        self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: LayerInput | None
     ) -> Piece:
         if any(each is not None for each in vars(extras).values()):
             raise ModelError("the rotated recipe takes attention and an MLP only")
@@ -57,5 +57,7 @@ def cross_attention_parts(name: str, source: AttentionInput, eps: float) -> Part
     yield f"{name}.key_scale", source.query_norm * source.key_norm
 
 
-def _qkv(source: AttentionInput) -> Affine:
+def _qkv(source: LayerInput) -> Affine:
+    if not isinstance(source, AttentionInput) or source.gate:
+        raise ModelError("the rotated recipe takes attention with no gate only")
     return reading(stacked(*source.linears), source.norm)

@@ -20,6 +20,9 @@ from kvrelay.models.folding import reading, stacked, writing
 from kvrelay.models.modules.base import ACTIVATIONS
 from kvrelay.models.pieces import Affine, Parts, Piece
 
+_MOST_ROWS_IN_A_SLICE = 1024
+_PAIRS_IN_A_SLICE = 4 << 20  # of a query and a key
+
 
 @dataclass(frozen=True)
 class EncoderLayer:
@@ -109,3 +112,25 @@ class Encoder:
             attention.store(qkv[0])
             x, *qkv = finish(x, attention.attend(qkv[0]))
             yield x
+
+    def sliced_layers(self, x: Tensor, rope: NDArray[np.float32]) -> Iterator[int | None]:
+        """Change `x` in place, and yield each layer's index as it ends, or None before that.
+
+        For a picture of any size, one layer of which can take seconds. `rope` turns each row.
+        """
+        slabs = range(blocks_for(len(x)))
+        storage = np.empty((len(slabs), 2, x.shape[1], BLOCK_SIZE), np.float16)
+        size = min(max(_PAIRS_IN_A_SLICE // len(x), BLOCK_SIZE), _MOST_ROWS_IN_A_SLICE)
+        parts = [slice(first, min(first + size, len(x))) for first in range(0, len(x), size)]
+        runs = [Run(slabs, each.start, each.stop - each.start, visible=len(x)) for each in parts]
+        plans = [Attention(self._heads, storage, [run], self._parallel_for, rope) for run in runs]
+        qkv = self._project(x)[0]
+        for index, finish in enumerate(self._layers):
+            for part, attention in zip(parts, plans, strict=True):
+                attention.store(qkv[part])
+            for part, attention in zip(parts, plans, strict=True):
+                yield None
+                x[part], *following = finish(x[part], attention.attend(qkv[part]))
+                if following:
+                    qkv[part] = following[0]
+            yield index

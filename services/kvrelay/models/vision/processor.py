@@ -14,13 +14,18 @@ from kvrelay.prompt.folder import ImageSettings
 ImageReader = Callable[[dict[str, Any], dict[str, Any]], ImageSettings]
 
 
-def read_processor(folder: Path, read: ImageReader) -> ImageSettings:
+def read_processor(folder: Path, read: ImageReader, optional: bool = False) -> ImageSettings | None:
     processor = read_json(folder / "processor_config.json", optional=True)
     images = processor.get("image_processor") or read_json(
         folder / "preprocessor_config.json", optional=True
     )
+    if not images and optional:
+        return None
     if not images:
-        raise ModelError(f"{folder} has no preprocessor_config.json, which a vision model needs")
+        raise ModelError(
+            f"{folder} has no preprocessor_config.json, which a vision model needs; "
+            "copy it from the base model, or run the text alone with --text-only"
+        )
     require_switch(images, "do_resize", True)
     try:
         return read(read_json(folder / "config.json"), images)

@@ -16,8 +16,9 @@ from kvrelay.prompt.images.tiles import Tiles
 
 @dataclass(frozen=True)
 class ImageFeatures:
-    """An image as the decoder takes it: `positions_per_tile` rotated rows for each tile.
+    """An image as the decoder takes it: a row of its stream for each position of each tile.
 
+    A row goes on with what is added to it after each of the decoder's `injected_layers`.
     Under cross-attention the rows go on past the real `tiles`, up to the family's `max_tiles`.
     """
 

@@ -32,6 +32,8 @@ _FORMATS = {
     "AVIF": (rb"....ftyp(....){0,8}?avi[fs]", "PIL.AvifImagePlugin", "AvifImageFile"),
     "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif", "HeifImageFile"),
 }
+# MP4 and QuickTime, Matroska and WebM, AVI.
+_VIDEO = rb"....ftyp(iso.|mp4.|avc1|qt  |M4V |3g..)|\x1a\x45\xdf\xa3|RIFF....AVI "
 _THUMBNAIL_OR_MASK = 0b101
 _TURNS = {
     2: Pillow.Transpose.FLIP_LEFT_RIGHT,
@@ -138,6 +140,10 @@ def _format_of(data: bytes, name: str) -> str:
     for kind, (signature, _, _) in _FORMATS.items():
         if re.match(signature, data, re.DOTALL):
             return kind
+    if re.match(_VIDEO, data, re.DOTALL):
+        raise InvalidRequestError(
+            f"{name} is a video, which is not a supported format; send some of its frames as images"
+        )
     raise InvalidRequestError(f"{name} is not in a supported format ({', '.join(_FORMATS)})")
 
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Tiles:
-    """`pixels` is [tiles, 3, size, size], normalised, in the order of the image's spans.
+    """`pixels` is [tiles, 3, height, width], normalised, in the order of the image's spans.
 
     A SmolVLM grid larger than 1x1 has one more tile, the whole picture. `aspect_ratio_id` is
     Llama 3.2 Vision's number for the grid, and 0 elsewhere.
@@ -79,12 +79,17 @@ class Tiler:
 
     def markup(self, image: Image, name: str = "image 1") -> str:
         """The image's place in a prompt, with one image token a span. Reads only the header."""
-        return self._tiling.markup(self._tiling.grid(self.size(image, name), image.detail))
+        return self.place(image, name)[0]
+
+    def place(self, image: Image, name: str) -> tuple[str, int]:
+        """The `markup`, and how many positions each span has."""
+        grid = self._tiling.grid(self.size(image, name), image.detail)
+        return self._tiling.markup(grid), self._tiling.span_length(grid)
 
     def tiles(self, image: Image, name: str = "image 1") -> Tiles:
         grid, tiles = self._call(name, limits.MAX_IMAGE_SECONDS, cut_image, self.settings, image)
-        size = self.settings.tile_size
-        levels = np.frombuffer(tiles, np.uint8).reshape(-1, 3, size, size)
+        shape = self.settings.tile_size, self._tiling.tile_width(grid)
+        levels = np.frombuffer(tiles, np.uint8).reshape(-1, 3, *shape)
         return Tiles(levels, self._tables, *grid, self._tiling.aspect_ratio_id(grid))
 
     def _call(self, name: str, seconds: float, read: Callable[..., T], *arguments: object) -> T:

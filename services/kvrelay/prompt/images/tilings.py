@@ -18,6 +18,7 @@ class Grid(NamedTuple):
 
 ONE_TILE = Grid(1, 1)
 _ALWAYS_WHOLE_PIXELS = 16_000_000
+_POSITION_BUDGETS = {Detail.LOW: 256, Detail.AUTO: 1024, Detail.HIGH: 4096}
 
 
 class Tiling(ABC):
@@ -35,7 +36,13 @@ class Tiling(ABC):
 
     @abstractmethod
     def cut(self, picture: Picture, detail: Detail) -> list[Pillow.Image]:
-        """The square tiles, in the order that the model reads them."""
+        """The tiles, in the order that the model reads them."""
+
+    def tile_width(self, grid: Grid) -> int:
+        return self._tile
+
+    def span_length(self, grid: Grid) -> int:
+        return self._settings.positions_per_tile
 
     def markup(self, grid: Grid) -> str:
         """The image's place in the prompt, with one image token for each span of positions."""
@@ -176,6 +183,41 @@ class MllamaTiling(Tiling):
         return min(max(1, int(width * scale_y)), room_x), room_y
 
 
+class QwenTiling(Tiling):
+    """The picture keeps its shape, within a budget. Each row of its grid is one wide tile."""
+
+    def grid(self, size: Size, detail: Detail) -> Grid:
+        """The order of these operations is the processor's: another can round to another grid."""
+        (width, height), side, budget = size, self._tile, _POSITION_BUDGETS[detail]
+        least, most = (min(pixels, budget * side**2) for pixels in self._settings.pixel_range)
+        rows, columns = round(height / side), round(width / side)
+        if rows * columns * side**2 > most:
+            shrink = math.sqrt(height * width / most)
+            rows, columns = (max(1, math.floor(each / shrink / side)) for each in (height, width))
+        elif rows * columns * side**2 < least:
+            stretch = math.sqrt(least / (height * width))
+            rows, columns = (math.ceil(each * stretch / side) for each in (height, width))
+        # A strip that is thinner than one square would pass the budget. The processor refuses it.
+        if rows > columns:
+            return Grid(min(rows, budget // columns), columns)
+        return Grid(rows, min(columns, budget // rows))
+
+    def cut(self, picture: Picture, detail: Detail) -> list[Pillow.Image]:
+        width, height = size = self._canvas_size(self.grid(picture.size, detail))
+        canvas = self._resize(_decode_for(picture, size), size)
+        tops = range(0, height, self._tile)
+        return [canvas.crop((0, top, width, top + self._tile)) for top in tops]
+
+    def tile_width(self, grid: Grid) -> int:
+        return grid.columns * self._tile
+
+    def span_length(self, grid: Grid) -> int:
+        return grid.columns
+
+    def markup(self, grid: Grid) -> str:
+        return self._settings.token * grid.rows
+
+
 def _decode_for(picture: Picture, size: Size) -> Pillow.Image:
     """Whole, or if very large with enough pixels that only rounding shows at `size`."""
     if picture.size[0] * picture.size[1] <= _ALWAYS_WHOLE_PIXELS:
@@ -187,6 +229,7 @@ TILINGS: dict[str, type[Tiling]] = {
     "smolvlm": SmolVlmTiling,
     "llava": LlavaTiling,
     "mllama": MllamaTiling,
+    "qwen": QwenTiling,
 }
 
 

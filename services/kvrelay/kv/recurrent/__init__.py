@@ -1,0 +1,1 @@
+"""The layers that keep a state in place of KV: Gated DeltaNet and the gated short convolution."""

@@ -1,0 +1,30 @@
+"""Qwen3-VL, dense: Qwen3's layers, to the first few of which the tower adds more features."""
+
+from kvrelay.core.config import TextConfig
+from kvrelay.core.errors import ModelError
+from kvrelay.models.family import Family
+from kvrelay.models.transformers_config import (
+    Fields,
+    read_decoder,
+    read_layers,
+    text_fields,
+    with_image_positions,
+)
+from kvrelay.models.transformers_weights import StandardWeights
+from kvrelay.models.vision.qwen_tower import qwen_vision, tapped_layers
+
+
+def read_text(source: Fields) -> TextConfig:
+    fields, injected = text_fields(source, "qwen3_vl_text"), len(tapped_layers(source))
+    layers = read_layers(fields, qk_norm=True, window=None)
+    if injected > len(layers):
+        raise ModelError(
+            f"deepstack_visual_indexes has more entries than {len(layers)} layers take"
+        )
+    turned = [with_image_positions(layer, fields, usual=(24, 20, 20)) for layer in layers]
+    return read_decoder(fields, turned, injected_layers=injected)
+
+
+FAMILY = Family(
+    "qwen3_vl", ("qwen3_vl", "qwen3_vl_text"), read_text, StandardWeights, qwen_vision("qwen3_vl")
+)
