@@ -114,7 +114,8 @@ def calibration_of(scratch):
 
 @pytest.fixture(scope="session")
 def int4_of(model_of, exported, calibration_of):
-    def int4_of(family, text=0):
-        return exported(model_of(family), quantization="int4", calibration=calibration_of(text))
+    def int4_of(family, text=0, **options):
+        options |= {"quantization": "int4", "calibration": calibration_of(text)}
+        return exported(model_of(family), **options)
 
     return int4_of

@@ -26,6 +26,7 @@ class Model:
     sees: bool = False
     gguf: Path | None = None
     mmproj: Path | None = None
+    converter_flags: tuple[str, ...] = ()  # for llama.cpp's
 
     @property
     def title(self) -> str:

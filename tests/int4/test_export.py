@@ -31,10 +31,10 @@ from kvrelay.models.decoder_parts import text_piece_names
 from kvrelay.prompt.prompter import Prompter
 from tests.families.variants import IDS, chat_kl, text_kl
 from tests.support.lowering import on_executorch
-from tests.support.tiny_decoders import DECODERS
+from tests.support.tiny_decoders import DECODERS, TOWERS
 from tests.support.tiny_models import VISION_FAMILIES
 
-TEXT_FAMILIES = ("llama", *DECODERS)
+TEXT_FAMILIES = on_executorch(["llama", *DECODERS])
 # Random weights have nothing to spare, so these models lose far more than real ones.
 MOST_KL = 0.15
 
@@ -76,7 +76,7 @@ def test_a_family_stays_close_to_transformers(model_of, int4_of, family):
     assert text_kl(bundle, model_of(family), unseen_text(bundle)) < MOST_KL
 
 
-@pytest.mark.parametrize("family", on_executorch(VISION_FAMILIES))
+@pytest.mark.parametrize("family", on_executorch([*VISION_FAMILIES, *TOWERS]))
 def test_what_only_images_reach_stays_int8(model_of, int4_of, family):
     bundle = int4_of(family)
     packed = {name.removesuffix(".safetensors") for name in bundle.packed_files}
@@ -109,12 +109,13 @@ def test_calibration_sees_the_very_rows_that_the_engine_computes(model_of, int4_
     assert firsts == [0, len(IDS)]
 
 
-def test_only_an_int4_bundle_has_the_new_format(int4_of, bundle_of):
+def test_a_bundle_has_the_oldest_format_that_holds_it(int4_of, bundle_of):
     def version(bundle):
         return json.loads((bundle.path / MANIFEST).read_text())["format_version"]
 
-    bundles = bundle_of("llama"), int4_of("llama"), int4_of("gemma4")
-    assert list(map(version, bundles)) == [1, 3, 3]
+    bundles = bundle_of("llama"), int4_of("llama"), int4_of("gemma4"), int4_of("lfm2")
+    assert list(map(version, bundles)) == [1, 3, 3, 4]
+    assert [version(bundle_of(each, "eager")) for each in ("qwen3", "qwen3_vl")] == [2, 4]
     assert bundles[0].config == bundles[1].config
 
 

@@ -39,6 +39,9 @@ def threaded(bundle, threads):
         ("llama3", "int8"),
         ("qwen2", "int4"),
         ("gemma3", "int4"),
+        ("lfm3", "int4"),
+        pytest.param("qwen3_5", "int4", marks=pytest.mark.slow),
+        pytest.param("qwen3_vl", "int4", marks=pytest.mark.slow),
         # Each needs programs of its own, which take a minute to lower.
         pytest.param("qwen2", "int8", marks=pytest.mark.slow),
         pytest.param("gemma3", "int8", marks=pytest.mark.slow),

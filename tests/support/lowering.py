@@ -9,7 +9,7 @@ import pytest
 import kvrelay.export
 
 # No other model shares these families' towers, so each is traced and lowered for its own tests.
-SLOW_TO_LOWER = ("llava", "mllama")
+SLOW_TO_LOWER = ("llava", "mllama", "qwen3_5", "qwen3_vl")
 # All that decides a lowered program, beside what the program cache's own key holds.
 LOWERING_SOURCES = ("export/lowering.py", "export/schemes/*.py", "models/modules/*.py")
 

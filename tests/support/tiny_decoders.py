@@ -200,6 +200,10 @@ def plant_outliers(decoder):
                 weight /= 4  # or the model is chaotic: the huge channels leave norms no say
         for post_norm in norms[2:]:
             post_norm.weight[HUGE_CHANNELS] = HUGE / 2
+        if hasattr(layer, "conv"):  # which multiplies three of its parts, and is as chaotic
+            layer.conv.in_proj.weight /= 1.5
+            for post_norm in norms[2:]:
+                post_norm.weight /= 3
         if hasattr(layer, "per_layer_input_gate"):
             layer.per_layer_input_gate.weight[:, HUGE_CHANNELS] /= HUGE
             layer.layer_scalar.fill_(0.9 + 0.05 * layer.layer_idx)
@@ -207,13 +211,17 @@ def plant_outliers(decoder):
             _plant_in_heads(layer.self_attn)
         elif hasattr(layer, "linear_attn"):
             _plant_in_delta_net(layer.linear_attn)
-        else:
-            layer.conv.in_proj.weight /= 2  # three of its parts are multiplied together
     offset = 1 if config.model_type in _ADDS_ONE_TO_NORMS else 0
     for name, weight in decoder.named_parameters():
         if "norm" in name and "linear_attn" not in name:
             weight -= offset
     _fit_norms(decoder, stream_norms, offset)
+
+
+@torch.no_grad()
+def plant_in_tower(tower):
+    """Its rows need the huge channels too, since the decoder's norms are fitted to them."""
+    tower.merger.linear_fc2.bias[HUGE_CHANNELS] += HUGE
 
 
 def _fit_norms(decoder, norms, offset):

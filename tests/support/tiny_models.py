@@ -12,7 +12,13 @@ from transformers.models.clip.image_processing_pil_clip import CLIPImageProcesso
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
 
-from tests.support.tiny_decoders import DECODERS, build_decoder, plant_outliers
+from tests.support.tiny_decoders import (
+    DECODERS,
+    TOWERS,
+    build_decoder,
+    plant_in_tower,
+    plant_outliers,
+)
 from tests.support.tiny_tokenizers import (
     VOCAB_SIZE,
     llama2_tokenizer,
@@ -66,6 +72,8 @@ def write_decoder(parts, folder, seed=0):
     model = parts[0]
     _randomize(model, seed)
     plant_outliers(model.get_decoder())
+    if model.config.model_type in TOWERS:
+        plant_in_tower(model.model.visual)
     for part in parts:
         part.save_pretrained(folder)
     return folder

@@ -68,7 +68,7 @@ async def _converted(setup: Setup, model: Model, name: str, flags: Command) -> P
     async def make(out: Path) -> None:
         script = setup.program("--llama-cpp-source", "convert_hf_to_gguf.py")
         command = [sys.executable, script, source_folder(model), "--outfile", out, *flags]
-        await output_of(command, setup, "convert_hf_to_gguf")
+        await output_of([*command, *model.converter_flags], setup, "convert_hf_to_gguf")
 
     return await work.made(work.place(setup, model, name), make)
 

@@ -36,17 +36,22 @@ _TARGETS = {
 async def against_peers(arena: Arena, size: Literal["large", "small"], bits: Bits) -> list[Line]:
     setup = arena.setup
     model = setup.large if size == "large" else setup.text
-    (server,) = await arena.kvrelays(KvrelayConfig(model, threads=2, cores=2, bits=bits))
-    turns: dict[str, Turn] = {"kvrelay": partial(_our_turn, server)}
     peers = [
         *await batched_bench.peers(setup, model, bits),
         await openvino.peer(setup, model, bits),
     ]
+    return await against(arena, model, bits, peers, _TARGETS[bits] if size == "large" else {})
+
+
+async def against(
+    arena: Arena, model: Model, bits: Bits, peers: list[Peer], targets: dict[str, float]
+) -> list[Line]:
+    (server,) = await arena.kvrelays(KvrelayConfig(model, threads=2, cores=2, bits=bits))
+    turns: dict[str, Turn] = {"kvrelay": partial(_our_turn, server)}
     first_round: dict[str, Figures] = {}
     for peer in peers:
         turns[peer.name] = await at_its_best(arena, peer, model, bits, first_round)
     rounds = await arena.in_turn(turns)
-    targets = _TARGETS[bits] if size == "large" else {}
     return [
         against_fastest(f"{model.title}, int{bits}: {title}", rounds, measure, targets.get(measure))
         for measure, title in _TITLES.items()

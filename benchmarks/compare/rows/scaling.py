@@ -14,6 +14,7 @@ from benchmarks.compare import arithmetic, bundles, loads, machine
 from benchmarks.compare.arena import Arena
 from benchmarks.compare.results import Goal, Line, Side
 from benchmarks.compare.servers import Kvrelay, KvrelayConfig
+from benchmarks.compare.setup import Model
 from kvrelay.core.config import BLOCK_SIZE
 
 _STREAM_PROMPT = 64
@@ -27,10 +28,15 @@ async def tokens(arena: Arena) -> list[Line]:
     async def first_token(server: Kvrelay, length: int) -> float:
         return (await server.ask(loads.text(length, 1, secrets.token_hex()))).first_token
 
-    text = (await bundles.bundle_of(arena.setup, arena.setup.text)).config.text
-    work = arithmetic.prefill_operations(text, 4000) / arithmetic.prefill_operations(text, 400)
-    added = _whole_blocks(4000) - _whole_blocks(400)
-    return await _scale(arena, "400 to 4,000 tokens", first_token, 400, work, added, running=64)
+    return await prompts(arena, arena.setup.text, "400 to 4,000 tokens", first_token, 400)
+
+
+async def prompts(arena: Arena, model: Model, title: str, load: _Load, short: int) -> list[Line]:
+    """`load` gives the time to the first token after a prompt of that length."""
+    text, long = (await bundles.bundle_of(arena.setup, model)).config.text, 10 * short
+    work = arithmetic.prefill_operations(text, long) / arithmetic.prefill_operations(text, short)
+    added = _whole_blocks(long) - _whole_blocks(short)
+    return await _scale(arena, model, title, load, short, work, added, running=64)
 
 
 async def streams(arena: Arena) -> list[Line]:
@@ -39,13 +45,23 @@ async def streams(arena: Arena) -> list[Line]:
         return count / await loads.decode_rate(server, queries, _STEPS)
 
     added = 36 * _whole_blocks(_STREAM_PROMPT + _STEPS)
-    return await _scale(arena, "4 to 40 streams", step, 4, 10.0, added, running=40)
+    return await _scale(
+        arena, arena.setup.text, "4 to 40 streams", step, 4, 10.0, added, running=40
+    )
 
 
 async def _scale(
-    arena: Arena, title: str, load: _Load, small: int, work: float, added: int, *, running: int
+    arena: Arena,
+    model: Model,
+    title: str,
+    load: _Load,
+    small: int,
+    work: float,
+    added: int,
+    *,
+    running: int,
 ) -> list[Line]:
-    model, flags = arena.setup.text, ("--no-prefix-cache", f"--max-running={running}")
+    flags = ("--no-prefix-cache", f"--max-running={running}")
     server = await arena.kvrelay(KvrelayConfig(model, threads=2, cores=2, flags=flags))
     (worker,) = await server.client.status()
     machine.reset_peak(worker.pid)

@@ -27,20 +27,23 @@ class Widths:
             own = self._is_likely[heads.index(piece) * outputs :][:outputs]
             wide[: len(own)] = own
         elif linear in ("project", "next"):
-            wide[self._first_wide(int(piece.split(".")[1]) + (linear == "next")) : outputs] = True
+            for part in self._wide_parts(int(piece.split(".")[1]) + (linear == "next")):
+                wide[part] = True
         return np.where(wide.reshape(-1, TILE).mean(1) >= 0.5, 8, 4).astype(np.uint8)
 
-    def _first_wide(self, index: int) -> int:
-        """Of a layer's row. Early attention's values are by far the most sensitive.
+    def _wide_parts(self, index: int) -> list[slice]:
+        """Of a layer's row. Early layers are by far the most sensitive: in attention, their values.
 
-        A DeltaNet's rates are few, and an error in a decay is repeated at every later position.
+        In a DeltaNet it is queries and keys, and any error in a decay is repeated ever after.
         """
         layer, is_early = self._config.layers[index], 2 * index < len(self._config.layers)
+        end = layer.row_width
         if isinstance(layer, DeltaNetLayer):
-            return layer.channels + layer.result_width
+            rates = slice(layer.channels + layer.result_width, end)
+            return [slice(layer.channels - layer.result_width), rates] if is_early else [rates]
         if isinstance(layer, AttentionLayer) and is_early and layer.kv_from is None:
-            return layer.row_width - layer.heads.kv * layer.heads.size
-        return layer.row_width
+            return [slice(end - layer.heads.kv * layer.heads.size, end)]
+        return []
 
 
 def _likeliest(vocab_size: int, windows: Sequence[Window]) -> NDArray[np.bool_]:
