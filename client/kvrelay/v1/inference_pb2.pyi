@@ -35,7 +35,7 @@ class _ImageDetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ImageDeta
     """Exactly what the model's own processor does."""
 
 class ImageDetail(_ImageDetail, metaclass=_ImageDetailEnumTypeWrapper):
-    """How many tiles an image is cut into."""
+    """How many tiles an image is cut into. Qwen keeps it whole, in at most 256 (low), 1,024 (auto) or 4,096 positions."""
 
 IMAGE_DETAIL_UNSPECIFIED: ImageDetail.ValueType  # 0
 """The same as IMAGE_DETAIL_AUTO."""

@@ -48,7 +48,7 @@ class ConversationOptions(_SamplingFlags):  # type: ignore[misc]
     """The flags that make sense for every turn of a conversation."""
 
     system: Annotated[str | None, Option(help="A system message.")] = None
-    detail: Annotated[Detail, Option(help="How many tiles an image is cut into.")] = Detail.AUTO
+    detail: Annotated[Detail, Option(help="How much of an image the model sees.")] = Detail.AUTO
     max_tokens: Annotated[
         int | None, Option(help="The most tokens to generate. Default: the rest of the context.")
     ] = None
