@@ -24,7 +24,7 @@ spec:
             - --http-port=8000
             - --prefill=dns:///prefill:50061
             - --decode=dns:///decode:50071
-            # Long, because a stream cannot move to another gateway.
+            # Long, because an HTTP stream cannot move to another gateway.
             - --drain-seconds=120
           env:
             - name: KVRELAY_API_KEYS
