@@ -43,6 +43,8 @@ KINDS = {
         },
     ),
     "fused tensors": ("phi3", {"target_modules": "all-linear"}),
+    "a gate that is saved under another name": ("lfm3", {"target_modules": "all-linear"}),
+    "recurrent layers": ("qwen3_5", {"target_modules": "all-linear"}),
     "dora": (UNTIED, {"use_dora": True, "target_modules": ["v_proj", "up_proj", *OUTER]}),
     "tied embeddings alone": (TIED, {"target_modules": ["embed_tokens"]}),
     "tied head alone": (TIED, {"target_modules": ["lm_head"]}),

@@ -120,7 +120,9 @@ def test_spans_that_are_not_the_pictures_own_are_refused(bundle_of):
 def test_a_published_checkpoint_with_its_drafting_head_and_older_settings(model_of, tmp_path):
     model = copy_with(model_of("qwen3_5"), tmp_path / "model")
     tensors = load_file(file := model / "model.safetensors")
-    save_file({"a.mtp.layers.0.mlp.down_proj.weight": torch.ones(64, 128)} | tensors, file)
+    for other in "a.tower", "a.language_model.mtp":  # which come first, with the decoder's names
+        tensors[f"{other}.layers.0.mlp.down_proj.weight"] = torch.ones(64, 128)
+    save_file(tensors, file)
     settings = json.loads((file := model / "preprocessor_config.json").read_text())
     least, most = settings["size"]["shortest_edge"], settings.pop("size")["longest_edge"]
     file.write_text(json.dumps(settings | {"min_pixels": least, "max_pixels": most // 20}))

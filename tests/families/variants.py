@@ -26,7 +26,7 @@ LONG_IDS = tuple(random.Random(0).choices(range(10, 500), k=2040))
 ONE_IMAGE = question("What is this?", noise_image(0))
 # In the tiny Qwens, 2,000 positions: a wide picture, a tall one, and text before and after each.
 LONG_CHAT = question(
-    "The river carried a small boat past the old mill. " * 46,
+    "The river carried a small boat past the old mill. " * 43,
     *("Compare", noise_image(1, (330, 75)), "with a tall one. " * 30, noise_image(2, (40, 300))),
 )
 

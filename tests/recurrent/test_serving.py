@@ -122,19 +122,44 @@ async def test_another_worker_takes_a_snapshot_from_disk(fleet, tmp_path, monkey
         await until(lambda: second.metric("disk_writes_total", result="written") == 1)
 
 
+async def crowd_out(stack):
+    for seed in range(2, 8):
+        await stack.client.generate(text(600, seed), max_tokens=1)
+
+
 @pytest.mark.parametrize("prefill", [0, 1])
 async def test_a_context_keeps_its_snapshot_while_other_prompts_fill_the_pool(stack, prefill):
     await stack.start(prefill=prefill, handoff=HandoffSettings(), contexts=1)
     document, question = text(400), text(9, seed=1)
     async with stack.client.context(document) as context:
-        for seed in range(2, 8):
-            await stack.client.generate(text(600, seed), max_tokens=1)
+        await crowd_out(stack)
         before = stack.computed
         answer = await context.generate(question, max_tokens=6, **OPTIONS)
         assert stack.computed - before == 409 - 384
         earlier = await context.generate(question, position=200, max_tokens=6, **OPTIONS)
     for got, ids in (answer, document), (earlier, document[:200]):
         assert got.token_ids == tuple(t.id for t in await stack.fleet.alone(job_of(ids + question)))
+
+
+async def test_a_split_context_grows_by_little_more_than_is_added(stack):
+    await stack.start(prefill=1, handoff=HandoffSettings(), contexts=1)
+    async with stack.client.context(text(438)) as context:
+        for added in 5, 5, 5, 5:  # to the end of a block, and past it
+            await crowd_out(stack)
+            before = stack.computed
+            await context.extend(text(added))
+            assert stack.computed - before <= 64
+
+
+async def test_a_kept_answer_that_lost_its_reasoning_goes_on_from_its_question(stack):
+    await stack.start(contexts=1)
+    async with stack.client.context([Message("system", SENTENCE * 20)]) as context:
+        words = {"regex": "[a-z ]{400}", "reasoning_budget": 5, "seed": 1}
+        first = await context.generate("Go on.", keep=True, **words)
+        await crowd_out(stack)
+        second = await context.generate("And then?", max_tokens=1)
+    assert second.stats.prompt_tokens > first.stats.prompt_tokens + 192
+    assert second.stats.cached_tokens > first.stats.prompt_tokens - 128
 
 
 async def test_accepted_drafts_leave_a_snapshot_that_the_next_turn_can_trust(fleet):

@@ -37,20 +37,26 @@ class Model:
         self.scheduler.add(sequence)
         return sequence
 
+    @property
+    def open(self):
+        return len(self.scheduler.running) + len(self.scheduler.waiting)
+
+    def step(self):
+        self.scheduler.admit()
+        plan = self.scheduler.schedule()
+        assert plan.work or plan.preempted, "the scheduler is stuck"
+        for sequence, count in plan.work:
+            self._compute(sequence, count)
+        for sequence, count in plan.work:
+            self._commit(sequence, count)
+        for lost in plan.preempted:
+            prompt = lost.job.prompt.token_ids
+            self.submit(prompt, lost.job.max_tokens, (7,) * lost.generated, lost.arrival)
+
     def finish(self):
-        scheduler = self.scheduler
-        while scheduler.running or scheduler.waiting:
-            scheduler.admit()
-            plan = scheduler.schedule()
-            assert plan.work or plan.preempted, "the scheduler is stuck"
-            for sequence, count in plan.work:
-                self._compute(sequence, count)
-            for sequence, count in plan.work:
-                self._commit(sequence, count)
-            for lost in plan.preempted:
-                prompt = lost.job.prompt.token_ids
-                self.submit(prompt, lost.job.max_tokens, (7,) * lost.generated, lost.arrival)
-        assert scheduler.allocator.in_use == 0
+        while self.open:
+            self.step()
+        assert self.scheduler.allocator.in_use == 0
 
     def cost_of(self, ids, max_tokens=1):
         """The positions of a prompt that have to be computed."""
@@ -132,6 +138,16 @@ def test_prompts_that_arrive_together_compute_what_they_share_once():
 def test_a_pool_with_no_room_for_a_snapshot_still_serves():
     model = Model(4 + PARTS)
     assert [model.cost_of([5] * 250) for _ in range(2)] == [250, 250]
+
+
+def test_a_long_prompt_does_not_follow_short_ones_for_ever_where_no_snapshot_fits():
+    model, system = Model(17 + PARTS + 6 * (3 + PARTS)), [5] * 70
+    long = model.submit(system + [6] * 1000)
+    for step in range(200):
+        while model.open < 12:
+            model.submit(system + [100 + step, model.open] * 50)
+        model.step()
+    assert long.generated == 1
 
 
 def test_a_chat_in_use_outlives_a_stream_of_other_prompts_in_a_small_pool():

@@ -32,7 +32,7 @@ class _ImageDetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ImageDeta
     IMAGE_DETAIL_LOW: _ImageDetail.ValueType  # 2
     """One tile."""
     IMAGE_DETAIL_HIGH: _ImageDetail.ValueType  # 3
-    """Exactly what the model's own processor does."""
+    """Exactly what the model's own processor does, for Qwen within that budget."""
 
 class ImageDetail(_ImageDetail, metaclass=_ImageDetailEnumTypeWrapper):
     """How many tiles an image is cut into. Qwen keeps it whole, in at most 256 (low), 1,024 (auto) or 4,096 positions."""
@@ -44,7 +44,7 @@ IMAGE_DETAIL_AUTO: ImageDetail.ValueType  # 1
 IMAGE_DETAIL_LOW: ImageDetail.ValueType  # 2
 """One tile."""
 IMAGE_DETAIL_HIGH: ImageDetail.ValueType  # 3
-"""Exactly what the model's own processor does."""
+"""Exactly what the model's own processor does, for Qwen within that budget."""
 Global___ImageDetail: _TypeAlias = ImageDetail  # noqa: Y015
 
 class _Role:

@@ -60,7 +60,7 @@ class PlacedImage(_message.Message):
 
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
-        """One span for each tile, or a single position for a cross-attention model."""
+        """One span for each tile (for Qwen, each row of its grid), or a single position for a cross-attention model."""
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Detail(StrEnum):
-    """How many tiles an image is cut into."""
+    """How much of an image the model sees: its count of tiles, or a budget of pixels."""
 
     AUTO = "auto"
     LOW = "low"

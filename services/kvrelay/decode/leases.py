@@ -46,7 +46,7 @@ class LeaseServicer:
             refuse_unknown_fields(request)
             if not 1 <= request.seconds <= limits.MAX_LEASE_SECONDS:
                 raise InvalidRequestError(f"a lease cannot last {request.seconds} seconds")
-            history, keys = request.history, list(request.block_keys)
+            history, keys = request.history, self._engine.worth_keeping(list(request.block_keys))
             self._require_room(request.owner, request.trial_bytes or len(history))
             if not request.HasField("trial_bytes"):
                 self._end(request.name)

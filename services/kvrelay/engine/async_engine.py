@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Self
 
-from kvrelay.core.block_keys import shared_blocks, snapshot_keys
+from kvrelay.core.block_keys import shared_blocks
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import (
     DamagedKVError,
@@ -30,7 +30,6 @@ from kvrelay.kv.pool import blocks_for
 # A sequence rests while this many of its tokens are unread, which bounds a slow reader's queue.
 MAX_UNREAD_TOKENS = 256
 _LAST_CHUNK_BLOCKS = 3  # the most that a chunk of the default size lies in
-_FAVOURED_SNAPSHOTS = 2  # a prompt that ends with a block is also snapshotted one before
 
 
 class AsyncEngine:
@@ -89,15 +88,15 @@ class AsyncEngine:
         )
         return max((count for count, filled in shared if count > filled), default=0)
 
+    def worth_keeping(self, block_keys: list[bytes]) -> list[bytes]:
+        """These keys, and those of the snapshots from which a longer prompt would go on."""
+        return block_keys + self._scheduler.snapshots.last_keys(block_keys)
+
     def favour(self, block_keys: list[bytes]) -> None:
-        self._thread.submit(
-            lambda: self._scheduler.allocator.favour(self._with_snapshots(block_keys))
-        )
+        self._thread.submit(lambda: self._scheduler.allocator.favour(block_keys))
 
     def unfavour(self, block_keys: list[bytes]) -> None:
-        self._thread.submit(
-            lambda: self._scheduler.allocator.unfavour(self._with_snapshots(block_keys))
-        )
+        self._thread.submit(lambda: self._scheduler.allocator.unfavour(block_keys))
 
     @asynccontextmanager
     async def reserve(
@@ -217,11 +216,6 @@ class AsyncEngine:
         self._while_held(sequence, command)
         self._while_held(sequence, lambda: self._post([(sequence, sequence.filled)]))
         await self._next(sequence)
-
-    def _with_snapshots(self, keys: list[bytes]) -> list[bytes]:
-        parts = self.engine.bundle.config.text.state_blocks
-        last = (name for key in keys[-_FAVOURED_SNAPSHOTS:] for name in snapshot_keys(key, parts))
-        return [*keys, *last]
 
     def _wake(self) -> None:
         self._thread.submit(lambda: None)

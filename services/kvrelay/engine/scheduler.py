@@ -160,7 +160,7 @@ class Scheduler:
             sequence.last_step = self._steps
             plan.work.append((sequence, 1))
         prompts = [s for s in ready if s.unfilled > 1 or s.needs_images]
-        self._plan_prompts(plan, self.snapshots.leaders(prompt_turns(prompts, self.cost)))
+        self._plan_prompts(plan, prompt_turns(prompts, self.cost))
         completed = {sequence for sequence, count in plan.work if count == sequence.unfilled}
         plan.sample = [
             sequence
@@ -256,7 +256,7 @@ class Scheduler:
         if self._reads_enough_images():
             prompts = [s for s in prompts if s.encoding or not s.needs_images]
         computing: set[bytes] = set()
-        for rank, sequence in enumerate(prompts):
+        for rank, sequence in enumerate(self.snapshots.leaders(prompts)):
             if sequence.needs_images:
                 if rank == 0:
                     sequence.began_images_at = sequence.began_images_at or self._clock()

@@ -50,6 +50,11 @@ class Snapshots:
             return stop
         return next((at for at in range(stop, first, -1) if self.find(keys[at - 1])), first)
 
+    def last_keys(self, keys: list[bytes]) -> list[bytes]:
+        """The names of the furthest snapshot that is here, and of the last two that may come."""
+        ends = {*keys[: self.reach(keys)][-1:], *keys[-2:]}
+        return [name for key in ends for name in snapshot_keys(key, self._parts)]
+
     def choose_places(self, sequence: Sequence, keys: list[bytes]) -> None:
         """Where later prompts are likely to part from it. `keys` are those that it could reuse."""
         if not self._parts:

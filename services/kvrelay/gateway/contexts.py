@@ -86,7 +86,7 @@ class Contexts:
             with self._gateway.admission.place(len(packed.history)):
                 await self._leases.require_room(key, len(packed.history))
         is_recurrent = self._gateway.bundle.config.text.state_blocks
-        prompt = _whole_blocks(packed.prompt) if is_recurrent else packed.prompt
+        prompt = _whole_blocks(packed.prompt, history.position) if is_recurrent else packed.prompt
         async with self._gateway.prefill(prompt, timeout) as started:
             context = await self._grant(key, packed, seconds, started.decode_worker)
         return context, Usage(len(packed.prompt), 0, started.cached_positions)
@@ -142,10 +142,13 @@ class Contexts:
         return ContextPosition(id, packed.position)
 
 
-def _whole_blocks(prompt: Prompt) -> Prompt:
-    """A handoff carries the last state alone, which is a snapshot only at the end of a block."""
-    stop = len(prompt) - len(prompt) % BLOCK_SIZE
-    if not stop or any(image.spans[-1].stop > stop for image in prompt.images):
+def _whole_blocks(prompt: Prompt, known: int) -> Prompt:
+    """A handoff carries the last state alone, which is a snapshot only at the end of a block.
+
+    If the `known` positions have that snapshot already, the whole prompt is what can hit it.
+    """
+    stop = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE
+    if stop < max(known, 1) or any(image.spans[-1].stop > stop for image in prompt.images):
         return prompt
     return replace(prompt, token_ids=prompt.token_ids[:stop])
 

@@ -47,7 +47,7 @@ class WorkerMetrics(Collector):
         self.prefill = seconds("prefill", "Time spent on a prompt, the handoff included.")
         self.handoff = seconds("handoff", "Time that the handoff added to computing a prompt.")
         self.handoff_bytes = Counter(
-            "kvrelay_handoff_bytes", "KV bytes of finished handoffs.", registry=registry
+            "kvrelay_handoff_bytes", "KV and state of finished handoffs.", registry=registry
         )
         self.handoff_failures = Counter(
             "kvrelay_handoff_failures",

@@ -180,5 +180,6 @@ class AdaptedCheckpoint(Checkpoint):
 
 
 def _plain(name: str) -> str:
+    name = name.replace("self_attn.g_proj.", "self_attn.gate_proj.")  # LFM3's, as it is saved
     parts = name.replace("vision_tower.vision_model.", "vision_tower.").split(".")
     return ".".join(part for part in parts if part not in _WRAPPERS)

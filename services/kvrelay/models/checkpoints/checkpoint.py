@@ -55,12 +55,13 @@ class Checkpoint(ABC):
     def prefix(self, ending: str) -> str:
         """What comes before `ending` in a name. Releases of transformers differ in it.
 
-        Qwen's head for multi-token prediction, which is not run, repeats the decoder's names.
+        A tower, or Qwen's head for multi-token prediction, can repeat the decoder's names.
         """
-        for name in self.names():
-            if f".{name}".endswith(f".{ending}") and ".mtp." not in f".{name}":
-                return name.removesuffix(ending)
-        raise ModelError(f"the checkpoint has no tensor whose name ends in {ending}")
+        found = (name for name in self.names() if f".{name}".endswith(f".{ending}"))
+        names = [name for name in found if "mtp" not in name.split(".")]
+        if not names:
+            raise ModelError(f"the checkpoint has no tensor whose name ends in {ending}")
+        return max(names, key=lambda name: "language_model" in name).removesuffix(ending)
 
     def _require(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self.names():

@@ -124,7 +124,10 @@ class Encoder:
         parts = [slice(first, min(first + size, len(x))) for first in range(0, len(x), size)]
         runs = [Run(slabs, each.start, each.stop - each.start, visible=len(x)) for each in parts]
         plans = [Attention(self._heads, storage, [run], self._parallel_for, rope) for run in runs]
-        qkv = self._project(x)[0]
+        qkv = torch.empty(len(x), 3 * x.shape[1])
+        for part in parts:
+            yield None
+            (qkv[part],) = self._project(x[part])
         for index, finish in enumerate(self._layers):
             for part, attention in zip(parts, plans, strict=True):
                 attention.store(qkv[part])

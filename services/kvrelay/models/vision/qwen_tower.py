@@ -30,6 +30,7 @@ from kvrelay.prompt.folder import ImageSettings
 from kvrelay.prompt.images.tiles import Tiles
 
 _EPS = 1e-6
+_SQUARES_IN_A_STEP = 512
 # What transformers' processor takes for a setting that was not saved.
 _USUAL = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
@@ -157,8 +158,9 @@ class QwenTower:
         for layer in self._encoder.sliced_layers(x, self._rope(shape)):
             yield
             if layer in tapped:
-                more.append(self._merged(1 + tapped.index(layer), _normed(self._squares(x))))
-        rows = self._merged(0, self._squares(_normed(x)))
+                squares = _normed(self._squares(x))
+                more.append((yield from self._merged(1 + tapped.index(layer), squares)))
+        rows = yield from self._merged(0, self._squares(_normed(x)))
         return ImageFeatures(torch.cat([rows, *more], dim=1), tiles.rows)
 
     def _patches(self, tiles: Tiles) -> Tensor:
@@ -189,9 +191,13 @@ class QwenTower:
     def _squares(self, x: Tensor) -> Tensor:
         return x.view(len(x) // self._merge**2, -1)
 
-    def _merged(self, number: int, squares: Tensor) -> Tensor:
+    def _merged(self, number: int, squares: Tensor) -> Generator[None, None, Tensor]:
         up, down = self._mergers[number]
-        return down(*up(squares))[0]
+        rows: list[Tensor] = []
+        for part in squares.split(_SQUARES_IN_A_STEP):
+            yield
+            rows += down(*up(part))
+        return torch.cat(rows)
 
 
 def _normed(x: Tensor) -> Tensor:
