@@ -154,7 +154,7 @@ async def test_a_split_context_grows_by_little_more_than_is_added(stack):
 async def test_a_kept_answer_that_lost_its_reasoning_goes_on_from_its_question(stack):
     await stack.start(contexts=1)
     async with stack.client.context([Message("system", SENTENCE * 20)]) as context:
-        words = {"regex": "[a-z ]{400}", "reasoning_budget": 5, "seed": 1}
+        words = {"regex": "[a-z ]{600}", "reasoning_budget": 5, "seed": 1}
         first = await context.generate("Go on.", keep=True, **words)
         await crowd_out(stack)
         second = await context.generate("And then?", max_tokens=1)
