@@ -219,7 +219,8 @@ def test_a_broken_file_of_the_adapter_is_named_where_it_is(adapter, tmp_path):
         export(adapter, tmp_path / "out")
 
 
-def test_the_cache_notices_a_changed_base(model_of, adapter, tmp_path):
+def test_the_cache_notices_a_changed_base(model_of, adapter, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # from which a relative base is tried first
     base = copy_with(model_of(TIED), tmp_path / "base")
     change_json(adapter / CONFIG, {BASE: "../base"})
     before = cached_bundle_path(str(adapter), ExportOptions())

@@ -51,12 +51,14 @@ def processor(detail):
     return Qwen2VLImageProcessorPil(**SAVED | {"size": size})
 
 
-@pytest.mark.parametrize("detail", Detail)
+@pytest.mark.parametrize(
+    "detail", ["auto", *(pytest.param(each, marks=pytest.mark.slow) for each in ("low", "high"))]
+)
 @pytest.mark.parametrize("photo", PHOTOS)
 def test_tiles_and_positions_equal_those_of_transformers(tiler, model_of, photo, detail):
     data = encoded(Pillow.fromarray(photos.chelsea()).resize(PHOTOS[photo]), "JPEG")
     expected = processor(detail)([Pillow.open(io.BytesIO(data))], return_tensors="pt")
-    tiles = tiler.tiles(image := Image(data, detail))
+    tiles = tiler.tiles(image := Image(data, Detail(detail)))
 
     squares = tiles.pixels.reshape(tiles.rows, 3, 2, 16, tiles.columns, 2, 16)
     patches = squares.transpose(0, 4, 2, 5, 1, 3, 6).reshape(-1, 3, 16, 16)

@@ -28,7 +28,14 @@ async def fleet(stack):
     return stack.fleet
 
 
-@pytest.mark.parametrize("layout", ["colocated", "split", "split, short turns local"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "split",
+        pytest.param("colocated", marks=pytest.mark.slow),
+        pytest.param("split, short turns local", marks=pytest.mark.slow),
+    ],
+)
 async def test_ten_turns_that_drop_their_reasoning_compute_little_more_than_changed(stack, layout):
     local = HandoffSettings() if "local" in layout else None
     await stack.start(prefill=int("split" in layout), handoff=local, contexts=4)
@@ -75,6 +82,7 @@ async def test_a_damaged_state_is_neither_decoded_nor_cached(fleet):
     assert answer.tokens == await fleet.alone(job)
 
 
+@pytest.mark.slow
 async def test_the_state_counts_in_admission_and_a_preempted_answer_resumes_exactly(stack):
     await stack.start(prefill=1, contexts=0.5)  # 16 blocks
     engine = stack.decode[0].engine
@@ -127,7 +135,7 @@ async def crowd_out(stack):
         await stack.client.generate(text(600, seed), max_tokens=1)
 
 
-@pytest.mark.parametrize("prefill", [0, 1])
+@pytest.mark.parametrize("prefill", [pytest.param(0, marks=pytest.mark.slow), 1])
 async def test_a_context_keeps_its_snapshot_while_other_prompts_fill_the_pool(stack, prefill):
     await stack.start(prefill=prefill, handoff=HandoffSettings(), contexts=1)
     document, question = text(400), text(9, seed=1)
@@ -141,6 +149,7 @@ async def test_a_context_keeps_its_snapshot_while_other_prompts_fill_the_pool(st
         assert got.token_ids == tuple(t.id for t in await stack.fleet.alone(job_of(ids + question)))
 
 
+@pytest.mark.slow
 async def test_a_split_context_grows_by_little_more_than_is_added(stack):
     await stack.start(prefill=1, handoff=HandoffSettings(), contexts=1)
     async with stack.client.context(text(438)) as context:
@@ -151,6 +160,7 @@ async def test_a_split_context_grows_by_little_more_than_is_added(stack):
             assert stack.computed - before <= 64
 
 
+@pytest.mark.slow
 async def test_a_kept_answer_that_lost_its_reasoning_goes_on_from_its_question(stack):
     await stack.start(contexts=1)
     async with stack.client.context([Message("system", SENTENCE * 20)]) as context:
