@@ -164,12 +164,11 @@ class AsyncEngine:
     def write_kv(self, sequence: Sequence, region: Region, start: int, data: bytes) -> None:
         """Store relayed positions. Cached ones are shared, and cannot be overwritten."""
         count, rest = divmod(len(data), self.engine.bundle.config.text.kv_bytes_per_position)
-        first, stop = (sequence.cached, sequence.length)
-        if region is not Region.SELF:
-            first, stop = (
-                0,
-                sequence.cross_length if region is Region.CROSS else sequence.state_length,
-            )
+        first, stop = {
+            Region.SELF: (sequence.cached, sequence.length),
+            Region.CROSS: (0, sequence.cross_length),
+            Region.STATE: (0, sequence.state_length),
+        }[region]
         if rest or not first <= start < start + count <= stop:
             raise DamagedKVError(
                 f"{len(data)} bytes of KV at {start} do not fit positions {first} to {stop}"
