@@ -22,25 +22,34 @@ def content(answer):
     return answer.token_ids, answer.logprobs
 
 
+async def start_patiently(stack, monkeypatch, family, **options):
+    """With every engine held, or a tiny model could be done before the last request has arrived."""
+    monkeypatch.setattr("kvrelay.gateway.fleet.remote_worker._LOOKUP_SECONDS", 60)
+    # On a slow machine a late poll would pass for a freeze, and so turn prompts away.
+    plan = {"settings": GatewaySettings(poll_interval=600, worker_timeout=60)}
+    await stack.start(family, "executorch", decode=2, plan=plan, **options)
+    for node in stack.nodes:
+        node.brake.allow(0)
+
+
+async def release_at(stack, streams):
+    await until(lambda: sum(node.metric("streams_open") for node in stack.decode) == streams)
+    for node in stack.nodes:
+        node.brake.allow()
+
+
 @pytest.mark.parametrize("prefill", [0, 2])
 async def test_eight_questions_through_two_gateways_compute_their_document_once(
     stack, monkeypatch, prefill
 ):
-    monkeypatch.setattr("kvrelay.gateway.fleet.remote_worker._LOOKUP_SECONDS", 60)
-    # On a slow machine a late poll would pass for a freeze, and so turn prompts away.
-    plan = {"settings": GatewaySettings(poll_interval=600, worker_timeout=60)}
-    await stack.start(backend="executorch", prefill=prefill, decode=2, plan=plan, contexts=6)
+    await start_patiently(stack, monkeypatch, "llama", prefill=prefill, contexts=6)
     clients = stack.client, (await stack.gateway()).client
 
     asks = (clients[number % 2].generate(question(number), **OPTIONS) for number in range(8))
-    for node in stack.nodes:  # or a tiny model could be done before the last has arrived
-        node.brake.allow(0)
     first = asyncio.ensure_future(next(asks))  # the oldest, which then computes all they share
     await until(lambda: any(node.brake.holding for node in stack.nodes))
     asking = asyncio.gather(first, *asks)
-    await until(lambda: sum(node.metric("streams_open") for node in stack.decode) == 8)
-    for node in stack.nodes:
-        node.brake.allow()
+    await release_at(stack, streams=8)
     answers = await asking
 
     assert len(DOCUMENT) <= stack.computed <= len(DOCUMENT) + 8 * (64 + 12)
@@ -132,14 +141,16 @@ async def test_a_short_prompt_does_not_wait_for_the_handoff_of_a_long_one(stack)
 
 
 @pytest.mark.parametrize("prefill", [0, 2])
-async def test_one_image_under_different_instructions_is_encoded_once(stack, prefill):
-    await stack.start("smolvlm", "executorch", prefill=prefill, decode=2)
+async def test_one_image_under_different_instructions_is_encoded_once(stack, monkeypatch, prefill):
+    await start_patiently(stack, monkeypatch, "smolvlm", prefill=prefill)
     options = OPTIONS | {"images": Image(encoded(noise(90, 90)), "high")}
     systems = [f"Be {'very ' * (9 - count)}brief." for count in range(4)]
 
-    answers = await asyncio.gather(
+    asking = asyncio.gather(
         *(stack.client.generate("What?", system=system, **options) for system in systems)
     )
+    await release_at(stack, streams=4)
+    answers = await asking
 
     assert sum(node.status.images_encoded for node in stack.nodes) == 1
     cold = await stack.client.generate("What?", system=systems[3], cache_prompt=False, **options)
