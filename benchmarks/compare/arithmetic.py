@@ -4,18 +4,10 @@ from kvrelay.core.bundle import Bundle
 from kvrelay.core.config import TextConfig
 
 
-def layer_weights(text: TextConfig) -> int:
-    return text.hidden_size * sum(
-        layer.row_width + layer.result_width + 3 * layer.mlp_size for layer in text.layers
-    )
-
-
 def prefill_operations(text: TextConfig, tokens: int) -> int:
     """Multiplications: every weight once a token, and scores and values for each causal pair."""
     pairs = tokens * (tokens + 1) // 2
-    attending = (each for i, each in enumerate(text.layers) if i not in text.recurrent_layers)
-    channels = sum(layer.result_width for layer in attending)
-    return tokens * layer_weights(text) + pairs * 2 * channels
+    return tokens * sum(text.layer_weights) + pairs * 2 * text.query_channels
 
 
 def weights_read(bundle: Bundle) -> int:
@@ -25,6 +17,6 @@ def weights_read(bundle: Bundle) -> int:
 
 def bytes_per_token(text: TextConfig, context: int) -> int:
     """What one stream must read for a token: int8 layers and head, float16 KV and any state."""
-    weights = layer_weights(text) + text.vocab_size * text.hidden_size
+    weights = sum(text.layer_weights) + text.vocab_size * text.hidden_size
     state = 4 * sum(layer.state_size for layer in text.recurrent_layers.values())
     return weights + state + context * text.kv_bytes_per_position

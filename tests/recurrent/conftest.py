@@ -1,8 +1,8 @@
-from contextlib import AsyncExitStack
-
 import pytest
 
-from tests.support.stack import Stack
+from tests.support.stack import stack
+
+__all__ = ["stack"]
 
 
 @pytest.fixture(scope="session")
@@ -12,9 +12,6 @@ def bundle(int4_of):
 
 
 @pytest.fixture
-async def stack(bundle):
-    async with AsyncExitStack() as exits:
-        stack = Stack(lambda *_: bundle, exits)
-        yield stack
-        await stack.fleet.assert_nothing_leaked()
-        await stack.bench.until_idle()
+def bundle_of(bundle):
+    """So that `stack` serves it."""
+    return lambda *_: bundle

@@ -84,6 +84,18 @@ class TextConfig:
         return tuple(index for index in own if isinstance(self.layers[index], AttentionLayer))
 
     @property
+    def layer_weights(self) -> list[int]:
+        """How many each layer's linear parts have."""
+        widths = (each.row_width + each.result_width + 3 * each.mlp_size for each in self.layers)
+        return [self.hidden_size * width for width in widths]
+
+    @property
+    def query_channels(self) -> int:
+        """Of all the layers that attend."""
+        layers = (each for each in self.layers if not isinstance(each, RecurrentLayer))
+        return sum(layer.result_width for layer in layers)
+
+    @property
     def last_keeping_layer(self) -> int:
         """The index of the last layer that keeps anything for later positions."""
         return max((*self.kv_layers, *self.recurrent_layers))

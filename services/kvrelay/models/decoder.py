@@ -190,7 +190,7 @@ class Decoder:
                 window=kind.window,
                 query_growth=kind.query_growth,
                 slab_size=pool.slab_size,
-                rope_by_token=places is not None and rope is not None,
+                rope_by_token=places is not None,
             )
             for kind, rope in zip(self._kinds, self._ropes, strict=True)
         ]

@@ -45,7 +45,6 @@ class RecurrentWeights:
         if shapes != table_shapes(layer):
             raise ValueError(f"layer {index} has the tables {shapes}, not {table_shapes(layer)}")
         self._kept_alive = {name: each.float().contiguous() for name, each in tensors.items()}
-        self.number = list(config.recurrent_layers).index(index)
         self.task = _task_of(layer)
         self.call = Call(
             units=layer.units,
@@ -55,7 +54,7 @@ class RecurrentWeights:
             taps=layer.taps,
             row_size=layer.row_width,
             out_size=layer.result_width,
-            layer=self.number,
+            layer=list(config.recurrent_layers).index(index),
             eps=config.norm_eps,
             **{name: each.data_ptr() for name, each in self._kept_alive.items()},
         )

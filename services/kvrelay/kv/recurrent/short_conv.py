@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from numba import carray, njit
+from numba import njit
 
 from kvrelay.kv.llvm import floats_at, room_for, task
-from kvrelay.kv.recurrent.call import CALL
-from kvrelay.kv.recurrent.units import copy, record, run_of, state_of
+from kvrelay.kv.recurrent.units import run_unit
 from kvrelay.kv.recurrent.vector import convolve
 
 
@@ -27,12 +26,4 @@ def _advance(call: Any, unit: int, state: int, first: int, stop: int) -> None:
 
 @task
 def mix(arguments: Any, index: int) -> None:
-    call = carray(arguments, 1, CALL)[0]
-    run, unit = run_of(call, index // call.units), index % call.units
-    state, settled = state_of(call, run, unit), run.first + run.kept
-    _advance(call, unit, state, run.first, settled)
-    if run.kept < run.count:
-        record(call, run, unit)
-        spare = room_for(4 * call.unit_size)
-        copy(call.unit_size, state, spare)
-        _advance(call, unit, spare, settled, run.first + run.count)
+    run_unit(arguments, index, _advance)

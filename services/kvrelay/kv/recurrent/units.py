@@ -7,31 +7,37 @@ from typing import Any
 
 from numba import carray, njit
 
-from kvrelay.kv.llvm import floats_at, integers_at, pointer_to
-from kvrelay.kv.recurrent.call import RUN
+from kvrelay.kv.llvm import floats_at, integers_at, pointer_to, room_for
+from kvrelay.kv.recurrent.call import CALL, RUN
 
 
 @njit(inline="always")
-def run_of(call: Any, index: int) -> Any:
-    return carray(pointer_to(call.runs), index + 1, RUN)[index]
-
-
-@njit(inline="always")
-def state_of(call: Any, run: Any, unit: int) -> int:
+def run_unit(arguments: Any, index: int, advance: Any) -> None:
+    """`advance(call, unit, state, first, stop)` moves the state at an address on by those rows."""
+    call = carray(arguments, 1, CALL)[0]
+    number, unit = divmod(index, call.units)
+    run = carray(pointer_to(call.runs), number + 1, RUN)[number]
     block, place = divmod(call.layer * call.units + unit, call.units_in_a_block)
-    return integers_at(call.blocks)[run.table_start + block] + 4 * place * call.unit_size
-
-
-@njit
-def copy(count: int, source: int, target: int) -> None:
-    for i in range(count):
-        floats_at(target)[i] = floats_at(source)[i]
+    state = integers_at(call.blocks)[run.table_start + block] + 4 * place * call.unit_size
+    settled = run.first + run.kept
+    advance(call, unit, state, run.first, settled)
+    if run.kept < run.count:
+        _record(call, run, unit)
+        spare = room_for(4 * call.unit_size)
+        _copy(call.unit_size, state, spare)
+        advance(call, unit, spare, settled, run.first + run.count)
 
 
 @njit(inline="always")
-def record(call: Any, run: Any, unit: int) -> None:
+def _record(call: Any, run: Any, unit: int) -> None:
     """Copy this unit's share of the rows that the state does not keep."""
     size = (run.count - run.kept) * call.row_size
     first, stop = size * unit // call.units, size * (unit + 1) // call.units
     rows = call.rows + 4 * (run.first + run.kept) * call.row_size
-    copy(stop - first, rows + 4 * first, run.tape + 4 * (call.layer * size + first))
+    _copy(stop - first, rows + 4 * first, run.tape + 4 * (call.layer * size + first))
+
+
+@njit
+def _copy(count: int, source: int, target: int) -> None:
+    for i in range(count):
+        floats_at(target)[i] = floats_at(source)[i]
