@@ -3,81 +3,75 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
-from kvrelay.core.bundle import BackendName, Bundle
-from kvrelay.core.request import Request
-from kvrelay.core.sampling import Sampling
-from kvrelay.export.exporter import export_bundle
-from kvrelay.export.options import ExportOptions
-from kvrelay.models.families import family_named
-from kvrelay.prompt.prompter import Prompter
-from kvrelay.rpc.worker_messages import decode_request
 from kvrelay.runner import Chat, GenerationConfig, Image, Message
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
-TEXT = "Once upon a time there was a little cat that lived in a red house. " * 4
+FOLDER = Path(__file__).parent
+# Programs are held to the latest release alone. Stored files are held to every one.
+LATEST = FOLDER / "401406e"
+SENTENCE = "Once upon a time there was a little cat that lived in a red house. "
 # Each is forced in turn, so that a rounding that changes the likeliest token changes no input.
 FORCED = (101, 7, 350, 42, 233, 180)
-# New exports that differ from a release's on purpose, in their config alone. ec6b133 followed
-# transformers 5 where it departs from Meta's Llama 3.2 Vision: it tapped the outputs of vision
-# layers and not their inputs, and let text attend to an image that comes after it.
-CORRECTED = {("ec6b133", "mllama-eager"), ("ec6b133", "mllama-executorch")}
+SEEING = ("smolvlm", "llava", "mllama", "qwen3_5", "qwen3_vl")
 
 
 @dataclass(frozen=True)
 class Case:
-    """`stored` keeps the bundle and a KV file. Of the others only the results are kept."""
+    """A tiny model's bundle, and a KV file of its chat."""
 
+    release: str
     family: str
     backend: str
-    stored: bool = False
-    text_only: bool = False
-
-    def __str__(self):
-        return f"{self.family}-{self.backend}" + "-text" * self.text_only
+    quantization: str | None = None
+    sentences: int = 4
 
     @property
-    def options(self):
-        return ExportOptions(BackendName(self.backend), text_only=self.text_only)
+    def name(self):
+        return "-".join(filter(None, (self.family, self.backend, self.quantization)))
 
-    def export(self, release, out):
-        return export_bundle(str(release / "models" / self.family), out, self.options)
+    def __str__(self):
+        return f"{self.release}-{self.name}"
 
-    def export_as_released(self, release, out):
-        """The bundle that the release wrote, also where a new export is CORRECTED."""
-        if (release.name, str(self)) not in CORRECTED:
-            return self.export(release, out)
-        config = Bundle.open(release / "bundles" / f"{self.family}-executorch").config
-        released = family_named(config.family), config
-        with mock.patch("kvrelay.export.source.read_config", return_value=released):
-            return self.export(release, out)
+    @property
+    def bundle(self):
+        return FOLDER / self.release / "bundles" / self.name
 
-    def chat(self, release):
-        sees = self.family != "llama3" and not self.text_only
-        images = [Image((release / "picture.png").read_bytes())] if sees else []
-        return Chat((Message("user", ("Look: ", *images, TEXT)),))
+    @property
+    def kv_file(self):
+        return FOLDER / self.release / "kv" / f"{self.name}.safetensors"
+
+    @property
+    def results(self):
+        return json.loads((FOLDER / self.release / "results.json").read_text())[self.name]
+
+    @property
+    def chat(self):
+        picture = FOLDER / self.release / "picture.png"
+        images = [Image(picture.read_bytes())] if self.family in SEEING else []
+        return Chat((Message("user", ("Look: ", *images, SENTENCE * self.sentences)),))
 
 
 CASES = (
-    Case("llama3", "eager", stored=True),
-    Case("llama3", "exported", stored=True),
-    Case("llama3", "executorch", stored=True),
-    Case("smolvlm", "executorch", stored=True),
-    Case("llava", "executorch", stored=True),
-    Case("mllama", "executorch", stored=True),
-    Case("smolvlm", "eager"),
-    Case("llava", "eager"),
-    Case("mllama", "eager"),
-    Case("llava", "eager", text_only=True),
-    Case("mllama", "eager", text_only=True),
+    # Bundle format 1, and KV file 1.
+    Case("ec6b133", "llama3", "eager"),
+    Case("ec6b133", "llama3", "exported"),
+    Case("ec6b133", "llama3", "executorch"),
+    Case("ec6b133", "smolvlm", "executorch"),
+    Case("ec6b133", "llava", "executorch"),
+    Case("ec6b133", "mllama", "executorch"),
+    # Format 1 with the places of its weights, and then format 2.
+    Case("401406e", "llama", "executorch"),
+    Case("401406e", "gemma4", "executorch"),
+    Case("401406e", "mllama", "eager"),
+    Case("401406e", "phi3", "executorch", sentences=1),  # within LongRoPE's original context
+    # Format 3, around a config of format 1 and of format 2.
+    Case("401406e", "llama", "executorch", "int4"),
+    Case("401406e", "qwen2", "executorch", "int4"),
+    # Format 4. The recurrent models' KV files have format 2.
+    Case("401406e", "qwen3_5", "executorch"),
+    Case("401406e", "lfm2", "executorch", "int4"),
+    Case("401406e", "qwen3_vl", "eager"),
 )
-# Its handoff has both regions of KV, and a mask.
-WIRE = Case("mllama", "eager")
-
-
-def results_of(release):
-    return json.loads((release / "results.json").read_text())
 
 
 def forced_logprobs(runner):
@@ -90,10 +84,3 @@ def forced_logprobs(runner):
         (position,) = runner.generate(config=config).logprobs
         rows.append([position.chosen, *(logprob for _, logprob in position.top)])
     return rows
-
-
-def gateway_request(release, bundle):
-    """What a gateway sends a decode worker. Some options are set, and some keep their defaults."""
-    sampling = Sampling(temperature=0.9, top_k=40, seed=7, frequency_penalty=0.5, logit_bias={9: 2})
-    request = Request(WIRE.chat(release), sampling, 8, logprobs=1, cache_salt="tenant")
-    return decode_request(Prompter.from_bundle(bundle).resolve(request), bundle.fingerprint)

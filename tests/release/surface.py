@@ -30,6 +30,8 @@ from kvrelay.rpc.calls import Calls
 from kvrelay.rpc.logs import REQUEST_ID_KEY
 from kvrelay.worker.metrics import WorkerMetrics
 
+# The docs never explain these: the members of three classes, and the conversions of others.
+UNDOCUMENTED = re.compile(r"(Prefiller|TokenGenerator)[. ]|\.(\w+_proto|from_events|of)\b")
 # Public beside the three packages: what the docs, the examples and the script import.
 OTHER_NAMES = (
     "kvrelay.backends.base.BundleBackend",
@@ -49,7 +51,7 @@ BODIES = {
 def describe():
     """Each entry is a name and the facts about it."""
     return {
-        "python": dict(_python()),
+        "python": {name: facts for name, facts in _python() if not UNDOCUMENTED.search(name)},
         "commands": dict(_commands(typer.main.get_command(app), "kvrelay")),
         "variables": {name: {} for name in _variables()},
         "http": dict(_http()),

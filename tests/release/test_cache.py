@@ -12,20 +12,20 @@ from kvrelay.export.exporter import export_bundle
 from kvrelay.export.misread import READER_VERSION
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.resolving import resolve_bundle
-from tests.release.cases import RELEASES
+from tests.release.cases import FOLDER
 
-(RELEASE,) = (release for release in RELEASES if release.name == "ec6b133")
+RELEASE = FOLDER / "ec6b133"
 EAGER = ExportOptions("eager")
 
 
 @pytest.fixture(autouse=True)
-def exports(tmp_path, monkeypatch):
+def exports(tmp_path, monkeypatch, model_of):
     """Where bundles were exported to. Each is a tiny Llama 2, which is of a kind once misread."""
     paths = []
 
     def export(model, path, options):
         paths.append(path)
-        export_bundle(str(RELEASE / "models" / "llava"), path, EAGER)
+        export_bundle(str(model_of("llama2")), path, EAGER)
 
     monkeypatch.setenv("KVRELAY_CACHE", str(tmp_path))
     monkeypatch.setattr(resolving, "_export_in_another_process", export)

@@ -1,7 +1,8 @@
-"""A program written against a release keeps working: adding is free, and narrowing fails."""
+"""A program that follows the latest release's docs keeps working, or the changelog says why not."""
 
 import copy
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +10,13 @@ from pathlib import Path
 import pytest
 
 from kvrelay.runner import GenerationConfig
-from tests.release.cases import RELEASES
+from tests.release.cases import LATEST
 from tests.release.surface import breaks, describe
 
 ROOT = Path(__file__).parents[2]
 RUNNER = "kvrelay.runner.TextLLMRunner"
+# Each break since that release, and the words by which CHANGELOG.md names it.
+DECLARED = {}
 
 
 @pytest.fixture(scope="module")
@@ -21,12 +24,15 @@ def current():
     return json.loads(json.dumps(describe()))
 
 
-def test_the_first_release_is_recorded():
-    assert "ec6b133" in [release.name for release in RELEASES]
+def undeclared(found):
+    """The breaks that the changelog does not tell of."""
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    told = [pattern for pattern, words in DECLARED.items() if words in changelog]
+    return [line for line in found if not any(re.search(pattern, line) for pattern in told)]
 
 
-def test_nothing_released_is_removed_or_narrowed(release, current):
-    assert breaks(json.loads((release / "surface.json").read_text()), current) == []
+def test_what_is_removed_or_narrowed_is_in_the_changelog(current):
+    assert undeclared(breaks(json.loads((LATEST / "surface.json").read_text()), current)) == []
 
 
 @pytest.mark.parametrize(
@@ -48,11 +54,13 @@ def test_a_sampling_option_takes_all_that_it_took(name, least, most):
         assert getattr(GenerationConfig(**{name: value}).request((), 1).sampling, name) == value
 
 
-def test_the_protos_break_no_released_client(release):
+def test_the_public_protos_break_no_released_client():
+    """The others pass only between processes of one release."""
     buf = Path(sys.executable).with_name("buf")
-    command = [buf, "breaking", ROOT / "protos", "--against", release / "protos.binpb"]
+    command = [buf, "breaking", ROOT / "protos", "--against", LATEST / "protos.binpb"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+    assert done.stderr == ""
+    assert undeclared(line for line in done.stdout.splitlines() if "inference.proto" in line) == []
 
 
 @pytest.mark.parametrize(
