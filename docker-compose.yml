@@ -26,7 +26,7 @@ x-confined: &confined
 
 x-kvrelay: &kvrelay
   <<: *confined
-  image: kvrelay:0.1.0
+  image: kvrelay:0.2.0
   # The export step builds it. No registry has it.
   pull_policy: never
   volumes: ["cache:/var/cache/kvrelay"]

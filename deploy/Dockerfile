@@ -1,5 +1,5 @@
 # One image for every role. Build it from the repository's root:
-#   docker build --file deploy/Dockerfile --tag kvrelay:0.1.0 .
+#   docker build --file deploy/Dockerfile --tag kvrelay:0.2.0 .
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build

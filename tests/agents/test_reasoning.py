@@ -142,9 +142,7 @@ def test_bad_options_are_refused(asked, cause):
         speaker("qwen3").prompter.resolve(asked)
 
 
-def test_a_llama_keeps_its_thought_inline_until_a_request_speaks_of_reasoning(
-    model_of, exported, tmp_path
-):
+def test_a_llama_has_its_thought_apart_unless_it_is_asked_inline(model_of, exported, tmp_path):
     source = shutil.copytree(model_of("llama"), tmp_path / "model")
     (source / "chat_template.jinja").write_text(template := "{{ messages[0].content }}<think>")
     bundle = exported(source, "eager")
@@ -153,7 +151,5 @@ def test_a_llama_keeps_its_thought_inline_until_a_request_speaks_of_reasoning(
     def text_of(prompter, **options):
         return read(prompter, ask(**options), own.tokenizer.encode_exactly("a</think>b")).text
 
-    assert text_of(own) == "a</think>b"
-    assert text_of(own, chat={"reasoning_effort": "low"}) == "b"
-    assert text_of(own, inline_reasoning=False) == text_of(own, reasoning_budget=9) == "b"
-    assert text_of(custom) == "b"
+    assert text_of(own) == text_of(custom) == "b"
+    assert text_of(own, inline_reasoning=True) == "a</think>b"

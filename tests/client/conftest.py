@@ -37,6 +37,7 @@ class ScriptedGateway(rpc.InferenceServiceServicer):
         elif ending == "hang":
             ended.wait()
         elif ending != "silence":
+            context.set_trailing_metadata([("kvrelay-origin", "server")])
             context.abort(ending, "the cause")
 
     def GetModelInfo(self, request, context):

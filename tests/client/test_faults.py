@@ -22,11 +22,11 @@ STATUSES = [
 @pytest.fixture(params=["sync", "asyncio"])
 def generate(request):
     def blocking(address, **options):
-        with kv.Client(address) as client:
+        with kv.Client(address, resume_wait=0) as client:
             return client.generate("hi", **options)
 
     async def awaiting(address, **options):
-        async with kv.AsyncClient(address) as client:
+        async with kv.AsyncClient(address, resume_wait=0) as client:
             return await client.generate("hi", **options)
 
     if request.param == "sync":

@@ -92,10 +92,9 @@ def test_top_p_may_be_zero(way):
 
 
 @each_option
-def test_a_worker_is_sent_only_the_options_that_were_changed(option):
+def test_each_option_reaches_a_worker(option):
     sampling = Sampling(**{option.name: another_value(option)})
     sent = sampling_to_proto(sampling)
-    assert [field.name for field, _ in sent.ListFields()] == [option.name]
     assert sampling_from_proto(sent) == sampling
 
 

@@ -103,16 +103,20 @@ def test_a_context_that_was_asked_for_is_never_lowered(bundle, choose):
         choose(replace(bundle, **ASKED), kv_cache_bytes=15 * GIB)
 
 
-def test_the_first_releases_cap_is_not_called_the_models_own(bundle, choose):
+def test_an_old_bundles_cap_is_not_called_the_models_own(bundle, choose):
     assert choose(with_context(bundle, 8192)).reason == "the model's own"
-    assert "earlier release" in choose(with_context(bundle, 8192, reader_version=0)).reason
+    assert "up to the 8,192" in choose(with_context(bundle, 8192, reader_version=0)).reason
 
 
 @pytest.mark.parametrize("images", [1, 3, limits.MAX_IMAGES, 40])
-def test_a_longer_context_takes_no_room_from_images(bundle_of, choose, images):
-    """A pool that held 8,192 positions and these images still does, beside its whole context."""
+def test_a_context_leaves_images_up_to_half_of_the_pool(bundle_of, choose, images):
     bundle = with_context(bundle_of("mllama", "eager"), WHOLE)
-    chosen = choose(bundle, kv_cache_bytes=capacity.pool_bytes(bundle, 8192, images))
-    cross = cross_blocks(bundle.config, min(images, limits.MAX_IMAGES))
-    assert chosen.context >= 8192
-    assert chosen.context // 64 + cross == chosen.blocks
+    cross = cross_blocks(bundle.config, images)
+    chosen = choose(bundle, kv_cache_bytes=2 * cross * bundle.config.text.kv_block_bytes)
+    kept = cross_blocks(bundle.config, min(images, limits.MAX_IMAGES))
+    assert chosen.context // 64 + kept == chosen.blocks == 2 * cross
+
+
+def test_memory_lowers_a_context_to_what_the_least_pool_holds(bundle, choose):
+    text = replace(bundle.config.text, layers=bundle.config.text.layers * 4)
+    assert choose(replace(bundle, config=replace(bundle.config, text=text)), 4).context == 2048

@@ -48,10 +48,6 @@ def model_with(model_of, tmp_path, monkeypatch):
     sys.modules.pop(f"{families.__name__}.sparse_rotary", None)
 
 
-def format_of(bundle):
-    return json.loads((bundle.path / MANIFEST).read_text())["format_version"]
-
-
 @pytest.mark.parametrize("backend", ["eager", "executorch"])
 @pytest.mark.parametrize("marks", [(1, 0, 1), (0, 1, 1)])
 def test_each_layer_runs_as_it_is_described(model_with, model_of, tmp_path, marks, backend):
@@ -62,14 +58,13 @@ def test_each_layer_runs_as_it_is_described(model_with, model_of, tmp_path, mark
     assert text_kl(bundle, model) < MOST_KL[backend] < text_kl(bundle, model_of("llama3"))
 
 
-def test_only_a_config_that_format_1_cannot_hold_takes_format_2(model_with, tmp_path):
+def test_each_layer_counts_in_the_fingerprint(model_with, tmp_path):
     choices = (1, 1, 1), (1, 0, 1), (1, 1, 0)
     bundles = [export(model_with(*each), tmp_path / f"out{each}") for each in choices]
-    assert list(map(format_of, bundles)) == [1, 2, 2]
     assert len({bundle.fingerprint.weights for bundle in bundles}) == 3
 
 
-def test_format_2_stores_no_default_and_refuses_an_unknown_field(model_with, tmp_path):
+def test_a_manifest_stores_no_default_and_refuses_an_unknown_field(model_with, tmp_path):
     bundle = export(model_with(1, 0, 1), tmp_path / "out")
     config = json.loads((bundle.path / MANIFEST).read_text())["config"]
     heads = {"queries": 4, "kv": 2, "size": 16}
@@ -84,13 +79,13 @@ def test_format_2_stores_no_default_and_refuses_an_unknown_field(model_with, tmp
     assert "\n" not in str(caught.value)
 
 
-def test_cross_attention_and_a_tower_survive_format_2(bundle_of, tmp_path):
+def test_cross_attention_and_a_tower_survive_the_manifest(bundle_of, tmp_path):
     bundle = bundle_of("mllama", "eager")
     first, *rest = bundle.config.text.layers
     text = replace(bundle.config.text, layers=(replace(first, mlp_size=96), *rest))
     changed = replace(bundle, path=tmp_path, files={}, config=replace(bundle.config, text=text))
     changed.write_manifest()
-    assert (format_of(changed), Bundle.open(tmp_path)) == (2, changed)
+    assert Bundle.open(tmp_path) == changed
 
 
 @pytest.mark.parametrize(

@@ -44,16 +44,6 @@ def test_slices_change_no_bit_of_a_llama_and_so_keep_its_fingerprint(model_of, b
     assert bundles[0].fingerprint == bundles[1].fingerprint
 
 
-def test_a_llamas_whole_context_keeps_the_fingerprint_of_8192(model_of, tmp_path):
-    model = copy_with(model_of("llama"), tmp_path / "model", {"max_position_embeddings": 131072})
-    whole, cut, chosen = (
-        export(model, tmp_path / str(length), max_seq_length=length)
-        for length in (None, 8192, 9000)
-    )
-    assert whole.config.text.context == 131072
-    assert whole.fingerprint == cut.fingerprint != chosen.fingerprint
-
-
 def test_rows_are_read_from_a_file_larger_than_memory(tmp_path):
     """Half a terabyte, of which only the last two rows are on the disk."""
     rows, last = 1 << 28, torch.randn(2, 1024).bfloat16()

@@ -1,12 +1,12 @@
 """The gateway goes by the context that its workers serve."""
 
 import asyncio
-from dataclasses import replace
 
 import httpx
 import pytest
 
 from kvrelay.core.errors import InvalidRequestError, UnavailableError
+from kvrelay.core.version import VERSION
 from kvrelay.v1 import inference_pb2 as pb
 from tests.support.scripted_worker import Cue
 from tests.support.tiny_models import CONTEXT
@@ -29,7 +29,7 @@ async def set_states(bench, *states):
 
 
 async def test_the_least_context_is_reported_budgeted_and_enforced(bench):
-    await start(bench, [64, 0, 128], plan={"http_port": 0})
+    await start(bench, [64, CONTEXT, 128], plan={"http_port": 0})
 
     info = await bench.client.model_info()
     assert (info.context_length, info.bundle_context_length) == (64, CONTEXT)
@@ -44,12 +44,17 @@ async def test_the_least_context_is_reported_budgeted_and_enforced(bench):
         await bench.ask(1, (10,) * 64)
 
 
-@pytest.mark.parametrize(("flags", "context"), [([], 8192), (["--max-seq-length=9000"], 9000)])
-async def test_a_released_worker_has_the_context_that_it_would_export(bench, flags, context):
-    config = replace(bench.bundle.config, text=replace(bench.bundle.config.text, context=9000))
-    bench.bundle = replace(bench.bundle, config=config, export_flags=flags)
-    await start(bench, [0])
-    assert bench.gateway.context == context
+@pytest.mark.parametrize(("version", "named"), [("", "0.1"), ("0.3.0", "'0.3.0'")])
+async def test_a_worker_of_another_release_is_left_out_and_status_says_why(bench, version, named):
+    await start(bench, [64, 128])
+    bench.decode[0].version = version
+
+    other, ours = sorted(await bench.client.status(), key=lambda worker: worker.state)
+    await bench.ask(None, PROMPT)
+
+    assert (other.state, ours.state, bench.gateway.context) == ("down", "ready", 128)
+    assert f"runs kvrelay {named}, and this gateway {VERSION}" in other.reason
+    assert [len(worker.requests) for worker in bench.decode] == [0, 1]
 
 
 async def test_a_worker_of_another_model_does_not_bound_the_context(bench, bundle_of):

@@ -48,12 +48,11 @@ async def by_http(bench, options):
     return reply.raise_for_status().json()
 
 
-async def by_stubs(bench, options, metadata=()):
-    """Without metadata, this is also what the released client and command line send."""
+async def by_stubs(bench, options):
     request = pb.GenerateRequest(text="Hi", max_tokens=1, sampling=pb.SamplingParams(**options))
     options = [("grpc.enable_http_proxy", 0)]
     async with grpc.aio.insecure_channel(bench.server.address, options) as channel:
-        async for _ in InferenceServiceStub(channel).Generate(request, metadata=metadata):
+        async for _ in InferenceServiceStub(channel).Generate(request):
             pass
 
 
@@ -79,18 +78,10 @@ async def test_other_servers_spellings_count_as_set(tuned):
         assert received(tuned) == Sampling(**MODELS | {"top_k": 0, "repetition_penalty": 1})
 
 
-async def test_a_zero_that_the_wire_drops_counts_beside_another_option_or_by_metadata(tuned):
-    for given, metadata, changed in [
-        ({"seed": 1}, {}, {}),
-        (NEUTRAL, {}, NEUTRAL),
-        ({"top_p": 1}, {}, {"top_p": 1, "top_k": 0, "min_p": 0}),
-        ({"top_p": 1}, {"kvrelay-top-k": "unset"}, {"top_p": 1, "min_p": 0}),
-        ({"top_k": 3}, {"kvrelay-min-p": "set"}, {"top_k": 3, "min_p": 0}),
-    ]:
-        await by_stubs(tuned, given, tuple(metadata.items()))
-        assert received(tuned) == Sampling(**MODELS | changed)
-    with pytest.raises(grpc.aio.AioRpcError, match="kvrelay-top-k is set or unset, not 'yes'"):
-        await by_stubs(tuned, {}, (("kvrelay-top-k", "yes"),))
+async def test_a_zero_on_the_wire_is_set_and_leaves_the_other_defaults(tuned):
+    for given in {"top_p": 1}, {"top_k": 0}, {"min_p": 0}, NEUTRAL:
+        await by_stubs(tuned, given)
+        assert received(tuned) == Sampling(**MODELS | given)
 
 
 async def test_the_commands_send_only_the_flags_that_were_given(tuned):

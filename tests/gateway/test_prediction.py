@@ -1,21 +1,17 @@
-"""A prediction follows its answer from worker to worker, and reaches none that would refuse it."""
-
-import pytest
+"""A prediction follows its answer from worker to worker."""
 
 from kvrelay.core.errors import PreemptedError
 from tests.support.scripted_worker import Cue
 
 
-@pytest.mark.parametrize("speculates", [True, False])
-async def test_each_attempt_has_the_prediction_if_its_worker_speculates(bench, speculates):
+async def test_each_attempt_has_the_prediction(bench):
     worker = await bench.add_worker("decode")
-    worker.speculates = speculates
     worker.cues.append(Cue(PreemptedError("full"), tokens=3))
     await bench.start(decode=0)
 
     answer = await bench.client.generate("Hi", seed=bench.seed, max_tokens=10, prediction="Hello")
 
-    sent = bench.prompter.tokenizer.encode_exactly("Hello") if speculates else []
+    sent = bench.prompter.tokenizer.encode_exactly("Hello")
     assert [list(request.prediction) for request in worker.requests] == [sent, sent]
     assert list(answer.token_ids) == bench.expected()
 

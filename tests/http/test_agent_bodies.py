@@ -92,7 +92,7 @@ def test_every_way_to_switch_and_bound_reasoning(route, fields, effort, budget):
 
 def test_only_the_format_none_leaves_a_thought_in_the_text():
     inline = [chat(reasoning_format=f)[0].inline_reasoning for f in ("none", "auto", "deepseek")]
-    assert inline == [True, None, False]
+    assert inline == [True, False, False]
 
 
 def test_a_raw_prompt_has_no_thought_to_bound():
@@ -319,15 +319,15 @@ def test_another_apis_field_in_a_chat_is_refused_only_in_place_of_its_own():
     [
         *({"parallel_tool_calls": value} for value in (0, 1, "false", {})),
         {"parallel_tool_calls": 0, "tools": [], "tool_choice": "none"},
-        {"best_of": True, "echo": 0, "min_tokens": False, "skip_special_tokens": 1, "store": 0},
+        {"best_of": 1, "echo": 0, "min_tokens": 0, "skip_special_tokens": 1, "store": 0},
     ],
 )
-def test_what_the_first_release_ignored_still_changes_nothing(fields):
+def test_what_is_switched_off_changes_nothing(fields):
     assert chat(seed=1, **fields) == chat(seed=1)
 
 
 def test_the_same_holds_for_a_completion_but_not_beside_tools():
-    off = {"best_of": True, "echo": 0, "min_tokens": False}
+    off = {"best_of": 1, "echo": 0, "min_tokens": 0}
     assert completion(prompt="a", seed=1, **off) == completion(prompt="a", seed=1)
     with pytest.raises(InvalidRequestError, match="parallel_tool_calls"):
         with_tools(chat, parallel_tool_calls="false")

@@ -107,7 +107,6 @@ def test_answers_share_one_seed_and_a_missing_seed_is_fresh():
 
 
 def test_the_seed_minus_one_is_fresh_and_other_negative_seeds_repeat():
-    """A deliberate difference from the first release, which took -1 for the seed 2^64 - 1."""
     assert len({completion(prompt="a", seed=-1)[0].sampling.seed for _ in range(5)}) == 5
     assert completion(prompt="a", seed=-2)[0].sampling.seed == 2**64 - 2
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from kvrelay.backends.loading import load_backend
 from kvrelay.cli.main import app
-from kvrelay.core.bundle import MANIFEST, Bundle
+from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import ModelError
 from kvrelay.core.job import Prompt
 from kvrelay.engine.engine import Engine
@@ -107,16 +107,6 @@ def test_calibration_sees_the_very_rows_that_the_engine_computes(model_of, int4_
     expected = torch.cat([prompt_logits(engine, Prompt(window)) for window in windows])
     assert torch.equal(backend.piece(head)(*inputs)[0], expected)
     assert firsts == [0, len(IDS)]
-
-
-def test_a_bundle_has_the_oldest_format_that_holds_it(int4_of, bundle_of):
-    def version(bundle):
-        return json.loads((bundle.path / MANIFEST).read_text())["format_version"]
-
-    bundles = bundle_of("llama"), int4_of("llama"), int4_of("gemma4"), int4_of("lfm2")
-    assert list(map(version, bundles)) == [1, 3, 3, 4]
-    assert [version(bundle_of(each, "eager")) for each in ("qwen3", "qwen3_vl")] == [2, 4]
-    assert bundles[0].config == bundles[1].config
 
 
 def test_a_bundle_takes_only_the_quantization_that_it_has(int4_of):

@@ -39,11 +39,6 @@ def test_stop_tokens_are_added_to_the_models_own(prompter):
     assert prompter.resolve(replace(request, ignore_eos=True)).stop_token_ids == {7}
 
 
-def test_a_top_p_of_zero_is_sent_as_the_greedy_that_released_workers_take(prompter):
-    job = prompter.resolve(Request("Hi", Sampling(top_p=0, seed=1)))
-    assert job.sampling == Sampling(temperature=0, seed=1)
-
-
 def test_the_answers_to_one_prompt_share_its_tokens_and_its_images_digests(prompter):
     request = Request(chat(("user", Image(encoded(quadrants())))), shared_prompt=SharedPrompt())
     first = prompter.resolve(request).prompt

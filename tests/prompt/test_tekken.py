@@ -89,21 +89,17 @@ def test_a_file_that_lacks_tokens_is_refused(tmp_path):
         prompter_of(tmp_path, fields)
 
 
-@pytest.mark.parametrize("adapted", [False, True])
-@pytest.mark.parametrize(("model_type", "mended"), [("mistral", True), ("llama", False)])
-def test_a_tokenizer_json_with_llama_3s_pattern_gets_tekkens(
-    reference, tmp_path, model_type, mended, adapted
-):
-    """A Llama's prompt folder was released, so it has to stay. An adapter splits as its base."""
+@pytest.mark.parametrize("model_type", ["mistral", "llama"])
+def test_a_tokenizer_json_with_llama_3s_pattern_gets_tekkens(reference, tmp_path, model_type):
     fields = json.loads(reference.to_str())
     fields["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": LLAMA3_SPLIT}
     wrong = tokenizers.Tokenizer.from_str(json.dumps(fields))
     write_json(tmp_path, tokenizer=fields, config={"model_type": model_type})
-    write_assets(tmp_path, tmp_path / "out", adapted=adapted)
+    write_assets(tmp_path, tmp_path / "out")
     tokenizer = Tokenizer.load(tmp_path / "out")
     for text in TELLING:
         assert wrong.encode(text).ids != reference.encode(text).ids
-        assert tokenizer.encode(text) == (reference if mended else wrong).encode(text).ids
+        assert tokenizer.encode(text) == reference.encode(text).ids
 
 
 def test_another_vocabulary_keeps_llama_3s_pattern_in_a_mistral(kit_of, tmp_path):

@@ -181,7 +181,7 @@ def test_an_answer_ends_where_the_template_would_close_it(model_of, name, ends):
     [
         ("qwen3", {}, (502, 503, 504, 505, 513)),
         ("qwen3", {"get_eos_ids": [7]}, (7,)),
-        ("llama", {}, (502, 503)),  # as released, since the fingerprint covers them
+        ("llama", {}, (502, 503, 504, 505, 513)),
     ],
 )
 def test_eos_ids_are_gathered_from_every_config(model_of, tmp_path, model_type, metadata, expected):

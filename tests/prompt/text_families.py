@@ -107,7 +107,7 @@ def _gemma():
     return tokenizer, GEMMA, {"bos_token": "<s>", "eos_token": "</s>"}
 
 
-# By model_type. DeepSeek's distillation into Llama is the one that the first release exported.
+# By model_type.
 _BUILDERS = {
     "qwen3": lambda: _chatml(QWEN),
     "smollm3": lambda: _chatml(SMOLLM3),

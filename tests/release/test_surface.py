@@ -16,7 +16,13 @@ from tests.release.surface import breaks, describe
 ROOT = Path(__file__).parents[2]
 RUNNER = "kvrelay.runner.TextLLMRunner"
 # Each break since that release, and the words by which CHANGELOG.md names it.
-DECLARED = {}
+DECLARED = {
+    r"client\.(Async)?Stream ": "`Stream`, `ModelInfo` or `Worker`",
+    r"client\.(ModelInfo|Worker) ": "`Stream`, `ModelInfo` or `Worker`",
+    r"GenerationConfig \w+: default was .*, and is None": "read as `None`",
+    r'"(top_k|min_p)" on message "SamplingParams" changed cardinality': "are `optional`",
+    r" (best_of|min_tokens): off was": "`best_of` or `min_tokens`",
+}
 
 
 @pytest.fixture(scope="module")

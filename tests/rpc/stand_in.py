@@ -15,7 +15,7 @@ from kvrelay.v1 import worker_pb2, worker_pb2_grpc
 SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 SERVICE = "kvrelay.v1.DecodeService"
-TOKEN = worker_pb2.DecodeResponse(token=worker_pb2.Token(id=7))
+TOKEN = worker_pb2.DecodeResponse(step=worker_pb2.StepTokens(tokens=[worker_pb2.Token(id=7)]))
 
 
 async def one_token(send):

@@ -31,7 +31,7 @@ def test_unset_fields_take_the_defaults():
 def test_zero_differs_from_unset():
     sampling = pb.SamplingParams(temperature=0, seed=0)
     request = pb.GenerateRequest(text="", sampling=sampling, max_tokens=0, logprobs=0)
-    unset = frozenset({"top_p", "repetition_penalty"})
+    unset = frozenset({"top_k", "top_p", "min_p", "repetition_penalty"})
     assert request_from_proto(request) == Request(
         "", Sampling(temperature=0, seed=0), max_tokens=0, logprobs=0, unset=unset
     )
@@ -109,7 +109,7 @@ def test_a_job_survives_the_wire(constraint, logprobs):
     ],
 )
 def test_a_token_survives_the_wire(token):
-    assert worker_messages.token_from_proto(worker_messages.token_to_proto(token)) == token
+    assert worker_messages.step_from_proto(worker_messages.step_to_proto([token])) == [token]
 
 
 @pytest.mark.parametrize(

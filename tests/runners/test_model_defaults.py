@@ -63,7 +63,7 @@ def test_memory_bounds_a_runners_context(bundle, monkeypatch, caplog):
     monkeypatch.setattr(capacity, "usable_memory", lambda: 1 << 30)
     # A context that the default pool holds is never cut, and the tiny model's takes a few MB.
     assert TextLLMRunner(bundle.path).prompter.context == 32_768
-    monkeypatch.setattr(capacity, "DEFAULT_KV_CACHE_BYTES", 1 << 16)
+    monkeypatch.setattr(capacity, "DEFAULT_KV_CACHE_BYTES", capacity.pool_bytes(bundle, 9000, 0))
     runner = TextLLMRunner(bundle.path, threads=1)
     runner.load()
 

@@ -17,7 +17,7 @@ def test_a_stop_token_waits_for_min_tokens(runner_of):
 
 
 def test_the_run_command_keeps_its_stop_tokens():
-    config = GenerationConfig.of(Request("Hi", stop_token_ids=(7,)))
+    config = GenerationConfig.of(Request("Hi", stop_token_ids=(7,)), {})
     assert config.request((), 1).stop_token_ids == (7,)
 
 

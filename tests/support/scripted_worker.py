@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass
 
+from kvrelay.core.version import VERSION
 from kvrelay.rpc.logs import request_id
 from kvrelay.rpc.server import Server
 from kvrelay.rpc.settings import ServerSettings
@@ -33,12 +34,12 @@ class ScriptedWorker:
 
     def __init__(self, role, name, fingerprint, settings=None):
         self.info = pb.WorkerInfo(role=f"WORKER_ROLE_{role.upper()}", name=name, numerics="avx2")
-        self.info.state = pb.WORKER_STATE_READY
+        self.info.state, self.info.context_length = pb.WORKER_STATE_READY, 2**31
         self.name, self.fingerprint = name, fingerprint
         self.cues, self.says = deque(), None
         self.requests, self.request_ids, self.timeouts = [], [], []
         self.metadata = []
-        self.speculates = False
+        self.version = VERSION
         self.cached = self.pending = self.lookups = self.open_calls = 0
         self.awake = asyncio.Event()
         self.awake.set()
@@ -57,7 +58,7 @@ class ScriptedWorker:
             info=self.info,
             fingerprint=fingerprint,
             pending_positions=self.pending,
-            speculates=self.speculates,
+            version=self.version,
         )
 
     async def LookupPrefix(self, request, context):
@@ -100,4 +101,5 @@ class ScriptedWorker:
             reason = pb.FINISH_REASON_LENGTH if at == length - 1 else None
             if reason and request.HasField("calls") and token in request.stop_token_ids:
                 reason = pb.FINISH_REASON_STOP
-            yield worker_pb2.DecodeResponse(token=worker_pb2.Token(id=token, finish_reason=reason))
+            tokens = [worker_pb2.Token(id=token, finish_reason=reason)]
+            yield worker_pb2.DecodeResponse(step=worker_pb2.StepTokens(tokens=tokens))

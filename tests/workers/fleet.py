@@ -10,7 +10,7 @@ import grpc
 import PIL.Image
 import pytest
 
-from kvrelay.core.job import Job, Prompt
+from kvrelay.core.job import Job, Prompt, Verdict
 from kvrelay.core.request import Detail, Image
 from kvrelay.core.sampling import Sampling
 from kvrelay.decode.servicer import decode_worker
@@ -24,7 +24,7 @@ from kvrelay.rpc.logs import request_metadata
 from kvrelay.rpc.server import Server
 from kvrelay.rpc.settings import ServerSettings
 from kvrelay.rpc.transport import open_channel
-from kvrelay.rpc.worker_messages import decode_request, token_to_proto
+from kvrelay.rpc.worker_messages import decode_request, step_from_proto, step_to_proto
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
 from kvrelay.worker.settings import WorkerSettings
 from tests.support.tiny_models import CONTEXT
@@ -140,10 +140,16 @@ class Node:
         return await answer_of(self.start(job, source, **options))
 
 
+def tokens_of(events):
+    """Without their counts of drafts, which depend on the batch."""
+    tokens = (token for event in events for token in step_from_proto(event.step))
+    return list(step_to_proto(replace(token, verdict=Verdict()) for token in tokens).tokens)
+
+
 async def answer_of(call):
     first, *rest = [event async for event in call]
     assert first.HasField("started")
-    return Answer(first.started, [event.token for event in rest])
+    return Answer(first.started, tokens_of(rest))
 
 
 async def failure_of(call):
@@ -198,7 +204,8 @@ class Fleet:
             self._references[self.family] = await self._stack.enter_async_context(engine)
         front = self._references[self.family]
         async with front.reserve(job) as sequence:
-            return [token_to_proto(token) async for token in front.generate(sequence)]
+            step = step_to_proto([token async for token in front.generate(sequence)])
+            return tokens_of([worker_pb2.DecodeResponse(step=step)])
 
     async def proxy(self, prefill, rewrite):
         """The address of a stand-in for `prefill` that sends `rewrite(request, its events)`."""

@@ -15,7 +15,7 @@ import pytest
 from kvrelay.rpc.logs import REQUEST_ID_KEY
 from kvrelay.rpc.worker_messages import decode_request
 from tests.rpc.stand_in import SERVING, ask, health_of
-from tests.workers.fleet import job_of, text, until
+from tests.workers.fleet import job_of, text, tokens_of, until
 
 KVRELAY = [sys.executable, "-m", "kvrelay.cli"]
 
@@ -60,7 +60,7 @@ async def test_two_processes_answer_log_one_id_and_exit_cleanly(fleet, tmp_path)
             right["address"], request=request, metadata=[(REQUEST_ID_KEY, "the-request")]
         )
         assert (first.started.prefill_worker, first.started.decode_worker) == ("left", "right")
-        assert [event.token for event in rest] == expected
+        assert tokens_of(rest) == expected
 
         assert await health_of(f"127.0.0.1:{left['health_port']}") == SERVING
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:

@@ -11,7 +11,7 @@ from kvrelay.rpc.settings import ServerSettings
 from kvrelay.rpc.worker_messages import decode_request, fingerprint_to_proto
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
 from tests.support.tiny_models import CONTEXT
-from tests.workers.fleet import job_of, text, until
+from tests.workers.fleet import job_of, text, tokens_of, until
 
 
 def narrow_channel(node):
@@ -38,12 +38,12 @@ async def test_a_full_pool_preempts_the_youngest_which_resumes_exactly(fleet):
     tokens = []
     try:
         while True:
-            tokens.append((await young_call.read()).token)
+            tokens += tokens_of([await young_call.read()])
     except grpc.aio.AioRpcError as failure:
         assert failure.code() is StatusCode.ABORTED and not prefill_at_fault(failure)
     rest = await decode.ask(replace(young, generated=tuple(token.id for token in tokens)), prefill)
     assert tokens + rest.tokens == await fleet.alone(young)
-    assert [(await old_call.read()).token for _ in range(40)] == await fleet.alone(old)
+    assert tokens_of([await old_call.read() for _ in range(40)]) == await fleet.alone(old)
     assert decode.metric("preemptions_total") == 1
 
 

@@ -21,7 +21,6 @@ from kvrelay.client.requests import (
     ScoreOptions,
     detokenize_request,
     generate_request,
-    presence_metadata,
     score_request,
     tokenize_request,
 )
@@ -73,8 +72,8 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncStream:
         request, patience = generate_request(prompt, options), Patience(self._connection, timeout)
-        resumer = Resumer(self._stub.Generate, request, presence_metadata(options), patience)
-        return AsyncStream(resumer.call(), self._connection.target, resumer)
+        resumer = Resumer(self._stub.Generate, request, patience)
+        return AsyncStream(resumer)
 
     def context(
         self,

@@ -17,7 +17,6 @@ from kvrelay.client.requests import (
     GenerateOptions,
     Prompt,
     PromptOptions,
-    presence_metadata,
 )
 from kvrelay.client.resuming import MAX_REBUILDS, Resumer
 from kvrelay.client.snapshots import RELEASE_SECONDS, ContextState, Snapshot
@@ -100,8 +99,8 @@ class AsyncContext(ContextState):
         source = _Source(self, self._current)
         request = self._request(source.snapshot, prompt, position, keep, options)
         patience = Patience(self._connection, timeout, has_begun=True)
-        resumer = Resumer(self._stub.Generate, request, presence_metadata(options), patience)
-        return AsyncStream(resumer.call(), self._connection.target, resumer, source)
+        resumer = Resumer(self._stub.Generate, request, patience)
+        return AsyncStream(resumer, source)
 
     async def _rebuild(self, snapshot: Snapshot, lost: str, timeout: float | None) -> None:
         patience = Patience(self._connection, timeout, outwaits_workers=True)

@@ -22,11 +22,9 @@ class Source(Protocol):
 class AsyncStream(Transcript):
     """An answer as it is generated. Leaving the block, or cancelling the reader, stops it."""
 
-    def __init__(
-        self, call: Any, target: str, resumer: Resumer | None = None, source: Source | None = None
-    ) -> None:
-        super().__init__(target, resumer)
-        self._call = call
+    def __init__(self, resumer: Resumer, source: Source | None = None) -> None:
+        super().__init__(resumer)
+        self._call = resumer.call()
         self._source = source
 
     async def __aenter__(self) -> Self:
@@ -45,7 +43,7 @@ class AsyncStream(Transcript):
                 while (response := await reply(self._call.read())) is not grpc.aio.EOF:
                     if (delta := self._record(response)) is not None:
                         return delta
-                    if response.HasField("summary") and self._source and self._resumer:
+                    if response.HasField("summary") and self._source:
                         await self._source.finish(self._resumer, self.answer, response.summary)
             except grpc.RpcError as error:
                 failure = error
@@ -62,7 +60,7 @@ class AsyncStream(Transcript):
         self._call.cancel()
 
     async def _call_again(self, failure: grpc.RpcError | None) -> None:
-        resumer = self._resumer_after(failure)
+        resumer = self._resumer
         if self._source and resumer.should_rebuild(failure):
             await self._source.rebuild(resumer)
         else:

@@ -1,7 +1,7 @@
 """What the gateway sends back, as plain frozen values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Literal, Self
 
 from kvrelay.client.prompts import Message
@@ -158,7 +158,7 @@ class ModelInfo:
 
     `context_length` is what the workers serve, and `bundle_context_length` what they would with
     more memory. `tool_format` names how the model writes calls, and `reasons` says whether its
-    template knows of reasoning. A gateway of the first release reports no field after `limits`.
+    template knows of reasoning.
     """
 
     model: str
@@ -172,10 +172,10 @@ class ModelInfo:
     fingerprint: str
     version: str
     limits: Mapping[str, int]
-    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
-    bundle_context_length: int = 0
-    tool_format: str = ""
-    reasons: bool = False
+    sampling_defaults: Mapping[str, float]
+    bundle_context_length: int
+    tool_format: str
+    reasons: bool
 
     @classmethod
     def from_proto(cls, info: pb.GetModelInfoResponse) -> Self:
@@ -205,8 +205,8 @@ class Worker:
     kv_blocks_in_use: int
     kv_blocks_total: int
     numerics: str
-    context_length: int = 0
-    contexts: int = 0
+    context_length: int
+    contexts: int
 
     @classmethod
     def from_proto(cls, worker: pb.WorkerInfo) -> Self:

@@ -105,12 +105,6 @@ def prefill_request(
     return request
 
 
-def presence_metadata(options: GenerateOptions) -> tuple[tuple[str, str], ...]:
-    """Tells 0 from unset where the wire cannot. Not fields, which an older gateway would refuse."""
-    keys = {"kvrelay-top-k": options.get("top_k"), "kvrelay-min-p": options.get("min_p")}
-    return tuple((key, "unset" if value is None else "set") for key, value in keys.items())
-
-
 def tokenize_request(prompt: Prompt, options: PromptOptions) -> pb.TokenizeRequest:
     _given(options, PromptOptions)
     return _with_input(pb.TokenizeRequest, prompt, options)

@@ -19,22 +19,16 @@ class Resumer:
         self,
         generate: Callable[..., Any],
         request: pb.GenerateRequest,
-        metadata: tuple[tuple[str, str], ...],
         patience: Patience,
     ) -> None:
         self.request = request
         self.patience = patience
         self._generate = generate
         # One name for all of its calls, in every log.
-        self._metadata = (*metadata, ("x-request-id", secrets.token_hex(8)))
+        self._name = ("x-request-id", secrets.token_hex(8))
         self._point: pb.ResumePoint | None = None
         self._token_ids: list[int] = []
         self._rebuilds = 0
-
-    @property
-    def can_resume(self) -> bool:
-        """A gateway of an earlier release gives no point."""
-        return self._point is not None or not self._token_ids
 
     def call(self) -> Any:
         request = self.request
@@ -43,7 +37,7 @@ class Resumer:
             request.CopyFrom(self.request)
             request.resume.CopyFrom(self._point)
             request.resume.token_ids.extend(self._token_ids)
-        return self._generate(request, **self.patience.next_call(*self._metadata))
+        return self._generate(request, **self.patience.next_call(self._name))
 
     def note(self, delta: pb.Delta) -> None:
         self.patience.note_progress()

@@ -19,7 +19,6 @@ from kvrelay.client.requests import (
     ScoreOptions,
     detokenize_request,
     generate_request,
-    presence_metadata,
     score_request,
     tokenize_request,
 )
@@ -81,8 +80,8 @@ class Client:
     ) -> Stream:
         """Start an answer. The gateway's refusals are raised by the first read."""
         request, patience = generate_request(prompt, options), Patience(self._connection, timeout)
-        resumer = Resumer(self._stub.Generate, request, presence_metadata(options), patience)
-        return Stream(resumer.call(), self._connection.target, resumer)
+        resumer = Resumer(self._stub.Generate, request, patience)
+        return Stream(resumer)
 
     def context(
         self,

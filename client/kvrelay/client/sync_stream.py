@@ -1,7 +1,7 @@
 """The blocking client's stream."""
 
 import threading
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import grpc
 
@@ -22,11 +22,9 @@ class Source(Protocol):
 class Stream(Transcript):
     """An answer as it is generated. Iterate for its deltas; leaving the `with` block stops it."""
 
-    def __init__(
-        self, call: Any, target: str, resumer: Resumer | None = None, source: Source | None = None
-    ) -> None:
-        super().__init__(target, resumer)
-        self._call = call
+    def __init__(self, resumer: Resumer, source: Source | None = None) -> None:
+        super().__init__(resumer)
+        self._call = resumer.call()
         self._source = source
         self._woken = threading.Event()
 
@@ -46,7 +44,7 @@ class Stream(Transcript):
                 for response in self._call:
                     if (delta := self._record(response)) is not None:
                         return delta
-                    if response.HasField("summary") and self._source and self._resumer:
+                    if response.HasField("summary") and self._source:
                         self._source.finish(self._resumer, self.answer, response.summary)
             except grpc.RpcError as error:
                 failure = error
@@ -61,7 +59,7 @@ class Stream(Transcript):
         self._call.cancel()
 
     def _call_again(self, failure: grpc.RpcError | None) -> None:
-        resumer = self._resumer_after(failure)
+        resumer = self._resumer
         if self._source and resumer.should_rebuild(failure):
             self._source.rebuild(resumer)
         else:

@@ -1,10 +1,7 @@
 """Adds the events of one stream up to an answer."""
 
-import grpc
-
 from kvrelay.client.answers import Answer, Delta
 from kvrelay.client.errors import CancelledError, ClientError
-from kvrelay.client.patience import error_of
 from kvrelay.client.resuming import Resumer
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -12,8 +9,7 @@ from kvrelay.v1 import inference_pb2 as pb
 class Transcript:
     """What a stream has delivered so far: the part that the sync and asyncio streams share."""
 
-    def __init__(self, target: str, resumer: Resumer | None) -> None:
-        self._target = target
+    def __init__(self, resumer: Resumer) -> None:
         self._resumer = resumer
         self._deltas: list[Delta] = []
         self._answer: Answer | None = None
@@ -52,9 +48,3 @@ class Transcript:
     @property
     def _is_over(self) -> bool:
         return self._answer is not None or self._cancelled
-
-    def _resumer_after(self, failure: grpc.RpcError | None) -> Resumer:
-        """Raises the call's own error if there is no going on."""
-        if self._resumer is None or not self._resumer.can_resume:
-            raise error_of(failure, self._target)
-        return self._resumer

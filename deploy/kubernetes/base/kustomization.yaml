@@ -19,7 +19,7 @@ patches:
     target: {kind: Deployment}
 
 images:
-  - {name: kvrelay, newTag: 0.1.0}
+  - {name: kvrelay, newTag: 0.2.0}
 
 configMapGenerator:
   - name: kvrelay

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from kvrelay.core.config import BLOCK_SIZE, ModelConfig
 from kvrelay.core.job import PlacedImage, Prompt
+from kvrelay.core.layers import CrossAttentionLayer
 
 
 def prompt_keys(prompt: Prompt, config: ModelConfig) -> list[bytes]:
@@ -43,9 +44,9 @@ def shared_blocks(first: Sequence[bytes], second: Sequence[bytes]) -> int:
 
 def _root(prompt: Prompt, config: ModelConfig) -> bytes:
     digest = hashlib.sha256(hashlib.sha256(prompt.cache_salt.encode()).digest())
-    if config.text.cross_layers:
-        # In a bundle of format 1 even the text before an image depends on it. Other bundles keep
-        # the rule, since gateways and workers of every release must make the same keys.
+    layers = config.text.layers
+    if any(isinstance(each, CrossAttentionLayer) and not each.causal for each in layers):
+        # In a bundle of format 1 even the text before an image depends on it.
         for image in prompt.images:
             digest.update(_placement(image))
     return digest.digest()

@@ -11,11 +11,10 @@ from typing import Any
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.fingerprint import Fingerprint
-from kvrelay.core.stored_config import StoredConfig
+from kvrelay.core.stored_config import read_config, write_config
 from kvrelay.core.writing import write_file
 
-FORMAT_VERSION = 4  # the newest that can be read
-_PACKED_FORMAT = 3  # the least with packed pieces. Others have the format of their `StoredConfig`
+FORMAT_VERSION = 5  # which export writes. Every earlier one is read too
 MANIFEST = "kvrelay-bundle.json"
 PROMPT_FOLDER = "prompt"
 TABLES = "tables.safetensors"
@@ -93,7 +92,7 @@ class Bundle:
             bundle = cls(
                 path,
                 manifest["model"],
-                StoredConfig(config_format, manifest["config"]).read(),
+                read_config(manifest["config"], config_format),
                 Fingerprint(**manifest["fingerprint"]),
                 manifest["pieces"],
                 {name: FileRecord(**record) for name, record in manifest["files"].items()},
@@ -114,14 +113,9 @@ class Bundle:
         return bundle
 
     def write_manifest(self) -> None:
-        version, config = StoredConfig.of(self.config)
-        manifest = {"format_version": version, **asdict(self), "config": config}
+        config = write_config(self.config)
+        manifest = {"format_version": FORMAT_VERSION, **asdict(self), "config": config}
         del manifest["path"]
-        if self.packed_files:
-            manifest |= {"format_version": max(_PACKED_FORMAT, version), "config_format": version}
-        for optional in ("reader_version", "generation_config", "local_path"):
-            if not manifest[optional]:
-                del manifest[optional]
         write_file(self.path / MANIFEST, json.dumps(manifest, indent=1).encode())
 
     def verify(self) -> None:

@@ -1,7 +1,7 @@
 """What one layer of a decoder is, in the same words for every family.
 
 A field added here needs a default under which nothing changes: stored configs leave such values
-out, which is what keeps the fingerprints of existing models as they are.
+out, and bundles that were written before the field must go on meaning the same.
 """
 
 import math

@@ -63,8 +63,7 @@ class Request:
     """`input` is a conversation, raw text or token ids.
 
     `unset` names the options of `sampling` that its author left to the model's defaults.
-    With `inline_reasoning` a thought stays in the text, markers and all. None is the default
-    of the model.
+    With `inline_reasoning` a thought stays in the text, markers and all.
     With `echo` an HTTP answer begins with its prompt, and `max_tokens` may be 0.
     `prediction` is text that the answer is expected to be much like.
     """
@@ -83,6 +82,6 @@ class Request:
     unset: frozenset[str] = frozenset()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     reasoning_budget: int | None = None
-    inline_reasoning: bool | None = None
+    inline_reasoning: bool = False
     echo: bool = False
     prediction: str = ""

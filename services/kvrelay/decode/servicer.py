@@ -17,12 +17,10 @@ from kvrelay.rpc.callers import caller_of
 from kvrelay.rpc.calls import Context, Send
 from kvrelay.rpc.tracing import span
 from kvrelay.rpc.worker_messages import (
-    STEP_TOKENS_KEY,
     fingerprint_from_proto,
     job_from_proto,
     scores_to_proto,
     step_to_proto,
-    token_to_proto,
 )
 from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
 from kvrelay.v1.worker_pb2_grpc import (
@@ -73,9 +71,8 @@ class DecodeServicer:
                 filled = await self._fill(sequence, request.prefill_address, context, send)
                 await send(self._started(sequence.length, filled, queued, watch.lap()))
                 if job.max_tokens:
-                    by_steps = STEP_TOKENS_KEY in dict(context.invocation_metadata() or ())
                     with span("generate", start_pos=sequence.length):
-                        await (self._send_steps if by_steps else self._send_tokens)(sequence, send)
+                        await self._send_steps(sequence, send)
 
     async def _fill(self, sequence: Sequence, source: str, context: Context, send: Send) -> Filled:
         job = sequence.job
@@ -89,10 +86,6 @@ class DecodeServicer:
                 )
             prefill.set(cached_positions=filled.cached, kv_bytes=filled.kv_bytes)
         return filled
-
-    async def _send_tokens(self, sequence: Sequence, send: Send) -> None:
-        async for token in self._engine.generate(sequence):
-            await send(DecodeResponse(token=token_to_proto(token)))
 
     async def _send_steps(self, sequence: Sequence, send: Send) -> None:
         """Each message waits for its turn at the GIL, so a step's tokens share one."""

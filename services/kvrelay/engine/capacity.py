@@ -9,12 +9,10 @@ from kvrelay.core.bundle import TABLES, Bundle
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.errors import ModelError
 from kvrelay.core.memory import usable_memory
-from kvrelay.core.stored_config import FIRST_RELEASE_CONTEXT
 from kvrelay.engine.settings import DEFAULT_KV_CACHE_BYTES, EngineSettings
 from kvrelay.kv.pool import blocks_for
 
 _GIB = 1 << 30
-_ASSURED_CONTEXT = FIRST_RELEASE_CONTEXT  # which started with it whatever the memory
 _WORKERS_PART = 0.8  # the rest is for the gateway and the system
 _PROCESS_BYTES = _GIB  # beside weights and KV: libraries, rotary tables, activations and images
 _CONTEXT_STEP = 4096  # like machines report slightly different totals
@@ -49,8 +47,7 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
     usual = min(
         DEFAULT_KV_CACHE_BYTES // bundle.config.text.kv_block_bytes, settings.max_running * largest
     )
-    assured = _sequence_blocks(bundle, min(context, _ASSURED_CONTEXT), _DEFAULT_IMAGES)
-    return Capacity(context, max(largest, usual), reason, usual_blocks=max(assured, usual))
+    return Capacity(context, max(largest, usual), reason, usual_blocks=usual)
 
 
 def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
@@ -72,8 +69,7 @@ def _slot_bytes(draft: Bundle, window: int) -> int:
 def _within_pool(bundle: Bundle, size: int) -> Capacity:
     whole, blocks = bundle.config.text.context, size // bundle.config.text.kv_block_bytes
     # An answer may run to the end of the context, so a long one must not crowd out its images.
-    fixed = bundle.context_was_chosen or whole <= _ASSURED_CONTEXT
-    needed = pool_bytes(bundle, whole, 1 if fixed else limits.MAX_IMAGES)
+    needed = pool_bytes(bundle, whole, 1 if bundle.context_was_chosen else limits.MAX_IMAGES)
     if size >= needed:
         return Capacity(whole, blocks, _origin(bundle))
     if bundle.context_was_chosen:
@@ -90,7 +86,9 @@ def _within_pool(bundle: Bundle, size: int) -> Capacity:
     beside_one, beside_all = (
         (blocks - _other_blocks(bundle, images)) * BLOCK_SIZE for images in (1, limits.MAX_IMAGES)
     )
-    context = max(min(beside_one, _ASSURED_CONTEXT), beside_all)
+    context = max(min(beside_one, blocks // 2 * BLOCK_SIZE), beside_all)  # images get up to half
+    if context >= whole:
+        return Capacity(whole, blocks, _origin(bundle))
     reason = f"what the KV pool holds; the bundle's {whole:,} need --kv-cache-size {_size(needed)}"
     return Capacity(context, blocks, reason)
 
@@ -103,18 +101,19 @@ def _within_memory(bundle: Bundle, settings: EngineSettings) -> tuple[int, str]:
         window, slots = draft_capacity(draft)
         weights, draft_pool = weights + _weight_bytes(draft), slots * _slot_bytes(draft, window)
     spare = int(memory * _WORKERS_PART) // workers - weights - draft_pool - _PROCESS_BYTES
-    is_tight = spare < max(DEFAULT_KV_CACHE_BYTES, pool_bytes(bundle, _ASSURED_CONTEXT, images=0))
+    is_tight = spare < DEFAULT_KV_CACHE_BYTES
     spare = max(spare, DEFAULT_KV_CACHE_BYTES)  # a shorter context would not shrink the pool
     needed = pool_bytes(bundle, whole, _DEFAULT_IMAGES)
-    if needed <= spare or whole <= _ASSURED_CONTEXT:
+    if needed <= spare:
         return whole, _origin(bundle)
     if bundle.context_was_chosen:
         return whole, f"{_origin(bundle)}; its {_size(needed)} of KV may not fit in memory"
     blocks = spare // bundle.config.text.kv_block_bytes - _other_blocks(bundle, _DEFAULT_IMAGES)
-    fitting = blocks * BLOCK_SIZE // _CONTEXT_STEP * _CONTEXT_STEP
+    positions = max(blocks, 1) * BLOCK_SIZE
+    fitting = positions // _CONTEXT_STEP * _CONTEXT_STEP or positions
     sharing = f", shared by {workers} workers," if workers > 1 else ""
     verdict = "may not hold even that" if is_tight else "allows no more"
-    return max(fitting, _ASSURED_CONTEXT), (
+    return min(fitting, whole), (
         f"memory of {_size(memory)}{sharing} {verdict} beside {_size(weights)} of weights; the "
         f"model's {whole:,} need {_size(needed)} of KV, so add memory, or choose a context with "
         "--max-seq-length or a worker's --kv-cache-size"
@@ -130,11 +129,8 @@ def _origin(bundle: Bundle) -> str:
     """Why the bundle has the context that it has."""
     if bundle.context_was_chosen:
         return "set by --max-seq-length, without which an export has the model's own"
-    if not bundle.reader_version and bundle.config.text.context == _ASSURED_CONTEXT:
-        return (
-            "the most that the earlier release which wrote this bundle kept; if the model's own "
-            f"is longer, remove {bundle.path} and export it again"
-        )
+    if not bundle.reader_version:
+        return "the model's own, up to the 8,192 that a bundle with no reader_version can have"
     return "the model's own"
 
 

@@ -75,7 +75,7 @@ class Sampler:
         return self._guide.forced() if self._guide else ()
 
     def _pick(self, logits: Row, ahead: int) -> int:
-        if self._settings.temperature == 0:
+        if self._settings.temperature == 0 or self._settings.top_p == 0:
             return int(logits.argmax())
         position = len(self._prompt) + len(self._answer) + ahead
         return draw(logits, self._settings, noise(self._settings, position))

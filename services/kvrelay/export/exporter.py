@@ -11,7 +11,7 @@ from typing import Any
 
 from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, Bundle, FileRecord, is_bundle
 from kvrelay.core.fingerprint import Fingerprint
-from kvrelay.core.stored_config import identity
+from kvrelay.core.stored_config import write_config
 from kvrelay.export.bundle_cache import RECIPE_VERSION
 from kvrelay.export.misread import READER_VERSION
 from kvrelay.export.options import ExportOptions, Quantization
@@ -90,8 +90,7 @@ def _fingerprint(
     source: Source, options: ExportOptions, scheme: Scheme, prompt: Path
 ) -> Fingerprint:
     weights = [FileRecord.of(path).sha256 for path in source.checkpoint.files]
-    chosen = options.max_seq_length is not None
-    config = json.dumps(identity(source.config, context_was_chosen=chosen), sort_keys=True)
+    config = json.dumps(write_config(source.config), sort_keys=True)
     return Fingerprint(
         weights=_digest([config, *weights]),
         quantization=f"{scheme.name}:v{RECIPE_VERSION}",

@@ -16,12 +16,9 @@ def write_prompt_folder(
     config: ModelConfig,
     options: ExportOptions,
     out: Path,
-    adapted: bool = False,
 ) -> None:
     tokenizer = Path(options.tokenizer) if options.tokenizer else None
-    write_assets(
-        source, out, tokenizer=tokenizer, metadata=options.metadata, images=images, adapted=adapted
-    )
+    write_assets(source, out, tokenizer=tokenizer, metadata=options.metadata, images=images)
     settings = PromptSettings.read(out)
     if config.vision is None:
         replace(settings, images=None).write(out)

@@ -74,7 +74,7 @@ def _open_adapted(given: Location, adapter: Adapter, options: ExportOptions) -> 
     def write(out: Path) -> None:
         with overlaid(base.folder, given.folder) as folder:
             images = family.image_settings(folder, whole, optional=not config.vision)
-            write_prompt_folder(folder, images, config, options, out, adapted=True)
+            write_prompt_folder(folder, images, config, options, out)
 
     generation = _generation(given.folder) or _generation(base.folder)
     return Source(family, checkpoint, whole, config, write, generation)

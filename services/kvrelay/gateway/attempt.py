@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import grpc
 
@@ -19,11 +19,9 @@ from kvrelay.rpc.errors import DeadlineError, DrainingError, error_from_rpc, pre
 from kvrelay.rpc.logs import REQUEST_ID_KEY
 from kvrelay.rpc.tracing import start_span
 from kvrelay.rpc.worker_messages import (
-    STEP_TOKENS_KEY,
     decode_request,
     scores_from_proto,
     step_from_proto,
-    token_from_proto,
 )
 from kvrelay.v1 import worker_pb2
 
@@ -65,8 +63,7 @@ class Attempt:
     def __init__(self, route: Route, job: Job, fingerprint: Fingerprint, ticket: Ticket) -> None:
         now = time.monotonic()
         request = decode_request(
-            # A worker of an earlier release would refuse the field.
-            job if route.decode.speculates else replace(job, prediction=()),
+            job,
             fingerprint,
             prefill_address=route.prefill.address if route.prefill else "",
             age_seconds=now - ticket.arrival,
@@ -87,7 +84,6 @@ class Attempt:
         metadata = (
             (REQUEST_ID_KEY, ticket.request_id),
             (CALLER_KEY, ticket.caller),
-            (STEP_TOKENS_KEY, "1"),
             *self._span.metadata(),
         )
         self._call = route.decode.decoder.Decode(request, timeout=timeout, metadata=metadata)
@@ -107,10 +103,7 @@ class Attempt:
 
     async def token(self) -> Token:
         while not self._unread:
-            response = await self._read("step", "token")
-            if response.HasField("token"):
-                self._unread.append(token_from_proto(response.token))
-            self._unread += step_from_proto(response.step)
+            self._unread += step_from_proto((await self._read("step")).step)
         self.has_given = True
         self._tokens += 1
         return self._unread.popleft()

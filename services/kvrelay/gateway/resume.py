@@ -28,7 +28,6 @@ class ResumePoint:
 def digest_of(request: Request, job: Job, fingerprint: Fingerprint) -> bytes:
     """Covers what decides an answer's tokens and text, short of its length."""
     bare = replace(job, prompt=Prompt(job.prompt.token_ids), max_tokens=0, prediction=())
-    # This message leaves defaults out, so a later release's new options change no digest.
     digest = xxhash.xxh3_64(decode_request(bare, fingerprint).SerializeToString(deterministic=True))
     digest.update(ascii(request.stop).encode())
     for placed in job.prompt.images:

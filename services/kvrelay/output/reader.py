@@ -33,7 +33,7 @@ class AnswerReader:
         self._tokenizer = prompter.tokenizer
         self._stop_ids = frozenset(request.stop_token_ids)
         self._stages = Stages(prompter.tokenizer, job)
-        self._text_stages = _UP_TO_THE_CALLS if prompter.is_inline(request) else (Stage.TEXT,)
+        self._text_stages = _UP_TO_THE_CALLS if request.inline_reasoning else (Stage.TEXT,)
         self._thought = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._has_thought = False
         self._calls = _call_parser(prompter, job)

@@ -28,9 +28,6 @@ TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "tekken
 # For a tokenizer that comes with no configuration.
 _USUAL_BOS = ("<|begin_of_text|>", "<s>")
 _USUAL_EOS = ("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "</s>", "<|im_end|>", "<|endoftext|>")
-# The fingerprint covers the prompt folder, so these keep the bytes that they were released with.
-# None is a checkpoint with no config.json.
-_RELEASED_TYPES = (None, "llama", "idefics3", "smolvlm", "llava", "mllama", "mllama_text_model")
 
 
 def write_assets(
@@ -40,13 +37,12 @@ def write_assets(
     tokenizer: Path | None = None,
     metadata: Mapping[str, Any] | None = None,
     images: ImageSettings | None = None,
-    adapted: bool = False,
 ) -> None:
     """The same input always gives the same bytes.
 
     `source` is a Hugging Face folder, or a checkpoint or its folder. `tokenizer` replaces the one
     found there. A checkpoint takes its chat template from beside the tokenizer, if there is one.
-    `images` are a vision model's, as its family reads them. An `adapted` model has an adapter.
+    `images` are a vision model's, as its family reads them.
     """
     folder = source if source.is_dir() else source.parent
     path = tokenizer or _find_tokenizer(folder)
@@ -57,9 +53,8 @@ def write_assets(
         folder = path.parent
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     config = read_json(source / "config.json") if is_hugging_face else {}
-    is_released = config.get("model_type") in _RELEASED_TYPES
     added = read_added_tokens(folder)
-    file, vocabulary = read_tokenizer_file(path, tokenizer_config, added, mend=not is_released)
+    file, vocabulary = read_tokenizer_file(path, tokenizer_config, added)
     settings = file.settings
     if images:
         settings = _with_image_token(settings, images, folder)
@@ -69,10 +64,9 @@ def write_assets(
     # A configured tokenizer with no template belongs to a base model, which has no chat format.
     if template is None and not tokenizer_config:
         template = standard_template(settings, file.tekken_version)
-    if adapted or not is_released:  # an adapter is often what teaches a base its turn's end
-        chat = _chat_settings(template, names, settings, images) if template else None
-        ends = turn_ends(Tokenizer(vocabulary, settings), config, chat)
-        settings = replace(settings, eos_ids=tuple(dict.fromkeys((*settings.eos_ids, *ends))))
+    chat = _chat_settings(template, names, settings, images) if template else None
+    ends = turn_ends(Tokenizer(vocabulary, settings), config, chat)
+    settings = replace(settings, eos_ids=tuple(dict.fromkeys((*settings.eos_ids, *ends))))
     settings = apply_metadata(settings, metadata or {})
     chat = _chat_settings(template, names, settings, images) if template else None
 

@@ -9,11 +9,6 @@ from kvrelay.core.errors import BundleError
 from kvrelay.core.writing import write_file
 
 SETTINGS_FILE = "settings.json"
-# The fingerprint covers that file, so a model with no use for these keeps its released bytes.
-_WRITTEN_ONLY_IF_USED = {
-    "tokenizer": ("words", "strips_left", "strips_right"),
-    "images": ("pixel_range", "video_token"),
-}
 
 VocabularyFormat = Literal["tokenizers", "tiktoken", "sentencepiece", "tekken"]
 VOCABULARY_FILES: dict[VocabularyFormat, str] = {
@@ -103,12 +98,8 @@ class PromptSettings:
             ) from error
 
     def write(self, folder: Path) -> None:
-        fields = asdict(self)
-        for section, names in _WRITTEN_ONLY_IF_USED.items():
-            for name in names if fields[section] else ():
-                if not fields[section][name]:
-                    del fields[section][name]
-        write_file(folder / SETTINGS_FILE, json.dumps(fields, indent=1, sort_keys=True).encode())
+        text = json.dumps(asdict(self), indent=1, sort_keys=True)
+        write_file(folder / SETTINGS_FILE, text.encode())
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

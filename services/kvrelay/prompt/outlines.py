@@ -30,14 +30,6 @@ def calls_of(request: Request, template: ChatTemplate | None) -> Calls | None:
     return Calls(template.habits.format.name, tools, choice.mode == "required", choice.parallel)
 
 
-def speaks_of_reasoning(request: Request) -> bool:
-    """Whether it uses an option that shows its author to know of thoughts apart from the text."""
-    if not isinstance(chat := request.input, Chat):
-        return False
-    has_budget = request.reasoning_budget is not None
-    return bool(chat.tools or chat.chat_template_kwargs or chat.reasoning_effort or has_budget)
-
-
 def thought_of(
     request: Request, prompt: Prompt, template: ChatTemplate | None, tokenizer: Tokenizer
 ) -> Thought | None:

@@ -24,7 +24,7 @@ from kvrelay.prompt.custom_template import chat_settings_with
 from kvrelay.prompt.folder import PromptSettings
 from kvrelay.prompt.grammar.grammars import Grammars
 from kvrelay.prompt.images.tiles import Tiler
-from kvrelay.prompt.outlines import calls_of, speaks_of_reasoning, thought_of
+from kvrelay.prompt.outlines import calls_of, thought_of
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 from kvrelay.prompt.tools.checks import check_history, check_tools
 from kvrelay.prompt.turn_ends import turn_ends
@@ -33,16 +33,13 @@ Input = Chat | str | tuple[int, ...]
 
 _SLICE = 16_384  # characters tokenized at a time, to find out that a text is hopelessly long
 _CHARACTERS_A_TOKEN = 8  # more than ordinary text has
-# The first release ran these, and programs written for it expect a thought in the text.
-_RELEASED_FAMILIES = ("llama", "smolvlm", "llava", "mllama")
 
 
 class Prompter:
     """Loads no weights and decodes no pixels. Safe to share between threads.
 
     `vision` is false when only the text decoder of a vision model is run. `chat_template` takes
-    the place of the model's own. With `inline_thoughts`, a request that says nothing of tools or
-    reasoning keeps its thought in its text.
+    the place of the model's own.
     """
 
     def __init__(
@@ -55,14 +52,12 @@ class Prompter:
         why_no_images: str = "this model takes text only, not images",
         chat_template: str | None = None,
         sampling_defaults: Mapping[str, float] | None = None,
-        inline_thoughts: bool = False,
     ) -> None:
         settings = PromptSettings.read(folder)
         if chat_template is not None:
             settings = replace(settings, chat=chat_settings_with(chat_template, settings))
         self.context = self._whole_context = context
         self.sampling_defaults = dict(sampling_defaults or {})
-        self._inline_thoughts = inline_thoughts
         self._why_no_images = why_no_images
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer.load(folder)
@@ -97,7 +92,6 @@ class Prompter:
             why_no_images=bundle.config.why_no_images,
             chat_template=chat_template,
             sampling_defaults=sampling_defaults(bundle.generation_config, sampling_overrides),
-            inline_thoughts=chat_template is None and bundle.config.family in _RELEASED_FAMILIES,
         )
 
     def within(self, context: int) -> "Prompter":
@@ -125,12 +119,6 @@ class Prompter:
     def reasons(self) -> bool:
         return self._template is not None and self._template.thought is not None
 
-    def is_inline(self, request: Request) -> bool:
-        """Whether the answer's thought stays in its text."""
-        if request.inline_reasoning is not None:
-            return request.inline_reasoning
-        return self._inline_thoughts and not speaks_of_reasoning(request)
-
     def rules(self, request: Request) -> list[Rules]:
         """What `resolve` will have `grammars` check, for a caller that does so elsewhere first."""
         return rules_of(request.constraint, calls_of(request, self._template))
@@ -151,7 +139,6 @@ class Prompter:
         max_tokens = self.max_tokens(request, len(prompt))
         for rules in rules_of(request.constraint, calls):
             self.grammars.check(rules)
-        asked = replace(request, inline_reasoning=self.is_inline(request))
         eos_ids = () if request.ignore_eos else self.eos_ids
         return Job(
             prompt,
@@ -160,7 +147,7 @@ class Prompter:
             stop_token_ids=frozenset((*eos_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
             constraint=request.constraint,
-            outline=Outline(thought_of(asked, prompt, self._template, self.tokenizer), calls),
+            outline=Outline(thought_of(request, prompt, self._template, self.tokenizer), calls),
             prediction=self._shared_prediction(request) if request.prediction else (),
         )
 
@@ -322,6 +309,4 @@ def _resolved(request: Request, defaults: Mapping[str, Any]) -> Sampling:
         sampling = replace(sampling, **supplied)
     if sampling.seed is None:
         sampling = replace(sampling, seed=fresh_seed())
-    if sampling.top_p == 0:  # said in the way that workers of every release take
-        sampling = replace(sampling, temperature=0, top_p=1)
     return sampling

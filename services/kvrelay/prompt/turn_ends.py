@@ -21,6 +21,11 @@ def turn_ends(
 
 
 def _configured(config: Mapping[str, Any]) -> Iterator[int]:
-    for part in (config, config.get("text_config") or {}):
-        ids = part.get("eos_token_id")
-        yield from [ids] if isinstance(ids, int) else ids or []
+    yield from _listed(config.get("eos_token_id"))
+    # A vision model's text config can still name its base model's EOS, which it now pads with.
+    text = config.get("text_config") or {}
+    yield from (id for id in _listed(text.get("eos_token_id")) if id != text.get("pad_token_id"))
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []

@@ -31,5 +31,5 @@ def current_caller() -> str:
 
 
 def caller_of(context: Context) -> str:
-    """On a worker. The requests of a gateway that names no callers all count as one's."""
+    """On a worker."""
     return str(dict(context.invocation_metadata() or ()).get(CALLER_KEY, ""))

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from kvrelay.core.request import Chat, Image, Message
 from kvrelay.prompt.contexts import History, Turn
 from kvrelay.rpc.public_messages import ROLES, chat_from_proto, image_to_proto
-from kvrelay.rpc.strict import refuse_unknown_fields
 from kvrelay.rpc.worker_messages import prompt_from_proto, prompt_to_proto
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2
@@ -22,7 +21,6 @@ def history_to_bytes(history: History) -> bytes:
 
 def history_from_bytes(data: bytes) -> History:
     message = worker_pb2.History.FromString(data)
-    refuse_unknown_fields(message)  # a newer gateway may have written it
     turns = tuple(Turn(chat_from_proto(turn.chat), turn.position) for turn in message.turns)
     return History(prompt_from_proto(message.prompt), turns)
 

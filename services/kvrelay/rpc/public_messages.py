@@ -1,11 +1,11 @@
 """The public API's messages as core types, and back. Bad ones raise InvalidRequestError."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, Literal, cast
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import FinishReason, Logprobs
 from kvrelay.core.request import Chat, Detail, Effort, Image, Message, Request, Role
 from kvrelay.core.sampling import DEFAULTABLE, Constraint, Sampling
@@ -45,13 +45,9 @@ _FINISH_NUMBERS = {
 _FINISH_REASONS = {number: reason for reason, number in _FINISH_NUMBERS.items()}
 Continuing = pb.GenerateRequest | pb.PrefillContextRequest
 _BESIDE_INPUT: tuple[Literal["parts", "context"], ...] = ("parts", "context")
-# The options in which the wire cannot tell 0 from unset, and the metadata that can.
-PRESENCE_KEYS = {"top_k": "kvrelay-top-k", "min_p": "kvrelay-min-p"}
 
 
-def request_from_proto(
-    request: pb.GenerateRequest, metadata: Mapping[str, str | bytes] | None = None
-) -> Request:
+def request_from_proto(request: pb.GenerateRequest) -> Request:
     """Its input is empty for raw parts or a context alone: see `addition_from_proto`."""
     _require_at_most(len(request.stop_token_ids), limits.MAX_STOP_TOKEN_IDS, "stop_token_ids")
     return Request(
@@ -67,10 +63,10 @@ def request_from_proto(
         cache_salt=request.cache_salt,
         stop_token_ids=tuple(request.stop_token_ids),
         cache_prompt=request.cache_prompt or not request.HasField("cache_prompt"),
-        unset=_unset_options(request.sampling, metadata or {}),
+        unset=DEFAULTABLE - {field.name for field, _ in request.sampling.ListFields()},
         tool_choice=_tool_choice_from_proto(request.tool_choice),
         reasoning_budget=request.reasoning_budget if request.HasField("reasoning_budget") else None,
-        inline_reasoning=request.inline_reasoning if request.HasField("inline_reasoning") else None,
+        inline_reasoning=request.inline_reasoning,
         prediction=request.prediction,
     )
 
@@ -127,11 +123,10 @@ def sampling_from_proto(params: pb.SamplingParams) -> Sampling:
 
 
 def sampling_to_proto(sampling: Sampling) -> pb.SamplingParams:
-    """Defaults are left out, so an older worker takes every request that uses no newer option."""
     # Any top_k past the vocabulary keeps every token, and HTTP allows larger ones than uint32.
-    ours, default = replace(sampling, top_k=min(sampling.top_k, 2**32 - 1)), Sampling()
-    values = {each.name: getattr(ours, each.name) for each in fields(Sampling)}
-    return pb.SamplingParams(**{n: v for n, v in values.items() if v != getattr(default, n)})
+    values = {each.name: getattr(sampling, each.name) for each in fields(Sampling)}
+    values["top_k"] = min(sampling.top_k, 2**32 - 1)
+    return pb.SamplingParams(**values)
 
 
 def constraint_from_proto(constraint: pb.Constraint) -> Constraint:
@@ -158,8 +153,7 @@ def finish_reason_to_proto(reason: FinishReason | None) -> pb.FinishReason.Value
 
 
 def finish_reason_from_proto(number: pb.FinishReason.ValueType) -> FinishReason | None:
-    """A reason from a later release still ends the answer, and does not claim that it is whole."""
-    return _FINISH_REASONS.get(number, FinishReason.LENGTH)
+    return _FINISH_REASONS[number]
 
 
 def logprobs_to_proto(token_id: int, logprobs: Logprobs) -> pb.PositionLogprobs:
@@ -174,21 +168,6 @@ def logprobs_to_proto(token_id: int, logprobs: Logprobs) -> pb.PositionLogprobs:
 def logprobs_from_proto(logprobs: pb.PositionLogprobs) -> Logprobs:
     top = tuple((entry.token_id, entry.logprob) for entry in logprobs.top)
     return Logprobs(logprobs.chosen.logprob, top)
-
-
-def _unset_options(
-    params: pb.SamplingParams, metadata: Mapping[str, str | bytes]
-) -> frozenset[str]:
-    unset = DEFAULTABLE - {field.name for field, _ in params.ListFields()}
-    # Released clients send no metadata, and one that sets every option sends no 0 either.
-    chooses = not unset >= DEFAULTABLE - PRESENCE_KEYS.keys()
-    for name, key in PRESENCE_KEYS.items():
-        said = metadata.get(key, "set" if chooses else "unset")
-        if said not in ("set", "unset"):
-            raise InvalidRequestError(f"the metadata {key} is set or unset, not {shorten(said)}")
-        if said == "set":
-            unset -= {name}
-    return unset
 
 
 def _tool_choice_from_proto(choice: pb.ToolChoice) -> ToolChoice:

@@ -7,12 +7,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from opentelemetry import trace
 
 from kvrelay.core.errors import shorten
+from kvrelay.core.version import VERSION
 from kvrelay.rpc.settings import StartupError
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def _exporter(name: str) -> "SpanExporter":
 def _resource(role: str, name: str | None) -> "Resource":
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-    defaults = {"service.name": f"kvrelay-{role}", "service.version": version("kvrelay")}
+    defaults = {"service.name": f"kvrelay-{role}", "service.version": VERSION}
     defaults |= {"kvrelay.role": role} | ({"service.instance.id": name} if name else {})
     # What `create` is given would win over the variables.
     return Resource.create({**defaults, **OTELResourceDetector().detect().attributes})

@@ -10,9 +10,6 @@ from kvrelay.rpc import public_messages as public
 from kvrelay.rpc.strict import refuse_unknown_fields
 from kvrelay.v1 import kv_pb2, worker_pb2
 
-# Asks for a step's tokens in one message. Metadata, since an older worker refuses a new field.
-STEP_TOKENS_KEY = "kvrelay-step-tokens"
-
 
 def fingerprint_to_proto(fingerprint: Fingerprint) -> kv_pb2.Fingerprint:
     return kv_pb2.Fingerprint(**asdict(fingerprint))
@@ -63,8 +60,7 @@ def decode_request(
         constraint=public.constraint_to_proto(job.constraint) if job.constraint else None,
         prefill_address=prefill_address,
         age_seconds=age_seconds,
-        # So an older worker takes every request that needs nothing new of it.
-        thought=worker_pb2.Thought(**asdict(thought)) if thought and job.guided else None,
+        thought=worker_pb2.Thought(**asdict(thought)) if thought else None,
         calls=worker_pb2.Calls(**asdict(calls)) if calls else None,
         score_from=job.score_from,
         prediction=job.prediction,
@@ -112,34 +108,27 @@ def scores_from_proto(scores: worker_pb2.Scores) -> list[Logprobs]:
     return list(map(public.logprobs_from_proto, scores.positions))
 
 
-def token_to_proto(token: Token) -> worker_pb2.Token:
+def step_to_proto(tokens: Iterable[Token]) -> worker_pb2.StepTokens:
+    return worker_pb2.StepTokens(tokens=map(_token_to_proto, tokens))
+
+
+def step_from_proto(step: worker_pb2.StepTokens) -> list[Token]:
+    return list(map(_token_from_proto, step.tokens))
+
+
+def _token_to_proto(token: Token) -> worker_pb2.Token:
     return worker_pb2.Token(
         id=token.id,
         finish_reason=public.finish_reason_to_proto(token.finish_reason),
         logprobs=public.logprobs_to_proto(token.id, token.logprobs) if token.logprobs else None,
+        **token.verdict._asdict(),
     )
 
 
-def step_to_proto(tokens: Iterable[Token]) -> worker_pb2.StepTokens:
-    return worker_pb2.StepTokens(
-        tokens=[
-            worker_pb2.CheckedToken(token=token_to_proto(token), **token.verdict._asdict())
-            for token in tokens
-        ]
-    )
-
-
-def step_from_proto(step: worker_pb2.StepTokens) -> list[Token]:
-    return [
-        token_from_proto(each.token, Verdict(each.drafted, each.accepted, each.predicted))
-        for each in step.tokens
-    ]
-
-
-def token_from_proto(token: worker_pb2.Token, verdict: Verdict | None = None) -> Token:
+def _token_from_proto(token: worker_pb2.Token) -> Token:
     return Token(
         token.id,
         public.finish_reason_from_proto(token.finish_reason),
         public.logprobs_from_proto(token.logprobs) if token.HasField("logprobs") else None,
-        verdict or Verdict(),
+        Verdict(token.drafted, token.accepted, token.predicted),
     )

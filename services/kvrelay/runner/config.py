@@ -1,26 +1,14 @@
 """What one call of `generate` is asked to do."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
 
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Chat, Request
 from kvrelay.core.sampling import DEFAULTABLE, Constraint, Sampling, SamplingOptions, int_if_whole
 
 _SAMPLING = [each.name for each in fields(SamplingOptions)]
-
-
-class _UnsetFloat(float):
-    """A default that the model's own replaces. Not None, since programs read these as numbers."""
-
-
-class _UnsetInt(int):
-    """The same, for a whole number."""
-
-
-def _unset(value: float) -> Any:
-    return _UnsetInt(value) if isinstance(value, int) else _UnsetFloat(value)
+_TEMPERATURE = 0.8  # ExecuTorch's default
 
 
 @dataclass(kw_only=True, slots=True)
@@ -29,17 +17,17 @@ class GenerationConfig(SamplingOptions):
 
     `echo` sends the inputs' text to the token callback before the answer. A `warming` call makes
     no callbacks and leaves the position where it was. The sampling options are a cluster's:
-    those that are not given take the model's defaults, where it has any.
+    those that are None take the model's defaults, where it has any.
     """
 
     echo: bool = True
     max_new_tokens: int | None = None
     seq_len: int | None = None
-    temperature: float = _unset(0.8)  # ExecuTorch's default
-    top_k: int = _unset(0)
-    top_p: float = _unset(1.0)
-    min_p: float = _unset(0.0)
-    repetition_penalty: float = _unset(1.0)
+    temperature: float | None = None  # type: ignore[assignment]
+    top_k: int | None = None  # type: ignore[assignment]
+    top_p: float | None = None  # type: ignore[assignment]
+    min_p: float | None = None  # type: ignore[assignment]
+    repetition_penalty: float | None = None  # type: ignore[assignment]
     num_bos: int | None = None
     num_eos: int | None = None
     ignore_eos: bool = False
@@ -52,10 +40,10 @@ class GenerationConfig(SamplingOptions):
     prediction: str | None = None
 
     @classmethod
-    def of(cls, request: Request) -> "GenerationConfig":
-        """The settings with which a cluster would answer `request`."""
+    def of(cls, request: Request, defaults: Mapping[str, float]) -> "GenerationConfig":
+        """The settings with which a cluster that has these `defaults` would answer `request`."""
         sampling = {name: getattr(request.sampling, name) for name in _SAMPLING}
-        sampling |= {name: _unset(sampling[name]) for name in request.unset}
+        sampling |= {name: defaults[name] for name in request.unset & defaults.keys()}
         return cls(
             echo=False,
             max_new_tokens=request.max_tokens,
@@ -69,17 +57,18 @@ class GenerationConfig(SamplingOptions):
         )
 
     def request(self, input: Chat | tuple[int, ...], max_tokens: int) -> Request:
-        unset = (n for n in DEFAULTABLE if isinstance(getattr(self, n), _UnsetFloat | _UnsetInt))
+        unset = frozenset(name for name in DEFAULTABLE if getattr(self, name) is None)
+        given = {name: getattr(self, name) for name in _SAMPLING if name not in unset}
         return Request(
             input,
-            Sampling(**{name: getattr(self, name) for name in _SAMPLING}),
+            Sampling(**{"temperature": _TEMPERATURE, **given}),
             max_tokens=max_tokens,
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
             ignore_eos=self.ignore_eos,
             logprobs=int_if_whole(self.logprobs),
             constraint=self.constraint,
             stop_token_ids=tuple(map(int_if_whole, self.stop_token_ids)),
-            unset=frozenset(unset),
+            unset=unset,
             inline_reasoning=True,
             prediction=self.prediction or "",
         )

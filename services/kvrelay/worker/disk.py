@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.version import VERSION
 from kvrelay.engine.disk_tier import DiskTier
 from kvrelay.engine.engine import Engine
 from kvrelay.kv.block_files import NO_SPACE, SUBFOLDER, BlockFiles, file_bytes
@@ -28,7 +29,7 @@ def prepare_disk(bundle: Bundle, settings: DiskSettings) -> None:
 
 def open_disk(engine: Engine, settings: DiskSettings) -> DiskTier:
     # Another release may round, or resize an image, in another way.
-    releases = f"kvrelay-{version('kvrelay')} pillow-{version('pillow')}"
+    releases = f"kvrelay-{VERSION} pillow-{version('pillow')}"
     identity = f"{engine.bundle.fingerprint.digest} {engine.numerics} {releases}"
     files = BlockFiles(
         settings.folder, settings.max_bytes, identity, engine.bundle.config.text.kv_block_bytes

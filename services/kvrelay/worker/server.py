@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from kvrelay.core.config import BLOCK_SIZE
 from kvrelay.core.job import Job
+from kvrelay.core.version import VERSION
 from kvrelay.engine.async_engine import AsyncEngine
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Sequence
@@ -46,7 +47,6 @@ class WorkerServer:
         self._role = _ROLES[role]
         self.numerics = engine.numerics
         self._context = engine.context
-        self._speculates = engine.speculator is not None
         self.hang_seconds = settings.hang_seconds
         self.server.add(
             worker_pb2_grpc.add_WorkerServiceServicer_to_server, self, "kvrelay.v1.WorkerService"
@@ -91,7 +91,7 @@ class WorkerServer:
             info=info,
             fingerprint=fingerprint_to_proto(self.fingerprint),
             pending_positions=status.pending_positions,
-            speculates=self._speculates,
+            version=VERSION,
         )
 
     async def LookupPrefix(

@@ -12,7 +12,8 @@ from kvrelay.runner import Generation, GenerationConfig, MultimodalRunner
 def print_answer(runner: MultimodalRunner, request: Request, options: GenerationOptions) -> None:
     check_options(request, runner.prompter.vocab_size)  # so that errors use a cluster's words
     with AnswerPrinter(as_json=options.as_json, stats=options.stats) as printer:
-        generation = runner.generate(request.input, GenerationConfig.of(request), printer.text)
+        config = GenerationConfig.of(request, runner.prompter.sampling_defaults)
+        generation = runner.generate(request.input, config, printer.text)
         answer = Answer(
             generation.text,
             generation.token_ids,

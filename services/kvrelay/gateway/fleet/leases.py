@@ -13,7 +13,6 @@ import grpc
 from kvrelay.core import limits
 from kvrelay.core.errors import (
     KvrelayError,
-    MismatchError,
     NotFoundError,
     OverloadedError,
     UnavailableError,
@@ -47,7 +46,7 @@ class Leases:
         """Refuse a context before it is computed, unless some worker may have room for it."""
         request = pb.GrantLeaseRequest(owner=_owner(key), seconds=1, trial_bytes=size)
         answer = await self._first(self._pool.ready(), lambda w: self._grant(w, request))
-        if isinstance(answer, list) and answer and not any(map(_is_passing, answer)):
+        if isinstance(answer, list) and answer and all(map(_is_full, answer)):
             raise _refusal(answer)
 
     async def grant(
@@ -117,17 +116,15 @@ async def _answer(call: Callable[[], Awaitable[T]]) -> T | KvrelayError:
         return UnavailableError("the decode worker has gone")
 
 
-def _is_passing(error: KvrelayError) -> bool:
-    return not isinstance(error, OverloadedError | MismatchError)
+def _is_full(error: KvrelayError) -> bool:
+    return isinstance(error, OverloadedError)
 
 
 def _refusal(errors: list[KvrelayError]) -> KvrelayError:
-    if full := [error for error in errors if isinstance(error, OverloadedError)]:
+    if full := list(filter(_is_full, errors)):
         return ContextsFullError(
             f"every decode worker is at its limit of {full[0]}; release one, or try again later"
         )
-    if errors and not any(map(_is_passing, errors)):
-        return MismatchError("the decode workers are of a release that keeps no contexts")
     return UnavailableError("no decode worker is ready to keep the context")
 
 

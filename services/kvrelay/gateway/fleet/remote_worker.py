@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 import grpc
 
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.errors import MismatchError
-from kvrelay.core.stored_config import FIRST_RELEASE_CONTEXT
+from kvrelay.core.errors import MismatchError, shorten
+from kvrelay.core.version import VERSION
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.rpc.worker_messages import fingerprint_from_proto
 from kvrelay.v1 import inference_pb2 as pb
@@ -61,7 +61,6 @@ class RemoteWorker:
         self.listed = True
         self.last_used = 0.0
         self.context = 0
-        self.speculates = False
         self.attempts: dict[Dependent, int] = {}
         self.prompts: dict[Dependent, Marks] = {}
         self.mismatch: MismatchError | None = None
@@ -71,9 +70,6 @@ class RemoteWorker:
         self._channel = channel
         self._fingerprint = bundle.fingerprint
         self._bundle_context = bundle.config.text.context
-        # A released worker reports none, and may have exported its own bundle of this fingerprint.
-        chosen = bundle.context_was_chosen
-        self._unreported_context = self._bundle_context if chosen else FIRST_RELEASE_CONTEXT
         self._settings = settings
         self._info = pb.WorkerInfo(state=pb.WORKER_STATE_DOWN, reason="it has not answered yet")
         # Other gateways' load. Ours is counted live, since a burst outruns the polls.
@@ -173,24 +169,32 @@ class RemoteWorker:
 
     def _take_status(self, status: worker_pb2.GetWorkerStatusResponse) -> None:
         info = status.info
-        self.speculates = status.speculates
         self.mismatch = None
         try:
-            theirs = fingerprint_from_proto(status.fingerprint)
-            self._fingerprint.require_same(theirs, f"the {ROLE_NAMES[self.role]} worker")
+            self._require_same(status)
         except MismatchError as error:
             self.mismatch = error
             info.state, info.reason = pb.WORKER_STATE_DOWN, str(error)
         if info.role != self.role:
             info.state = pb.WORKER_STATE_DOWN
             info.reason = f"it is not a {ROLE_NAMES[self.role]} worker"
-        context = min(info.context_length or self._unreported_context, self._bundle_context)
+        context = min(info.context_length, self._bundle_context)
         self.context = 0 if self.mismatch or info.role != self.role else context
         if info.state not in STATE_NAMES:
             info.state, info.reason = pb.WORKER_STATE_DOWN, "it reports an unknown state"
         self._set(info)
         if info.state == pb.WORKER_STATE_DOWN:
             self._cut_attempts()  # a hung engine keeps its streams open and silent
+
+    def _require_same(self, status: worker_pb2.GetWorkerStatusResponse) -> None:
+        whose = f"the {ROLE_NAMES[self.role]} worker"
+        if status.version != VERSION:
+            theirs = shorten(status.version) if status.version else "0.1"
+            raise MismatchError(
+                f"{whose} runs kvrelay {theirs}, and this gateway {VERSION}; "
+                "give each release gateways and workers of its own"
+            )
+        self._fingerprint.require_same(fingerprint_from_proto(status.fingerprint), whose)
 
     def _set(self, info: pb.WorkerInfo) -> None:
         if info.state != self._info.state:

@@ -1,6 +1,5 @@
 """From the bytes of a public call to what the gateway takes. A child process may do this."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -43,9 +42,9 @@ class Generation:
     resume: ResumePoint | None
 
 
-def parse_generate(data: bytes, metadata: Mapping[str, str | bytes]) -> Generation:
+def parse_generate(data: bytes) -> Generation:
     message = _message(pb.GenerateRequest, data)
-    request, resume = request_from_proto(message, metadata), None
+    request, resume = request_from_proto(message), None
     if message.HasField("resume"):
         resume = _resume_point(message.resume)
         request = replace(request, sampling=replace(request.sampling, seed=resume.seed))

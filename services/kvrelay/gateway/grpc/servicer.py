@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from importlib.metadata import version
 from typing import TypeVar
 
 import grpc
@@ -14,6 +13,7 @@ from google.protobuf.message import Message
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, KvrelayError
 from kvrelay.core.sampling_defaults import in_force
+from kvrelay.core.version import VERSION
 from kvrelay.gateway import raw_tokens
 from kvrelay.gateway.answer import AnswerStream
 from kvrelay.gateway.contexts import Contexts
@@ -33,7 +33,6 @@ from kvrelay.gateway.scoring import ScoredPrompt
 from kvrelay.output.events import Summary
 from kvrelay.rpc.callers import caller_scope
 from kvrelay.rpc.calls import Calls, Context, Send
-from kvrelay.rpc.public_messages import PRESENCE_KEYS
 from kvrelay.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
@@ -126,10 +125,8 @@ class InferenceServicer:
             return pb.GetClusterStatusResponse(workers=self._gateway.fleet.describe())
 
     async def _answer(self, context: Context, send: Send) -> None:
-        metadata = dict(context.invocation_metadata() or ())
-        presence = {key: metadata[key] for key in PRESENCE_KEYS.values() if key in metadata}
         with self._gateway.metrics.counting_failure():
-            asked = await self._read(partial(parse_generate, metadata=presence), context)
+            asked = await self._read(parse_generate, context)
             key, outset = self._key(context), None
             if asked.sequel:
                 outset = await self._contexts.outset(key, asked.request, asked.sequel)
@@ -200,7 +197,7 @@ def _describe_model(gateway: Gateway) -> pb.GetModelInfoResponse:
         accepts_images=gateway.prompter.accepts_images,
         eos_token_ids=sorted(gateway.prompter.eos_ids),
         fingerprint=bundle.fingerprint.digest,
-        version=version("kvrelay"),
+        version=VERSION,
         tool_format=gateway.prompter.tool_format,
         reasons=gateway.prompter.reasons,
         limits=limits.by_name(),

@@ -36,7 +36,6 @@ class Fields(BaseModel):
     # Fields that cannot change an answer, whatever they hold.
     harmless: ClassVar[frozenset[str]] = frozenset()
     # Features that kvrelay lacks, with the values that turn them off. Clients often send those.
-    # For a field that the class does have, they only mean the same as leaving it out.
     switched_off: ClassVar[SwitchedOff] = {}
     # Those that only null turns off.
     lacking: ClassVar[frozenset[str]] = frozenset()

@@ -36,18 +36,15 @@ class TokenizerFile(NamedTuple):
 
 
 def read_tokenizer_file(
-    path: Path, config: dict[str, Any], added: Sequence[AddedToken], *, mend: bool
+    path: Path, config: dict[str, Any], added: Sequence[AddedToken]
 ) -> tuple[TokenizerFile, Vocabulary]:
-    """`config` and `added` are from the files beside it. Only SentencePiece needs either.
-
-    With `mend`, a tokenizer.json that is known to have been converted wrongly is put right.
-    """
+    """`config` and `added` are from the files beside it. Only SentencePiece needs either."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ModelError(f"the tokenizer {path} cannot be read: {error.strerror}") from error
     try:
-        file = _read(data, config, added, mend)
+        file = _read(data, config, added)
         return file, load_vocabulary(file.settings.format, file.data)
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(
@@ -56,15 +53,12 @@ def read_tokenizer_file(
         ) from error
 
 
-def _read(
-    data: bytes, config: dict[str, Any], added: Sequence[AddedToken], mend: bool
-) -> TokenizerFile:
+def _read(data: bytes, config: dict[str, Any], added: Sequence[AddedToken]) -> TokenizerFile:
     if _JSON_OPENING.match(data):
         fields = json.loads(data)
         if tekken.is_tekken(fields):
             return TokenizerFile(*tekken.read_tekken(fields), fields["config"].get("version"))
-        if mend:
-            tekken.mend_split(fields)
+        tekken.mend_split(fields)
         return _from_json(fields)
     if _TIKTOKEN_OPENING.match(text := data.removeprefix(codecs.BOM_UTF8)):
         return _from_tiktoken(text)

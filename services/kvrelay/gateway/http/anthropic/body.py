@@ -124,7 +124,6 @@ class MessagesBody(CountBody):
             unset=DEFAULTABLE.difference(self.model_fields_set),
             tool_choice=self.tool_choice.tool_choice(),
             reasoning_budget=self.thinking.budget_tokens if self.thinking.on else None,
-            inline_reasoning=False,
         )
         return with_a_token_to_draw(request)
 

@@ -93,7 +93,7 @@ class ReasoningFields(Fields):
         return None if budget == -1 else budget
 
     def _with_reasoning(self, request: Request) -> Request:
-        inline = {"none": True, "deepseek": False}.get(self.reasoning_format)
+        inline = self.reasoning_format == "none"
         request = replace(request, reasoning_budget=self._budget(), inline_reasoning=inline)
         if self.include_reasoning and not self.reasoning.exclude:
             return request
@@ -102,4 +102,4 @@ class ReasoningFields(Fields):
                 "reasoning_format",
                 "reasoning_format none leaves a thought in the text, so it cannot be left out too",
             )
-        return replace(Unshown(**vars(request)), inline_reasoning=False)
+        return Unshown(**vars(request))

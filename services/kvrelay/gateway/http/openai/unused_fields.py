@@ -26,9 +26,6 @@ HARMLESS = frozenset(
 
 SWITCHED_OFF: SwitchedOff = {
     "echo": (False,),
-    # These are served. The first release took any value that equals these, such as false for 0.
-    "best_of": (1,),
-    "min_tokens": (0,),
     # vLLM
     "bad_words": ([],),
     "include_stop_str_in_output": (False,),

@@ -1,0 +1,5 @@
+"""The release of kvrelay that is running."""
+
+from importlib.metadata import version
+
+VERSION = version("kvrelay")
