@@ -1,11 +1,13 @@
 # HAProxy, two gateways and a worker of each role. docs/operations.md has the rest.
 #   docker compose up --detach --build --wait
+#   docker compose exec gateway cat /var/cache/kvrelay/credentials/api-keys
 #   docker compose up --detach --no-recreate --scale decode=3
 name: kvrelay
 
 x-environment: &environment
   KVRELAY_MODEL: &model ${KVRELAY_MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
   KVRELAY_METRICS_PORT: "9090"
+  KVRELAY_CLUSTER_SECRET_FILE: /var/cache/kvrelay/credentials/cluster-secret
   # Passed on if they are set where Compose runs.
   KVRELAY_LOG_FORMAT:
   OTEL_EXPORTER_OTLP_ENDPOINT:
@@ -37,6 +39,7 @@ x-server: &server
   restart: unless-stopped
   depends_on:
     export: {condition: service_completed_successfully}
+    credentials: {condition: service_completed_successfully}
 
 services:
   # Downloads the model and writes its bundle, unless the volume has it already.
@@ -48,6 +51,13 @@ services:
     environment:
       HF_TOKEN:
 
+  # Writes a random API key and cluster secret, unless the volume has them already.
+  credentials:
+    <<: *kvrelay
+    command: [credentials, /var/cache/kvrelay/credentials]
+    depends_on:
+      export: {condition: service_completed_successfully}
+
   prefill:
     <<: *server
     command: [prefill, --port=50061]
@@ -57,7 +67,10 @@ services:
   decode:
     <<: *server
     # Docker takes its networks from the private ranges.
-    command: [decode, --port=50071, "--allow-prefill=10.0.0.0/8,172.16.0.0/12,192.168.0.0/16"]
+    command:
+      - decode
+      - --port=50071
+      - --allow-prefill=10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,fd00::/8
     environment: *worker-environment
     stop_grace_period: 30s
 
@@ -72,7 +85,8 @@ services:
     environment:
       <<: *environment
       KVRELAY_DRAIN_SECONDS: "60"
-      # Passed on if it is set where Compose runs.
+      KVRELAY_API_KEY_FILE: /var/cache/kvrelay/credentials/api-keys
+      # More keys, if it is set where Compose runs.
       KVRELAY_API_KEYS:
     stop_grace_period: 70s
     deploy: {replicas: 2}
@@ -86,7 +100,7 @@ services:
     image: haproxy:2.6-alpine
     restart: unless-stopped
     volumes: ["./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]
-    # Set KVRELAY_API_KEYS and add TLS before publishing these beyond loopback.
+    # Add TLS before publishing these beyond loopback.
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
     stop_grace_period: 70s
     depends_on: [gateway]

@@ -31,6 +31,8 @@ A flag overrides its variable."""
 
 VARIABLES = {
     "KVRELAY_API_KEYS": "The keys that a gateway accepts, separated by commas.",
+    "KVRELAY_CLUSTER_SECRET": "The secret that a cluster's gateways and workers share, of at least "
+    "16 characters.",
     "KVRELAY_CACHE": "Where exported bundles are kept. Default: `kvrelay` in `$XDG_CACHE_HOME` or "
     "`~/.cache`.",
 }
@@ -90,6 +92,7 @@ LIMITS = {
     "max_history_tool_calls": "Earlier calls in a conversation.",
     "max_salt_characters": "`cache_salt`.",
     "max_contexts": "The contexts that one decode worker keeps.",
+    "max_earlier_calls": "Earlier calls that one `Prefill` repeats to build a context again.",
     "max_context_bytes": "One context's text, token ids and images.",
     "max_leased_bytes": "All the contexts on one decode worker.",
     "max_lease_seconds": "How long a context may ask to be kept unused.",

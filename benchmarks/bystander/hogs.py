@@ -52,8 +52,8 @@ def long_prompts(ports: Ports, client: AsyncClient) -> Sends:
 
 def slow_uploads(ports: Ports, client: AsyncClient) -> Sends:
     size = limits.MAX_REQUEST_BYTES
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {size}\r\n\r\n".encode()
-    start = head + b" " * (size - 1000)
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {size}\r\n\r\n"
+    start = head.encode() + b" " * (size - 1000)
     return [_hold(ports.http, start, drip=b" ") for _ in range(8)]
 
 

@@ -8,10 +8,12 @@ from unittest import mock
 
 import pytest
 import typer.main
+from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
 from kvrelay.cli.options.gateway import KEYS_VARIABLE
 from kvrelay.gateway.fleet.discovery import WorkerAddress
+from kvrelay.rpc.credentials import SECRET_VARIABLE
 from tests.deploy.containers import (
     HAPROXY_CONFIG,
     KUBERNETES,
@@ -63,11 +65,11 @@ def every_server():
 
 @pytest.mark.parametrize("container", list(every_server()))
 def test_a_server_takes_its_arguments_and_reads_all_its_variables(container):
-    assert parsed(container)["host"] == "0.0.0.0"
+    assert parsed(container)["host"] in ("0.0.0.0", "::")
 
     read = {parameter.envvar for parameter in COMMANDS[container.args[0]].params}
     given = {name for name in container.env if name.startswith("KVRELAY_")}
-    assert given <= read | {"KVRELAY_CACHE", KEYS_VARIABLE}
+    assert given <= read | {"KVRELAY_CACHE", KEYS_VARIABLE, SECRET_VARIABLE}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,8 @@ def test_the_gateway_looks_for_workers_where_they_listen(options, role):
 def test_decode_workers_may_dial_private_networks_only(options):
     (listed,) = options("decode")["allow_prefill"]
     networks = [ipaddress.ip_network(text) for text in listed.split(",")]
-    assert any(ipaddress.ip_address("10.244.1.7") in network for network in networks)
+    for pod_address in "10.244.1.7", "fd00:10:244:1::7":
+        assert any(ipaddress.ip_address(pod_address) in network for network in networks)
     assert not any(network.is_global or network.is_link_local for network in networks)
 
 
@@ -159,6 +162,30 @@ def test_the_mtls_files_are_in_the_mounted_secret(role):
     (folder,) = (mount["mountPath"] for mount in mounts if mount["name"] == "mtls")
     files = [str(options[f"mtls_{name}"]) for name in ("cert", "key", "ca")]
     assert files == [f"{folder}/{name}" for name in ("tls.crt", "tls.key", "ca.crt")]
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_pods_listen_on_ipv6_too_and_cannot_start_without_their_secrets(role):
+    secrets = {each["name"]: each.get("valueFrom") for each in server(role)["env"]}
+    assert in_kubernetes(role)["host"] == "::" and in_kubernetes(role)["auth"]
+    for name in (SECRET_VARIABLE, KEYS_VARIABLE) if role == "gateway" else (SECRET_VARIABLE,):
+        assert not secrets[name]["secretKeyRef"].get("optional")
+
+
+def test_compose_makes_the_credentials_that_its_servers_read(tmp_path):
+    services = compose_services()
+    name, folder = services["credentials"]["command"]
+    assert CliRunner().invoke(app, [name, str(tmp_path)]).exit_code == 0
+    written = {path.name: path.read_text() for path in tmp_path.iterdir()}
+
+    read = {in_compose(role)["cluster_secret_file"] for role in ROLES}
+    read.add(in_compose("gateway")["api_key_file"])
+    assert set(map(str, read)) == {f"{folder}/{name}" for name in written}
+    assert all("credentials" in services[role]["depends_on"] for role in ROLES)
+    assert len(set(written.values())) == 2
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+    assert CliRunner().invoke(app, [name, str(tmp_path)]).exit_code == 0
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == written
 
 
 def test_haproxy_sends_to_the_gateways_ports():

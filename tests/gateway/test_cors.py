@@ -30,7 +30,7 @@ async def test_no_origin_is_allowed_by_default(bench):
     await bench.start(plan={"http_port": 0})
     response = await preflight(bench, PAGE)
     assert ALLOWED not in response.headers and "--cors-origin" in response.text
-    assert bench.metric("refusals_total", cause="no_route") == 1
+    assert bench.metric("refusals_total", cause="forbidden") == 1
 
 
 async def test_a_listed_origin_needs_no_key_to_ask_and_can_read_an_error(bench):

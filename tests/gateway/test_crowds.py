@@ -32,7 +32,7 @@ async def post(bench, **options):
 
 async def begin_upload(bench, size, sent):
     reader, writer = await asyncio.open_connection("127.0.0.1", bench.http_port)
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {size}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {size}\r\n\r\n"
     writer.write(head.encode() + b" " * sent)
     await writer.drain()
     return reader, writer
@@ -90,7 +90,7 @@ async def test_uploads_that_fill_their_memory_leave_room_for_small_bodies(bench,
     ]
     large = json.dumps(HELLO).encode().ljust(limits.MAX_SMALL_REQUEST_BYTES + 1)
     # A body sent any sooner could take the room of the eighth's last bytes, and have it refused.
-    await bench.until(lambda: uploads._room == len(stalled))
+    await bench.until(lambda: uploads._held.total() == limits.MAX_UPLOADING_BYTES - len(stalled))
 
     assert (await post(bench, content=large)).status_code == 429
     assert (await post(bench, content=large[:-1])).status_code == 200
@@ -129,7 +129,7 @@ async def test_connections_with_no_whole_request_are_closed_in_time(bench, monke
     bench.decode[0].cues.append(Cue(go))
     answering = asyncio.create_task(post(bench, json=HELLO))
     await bench.until(lambda: bench.decode[0].requests)
-    starts = [b"", b"POST /v1/compl", b"GET /health HTTP/1.1\r\nhost: x\r\n\r\nGET /hea"]
+    starts = [b"", b"POST /v1/compl", b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\nGET /hea"]
 
     for reader, writer in [await connect(bench.http_port, start) for start in starts]:
         await asyncio.wait_for(reader.read(), 60)

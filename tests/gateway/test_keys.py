@@ -11,10 +11,10 @@ def test_keys_come_from_a_file_with_a_bom_and_crlf_and_from_a_list(tmp_path):
     (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfone\r\n\r\n two \r\n")
     keys = ApiKeys.load(tmp_path / "keys", "three, four")
 
-    assert all(keys.accepts(f"Bearer {key}") for key in ("one", "two", "three", "four"))
-    assert keys.accepts("bearer one")
+    assert all(keys.holder(f"Bearer {key}") == key for key in ("one", "two", "three", "four"))
+    assert keys.holder("bearer one") == "one"
     for header in None, "", "one", "Bearer", "Bearer ", "Bearer on", "Basic one", "Bearer \ud800":
-        assert not keys.accepts(header)
+        assert keys.holder(header) is None
 
 
 def test_a_source_with_no_usable_key_does_not_leave_the_gateway_open(tmp_path):
@@ -33,7 +33,7 @@ def test_a_comment_is_not_a_key(tmp_path):
     (tmp_path / "keys").write_text("# staging\none\n  #two\nth#ree\n", encoding="utf-8-sig")
     keys = ApiKeys.load(tmp_path / "keys", None)
     offered = ["# staging", "staging", "one", "#two", "two", "th#ree", "th"]
-    assert [key for key in offered if keys.accepts(f"Bearer {key}")] == ["one", "th#ree"]
+    assert [key for key in offered if keys.holder(f"Bearer {key}")] == ["one", "th#ree"]
 
 
 def test_a_file_of_comments_does_not_leave_the_gateway_open(tmp_path):

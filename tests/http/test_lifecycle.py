@@ -40,7 +40,9 @@ async def served():
 
 async def post(port, headers, body=b""):
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\n{headers}\r\n\r\n".encode())
+    writer.write(
+        f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n\r\n".encode()
+    )
     writer.write(body)
     return reader, writer
 

@@ -12,7 +12,7 @@ import pytest
 from kvrelay.client import Client, UnavailableError
 from tests.deploy.containers import HAPROXY_CONFIG, compose_container
 from tests.network.lan import Lan
-from tests.network.traffic import Traffic
+from tests.network.traffic import KEY, Traffic
 from tests.support.cluster import KVRELAY, PATIENCE, wait_until
 
 WORKERS = {"prefill-0", "prefill-1", "decode-0", "decode-1"}
@@ -33,6 +33,8 @@ class Site:
             role = name.partition("-")[0]
             container = compose_container(role)
             env = {key: value for key, value in container.env.items() if "KVRELAY_" in key}
+            env = {key: value for key, value in env.items() if not key.endswith("_FILE")}
+            env |= {"KVRELAY_CLUSTER_SECRET": "s" * 16, "KVRELAY_API_KEYS": KEY}
             env |= {"KVRELAY_MODEL": str(self._bundle.path), "KVRELAY_NAME": name}
             self.hosts[name] = self.lan.start(name, [*KVRELAY, *container.args], env)
             self.lan.publish(role, self.hosts[name])
@@ -46,7 +48,7 @@ class Site:
 
     def _rows(self, gateway):
         address = f"{self.hosts[gateway].ip}:50051"
-        with suppress(UnavailableError), Client(address, timeout=PATIENCE) as client:
+        with suppress(UnavailableError), Client(address, timeout=PATIENCE, api_key=KEY) as client:
             return {(row.address.partition(":")[0], row.state) for row in client.status()}
         return set()
 
@@ -154,6 +156,9 @@ def health(balancer):
 
 
 def answers_grpc(balancer):
-    with suppress(UnavailableError), Client(f"{balancer.ip}:50051", timeout=PATIENCE) as client:
+    with (
+        suppress(UnavailableError),
+        Client(f"{balancer.ip}:50051", timeout=PATIENCE, api_key=KEY) as client,
+    ):
         return bool(client.model_info())
     return False

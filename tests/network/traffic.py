@@ -13,6 +13,8 @@ from tests.support.cluster import PATIENCE, wait_until
 
 _STREAMS = 6
 
+KEY = "a-key"
+
 
 class Traffic:
     """`answers` are the gRPC ones so far. All of them share one connection."""
@@ -20,8 +22,13 @@ class Traffic:
     def __init__(self, ip):
         self.answers = []
         self.http_answers = 0
-        self._client = Client(f"{ip}:50051", timeout=PATIENCE)
-        self._http = httpx.Client(base_url=f"http://{ip}:8000", timeout=PATIENCE, trust_env=False)
+        self._client = Client(f"{ip}:50051", timeout=PATIENCE, api_key=KEY)
+        self._http = httpx.Client(
+            base_url=f"http://{ip}:8000",
+            timeout=PATIENCE,
+            trust_env=False,
+            headers={"x-api-key": KEY},
+        )
         self._requests = make_requests(2 * _STREAMS, seed=1, images=True)
         self._salts = map(str, itertools.count())
         self._stop = threading.Event()

@@ -133,7 +133,7 @@ async def test_threads_that_share_a_lost_context_build_it_once(stack):
         asks = (asyncio.to_thread(context.generate, [150], **OPTIONS) for _ in range(4))
         assert [content(answer) for answer in await asyncio.gather(*asks)] == [expected] * 4
 
-        assert stack.bench.metric("requests_total", outcome="prefilled") == before + 2
+        assert stack.bench.metric("requests_total", outcome="prefilled") == before + 1
         await asyncio.to_thread(context.release)
         assert await held(stack) == 0
         with pytest.raises(InvalidRequestError, match="released"):

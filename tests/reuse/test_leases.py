@@ -1,13 +1,15 @@
 """Contexts as a gRPC client sees them: whose they are, and their bounds."""
 
 import asyncio
+from unittest import mock
 
 import grpc
 import pytest
 
-from kvrelay.client import OverloadedError
+from kvrelay.client import Message, OverloadedError, snapshots
 from kvrelay.core import limits
 from kvrelay.gateway.keys import ApiKeys
+from kvrelay.prompt.prompter import Prompter
 from kvrelay.v1 import inference_pb2 as pb
 from tests.workers.fleet import text, until
 
@@ -95,18 +97,60 @@ async def test_a_full_worker_s_context_goes_to_another(stack, monkeypatch):
     assert [node.metric("contexts") for node in stack.decode] == [1, 1]
 
 
-async def test_an_answer_that_could_not_be_kept_is_not_lost(stack, monkeypatch):
+async def test_an_answer_that_could_not_be_kept_is_not_lost_and_nor_is_the_lease(
+    stack, monkeypatch
+):
     await stack.start()
     async with stack.client.context(text(70)) as context:
         with monkeypatch.context() as patch:
-            patch.setattr(limits, "MAX_CONTEXTS", 1)
-            answer = await context.generate(keep=True, max_tokens=3, ignore_eos=True)
             patch.setattr(limits, "MAX_CONTEXTS", 0)
+            answer = await context.generate(keep=True, max_tokens=3, ignore_eos=True)
             with pytest.raises(OverloadedError, match="release one"):
                 await context.generate()
-        again = await context.generate(max_tokens=1)
+            assert stack.decode[0].metric("contexts") == 1
+            patch.setattr(limits, "MAX_CONTEXTS", 1)
+            again = await context.generate(max_tokens=1)
         assert (len(answer.token_ids), again.stats.prompt_tokens, context.position) == (3, 73, 73)
     assert not stack.decode[0].metric("contexts")
+
+
+async def test_at_the_limit_a_conversation_swaps_one_lease_for_the_next(stack, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CONTEXTS", 1)
+    await stack.start()
+    async with stack.client.context(text(70)) as context:
+        for _ in range(3):
+            await context.generate(keep=True, max_tokens=3, ignore_eos=True)
+            await context.extend(text(2))
+        assert stack.bench.metric("refusals_total", cause="contexts_full") == 0
+        await stack.stub.ReleaseContext(pb.ReleaseContextRequest(id=context.id))
+        assert (await context.generate(max_tokens=1)).stats.prompt_tokens == 85
+        assert stack.decode[0].metric("contexts") == 1
+
+
+@pytest.mark.parametrize("in_a_call", [1024, 7])
+async def test_a_lost_chat_is_built_again_without_rendering_each_turn(
+    stack, monkeypatch, in_a_call
+):
+    monkeypatch.setattr(snapshots, "_STEPS_IN_A_CALL", in_a_call)
+    await stack.start()
+    async with stack.client.context("Hello") as context:
+        positions = [
+            await context.extend([Message(role, "Yes")]) for role in ["assistant", "user"] * 10
+        ]
+        places = None, positions[4]
+        asked = {"max_tokens": 2, "seed": 1}
+        before = [await context.generate("Go on", position=at, **asked) for at in places]
+        await stack.stub.ReleaseContext(pb.ReleaseContextRequest(id=context.id))
+
+        with mock.patch.object(
+            Prompter, "prompt", autospec=True, side_effect=Prompter.prompt
+        ) as render:
+            after = [await context.generate("Go on", position=at, **asked) for at in places]
+
+        assert render.call_count == 2 * -(-21 // in_a_call) + len(places)
+        assert context.position == positions[-1]
+    for old, new in zip(before, after, strict=True):
+        assert (new.token_ids, new.stats.prompt_tokens) == (old.token_ids, old.stats.prompt_tokens)
 
 
 async def test_a_context_too_large_is_refused(stack, monkeypatch):

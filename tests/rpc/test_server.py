@@ -264,14 +264,3 @@ def test_bad_certificate_files_are_named(tmp_path):
     ]:
         with pytest.raises(StartupError, match=named):
             Tls(cert, key, ca)
-
-
-@pytest.mark.parametrize(
-    ("loopback", "secured", "warns"),
-    [(True, False, False), (False, False, True), (False, True, False)],
-)
-async def test_an_exposed_worker_warns(loopback, secured, warns, tmp_path, caplog, monkeypatch):
-    # Stands in for listening on a real interface, which a test should not do.
-    monkeypatch.setattr("kvrelay.rpc.server.is_loopback", lambda host: loopback)
-    async with serving(tls=Authority(tmp_path).issue() if secured else None):
-        assert ("without mutual TLS" in caplog.text) == warns

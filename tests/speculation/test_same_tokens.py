@@ -145,7 +145,7 @@ def test_an_answer_cancelled_amid_late_masks_leaves_only_right_kv(plain, seed):
     answer = list(plain.generate(job))
     engine = feed_drafts(like(plain), {job.prompt: answer}, right=0.8)
     start = engine.errands.start
-    engine.errands.start = lambda kind, size, work: (
+    engine.errands.start = lambda kind, size, work, caller: (
         errands.append((future := Future(), work)) or future
     )
     with engine.hold(job) as sequence:
@@ -186,7 +186,7 @@ def test_no_block_stays_lent_to_a_draft_whose_masks_are_late(plain, right):
     engine = feed_drafts(like(plain), {job.prompt: answer}, right)
     errands = []
 
-    def postpone(kind, size, work):
+    def postpone(kind, size, work, caller):
         errands.append((future := Future(), work))
         return future
 

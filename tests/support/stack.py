@@ -17,12 +17,12 @@ class Stack:
     """`start` makes `prefill`, `decode`, `bench` (the gateway), and its clients."""
 
     def __init__(self, bundle_of, exits):
-        self._bundle_of, self._exits = bundle_of, exits
+        self.bundle_of, self._exits = bundle_of, exits
 
     async def start(
         self, family="llama", backend="eager", prefill=0, decode=1, plan=(), handoff=None, **engine
     ):
-        bundle, enter = self._bundle_of(family, backend), self._exits.enter_async_context
+        bundle, enter = self.bundle_of(family, backend), self._exits.enter_async_context
         self.fleet = Fleet(lambda family: bundle, self._exits)
         self.prefill = [await self.fleet.prefill(**engine) for _ in range(prefill)]
         self.decode = [await self.fleet.decode(handoff, **engine) for _ in range(decode)]

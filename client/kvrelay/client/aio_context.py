@@ -43,6 +43,7 @@ class AsyncContext(ContextState):
     async def __aenter__(self) -> Self:
         patience = Patience(self._connection, self._timeout)
         self._current.take(await self._prefill(self._current.steps[0].request, patience))
+        self._leased = self.id
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -65,7 +66,9 @@ class AsyncContext(ContextState):
         after = before.followed_by(request)
         patience = Patience(self._connection, timeout, has_begun=True)
         try:
-            after.take(await self._prefill(after.steps[-1].after(before.id), patience))
+            request = after.steps[-1].after(before.id)
+            request.lease.replaces = self._leased
+            after.take(await self._prefill(request, patience))
         except NotFoundError:
             await self._rebuild(after, after.id, patience.time_left())
         await self._become(after)
@@ -109,6 +112,7 @@ class AsyncContext(ContextState):
                 try:
                     if snapshot.id == lost:  # or another task has built it
                         snapshot.take(await self._replay(snapshot, patience))
+                        await self._become(self._current)
                     return
                 except NotFoundError:
                     if not tries_left:
@@ -116,18 +120,21 @@ class AsyncContext(ContextState):
 
     async def _replay(self, snapshot: Snapshot, patience: Patience) -> pb.ContextPosition:
         self._require_unreleased()
-        built = await self._prefill(snapshot.steps[0].request, patience)
-        for step in snapshot.steps[1:]:
-            earlier = built.id
+        first, *rest = snapshot.rebuilding()
+        first.lease.replaces = self._leased if snapshot is self._current else ""
+        built = await self._prefill(first, patience)
+        for request in rest:
+            request.context.id = request.lease.replaces = built.id
             try:
-                built = await self._prefill(step.after(earlier), patience)
+                built = await self._prefill(request, patience)
             finally:
-                await self._release(earlier)
+                await self._release(request.context.id)
         return built
 
     async def _become(self, snapshot: Snapshot) -> None:
-        earlier, self._current = self._current, snapshot
-        await self._release(earlier.id)
+        self._current = snapshot
+        if earlier := self._let_go():
+            await self._release(earlier)
         if self._released:
             await self.release()
 

@@ -1,5 +1,6 @@
 """What both kinds of context share: the inputs that they keep, and the requests that they send."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from kvrelay.client.requests import (
 from kvrelay.v1 import inference_pb2 as pb
 
 RELEASE_SECONDS = 10.0  # past this, a lease is left to run out
+_STEPS_IN_A_CALL = 1024  # the gateway's max_earlier_calls
 _UNBUILT = "unbuilt"  # an id that no gateway finds
 
 
@@ -73,6 +75,18 @@ class Snapshot:
             steps.pop()
         return Snapshot(tuple(steps))
 
+    def rebuilding(self) -> Iterator[pb.PrefillContextRequest]:
+        """The calls that build it again. Each but the first needs the id that the last one gave."""
+        first = self.steps[0].request
+        for at in range(0, len(self.steps), _STEPS_IN_A_CALL):
+            steps = self.steps[at : at + _STEPS_IN_A_CALL]
+            yield pb.PrefillContextRequest(
+                parts=pb.RawParts(),
+                cache_salt=first.cache_salt,
+                lease=first.lease,
+                earlier=[pb.EarlierCall(request=step.request, end=step.end) for step in steps],
+            )
+
     def followed_by(self, request: pb.PrefillContextRequest) -> "Snapshot":
         return Snapshot((*self.up_to(request.context).steps, Step(request)))
 
@@ -86,6 +100,7 @@ class ContextState:
         self._lease = first.lease
         self._is_raw = not first.HasField("chat")
         self._held: set[str] = set()  # every id that is yet to be released
+        self._leased = ""  # the id of its latest lease, which is kept until it has the next
         self._released = False
 
     @property
@@ -117,6 +132,7 @@ class ContextState:
         request.context.CopyFrom(_at(start, position))
         if keep:
             request.keep.CopyFrom(self._lease)
+            request.keep.replaces = self._leased
         return request
 
     def _after(
@@ -146,6 +162,13 @@ class ContextState:
             step.chat.messages.append(answer.message.to_proto())
         step.chat.continue_final_message = False
         return step
+
+    def _let_go(self) -> str:
+        """The id of the lease that the context has moved on from, if it has."""
+        if not self._current.is_built or self._leased == self._current.id:
+            return ""
+        earlier, self._leased = self._leased, self._current.id
+        return earlier
 
     def _like_ours(self, prompt: Prompt, options: Any) -> Any:
         self._require_unreleased()

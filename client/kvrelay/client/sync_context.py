@@ -45,6 +45,7 @@ class Context(ContextState):
         self._current.take(
             self._prefill(self._current.steps[0].request, Patience(connection, timeout))
         )
+        self._leased = self.id
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +71,9 @@ class Context(ContextState):
         after = before.followed_by(request)
         patience = Patience(self._connection, timeout, has_begun=True)
         try:
-            after.take(self._prefill(after.steps[-1].after(before.id), patience))
+            request = after.steps[-1].after(before.id)
+            request.lease.replaces = self._leased
+            after.take(self._prefill(request, patience))
         except NotFoundError:
             self._rebuild(after, after.id, patience.time_left())
         self._become(after)
@@ -113,6 +116,7 @@ class Context(ContextState):
                 try:
                     if snapshot.id == lost:  # or another thread has built it
                         snapshot.take(self._replay(snapshot, patience))
+                        self._become(self._current)
                     return
                 except NotFoundError:
                     if not tries_left:
@@ -120,18 +124,21 @@ class Context(ContextState):
 
     def _replay(self, snapshot: Snapshot, patience: Patience) -> pb.ContextPosition:
         self._require_unreleased()
-        built = self._prefill(snapshot.steps[0].request, patience)
-        for step in snapshot.steps[1:]:
-            earlier = built.id
+        first, *rest = snapshot.rebuilding()
+        first.lease.replaces = self._leased if snapshot is self._current else ""
+        built = self._prefill(first, patience)
+        for request in rest:
+            request.context.id = request.lease.replaces = built.id
             try:
-                built = self._prefill(step.after(earlier), patience)
+                built = self._prefill(request, patience)
             finally:
-                self._release(earlier)
+                self._release(request.context.id)
         return built
 
     def _become(self, snapshot: Snapshot) -> None:
-        earlier, self._current = self._current, snapshot
-        self._release(earlier.id)
+        self._current = snapshot
+        if earlier := self._let_go():
+            self._release(earlier)
         if self._released:
             self.release()
 

@@ -14,15 +14,21 @@ _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.T
 
 @dataclass(frozen=True)
 class Tool:
-    """`parameters` is the JSON Schema of its arguments. Without one it takes none."""
+    """`parameters` is the JSON Schema of its arguments. Without one it takes none.
+
+    With `strict`, a rule that cannot be enforced refuses the request, and is not left to the tool.
+    """
 
     name: str
     description: str = ""
     parameters: str | Mapping[str, Any] | None = None
+    strict: bool = False
 
     def to_proto(self) -> pb.Tool:
         schema = "" if self.parameters is None else json_text(self.parameters)
-        return pb.Tool(name=self.name, description=self.description, parameters=schema)
+        return pb.Tool(
+            name=self.name, description=self.description, parameters=schema, strict=self.strict
+        )
 
 
 @dataclass(frozen=True)

@@ -252,22 +252,28 @@ class Tool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Letters, digits and the characters _ - . : /"""
     description: _builtins.str
     """Tells the model what it is for."""
     parameters: _builtins.str
     """The JSON Schema of its arguments, as JSON text. If empty, it takes none."""
+    strict: _builtins.bool
+    """Refuse the request unless every rule of the schema can be enforced. Otherwise a rule that
+    cannot be is left for the tool to check.
+    """
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         description: _builtins.str = ...,
         parameters: _builtins.str = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -508,18 +514,24 @@ class Lease(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     seconds: _builtins.int
     """It ends once the context has gone unused for this long, up to the limit max_lease_seconds.
     0 is 600.
+    """
+    replaces: _builtins.str
+    """The id of a context that is released if there is no room for both. So a conversation can go
+    on at the limit on contexts.
     """
     def __init__(
         self,
         *,
         seconds: _builtins.int = ...,
+        replaces: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replaces", b"replaces", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1257,6 +1269,7 @@ class PrefillContextRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     GENERATED_IDS_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text."""
     cache_salt: _builtins.str
@@ -1285,6 +1298,12 @@ class PrefillContextRequest(_message.Message):
     def generated_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """An earlier answer's tokens, to follow raw input. This builds again what `keep` made."""
 
+    @_builtins.property
+    def earlier(self) -> _containers.RepeatedCompositeFieldContainer[Global___EarlierCall]:
+        """Calls to repeat before this one's input, up to the limit max_earlier_calls. They build a lost
+        context again at the cost of one call.
+        """
+
     def __init__(
         self,
         *,
@@ -1296,16 +1315,45 @@ class PrefillContextRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         lease: Global___Lease | None = ...,
         generated_ids: _abc.Iterable[_builtins.int] | None = ...,
+        earlier: _abc.Iterable[Global___EarlierCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "context", b"context", "input", b"input", "lease", b"lease", "parts", b"parts", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "context", b"context", "generated_ids", b"generated_ids", "input", b"input", "lease", b"lease", "parts", b"parts", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "context", b"context", "earlier", b"earlier", "generated_ids", b"generated_ids", "input", b"input", "lease", b"lease", "parts", b"parts", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "token_ids", "chat", "parts"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___PrefillContextRequest: _TypeAlias = PrefillContextRequest  # noqa: Y015
+
+@_typing.final
+class EarlierCall(_message.Message):
+    """A call that added to a context."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    end: _builtins.int
+    """The position that it gave, or 0 if that is not known."""
+    @_builtins.property
+    def request(self) -> Global___PrefillContextRequest:
+        """Its input, generated_ids and context.position count."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___PrefillContextRequest | None = ...,
+        end: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EarlierCall: _TypeAlias = EarlierCall  # noqa: Y015
 
 @_typing.final
 class PrefillContextResponse(_message.Message):

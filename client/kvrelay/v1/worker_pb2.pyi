@@ -85,8 +85,11 @@ class Prompt(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Separates caches."""
+    tenant: _builtins.str
+    """Separates them too. It is a digest of the API key, or empty if all callers share the caches."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One id for each position."""
@@ -101,10 +104,11 @@ class Prompt(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         images: _abc.Iterable[Global___PlacedImage] | None = ...,
         cache_salt: _builtins.str = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "images", b"images", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "images", b"images", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -714,6 +718,7 @@ class GrantLeaseRequest(_message.Message):
     BLOCK_KEYS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     TRIAL_BYTES_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     name: _builtins.bytes
     """A digest of the context's id and its API key, neither of which a worker sees."""
     owner: _builtins.str
@@ -724,6 +729,8 @@ class GrantLeaseRequest(_message.Message):
     """How long it may go unused."""
     trial_bytes: _builtins.int
     """If set, nothing is kept: this only asks whether there is room for so many bytes."""
+    replaces: _builtins.bytes
+    """The name of a lease that ends if there is no room for both."""
     @_builtins.property
     def block_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The keys of the blocks that are to be evicted last."""
@@ -737,10 +744,11 @@ class GrantLeaseRequest(_message.Message):
         block_keys: _abc.Iterable[_builtins.bytes] | None = ...,
         seconds: _builtins.int = ...,
         trial_bytes: _builtins.int | None = ...,
+        replaces: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_trial_bytes", b"_trial_bytes", "trial_bytes", b"trial_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_trial_bytes", b"_trial_bytes", "block_keys", b"block_keys", "history", b"history", "name", b"name", "owner", b"owner", "seconds", b"seconds", "trial_bytes", b"trial_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_trial_bytes", b"_trial_bytes", "block_keys", b"block_keys", "history", b"history", "name", b"name", "owner", b"owner", "replaces", b"replaces", "seconds", b"seconds", "trial_bytes", b"trial_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__trial_bytes: _TypeAlias = _typing.Literal["trial_bytes"]  # noqa: Y015
     _WhichOneofArgType__trial_bytes: _TypeAlias = _typing.Literal["_trial_bytes", b"_trial_bytes"]  # noqa: Y015

@@ -25,8 +25,8 @@ spec:
             # It also bounds the context. Raise the memory below by as much as you raise it.
             - --kv-cache-size=1GB
             - --drain-seconds=20
-            # Narrow this to the cluster's pod network.
-            - --allow-prefill=10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10
+            # Narrow this to the cluster's pod network. Name it if its addresses are public.
+            - --allow-prefill=10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,fd00::/8
           env:
             - name: POD_NAME
               valueFrom:

@@ -53,6 +53,10 @@ spec:
           image: kvrelay
           envFrom:
             - configMapRef: {name: kvrelay}
+          env:
+            - name: KVRELAY_CLUSTER_SECRET
+              valueFrom:
+                secretKeyRef: {name: kvrelay-cluster-secret, key: secret}
           ports:
             - {name: health, containerPort: 8086}
             - {name: metrics, containerPort: 9090}

@@ -25,5 +25,7 @@ configMapGenerator:
   - name: kvrelay
     literals:
       - KVRELAY_MODEL=HuggingFaceTB/SmolVLM-256M-Instruct
+      # IPv6 and IPv4 alike.
+      - "KVRELAY_HOST=::"
       - KVRELAY_HEALTH_PORT=8086
       - KVRELAY_METRICS_PORT=9090

@@ -10,6 +10,7 @@ from kvrelay.cli.commands import (
     bench,
     cache,
     chat,
+    credentials,
     decode,
     export,
     gateway,
@@ -39,6 +40,7 @@ app.command("generate")(generate.command)
 app.command("run")(run.command)
 app.command("export")(export.command)
 app.add_typer(cache.app, name="cache")
+app.command("credentials")(credentials.command)
 app.command("chat")(chat.command)
 app.command("status")(status.command)
 app.command("bench")(bench.command)

@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from kvrelay.rpc.credentials import ClusterSecret
 from kvrelay.rpc.lifecycle import PING, announce, on_end_of_input
 from kvrelay.rpc.ports import join_address
 from kvrelay.rpc.settings import ServerSettings, StartupError
@@ -142,7 +143,7 @@ async def _run(workers: Sequence[Child], gateway: Child, settings: ServerSetting
             await asyncio.wait([tasks.create_task(worker.start()) for worker in workers])
             for worker in workers:
                 tasks.create_task(worker.keep_running())
-                tasks.create_task(kill_when_broken(worker))
+                tasks.create_task(kill_when_broken(worker, settings.secret))
             # Last, so that an open port means that requests will be answered.
             await gateway.start()
             tasks.create_task(gateway.keep_running())
@@ -161,9 +162,9 @@ def _announce(facts: dict[str, Any], settings: ServerSettings) -> None:
     logger.info("kvrelay is ready: %s", where)
 
 
-async def kill_when_broken(worker: Child) -> None:
+async def kill_when_broken(worker: Child, secret: ClusterSecret | None = None) -> None:
     """A worker that is frozen, or whose engine died or hung, stays up until it is killed."""
-    async with open_channel(worker.facts["address"]) as channel:
+    async with open_channel(worker.facts["address"], secret=secret) as channel:
         silent = 0
         while True:
             await asyncio.sleep(_CHECK_SECONDS)

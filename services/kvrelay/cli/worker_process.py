@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvrelay.cli.options.server import (
+    ClusterOptions,
     ListenOptions,
-    MutualTlsOptions,
     exit_on_signals,
 )
 from kvrelay.cli.options.worker import EngineOptions
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import shorten
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.rpc.credentials import SECRET_VARIABLE
 from kvrelay.rpc.logs import configure_logging
 from kvrelay.rpc.ports import require_free
 from kvrelay.rpc.settings import StartupError
@@ -38,7 +39,7 @@ def prepare_process(
     name: str | None,
     port: int,
     listen: ListenOptions,
-    mtls: MutualTlsOptions,
+    cluster: ClusterOptions,
     options: EngineOptions,
 ) -> WorkerSettings:
     """Do what must come before numpy is imported, and refuse bad settings before the slow load."""
@@ -52,9 +53,11 @@ def prepare_process(
         raise StartupError(f"--name takes up to 128 letters, digits and ._- not {shorten(name)}")
     if not options.hang_seconds:
         raise StartupError("--hang-seconds must be above 0")
-    server = listen.settings(port, mtls.tls())
+    server = listen.settings(port, cluster.tls(), cluster.secret())
     for each in (server.port, server.health_port, server.metrics_port):
         require_free(server.host, each or 0)
+    remedy = f"set {SECRET_VARIABLE} or the --mtls flags on every service"
+    listen.require_credentials(bool(server.tls or server.secret), remedy)
     return WorkerSettings(name, server, options.hang_seconds, options.disk())
 
 

@@ -43,7 +43,7 @@ def shared_blocks(first: Sequence[bytes], second: Sequence[bytes]) -> int:
 
 
 def _root(prompt: Prompt, config: ModelConfig) -> bytes:
-    digest = hashlib.sha256(hashlib.sha256(prompt.cache_salt.encode()).digest())
+    digest = hashlib.sha256(prompt.cache_scope)
     layers = config.text.layers
     if any(isinstance(each, CrossAttentionLayer) and not each.causal for each in layers):
         # In a bundle of format 1 even the text before an image depends on it.

@@ -9,6 +9,10 @@ class InvalidRequestError(KvrelayError, ValueError):
     """The input is wrong, and sending it again cannot help."""
 
 
+class PromptTooLongError(InvalidRequestError):
+    """The prompt does not fit, and a shorter history would. An agent can compact it and go on."""
+
+
 class ModelError(KvrelayError):
     """A model cannot be found, read or run: missing files, or an unsupported architecture."""
 

@@ -1,20 +1,46 @@
-"""Keeps one caller, which is one client connection, from taking every place in a queue."""
+"""Keeps one caller from taking every place in a queue, or all of a budget of memory.
+
+A caller is an API key or, on a gateway that has no keys, a client's connection.
+"""
 
 from collections import Counter
+from collections.abc import Collection
 
-# For each so many places there is a spare one.
-PLACES_FOR_A_SPARE = 8
+KEY_PREFIX = "key-"  # of a caller that is a key
+# For each so many places, or bytes, there is a spare one.
+_PLACES_FOR_A_SPARE = 8
+
+
+def is_key(caller: str) -> bool:
+    return caller.startswith(KEY_PREFIX)
+
+
+def equal_share(limit: int, callers: Collection[str], caller: str) -> float:
+    return limit / (len(callers) + (caller not in callers))
 
 
 def has_room(held: Counter[str], caller: str, limit: int) -> bool:
-    """Past `limit` there are spare places for the others, while one caller holds over half of it.
+    """Whether `caller` may take one more of `limit` places.
 
-    They are extra and not set aside, so that a caller who is alone can still use all of `limit`.
+    One caller alone can take them all. A key can then still take its equal share, as extra places:
+    the operator chooses how many keys there are. Anyone can open connections, so those get only
+    the spare eighth, and only while one of them holds over half.
     """
     total = held.total()
     if total < limit:
         return True
-    if total >= limit + limit // PLACES_FOR_A_SPARE:
+    if is_key(caller):
+        return held[caller] < equal_share(limit, held, caller)
+    if total >= limit + limit // _PLACES_FOR_A_SPARE:
         return False
     ((greediest, most),) = held.most_common(1)
     return caller != greediest and 2 * most > limit
+
+
+def has_bytes(held: Counter[str], caller: str, size: int, limit: int) -> bool:
+    """Memory has a hard bound, so a key within its equal share gets only the spare eighth."""
+    total = held.total() + size
+    if total <= limit:
+        return True
+    is_owed = is_key(caller) and held[caller] + size <= equal_share(limit, held, caller)
+    return is_owed and total <= limit + limit // _PLACES_FOR_A_SPARE

@@ -45,9 +45,17 @@ class PlacedImage:
 
 @dataclass(frozen=True)
 class Prompt:
+    """`tenant` stands for its API key. Nothing that is cached is shared between two tenants."""
+
     token_ids: tuple[int, ...]
     images: tuple[PlacedImage, ...] = ()
     cache_salt: str = ""
+    tenant: str = ""
+
+    @property
+    def cache_scope(self) -> bytes:
+        """Equal for prompts that may share blocks and image embeddings."""
+        return hashlib.sha256(ascii((self.tenant, self.cache_salt)).encode()).digest()
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -2,24 +2,38 @@
 
 import itertools
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from kvrelay.core.children import OverrunError, allowance
+from kvrelay.core.fairness import is_key
 
 T = TypeVar("T")
+
+_running: ContextVar[Future[Any] | None] = ContextVar("running", default=None)
+
+
+def stop_if_abandoned() -> None:
+    """For a long job to call now and then. Raises CancelledError once nobody waits for it."""
+    if (future := _running.get()) and future.cancelled():
+        raise CancelledError
 
 
 class _Task(NamedTuple):
     size: float
     work: Callable[[], Any]
     future: Future[Any]
+    caller: str
 
 
 class Lanes:
     """`count` threads take the smallest, the newest and the oldest job in turn.
+
+    API keys take turns too, so that one key's jobs wait for at most one of each other key's.
 
     Size can mislead, since a few bytes can cost seconds. So with `quick_seconds`, a job whose child
     process takes longer is stopped and begun again in one more lane, behind only jobs like itself.
@@ -32,12 +46,16 @@ class Lanes:
         self._quick_seconds = quick_seconds
         self._slow = Lanes(name, 1) if quick_seconds else None
         self._waiting: list[_Task] = []
-        self._orders = itertools.cycle((_smallest, lambda _: -1, lambda _: 0))
+        self._turns: dict[str, int] = {}  # when each key was last served
+        self._clock = itertools.count(1)
+        self._orders: defaultdict[str, Iterator[Callable[[list[_Task]], int]]] = defaultdict(
+            lambda: itertools.cycle((_smallest, lambda _: -1, lambda _: 0))
+        )
         self._lock = threading.Lock()
 
-    def submit(self, size: float, work: Callable[[], T]) -> Future[T]:
+    def submit(self, size: float, work: Callable[[], T], caller: str = "") -> Future[T]:
         """`size` is a guess at the cost. A job that is cancelled while it waits is never run."""
-        task = _Task(size, work, Future())
+        task = _Task(size, work, Future(), caller if is_key(caller) else "")
         if not (self._slow and self._slow._start(task, or_wait=False)):
             self._start(task, or_wait=True)
         return task.future
@@ -68,6 +86,7 @@ class Lanes:
                     self._try(task)
 
     def _try(self, task: _Task) -> None:
+        _running.set(task.future)
         try:
             with allowance(self._quick_seconds):
                 result = task.work()
@@ -83,10 +102,18 @@ class Lanes:
 
     def _take(self) -> _Task | None:
         with self._lock:
-            if self._waiting:
-                return self._waiting.pop(next(self._orders)(self._waiting))
-            self._free += 1
-            return None
+            if not self._waiting:
+                self._free += 1
+                return None
+            caller = min({task.caller for task in self._waiting}, key=self._last_turn)
+            self._turns[caller] = next(self._clock)
+            theirs = [task for task in self._waiting if task.caller == caller]
+            task = theirs[next(self._orders[caller])(theirs)]
+            self._waiting.remove(task)
+            return task
+
+    def _last_turn(self, caller: str) -> int:
+        return self._turns.get(caller, 0)
 
 
 def _smallest(tasks: list[_Task]) -> int:

@@ -22,10 +22,11 @@ class Detail(StrEnum):
 
 @dataclass(frozen=True)
 class Image:
-    """A picture, as the encoded file that holds it."""
+    """A picture, as the encoded file that holds it. A `name` says in messages where it is from."""
 
     data: bytes = field(repr=False)
     detail: Detail = Detail.AUTO
+    name: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Request:
     With `inline_reasoning` a thought stays in the text, markers and all.
     With `echo` an HTTP answer begins with its prompt, and `max_tokens` may be 0.
     `prediction` is text that the answer is expected to be much like.
+    `tenant` is the gateway's to set, as in `Prompt`.
     """
 
     input: Chat | str | tuple[int, ...]
@@ -85,3 +87,4 @@ class Request:
     inline_reasoning: bool = False
     echo: bool = False
     prediction: str = ""
+    tenant: str = ""

@@ -6,11 +6,15 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Tool:
-    """`parameters` is the JSON Schema of its arguments, as JSON text. Without one it takes none."""
+    """`parameters` is the JSON Schema of its arguments, as JSON text. Without one it takes none.
+
+    With `strict`, a rule that cannot be enforced refuses the request, and is not left to the tool.
+    """
 
     name: str
     description: str = ""
     parameters: str = ""
+    strict: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import grpc
 
 from kvrelay.core.errors import MismatchError, shorten
 from kvrelay.decode.settings import Network
+from kvrelay.rpc.credentials import ClusterSecret
 from kvrelay.rpc.ports import join_address
 from kvrelay.rpc.settings import Tls
 from kvrelay.rpc.transport import open_channel
@@ -49,16 +50,19 @@ def _refusal(address: str, cause: str) -> MismatchError:
 
 
 class Dialer:
-    def __init__(self, networks: Sequence[Network], tls: Tls | None) -> None:
+    def __init__(
+        self, networks: Sequence[Network], tls: Tls | None, secret: ClusterSecret | None = None
+    ) -> None:
         self._networks = networks
         self._tls = tls
+        self._secret = secret
         self._kept: dict[str, grpc.aio.Channel] = {}  # least recently used first
         self._users: Counter[grpc.aio.Channel] = Counter()
 
     @asynccontextmanager
     async def channel(self, address: str) -> AsyncIterator[grpc.aio.Channel]:
         target = allowed_target(address, self._networks)
-        channel = self._kept.pop(target, None) or open_channel(target, self._tls)
+        channel = self._kept.pop(target, None) or open_channel(target, self._tls, self._secret)
         self._kept[target] = channel
         self._users[channel] += 1
         try:

@@ -8,7 +8,7 @@ from prometheus_client import Gauge
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, NotFoundError, OverloadedError
-from kvrelay.core.fairness import PLACES_FOR_A_SPARE, has_room
+from kvrelay.core.fairness import has_bytes, has_room
 from kvrelay.rpc.calls import Context
 from kvrelay.rpc.errors import status_of
 from kvrelay.rpc.strict import refuse_unknown_fields
@@ -37,7 +37,7 @@ class LeaseServicer:
         count = Gauge("kvrelay_contexts", "Contexts under a lease.", registry=registry)
         count.set_function(self._leases.__len__)
         size = Gauge("kvrelay_context_bytes", "Their tokens, text and images.", registry=registry)
-        size.set_function(lambda: self._bytes().total())
+        size.set_function(lambda: sum(len(it.history) for it in list(self._leases.values())))
 
     async def GrantLease(
         self, request: pb.GrantLeaseRequest, context: Context
@@ -47,13 +47,18 @@ class LeaseServicer:
             if not 1 <= request.seconds <= limits.MAX_LEASE_SECONDS:
                 raise InvalidRequestError(f"a lease cannot last {request.seconds} seconds")
             history, keys = request.history, self._engine.worth_keeping(list(request.block_keys))
-            self._require_room(request.owner, request.trial_bytes or len(history))
+            size = request.trial_bytes or len(history)
+            swaps = self._lack(request.owner, size) is not None
+            if swaps and (lack := self._lack(request.owner, size, without=request.replaces)):
+                raise OverloadedError(lack)
             if not request.HasField("trial_bytes"):
+                if swaps:
+                    self._end(request.replaces)
                 self._end(request.name)
                 expiry = self._expire(request.name, request.seconds)
                 lease = _Lease(request.owner, history, keys, request.seconds, expiry)
                 self._leases[request.name] = lease
-                self._engine.favour(keys)
+                self._engine.favour(keys, request.owner)
             return pb.GrantLeaseResponse()
 
     async def RenewLease(
@@ -70,22 +75,19 @@ class LeaseServicer:
         self._end(request.name)
         return pb.EndLeaseResponse()
 
-    def _require_room(self, owner: str, size: int) -> None:
-        """As in every queue, there is spare room for the others while one owner holds over half."""
-        counts = Counter(lease.owner for lease in self._leases.values())
-        if not has_room(counts, owner, limits.MAX_CONTEXTS):
-            raise OverloadedError(f"{limits.MAX_CONTEXTS} contexts")
-        held, most = self._bytes(), limits.MAX_LEASED_BYTES
-        if any(2 * theirs > most for other, theirs in held.items() if other != owner):
-            most += most // PLACES_FOR_A_SPARE
-        if held.total() + size > most:
-            raise OverloadedError(f"{limits.MAX_LEASED_BYTES} bytes of contexts")
-
-    def _bytes(self) -> Counter[str]:
+    def _lack(self, owner: str, size: int, without: bytes = b"") -> str | None:
+        """The limit that one more lease would pass, with the lease named `without` gone."""
+        counts: Counter[str] = Counter()
         held: Counter[str] = Counter()
-        for lease in list(self._leases.values()):  # metrics are read on another thread
-            held[lease.owner] += len(lease.history)
-        return held
+        for name, lease in self._leases.items():
+            if name != without:
+                counts[lease.owner] += 1
+                held[lease.owner] += len(lease.history)
+        if not has_room(counts, owner, limits.MAX_CONTEXTS):
+            return f"{limits.MAX_CONTEXTS} contexts"
+        if not has_bytes(held, owner, size, limits.MAX_LEASED_BYTES):
+            return f"{limits.MAX_LEASED_BYTES} bytes of contexts"
+        return None
 
     def _expire(self, name: bytes, seconds: int) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(seconds, self._end, name)

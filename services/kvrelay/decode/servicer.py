@@ -41,7 +41,7 @@ async def decode_worker(
     """Serve until the block is left."""
     engine.grammars.load()  # now, since loading holds the GIL and would stop every stream
     worker = WorkerServer("decode", engine, settings)
-    dialer = Dialer(handoff.allow_prefill, settings.server.tls)
+    dialer = Dialer(handoff.allow_prefill, settings.server.tls, settings.server.secret)
     servicer = DecodeServicer(worker, Handoff(worker, dialer, handoff.local_prefill_tokens))
     worker.server.add(add_DecodeServiceServicer_to_server, servicer, "kvrelay.v1.DecodeService")
     leases = LeaseServicer(worker)

@@ -92,8 +92,8 @@ class AsyncEngine:
         """These keys, and those of the snapshots from which a longer prompt would go on."""
         return block_keys + self._scheduler.snapshots.last_keys(block_keys)
 
-    def favour(self, block_keys: list[bytes]) -> None:
-        self._thread.submit(lambda: self._scheduler.allocator.favour(block_keys))
+    def favour(self, block_keys: list[bytes], owner: str) -> None:
+        self._thread.submit(lambda: self._scheduler.allocator.favour(block_keys, owner))
 
     def unfavour(self, block_keys: list[bytes]) -> None:
         self._thread.submit(lambda: self._scheduler.allocator.unfavour(block_keys))
@@ -203,10 +203,10 @@ class AsyncEngine:
         if images := job.prompt.images:
             await asyncio.to_thread(lambda: [image.digest for image in images])
         for rules in job.rules:
-            grammars = self.engine.grammars
-            if (grammar := grammars.compiled(rules)) is None:
-                work = partial(grammars.compile, rules)
-                compiling = self.engine.errands.start("grammars", rules.size, work)
+            grammars, tenant = self.engine.grammars, job.prompt.tenant
+            if (grammar := grammars.compiled(rules, tenant)) is None:
+                work = partial(grammars.compile, rules, tenant)
+                compiling = self.engine.errands.start("grammars", rules.size, work, sequence.caller)
                 grammar = await asyncio.wrap_future(compiling)
             sequence.grammars[rules] = grammar
 

@@ -25,9 +25,9 @@ class Errands:
             "slow masks": Lanes("slow masks", 1),
         }
 
-    def start(self, kind: Kind, size: float, work: Callable[[], T]) -> Future[T]:
+    def start(self, kind: Kind, size: float, work: Callable[[], T], caller: str) -> Future[T]:
         if wake := self.wake:
-            future = self._lanes[kind].submit(size, work)
+            future = self._lanes[kind].submit(size, work, caller)
             future.add_done_callback(lambda _: wake())
             return future
         future = Future()

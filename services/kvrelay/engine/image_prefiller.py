@@ -28,15 +28,15 @@ class FeatureCache:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._entries: OrderedDict[tuple[str, bytes], ImageFeatures] = OrderedDict()
+        self._entries: OrderedDict[tuple[bytes, bytes], ImageFeatures] = OrderedDict()
         self._size = 0
 
-    def get(self, key: tuple[str, bytes]) -> ImageFeatures | None:
+    def get(self, key: tuple[bytes, bytes]) -> ImageFeatures | None:
         if key in self._entries:
             self._entries.move_to_end(key)
         return self._entries.get(key)
 
-    def put(self, key: tuple[str, bytes], features: ImageFeatures) -> None:
+    def put(self, key: tuple[bytes, bytes], features: ImageFeatures) -> None:
         if not self._limit or key in self._entries:
             return
         self._entries[key] = features
@@ -76,7 +76,7 @@ class ImagePrefiller:
         self._errands = errands or Errands()
         self._cache = FeatureCache(FEATURE_CACHE_BYTES if cache else 0)
         # Each lasts for as long as a request waits for it.
-        self._encodings: WeakValueDictionary[tuple[str, bytes], Encoding] = WeakValueDictionary()
+        self._encodings: WeakValueDictionary[tuple[bytes, bytes], Encoding] = WeakValueDictionary()
         self._shares = cache
         vision = family_named(bundle.config.family).vision
         self._vision = None
@@ -144,14 +144,16 @@ class ImagePrefiller:
 
     def _features(self, sequence: Sequence, index: int) -> Generator[None, None, ImageFeatures]:
         placed, name = sequence.job.prompt.images[index], f"image {index + 1}"
-        key = sequence.job.prompt.cache_salt, placed.digest
+        key = sequence.job.prompt.cache_scope, placed.digest
         if features := (yield from self._from_others(key)):
             return features
         if self._vision is None:
             raise InvalidRequestError(f"{name} was sent to a model that takes text only")
         tiler, tower = self._vision
         file = placed.image
-        errand = self._errands.start("images", len(file.data), lambda: tiler.tiles(file, name))
+        errand = self._errands.start(
+            "images", len(file.data), lambda: tiler.tiles(file, name), sequence.caller
+        )
         sequence.reading = errand  # the scheduler passes over the sequence until it is done
         while not errand.done():
             yield
@@ -165,13 +167,13 @@ class ImagePrefiller:
                 break
         return features
 
-    def _from_others(self, key: tuple[str, bytes]) -> Generator[None, None, ImageFeatures | None]:
+    def _from_others(self, key: tuple[bytes, bytes]) -> Generator[None, None, ImageFeatures | None]:
         if encoding := self._encodings.get(key):
             yield from _finished(encoding)
         return (encoding and encoding.features) or self._cache.get(key)
 
     def _counted(
-        self, key: tuple[str, bytes], steps: Generator[None, None, ImageFeatures]
+        self, key: tuple[bytes, bytes], steps: Generator[None, None, ImageFeatures]
     ) -> Generator[None, None, ImageFeatures]:
         features = yield from steps
         self.images_encoded += 1

@@ -1,22 +1,27 @@
 """Decides who holds KV blocks and what each step computes. It never touches a tensor."""
 
+import math
 import time
 from bisect import bisect_right, insort
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
+
+from cachetools import TTLCache
 
 from kvrelay.core import limits
 from kvrelay.core.block_keys import extend_keys
 from kvrelay.core.config import BLOCK_SIZE, ModelConfig
 from kvrelay.core.errors import OverloadedError
-from kvrelay.core.fairness import has_room
+from kvrelay.core.fairness import has_room, is_key
 from kvrelay.engine.partial_blocks import PartialBlocks
 from kvrelay.engine.row_costs import even_depth, scoring_cost
 from kvrelay.engine.sequence import Goal, Sequence
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.shares import Shares, can_yield
 from kvrelay.engine.snapshots import Snapshots, until_snapshot
-from kvrelay.engine.turns import decoding_turns, prompt_turns, rows_to_spare
+from kvrelay.engine.turns import crowding_keys, decoding_turns, prompt_turns, rows_to_spare
 from kvrelay.kv.allocator import BlockAllocator
 from kvrelay.kv.pool import blocks_for
 
@@ -25,6 +30,9 @@ from kvrelay.kv.pool import blocks_for
 PATIENCE = 4
 _MAX_READING = 4
 _READING_SECONDS = 1.0
+_SHARING_SECONDS = 600  # for so long after its last request, a key has a share of the cache
+# Beside another key, a crowd's prompts get this part of each chunk, or of the steps for images.
+_CROWD_PART = 16
 _GREAT_DEPTH = 65_536  # past it chunks shrink in step with depth, or one would pass for a hang
 
 
@@ -62,6 +70,8 @@ class Scheduler:
         message_ends: Collection[int] = (),
     ) -> None:
         self.allocator = BlockAllocator(blocks, usual_blocks)
+        self._recent_keys: TTLCache[str, None] = TTLCache(math.inf, _SHARING_SECONDS, clock)
+        self.allocator.sharers = self._recent_keys
         parts = config.text.state_blocks if settings.prefix_cache else 0
         copy = copy_block or (lambda *_: None)
         self.snapshots = Snapshots(self.allocator, parts, copy, message_ends)
@@ -84,6 +94,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> list[Sequence]:
         """Queue a sequence, and return all that are admitted as a result."""
         insort(self.waiting, sequence, key=_arrival)
+        if is_key(sequence.caller):
+            self._recent_keys[sequence.caller] = None
         self._worth_trying = True
         admitted = self.admit()
         others = Counter(s.caller for s in self.waiting if s is not sequence)
@@ -97,17 +109,20 @@ class Scheduler:
         return admitted
 
     def admit(self) -> list[Sequence]:
-        """Every sequence that fits, oldest first. None goes ahead of one that is overdue."""
+        """Every sequence that fits, in turn. None goes ahead of one that is overdue or owed."""
+        if not (self._worth_trying and self.waiting):
+            return []
         admitted = []
-        callers = Counter(sequence.caller for sequence in self.running)
-        for sequence in list(self.waiting) if self._worth_trying else ():
+        callers, shares = Counter(sequence.caller for sequence in self.running), self._shares()
+        for sequence in shares.turns():
             if has_room(callers, sequence.caller, self._settings.max_running):
                 if self._reserve(sequence):
                     self.waiting.remove(sequence)
                     insort(self.running, sequence, key=_arrival)
                     admitted.append(sequence)
                     callers[sequence.caller] += 1
-                elif sequence is self._overdue():
+                    shares.add(sequence)
+                elif sequence is self._overdue() or self._is_owed(sequence, shares):
                     break
         self._worth_trying = False
         return admitted
@@ -150,17 +165,16 @@ class Scheduler:
         """One position for each decoding sequence whose turn it is, and a chunk of prompts."""
         plan = Plan()
         self._steps += 1
-        self._make_way(plan.preempted)
+        if self.waiting:
+            self._make_way(plan.preempted)
         ready = [s for s in list(self.running) if s.runnable and self._grow(s, plan.preempted)]
+        ready = [s for s in ready if s not in plan.preempted]  # for a younger one of another key
         for sequence in ready:
             if sequence.unfilled > 1:
                 self.catch_up(sequence)
         decoding = [s for s in ready if s.unfilled == 1 and not s.needs_images]
-        for sequence in decoding_turns(decoding, self._settings.spare_rows):
-            sequence.last_step = self._steps
-            plan.work.append((sequence, 1))
         prompts = [s for s in ready if s.unfilled > 1 or s.needs_images]
-        self._plan_prompts(plan, prompt_turns(prompts, self.cost))
+        self._plan_work(plan, decoding, prompts)
         completed = {sequence for sequence, count in plan.work if count == sequence.unfilled}
         plan.sample = [
             sequence
@@ -249,10 +263,29 @@ class Scheduler:
         counts = range(1, min(sequence.unfilled, budget) + 1)
         return bisect_right(counts, budget, key=lambda count: self._work(sequence, count)) or 1
 
-    def _plan_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
-        chunk = self._settings.chunk_size
+    def _plan_work(self, plan: Plan, decoding: list[Sequence], prompts: list[Sequence]) -> None:
+        """A key with a crowd of requests gets a small part of each step that it shares."""
+        chunk, spare_rows = self._settings.chunk_size, self._settings.spare_rows
+        crowds, part = crowding_keys(decoding + prompts, spare_rows), -(-chunk // _CROWD_PART)
+        if crowds and all(sequence.caller in crowds for sequence in decoding):
+            decoding = sorted(decoding, key=lambda sequence: sequence.last_step)[:part]
+        for sequence in decoding_turns(decoding, spare_rows // 4 if crowds else spare_rows):
+            sequence.last_step = self._steps
+            plan.work.append((sequence, 1))
         # Decoding rows share the chunk, so that the batch still fits one call of a program.
         budget = max(chunk - len(plan.work), (chunk + 1) // 2)
+        theirs = [sequence for sequence in prompts if sequence.caller in crowds]
+        if self._steps % _CROWD_PART:
+            theirs = [sequence for sequence in theirs if not sequence.needs_images]
+        if theirs:
+            budget = max(budget - part, 1)
+            self._plan_prompts(plan, prompt_turns(theirs, self.cost), part)
+        if not plan.encode:
+            others = [sequence for sequence in prompts if sequence.caller not in crowds]
+            self._plan_prompts(plan, prompt_turns(others, self.cost), budget)
+
+    def _plan_prompts(self, plan: Plan, prompts: list[Sequence], budget: int) -> None:
+        chunk = self._settings.chunk_size
         if self._reads_enough_images():
             prompts = [s for s in prompts if s.encoding or not s.needs_images]
         computing: set[bytes] = set()
@@ -333,27 +366,40 @@ class Scheduler:
         waited = self._clock() - oldest.passed_at
         return oldest if waited >= limits.MAX_OVERTAKEN_SECONDS else None
 
+    def _shares(self) -> Shares:
+        return Shares(self.running, self.waiting, self.allocator.total)
+
+    def _is_owed(self, sequence: Sequence, shares: Shares) -> bool:
+        return is_key(sequence.caller) and shares.is_owed(sequence, self._needs(sequence)[0])
+
     def _make_way(self, preempted: list[Sequence]) -> None:
-        if oldest := self._overdue():
-            for sequence in self.running[::-1]:
-                if self.allocator.can_allocate(*self._needs(oldest)):
+        """For a key that is owed blocks, and for the oldest sequence once it is overdue."""
+
+        def preempt_for(waiting: Sequence, victims: Iterable[Sequence]) -> None:
+            for sequence in victims:
+                if self.allocator.can_allocate(*self._needs(waiting)):
                     return
-                if sequence.arrival > oldest.arrival and sequence.goal is not Goal.PREFILL:
-                    preempted.append(sequence)
-                    self.remove(sequence)
+                preempted.append(sequence)
+                self.remove(sequence)
+
+        shares = self._shares()
+        if self._is_owed(first := shares.turns()[0], shares):
+            preempt_for(first, shares.surplus())
+        if oldest := self._overdue():
+            younger = (s for s in self.running[::-1] if s.arrival > oldest.arrival)
+            preempt_for(
+                oldest, (s for s in younger if can_yield(s) and not shares.are_apart(oldest, s))
+            )
 
     def _grow(self, sequence: Sequence, preempted: list[Sequence]) -> bool:
-        """Make room for every token, at the cost of the youngest sequences, itself included."""
+        """Make room for every token. A key's surplus pays, and then the youngest, itself too."""
         missing = blocks_for(sequence.length) - len(sequence.blocks)
         while missing > 0 and sequence not in preempted:
             if self.allocator.can_allocate(missing):
                 sequence.blocks += self.allocator.allocate(missing)
                 break
-            # The blocks of a prefill are being read from another thread, and are soon free anyway.
-            victims = (
-                s for s in reversed(self.running) if s is sequence or s.goal is not Goal.PREFILL
-            )
-            preempted.append(next(victims))
+            youngest = (s for s in reversed(self.running) if s is sequence or can_yield(s))
+            preempted.append(next(chain(self._shares().surplus(), youngest)))
             self.remove(preempted[-1])
         return sequence not in preempted
 

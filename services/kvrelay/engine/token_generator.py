@@ -62,7 +62,9 @@ class TokenGenerator:
         spent = sequence.sampler.seconds / (sequence.generated or 1) if sequence.sampler else 0
         sequence.hidden = None
         choose = partial(self._choose, sequence, logits, look_ahead and not slow)
-        sequence.choosing = errands.start("slow masks" if slow else "masks", spent, choose)
+        sequence.choosing = errands.start(
+            "slow masks" if slow else "masks", spent, choose, sequence.caller
+        )
 
     def end_commit(self, sequence: Sequence) -> list[Token | KvrelayError]:
         choosing, sequence.choosing = sequence.choosing, None

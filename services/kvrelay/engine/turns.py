@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
+from kvrelay.core.fairness import is_key
 from kvrelay.engine.sequence import Sequence
 
 
@@ -18,6 +19,14 @@ def decoding_turns(sequences: list[Sequence], spare_rows: int) -> list[Sequence]
     longest_rested = sorted(sequences, key=lambda sequence: sequence.last_step)
     chosen = set(_by_turns(longest_rested)[:rows])
     return [sequence for sequence in sequences if sequence in chosen]
+
+
+def crowding_keys(sequences: list[Sequence], spare_rows: int) -> set[str]:
+    """The API keys that have over `spare_rows` more requests than another key has."""
+    counts = Counter(sequence.caller for sequence in sequences)
+    keys = {caller: count for caller, count in counts.items() if is_key(caller)}
+    most = min(keys.values(), default=0) + spare_rows
+    return {key for key, count in keys.items() if count > most}
 
 
 def rows_to_spare(sequences: list[Sequence], spare_rows: int) -> int | None:

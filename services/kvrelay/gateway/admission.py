@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from kvrelay.core import limits
-from kvrelay.core.fairness import has_room
+from kvrelay.core.fairness import has_bytes, has_room
 from kvrelay.gateway.refusals import NoMemoryError, SlowUploadError, TooManyRequestsError
 from kvrelay.rpc.callers import current_caller
 
@@ -17,7 +17,7 @@ class Admission:
         self._max_requests = max_requests
         self._max_bytes = max_bytes
         self._small_bytes = min(limits.MAX_SMALL_REQUEST_BYTES, max_bytes // max_requests)
-        self._bytes = 0
+        self._bytes: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
         self._uploads: dict[asyncio.Timeout, float] = {}  # when each began, oldest first
         self.active = 0
@@ -26,7 +26,7 @@ class Admission:
     def place(self, size: int) -> Iterator[None]:
         """Hold a place for a request of `size` bytes."""
         caller = current_caller()
-        if size > self._small_bytes and self._bytes + size > self._max_bytes:
+        if size > self._small_bytes and not has_bytes(self._bytes, caller, size, self._max_bytes):
             raise NoMemoryError("the gateway's memory for prompts is full; try again later")
         if not has_room(self._held, caller, self._max_requests) and not self._end_a_slow_upload():
             raise TooManyRequestsError(
@@ -34,13 +34,13 @@ class Admission:
             )
         self._held[caller] += 1
         self.active += 1
-        self._bytes += size
+        self._bytes[caller] += size
         try:
             yield
         finally:
             self._held -= Counter([caller])  # which also forgets a caller that holds nothing
             self.active -= 1
-            self._bytes -= size
+            self._bytes -= Counter({caller: size})
 
     @asynccontextmanager
     async def upload(self) -> AsyncIterator[None]:

@@ -13,11 +13,11 @@ from kvrelay.core.errors import InvalidRequestError, KvrelayError
 from kvrelay.core.job import Prompt
 from kvrelay.core.request import Chat, Request
 from kvrelay.gateway.answer import AnswerStream
-from kvrelay.gateway.fleet.leases import Leases, size_of
+from kvrelay.gateway.fleet.leases import Leases, Terms, size_of
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.output.events import Usage
 from kvrelay.prompt.checks import check_limit, check_text
-from kvrelay.prompt.contexts import Addition, History, answered
+from kvrelay.prompt.contexts import Addition, History, Step, answered
 from kvrelay.prompt.prompter import unshared
 from kvrelay.rpc.context_messages import history_from_bytes, history_to_bytes
 from kvrelay.rpc.errors import status_of
@@ -34,12 +34,13 @@ class ContextPosition(NamedTuple):
 
 @dataclass(frozen=True)
 class Sequel:
-    """An input, and the context that it follows, if any."""
+    """An input, and the context that it follows, if any. `steps` go between the two."""
 
     addition: Addition
     after: ContextPosition | None
     cache_salt: str
     generated: tuple[int, ...] = ()
+    steps: tuple[Step, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,12 @@ class _Packed(NamedTuple):
 
 
 class Contexts:
-    """`key` is the caller's API key, or empty on a gateway that has none."""
-
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._leases = Leases(gateway.fleet.decode, gateway.settings.worker_timeout)
 
-    async def outset(self, key: str, request: Request, sequel: Sequel) -> Outset:
-        history, addition = await self._history(key, sequel), sequel.addition
+    async def outset(self, request: Request, sequel: Sequel) -> Outset:
+        history, addition = await self._history(sequel), sequel.addition
         request = replace(request, cache_salt=history.salt)
         if chat := history.chat_with(addition):
             return Outset(replace(request, input=chat), None, history, addition)
@@ -78,21 +77,25 @@ class Contexts:
         return Outset(replace(request, input=()), prompt, history, addition)
 
     async def prefill(
-        self, key: str, sequel: Sequel, seconds: int, timeout: float | None
+        self, sequel: Sequel, terms: Terms, timeout: float | None
     ) -> tuple[ContextPosition, Usage]:
         with self._gateway.metrics.counting_failure():
-            history = await self._history(key, sequel)
+            history = await self._history(sequel)
+            if sequel.steps:
+                replay = partial(history.replayed, sequel.steps, self._gateway.prompter)
+                parts = [part for step in sequel.steps for part in step.parts]
+                history = await self._gateway.work_on(parts, replay)
             packed = await self._pack(history, sequel.addition, sequel.generated)
             with self._gateway.admission.place(len(packed.history)):
-                await self._leases.require_room(key, len(packed.history))
+                await self._leases.require_room(len(packed.history), terms)
         is_recurrent = self._gateway.bundle.config.text.state_blocks
         prompt = _whole_blocks(packed.prompt, history.position) if is_recurrent else packed.prompt
         async with self._gateway.prefill(prompt, timeout) as started:
-            context = await self._grant(key, packed, seconds, started.decode_worker)
+            context = await self._grant(packed, terms, started.decode_worker)
         return context, Usage(len(packed.prompt), 0, started.cached_positions)
 
     async def keep(
-        self, key: str, outset: Outset, answer: AnswerStream, seconds: int
+        self, outset: Outset, answer: AnswerStream, terms: Terms
     ) -> ContextPosition | None:
         """The context after a finished answer, which is not to fail for the want of it."""
         history, addition = outset.history, outset.addition
@@ -103,22 +106,22 @@ class Contexts:
             else:
                 whole = replace(outset.prompt, cache_salt=history.salt)
                 packed = await self._pack(History(whole), [], answer.token_ids)
-            return await self._grant(key, packed, seconds, answer.decode_worker)
+            return await self._grant(packed, terms, answer.decode_worker)
         except KvrelayError as error:
             logger.info("the context was not kept: %s", status_of(error).code.name)
             return None
 
-    async def release(self, key: str, id: str) -> None:
+    async def release(self, id: str) -> None:
         with self._gateway.admission.place(0):
-            await self._leases.end(key, id)
+            await self._leases.end(id)
 
-    async def _history(self, key: str, sequel: Sequel) -> History:
+    async def _history(self, sequel: Sequel) -> History:
         check_text(sequel.cache_salt, "cache_salt", limits.MAX_SALT_CHARACTERS)
         if sequel.after is None:
             return History(Prompt((), cache_salt=sequel.cache_salt))
         id, position = sequel.after
         with self._gateway.admission.place(size_of(id)):
-            history = await asyncio.to_thread(history_from_bytes, await self._leases.renew(key, id))
+            history = await asyncio.to_thread(history_from_bytes, await self._leases.renew(id))
         if sequel.cache_salt not in ("", history.salt):
             raise InvalidRequestError("cache_salt is not the context's; leave it out")
         history.chat_with(sequel.addition)  # refuses the other kind, also at position 0
@@ -128,17 +131,19 @@ class Contexts:
         self, history: History, addition: Addition, generated: tuple[int, ...] = ()
     ) -> _Packed:
         prompter, config = self._gateway.prompter, self._gateway.bundle.config
+        tenant = self._gateway.tenant
 
         def pack() -> _Packed:
             longer, prompt = history.plus(addition, generated, prompter)
             data = history_to_bytes(longer)
             check_limit("the context", len(data), "bytes", limits.MAX_CONTEXT_BYTES)
-            return _Packed(data, longer.position, prompt, prompt_keys(prompt, config))
+            keys = prompt_keys(replace(prompt, tenant=tenant), config)
+            return _Packed(data, longer.position, prompt, keys)
 
         return await self._gateway.work_on(_contents(history, addition, generated), pack)
 
-    async def _grant(self, key: str, packed: _Packed, seconds: int, near: str) -> ContextPosition:
-        id = await self._leases.grant(key, packed.history, packed.block_keys, seconds, near)
+    async def _grant(self, packed: _Packed, terms: Terms, near: str) -> ContextPosition:
+        id = await self._leases.grant(packed.history, packed.block_keys, terms, near)
         return ContextPosition(id, packed.position)
 
 

@@ -25,7 +25,7 @@ from kvrelay.prompt.checks import check_token_ids, images_of, texts_of
 from kvrelay.prompt.inputs import Part
 from kvrelay.prompt.prompter import Input, Prompter
 from kvrelay.prompt.tools.checks import texts_of_tools
-from kvrelay.rpc.callers import current_caller
+from kvrelay.rpc.callers import current_caller, current_key
 from kvrelay.rpc.calls import Calls
 from kvrelay.rpc.errors import DrainingError, status_of
 from kvrelay.rpc.logs import request_id, request_scope
@@ -79,6 +79,11 @@ class Gateway:
     @property
     def prompter(self) -> Prompter:
         return self._prompter.within(self.context)
+
+    @property
+    def tenant(self) -> str:
+        """Whose caches the current request uses."""
+        return "" if self.settings.shared_cache else current_key()
 
     async def tokenize(self, input: Input, *, any_length: bool = False) -> tuple[int, ...]:
         work = partial(self.prompter.prompt, input, any_length=any_length)
@@ -151,7 +156,7 @@ class Gateway:
         prompt: Prompt | None = None,
         resume: ResumePoint | None = None,
     ) -> AsyncIterator[tuple[AnswerStream, Failover]]:
-        arrival = time.monotonic()
+        arrival, request = time.monotonic(), replace(request, tenant=self.tenant)
         with ExitStack() as scope:
             name = request_id() if request_id() != "-" else scope.enter_context(request_scope())
             deadline = None if timeout is None else arrival + timeout
@@ -212,18 +217,19 @@ class Gateway:
         """Done ahead, so that resolving the request finds the verdict in the cache."""
         grammars = self.prompter.grammars
         for rules in all_rules:
-            if not grammars.checks_at_once(rules):
-                work = partial(grammars.check, rules)
-                await asyncio.wrap_future(self._grammars.submit(rules.size, work))
+            if not grammars.checks_at_once(rules, self.tenant):
+                await _in_a_lane(
+                    self._grammars, rules.size, partial(grammars.check, rules, self.tenant)
+                )
 
     async def _run(self, input: Contents, work: Callable[[], T], more_size: int = 0) -> T:
         parts, size = _parts(input), _size(input) + more_size
         if any(isinstance(part, Image) for part in parts):
-            return await asyncio.wrap_future(self._images.submit(size, work))
+            return await _in_a_lane(self._images, size, work)
         plain = not (isinstance(input, Chat) and (input.chat_template_kwargs or input.tools))
         if plain and len(parts) <= _INLINE_PARTS and size <= _INLINE_BYTES:
             return work()
-        return await asyncio.wrap_future(self._texts.submit(size, work))
+        return await _in_a_lane(self._texts, size, work)
 
     async def _guard(self, answer: AnswerStream, tokens: Failover, held: ExitStack) -> None:
         """Take back what an answer holds when its reader stalls or a drain runs out of time."""
@@ -254,6 +260,10 @@ class Gateway:
             else:
                 self.metrics.requests.labels(outcome).inc()
             del failure  # or it would keep this frame, and so the request, in a cycle
+
+
+async def _in_a_lane(lanes: Lanes, size: int, work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(lanes.submit(size, work, current_caller()))
 
 
 def _parts(input: Contents) -> list[Part]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvrelay.core.errors import KvrelayError
+from kvrelay.rpc.credentials import bearer
 
 
 class ApiKeys:
@@ -32,26 +33,19 @@ class ApiKeys:
     def required(self) -> bool:
         return bool(self._digests)
 
-    def accepts(self, authorization: str | None) -> bool:
-        """Check the value of an `authorization` header, which should be `Bearer KEY`."""
-        return self.accepts_key(_bearer(authorization))
+    def holder(self, authorization: str | None, api_key: str = "") -> str | None:
+        """The accepted key of the headers `authorization: Bearer KEY` and `x-api-key: KEY`.
 
-    def holder(self, authorization: str | None) -> str:
-        """The key in a header that was accepted. Without keys, all callers are one."""
-        return _bearer(authorization).strip() if self.required else ""
-
-    def accepts_key(self, key: str) -> bool:
+        It is None if there is none, and empty if none is needed.
+        """
         if not self._digests:
-            return True
+            return ""
+        return next(filter(self._accepts, (bearer(authorization), api_key.strip())), None)
+
+    def _accepts(self, key: str) -> bool:
         # Digests are all of one length, and every one is compared, so timing reveals nothing.
-        offered = _digest(key.strip())
-        matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
-        return matches > 0
-
-
-def _bearer(authorization: str | None) -> str:
-    scheme, _, key = (authorization or "").partition(" ")
-    return key if scheme.lower() == "bearer" else ""
+        offered = _digest(key)
+        return sum(hmac.compare_digest(offered, digest) for digest in self._digests) > 0
 
 
 def _uncommented_lines(file: Path) -> list[str]:

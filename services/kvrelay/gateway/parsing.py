@@ -9,6 +9,7 @@ from kvrelay.core import limits
 from kvrelay.core.children import BoundError, Children
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.lanes import Lanes
+from kvrelay.rpc.callers import current_caller
 
 T = TypeVar("T")
 
@@ -33,9 +34,11 @@ class Parsers:
         if size <= _INLINE_BYTES:
             return work()
         if size <= _THREAD_BYTES:
-            return await asyncio.wrap_future(self._lanes.submit(size, work))
+            return await asyncio.wrap_future(self._lanes.submit(size, work, current_caller()))
         in_a_child = partial(self._children.call, limits.MAX_PARSE_SECONDS, work)
         try:
-            return await asyncio.wrap_future(self._large_lanes.submit(size, in_a_child))
+            return await asyncio.wrap_future(
+                self._large_lanes.submit(size, in_a_child, current_caller())
+            )
         except BoundError as error:
             raise InvalidRequestError(f"the request is too complex: parsing it {error}") from None

@@ -1,7 +1,7 @@
 """Why a request was turned away, as a metric's label."""
 
 from kvrelay.core.errors import InvalidRequestError, OverloadedError, UnavailableError
-from kvrelay.rpc.errors import DeadlineError, UnauthenticatedError
+from kvrelay.rpc.errors import DeadlineError, ForbiddenError, UnauthenticatedError
 
 
 class TooManyRequestsError(OverloadedError):
@@ -33,6 +33,7 @@ _CAUSES: dict[type[Exception], str] = {
     SlowUploadError: "slow_upload",
     InvalidRequestError: "invalid",
     UnauthenticatedError: "no_key",
+    ForbiddenError: "forbidden",
 }
 
 

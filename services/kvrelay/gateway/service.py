@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.sampling_defaults import describe
@@ -13,13 +13,14 @@ from kvrelay.gateway.fleet.discovery import WorkerAddress
 from kvrelay.gateway.fleet.pools import Fleet, WorkerPool
 from kvrelay.gateway.fleet.remote_worker import ROLE_NAMES, STATE_NAMES, RemoteWorker
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.grpc.key_check import KeyCheck
 from kvrelay.gateway.grpc.servicer import SERVICE, InferenceServicer
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.quarantine import Quarantine
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.prompt.prompter import Prompter
+from kvrelay.rpc.call_check import CallCheck
+from kvrelay.rpc.credentials import ClusterSecret
 from kvrelay.rpc.lifecycle import serve_until_stopped
 from kvrelay.rpc.ports import is_loopback
 from kvrelay.rpc.server import Server
@@ -35,7 +36,7 @@ _SPARE_STREAMS = 64
 
 @dataclass(frozen=True)
 class GatewayPlan:
-    """`server.tls` secures the public ports, and `worker_tls` the calls to workers."""
+    """`server.tls` secures the public ports, and the `worker_` fields the calls to workers."""
 
     prefill: Sequence[WorkerAddress]
     decode: Sequence[WorkerAddress]
@@ -43,6 +44,7 @@ class GatewayPlan:
     settings: GatewaySettings = field(default_factory=GatewaySettings)
     keys: ApiKeys = field(default_factory=ApiKeys)
     worker_tls: Tls | None = None
+    worker_secret: ClusterSecret | None = None
     http_port: int | None = None
 
 
@@ -70,7 +72,11 @@ async def run_gateway(bundle: Bundle, prompter: Prompter, plan: GatewayPlan) -> 
 async def open_gateway(
     bundle: Bundle, prompter: Prompter, plan: GatewayPlan
 ) -> AsyncIterator[RunningGateway]:
-    key_check = KeyCheck(plan.keys, lambda error: gateway.metrics.count_failure(error))
+    key_check = CallCheck(
+        lambda authorization: plan.keys.holder(authorization) is not None,
+        "a valid API key is needed, as the metadata `authorization: Bearer KEY`",
+        lambda error: gateway.metrics.count_failure(error),
+    )
     server = Server(
         "gateway",
         plan.server,
@@ -79,8 +85,12 @@ async def open_gateway(
         max_streams=plan.settings.max_requests + _SPARE_STREAMS,
     )
     prompter.warm()
+    settings = plan.settings
+    if settings.allowed_hosts is None and not plan.keys.required and is_loopback(plan.server.host):
+        # Nothing else keeps out a web page that has pointed a name of its own at this address.
+        settings = replace(settings, allowed_hosts=(plan.server.host.lower(),))
     fleet = _make_fleet(bundle, plan)
-    dispatch = Dispatch(bundle, fleet, plan.settings, GatewayMetrics(server.registry), Quarantine())
+    dispatch = Dispatch(bundle, fleet, settings, GatewayMetrics(server.registry), Quarantine())
     gateway: Gateway = Gateway(prompter, dispatch, server.calls)
     servicer = InferenceServicer(gateway, server.calls, plan.keys)
     server.add(InferenceServicer.add_to, servicer, SERVICE.full_name)
@@ -93,13 +103,14 @@ async def open_gateway(
         http_port = None
         if plan.http_port is not None:
             http_port = await stack.enter_async_context(_serve_http(gateway, plan, plan.http_port))
-        _warn_if_exposed(plan)
+        if plan.keys.required and not (plan.server.tls or is_loopback(plan.server.host)):
+            logger.warning("API keys travel in the clear unless a proxy adds TLS; set --tls-cert")
         yield RunningGateway(gateway, server, http_port)
 
 
 def _make_fleet(bundle: Bundle, plan: GatewayPlan) -> Fleet:
     def connect(role: pb.WorkerRole.ValueType, address: str) -> RemoteWorker:
-        channel = open_channel(address, plan.worker_tls)
+        channel = open_channel(address, plan.worker_tls, plan.worker_secret)
         return RemoteWorker(role, address, channel, bundle, plan.settings)
 
     return Fleet(
@@ -139,12 +150,3 @@ async def _report(gateway: Gateway, server: Server) -> None:
         for state, state_name in STATE_NAMES.items():
             count = sum(row.role == role and row.state == state for row in rows)
             gateway.metrics.workers.labels(role_name, state_name).set(count)
-
-
-def _warn_if_exposed(plan: GatewayPlan) -> None:
-    if is_loopback(plan.server.host):
-        return
-    if not plan.keys.required:
-        logger.warning("listening beyond loopback without API keys; set --api-key-file")
-    elif plan.server.tls is None:
-        logger.warning("API keys travel in the clear unless a proxy adds TLS; set --tls-cert")

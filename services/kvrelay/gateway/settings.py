@@ -15,6 +15,9 @@ class GatewaySettings:
     worker_timeout: float = 5.0
     failover_wait: float = 15.0
     cors_origins: tuple[str, ...] = ()
+    # The names that an HTTP request's Host may have beside loopback's. None is any.
+    allowed_hosts: tuple[str, ...] | None = None
+    shared_cache: bool = False
     served_model_name: str | None = None
     # Images stay in memory until their answer ends, because a failover sends them again.
     max_held_bytes: int = 1024 * MIB

@@ -1,7 +1,7 @@
 """Who holds which KV blocks. It never touches their contents."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from kvrelay.kv.prefix_index import PrefixIndex
 
@@ -12,7 +12,8 @@ class BlockAllocator:
     A cached block is one that nobody holds and that `index` still names. It is handed out
     again, least recently used first, only when no block is free. A block costs memory once it has
     been used, so those past the first `usual` are first used only when none is cached.
-    Among cached blocks, those whose keys are favoured go last.
+    Among cached blocks, those whose keys are favoured go last, up to an equal share of the pool
+    for each owner. It is shared among those owners and the `sharers`.
     """
 
     def __init__(self, total: int, usual: int | None = None) -> None:
@@ -23,7 +24,10 @@ class BlockAllocator:
         self._holders: Counter[int] = Counter()
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._favoured: Counter[bytes | None] = Counter()
-        self._spared: OrderedDict[int, None] = OrderedDict()  # cached, and passed over as favoured
+        self._owners: dict[bytes | None, str] = {}  # of the favoured keys
+        # By owner: cached, and passed over as favoured.
+        self._spared: dict[str, OrderedDict[int, None]] = {}
+        self.sharers: Collection[str] = ()
         # A stack, so that pages already touched are used before new ones.
         self._free = list(reversed(range(usual or total)))
         self._reserve = list(reversed(range(usual or total, total)))
@@ -34,7 +38,7 @@ class BlockAllocator:
 
     @property
     def cached(self) -> int:
-        return len(self._cached) + len(self._spared)
+        return len(self._cached) + sum(map(len, self._spared.values()))
 
     def can_allocate(self, count: int, shared: Sequence[int] = ()) -> bool:
         revived = sum(block not in self._holders for block in shared)
@@ -45,8 +49,7 @@ class BlockAllocator:
         if not self.can_allocate(count, shared):
             raise MemoryError(f"{count} KV blocks are not available")
         for block in shared:
-            self._cached.pop(block, None)
-            self._spared.pop(block, None)
+            self._uncache(block)
         blocks = [*shared, *(self._take() for _ in range(count))]
         self._holders.update(blocks)
         for block in blocks[len(shared) :]:
@@ -73,31 +76,59 @@ class BlockAllocator:
     def forget(self, blocks: Iterable[int]) -> None:
         """Take blocks out of the index. Those that nobody holds are free at once."""
         for block in blocks:
+            if self._uncache(block):
+                self._free.append(block)
             self.index.remove(block)
-            for cached in self._cached, self._spared:
-                if block in cached:
-                    del cached[block]
-                    self._free.append(block)
 
-    def favour(self, keys: Iterable[bytes]) -> None:
+    def favour(self, keys: Iterable[bytes], owner: str = "") -> None:
         """Evict their blocks last, whenever those are here, until as many calls of `unfavour`."""
-        self._favoured.update(keys)
+        for key in keys:
+            self._favoured[key] += 1
+            self._owners.setdefault(key, owner)
 
     def unfavour(self, keys: Iterable[bytes]) -> None:
         for key in keys:
             if others := self._favoured.pop(key) - 1:
                 self._favoured[key] = others
-            elif (block := self.index.find(key)) is not None and block in self._spared:
-                self._cached[block] = self._spared.pop(block)
+                continue
+            if (block := self.index.find(key)) is not None and self._unspare(block):
+                self._cached[block] = None
                 self._cached.move_to_end(block, last=False)
+            del self._owners[key]
+
+    def _uncache(self, block: int) -> bool:
+        """Whether it was cached."""
+        if block not in self._cached:
+            return self._unspare(block)
+        del self._cached[block]
+        return True
+
+    def _unspare(self, block: int) -> bool:
+        """Whether it was spared."""
+        owner = self._owners.get(self.index.key_of(block))
+        if owner is None or block not in self._spared.get(owner, ()):
+            return False
+        del self._spared[owner][block]
+        if not self._spared[owner]:
+            del self._spared[owner]
+        return True
 
     def _take(self) -> int:
         if self._free:
             return self._free.pop()
-        while self._cached and self.index.key_of(next(iter(self._cached))) in self._favoured:
-            self._spared[self._cached.popitem(last=False)[0]] = None
-        if not self.cached:
+        while self._cached and (key := self.index.key_of(next(iter(self._cached)))) in self._owners:
+            spared = self._spared.setdefault(self._owners[key], OrderedDict())
+            spared[self._cached.popitem(last=False)[0]] = None
+        if not (self._cached or self._spared):
             return self._reserve.pop()
-        block, _ = (self._cached or self._spared).popitem(last=False)
+        block = next(iter(self._next_to_evict()))
+        self._uncache(block)
         self.index.remove(block)
         return block
+
+    def _next_to_evict(self) -> OrderedDict[int, None]:
+        if not self._spared:
+            return self._cached
+        most = max(self._spared.values(), key=len)
+        share = (self.total - len(self._reserve)) // len({*self._spared, *self.sharers})
+        return self._cached if self._cached and len(most) <= share else most

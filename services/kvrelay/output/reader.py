@@ -106,7 +106,7 @@ def _call_parser(prompter: Prompter, job: Job) -> CallParser | None:
     calls = job.outline.calls
     if not calls or not calls.tools:
         return None
-    kinds = prompter.grammars.check(*rules_of(None, calls))
+    kinds = prompter.grammars.check(rules_of(None, calls)[0], job.prompt.tenant)
     specials = specials_of(prompter.tokenizer, format_named(calls.format))
     return CallParser(calls, specials, kinds, partial(_call_id, job))
 

@@ -4,6 +4,7 @@ Raw input is added token by token, as the in-process runners add it. Chats are k
 rendered whole each time, since a template may write an old turn differently once it is old.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Prompt
+from kvrelay.core.lanes import stop_if_abandoned
 from kvrelay.core.request import Chat, Message
 from kvrelay.prompt import checks
 from kvrelay.prompt.inputs import Part, cut, extended, shared_positions
@@ -24,6 +26,21 @@ class Turn(NamedTuple):
 
     chat: Chat
     position: int
+
+
+class Step(NamedTuple):
+    """An earlier call on a context, from `start` or else its end. An `end` of 0 is unknown."""
+
+    addition: Addition
+    generated: tuple[int, ...]
+    start: int | None
+    end: int
+
+    @property
+    def parts(self) -> list[Part]:
+        if isinstance(self.addition, Chat):
+            return [*checks.texts_of(self.addition), *checks.images_of(self.addition)]
+        return [*self.addition, self.generated]
 
 
 @dataclass(frozen=True)
@@ -92,6 +109,19 @@ class History:
         position = max(len(prompt), self.position + 1)
         added = (Turn(addition, position),) if isinstance(addition, Chat) else ()
         return replace(self, turns=self.turns + added), prompt
+
+    def replayed(self, steps: Iterable[Step], prompter: Prompter) -> "History":
+        """As `plus` would make it step by step, but a chat whose end is known is not rendered."""
+        history = self
+        for addition, generated, start, end in steps:
+            stop_if_abandoned()
+            history = history if start is None else history.up_to(start)
+            if end and isinstance(addition, Chat) and not (generated or history.prompt.token_ids):
+                turn = Turn(addition, max(end, history.position + 1))
+                history = replace(history, turns=(*history.turns, turn))
+            else:
+                history, _ = history.plus(addition, generated, prompter)
+        return history
 
 
 def answered(chat: Chat, answer: Message) -> Chat:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from kvrelay.core import limits
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, PromptTooLongError
 from kvrelay.core.job import ONCE_SALT, Job, PlacedImage, Prompt, Rules, rules_of
 from kvrelay.core.outline import Outline
 from kvrelay.core.request import Chat, Image, Request, SharedPrompt
@@ -135,10 +135,10 @@ class Prompter:
         """
         checks.check_options(request, self.vocab_size)
         calls = calls_of(request, self._template)
-        prompt = prompt or self._shared_prompt(request)
+        prompt = replace(prompt, tenant=request.tenant) if prompt else self._shared_prompt(request)
         max_tokens = self.max_tokens(request, len(prompt))
         for rules in rules_of(request.constraint, calls):
-            self.grammars.check(rules)
+            self.grammars.check(rules, request.tenant)
         eos_ids = () if request.ignore_eos else self.eos_ids
         return Job(
             prompt,
@@ -237,7 +237,7 @@ class Prompter:
         return tuple(token for token in tokens[: self.context] if token < self.vocab_size)
 
     def _prompt_of(self, request: Request) -> Prompt:
-        prompt = self.prompt(request.input, request.cache_salt)
+        prompt = replace(self.prompt(request.input, request.cache_salt), tenant=request.tenant)
         if isinstance(request.input, str):  # which may be tokenized, though not answered
             self.check_no_image_token(prompt.token_ids)
         return prompt if request.cache_prompt else unshared(prompt)
@@ -287,12 +287,12 @@ class Prompter:
             if count > 2 * self.context:
                 raise self._too_long(f"about {count} or more")
 
-    def _too_long(self, count: str) -> InvalidRequestError:
+    def _too_long(self, count: str) -> PromptTooLongError:
         bound, more = f"the model's context of {self.context}", ""
         if self.context < self._whole_context:
             bound = f"the context of {self.context} that is served"
             more = f"; with more memory for KV it can be up to {self._whole_context}"
-        return InvalidRequestError(
+        return PromptTooLongError(
             f"the prompt has {count} tokens, and {bound} must hold both the prompt and the "
             f"answer{more}"
         )

@@ -40,6 +40,10 @@ class UnauthenticatedError(KvrelayError):
     """The caller gave no valid key."""
 
 
+class ForbiddenError(KvrelayError):
+    """The request comes from a web page, or under a name, that is not listed."""
+
+
 class InternalError(KvrelayError):
     """A fault in kvrelay itself. The log of the service that met it has the traceback."""
 
@@ -63,6 +67,7 @@ _CODES: dict[type[KvrelayError], StatusCode] = {
     ComputeError: StatusCode.INTERNAL,
     DeadlineError: StatusCode.DEADLINE_EXCEEDED,
     UnauthenticatedError: StatusCode.UNAUTHENTICATED,
+    ForbiddenError: StatusCode.PERMISSION_DENIED,
     InternalError: StatusCode.UNKNOWN,
 }
 _ERRORS = {code: kind for kind, code in _CODES.items()}
@@ -98,6 +103,8 @@ def error_from_rpc(error: grpc.aio.AioRpcError, peer: str) -> KvrelayError:
         return DrainingError(details)
     if _trailer(error, STUCK_KEY):
         return StuckError(details)
+    if code is StatusCode.UNAUTHENTICATED:  # the cluster's secret, and no fault of a client's key
+        return MismatchError(f"{peer} has another cluster secret")
     if _trailer(error, ORIGIN_KEY):
         return _ERRORS.get(code, InternalError)(details)
     if code is StatusCode.DEADLINE_EXCEEDED:

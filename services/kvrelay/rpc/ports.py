@@ -29,7 +29,10 @@ def cannot_listen(host: str, port: int, reason: str | None) -> StartupError:
 
 
 def is_loopback(host: str) -> bool:
-    return all(ipaddress.ip_address(address).is_loopback for _, address in _resolve(host))
+    try:
+        return all(ipaddress.ip_address(address).is_loopback for _, address in _resolve(host))
+    except OSError as error:
+        raise StartupError(f"cannot listen on {host}: {error.strerror}") from error
 
 
 def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:

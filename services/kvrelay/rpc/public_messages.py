@@ -111,7 +111,7 @@ def image_to_proto(image: Image) -> pb.Image:
 
 
 def tool_from_proto(tool: pb.Tool) -> Tool:
-    return Tool(tool.name, tool.description, tool.parameters)
+    return Tool(tool.name, tool.description, tool.parameters, tool.strict)
 
 
 def sampling_from_proto(params: pb.SamplingParams) -> Sampling:

@@ -1,7 +1,6 @@
 """A gRPC server with what every kvrelay service has: health, reflection, metrics and a drain."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, Self
@@ -11,15 +10,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
+from kvrelay.rpc.call_check import CallCheck
 from kvrelay.rpc.calls import Calls
-from kvrelay.rpc.ports import cannot_listen, is_loopback, join_address, require_free
+from kvrelay.rpc.credentials import SECRET_VARIABLE
+from kvrelay.rpc.ports import cannot_listen, join_address, require_free
 from kvrelay.rpc.settings import ServerSettings, Tls
 from kvrelay.rpc.transport import server_credentials, server_options
 
-log = logging.getLogger(__name__)
-
 # Time for the last statuses to reach their callers. Health watchers never leave by themselves.
 _STOP_GRACE_SECONDS = 2.0
+_NO_SECRET = f"a worker takes only calls that carry its own {SECRET_VARIABLE}"
 
 
 class Server:
@@ -46,7 +46,8 @@ class Server:
         self.port = settings.port
         self.health_port = settings.health_port
         self.metrics_port = settings.metrics_port
-        self._public = public
+        if settings.secret:
+            interceptors = [*interceptors, CallCheck(settings.secret.accepts, _NO_SECRET)]
         self._grpc = grpc.aio.server(
             interceptors=interceptors,
             options=server_options(public=public, max_streams=max_streams),
@@ -88,7 +89,6 @@ class Server:
             if self.metrics_port is not None:
                 self.metrics_port = self._serve_metrics(self.metrics_port)
             self._exit = stack.pop_all()
-        self._warn_if_exposed()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -121,13 +121,3 @@ class Server:
         self._exit.callback(http.server_close)
         self._exit.push_async_callback(asyncio.to_thread, http.shutdown)
         return http.server_port
-
-    def _warn_if_exposed(self) -> None:
-        tls = self.settings.tls
-        if self._public or (tls and tls.ca) or is_loopback(self.settings.host):
-            return
-        log.warning(
-            "listening on %s without mutual TLS: whoever can reach it can use this worker, and "
-            "prompts travel in the clear; set --mtls-cert, --mtls-key and --mtls-ca",
-            self.address,
-        )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.core.errors import KvrelayError
+from kvrelay.rpc.credentials import ClusterSecret
 
 _AS_SAVED = "PEM must be UTF-8, with no blank line inside a block"
 
@@ -53,6 +54,7 @@ class ServerSettings:
     health_port: int | None = None
     metrics_port: int | None = None
     tls: Tls | None = None
+    secret: ClusterSecret | None = None  # which every call must then carry
     drain_seconds: float = 20.0
     unread_seconds: float = 30.0
     ready_file: Path | None = None

@@ -1,12 +1,16 @@
 """How connections are made: message sizes, keepalives, reconnection and credentials."""
 
 import codecs
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from kvrelay.core import limits
 from kvrelay.core.limits import MAX_REQUEST_BYTES, MIB
+from kvrelay.rpc.credentials import ClusterSecret
 from kvrelay.rpc.settings import Tls
 
 # Between services a request also carries its token ids and the answer so far.
@@ -47,8 +51,30 @@ def server_options(*, public: bool, max_streams: int | None = None) -> Options:
     ]
 
 
-def open_channel(address: str, tls: Tls | None = None) -> grpc.aio.Channel:
+def open_channel(
+    address: str, tls: Tls | None = None, secret: ClusterSecret | None = None
+) -> grpc.aio.Channel:
     """A channel to another kvrelay service. The caller closes it."""
+    channel = _connect(address, tls)
+    # gRPC's call credentials need TLS, and its interceptors add work to each message of a stream.
+    if secret:
+        for kind in "unary_unary", "unary_stream":
+            setattr(channel, kind, partial(_signed_method, getattr(channel, kind), secret))
+    return channel
+
+
+def _signed_method(
+    make: Callable[..., Any], secret: ClusterSecret, *names: Any, **details: Any
+) -> Callable[..., Any]:
+    method, header = make(*names, **details), ("authorization", f"Bearer {secret.token}")
+
+    def call(request: object, *, metadata: Iterable[Any] = (), **options: Any) -> Any:
+        return method(request, metadata=(*metadata, header), **options)
+
+    return call
+
+
+def _connect(address: str, tls: Tls | None) -> grpc.aio.Channel:
     options: Options = [
         *_keepalive(PING_EVERY_MS, PING_TIMEOUT_MS),
         ("grpc.enable_http_proxy", 0),

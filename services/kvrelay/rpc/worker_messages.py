@@ -30,7 +30,10 @@ def prompt_to_proto(prompt: Prompt) -> worker_pb2.Prompt:
         for placed in prompt.images
     ]
     return worker_pb2.Prompt(
-        token_ids=prompt.token_ids, images=images, cache_salt=prompt.cache_salt
+        token_ids=prompt.token_ids,
+        images=images,
+        cache_salt=prompt.cache_salt,
+        tenant=prompt.tenant,
     )
 
 
@@ -42,7 +45,7 @@ def prompt_from_proto(prompt: worker_pb2.Prompt) -> Prompt:
         )
         for placed in prompt.images
     )
-    return Prompt(tuple(prompt.token_ids), images, prompt.cache_salt)
+    return Prompt(tuple(prompt.token_ids), images, prompt.cache_salt, prompt.tenant)
 
 
 def decode_request(

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated
 
 from kvrelay.cli.options.groups import with_option_groups
-from kvrelay.cli.options.server import ListenOptions, Model, MutualTlsOptions, Port, flag
+from kvrelay.cli.options.server import ClusterOptions, ListenOptions, Model, Port, flag
 from kvrelay.cli.options.worker import (
     EngineOptions,
     LocalPrefillTokens,
@@ -42,7 +42,7 @@ def command(
     engine: EngineOptions,
     speculation: SpeculationOptions,
     listen: ListenOptions,
-    mtls: MutualTlsOptions,
+    cluster: ClusterOptions,
 ) -> None:
     """Run a decode worker, which takes a prompt's KV from a prefill worker and generates tokens.
 
@@ -52,7 +52,7 @@ def command(
       kvrelay decode ./bundle --host 0.0.0.0 --allow-prefill 10.42.0.0/16 \\
           --mtls-cert tls.crt --mtls-key tls.key --mtls-ca ca.crt
     """
-    settings = prepare_process("decode", name, port, listen, mtls, engine)
+    settings = prepare_process("decode", name, port, listen, cluster, engine)
     networks = tuple(
         _network(text) for value in allow_prefill or () for text in value.split(",") if text
     )

@@ -11,9 +11,9 @@ from kvrelay.cli.options.gateway import GatewayOptions
 from kvrelay.cli.options.groups import with_option_groups
 from kvrelay.cli.options.server import (
     Backend,
+    ClusterOptions,
     ListenOptions,
     Model,
-    MutualTlsOptions,
     Port,
     exit_on_signals,
     flag,
@@ -52,7 +52,7 @@ def command(
     backend: Backend = None,
     listen: ListenOptions,
     options: GatewayOptions,
-    mtls: MutualTlsOptions,
+    cluster: ClusterOptions,
 ) -> None:
     """Serve the public API, and route requests to prefill and decode workers.
 
@@ -84,8 +84,9 @@ def command(
         decode=targets(decode),
         server=listen.settings(port, options.tls()),
         settings=options.settings(listen.unread_seconds),
-        keys=options.keys(),
-        worker_tls=mtls.tls(),
+        keys=options.keys(listen),
+        worker_tls=cluster.tls(),
+        worker_secret=cluster.secret(),
         http_port=http_port,
     )
     template, overrides = options.template(), options.sampling_overrides()

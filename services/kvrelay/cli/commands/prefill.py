@@ -1,7 +1,7 @@
 """`kvrelay prefill`: one prefill worker."""
 
 from kvrelay.cli.options.groups import with_option_groups
-from kvrelay.cli.options.server import ListenOptions, Model, MutualTlsOptions, Port
+from kvrelay.cli.options.server import ClusterOptions, ListenOptions, Model, Port
 from kvrelay.cli.options.worker import EngineOptions, Name, WorkersOnHost
 from kvrelay.cli.worker_process import prepare_process, run_worker
 from kvrelay.export.resolving import resolve_bundle
@@ -16,7 +16,7 @@ def command(
     workers_on_host: WorkersOnHost = 1,
     engine: EngineOptions,
     listen: ListenOptions,
-    mtls: MutualTlsOptions,
+    cluster: ClusterOptions,
 ) -> None:
     """Run a prefill worker, which computes prompts and streams their KV to decode workers.
 
@@ -26,7 +26,7 @@ def command(
       kvrelay prefill ./bundle --host 0.0.0.0 --kv-cache-size 1GB \\
           --mtls-cert tls.crt --mtls-key tls.key --mtls-ca ca.crt
     """
-    settings = prepare_process("prefill", name, port, listen, mtls, engine)
+    settings = prepare_process("prefill", name, port, listen, cluster, engine)
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     from kvrelay.prefill.servicer import prefill_worker
     from kvrelay.rpc.tracing_export import exporting_traces

@@ -14,6 +14,7 @@ from kvrelay.cli.options.server import ListenOptions, Model, Port, exit_on_signa
 from kvrelay.cli.options.worker import EngineOptions, LocalPrefillTokens, SpeculationOptions
 from kvrelay.core.bundle import DEFAULT_MODEL
 from kvrelay.decode.settings import HandoffSettings
+from kvrelay.rpc.credentials import SECRET_VARIABLE, ClusterSecret, fresh_secret
 from kvrelay.rpc.ports import require_free
 from kvrelay.rpc.settings import StartupError
 
@@ -55,7 +56,7 @@ def command(
 
     The engine's flags apply to each worker. Unless --threads is given, the workers share the
     cores evenly, and unless --kv-cache-size is, the memory. They listen on loopback whatever
-    --host is.
+    --host is, and take calls only from this command's own processes.
 
     \b
     Examples:
@@ -75,7 +76,7 @@ def command(
     # The gateway would refuse these too, but only after the workers had loaded.
     settings = listen.settings(port, options.tls())
     host = settings.host
-    options.keys()
+    options.keys(listen)
     options.template()
     options.sampling_overrides()
     options.settings(listen.unread_seconds)
@@ -93,6 +94,7 @@ def command(
     threads = engine.threads or max(usable_cores() // (prefill + decode), 1)
     worker_flags = _flags(**vars(replace(engine, threads=threads)))
     worker_flags += _flags(log_level=listen.log_level, log_format=listen.log_format)
+    secret = fresh_secret()  # other users of the host can reach loopback too
     with ExitStack() as held:
         workers: list[Child] = []
         routes: list[str] = []
@@ -107,7 +109,9 @@ def command(
                     workers_on_host=prefill + decode,
                 )
                 own += decode_flags if role == "decode" else []
-                workers.append(Child(name, [role, bundle, *worker_flags, *own], _environment()))
+                workers.append(
+                    Child(name, [role, bundle, *worker_flags, *own], _environment(secret))
+                )
                 routes.append(f"--{role}={_LOOPBACK}:{worker_port}")
         public = _flags(
             port=port or _reserve_port(host, held),
@@ -116,8 +120,8 @@ def command(
             **vars(options),
         )
         arguments = ["gateway", bundle, *routes, *public]
-        gateway = Child("gateway", arguments, _environment(KEYS_VARIABLE))
-        asyncio.run(supervise(workers, gateway, settings))
+        gateway = Child("gateway", arguments, _environment(secret, KEYS_VARIABLE))
+        asyncio.run(supervise(workers, gateway, replace(settings, secret=ClusterSecret.of(secret))))
 
 
 def _flags(**values: object) -> list[str]:
@@ -134,13 +138,13 @@ def _flags(**values: object) -> list[str]:
     return flags
 
 
-def _environment(*kept: str) -> dict[str, str]:
+def _environment(secret: str, *kept: str) -> dict[str, str]:
     """Without the flags' variables: a child would take KVRELAY_PORT, say, for its own."""
     return {
         name: value
         for name, value in os.environ.items()
         if not name.startswith("KVRELAY_") or name in ("KVRELAY_CACHE", *kept)
-    }
+    } | {SECRET_VARIABLE: secret}
 
 
 def _require_ports(host: str, *ports: int | None) -> None:

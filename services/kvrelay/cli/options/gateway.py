@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from kvrelay.cli.options.server import ChatTemplateFile, flag, seconds_flag
+from kvrelay.cli.options.server import ChatTemplateFile, ListenOptions, flag, seconds_flag
 from kvrelay.core.errors import shorten
 from kvrelay.core.sampling_defaults import parse_overrides
 from kvrelay.gateway.keys import ApiKeys
@@ -53,6 +53,23 @@ class GatewayOptions:
             f"Require one of these keys, one a line. {KEYS_VARIABLE} can list more, with commas.",
         ),
     ] = None
+    shared_cache: Annotated[
+        bool,
+        flag(
+            "shared-cache/--no-shared-cache",
+            "Let all API keys share the caches. One key can then find out what another has sent.",
+        ),
+    ] = False
+    allowed_host: Annotated[
+        list[str] | None,
+        flag(
+            "allowed-host",
+            "A name by which HTTP clients may call, beside loopback's. Repeat it for more; * is "
+            "every name.",
+            metavar="NAME",
+            show_default="none on loopback without keys, and otherwise *",
+        ),
+    ] = None
     cors_origin: Annotated[
         list[str] | None,
         flag(
@@ -89,8 +106,10 @@ class GatewayOptions:
             raise StartupError("TLS needs both --tls-cert and --tls-key")
         return None
 
-    def keys(self) -> ApiKeys:
-        return ApiKeys.load(self.api_key_file, os.environ.get(KEYS_VARIABLE))
+    def keys(self, listen: ListenOptions) -> ApiKeys:
+        keys = ApiKeys.load(self.api_key_file, os.environ.get(KEYS_VARIABLE))
+        listen.require_credentials(keys.required, f"set --api-key-file or {KEYS_VARIABLE}")
+        return keys
 
     def template(self) -> str | None:
         from kvrelay.prompt.custom_template import read_template
@@ -111,13 +130,22 @@ class GatewayOptions:
             unread_seconds=unread_seconds,
             worker_timeout=self.worker_timeout,
             failover_wait=GatewaySettings.failover_wait if wait is None else wait,
-            cors_origins=tuple(
-                _origin(text)
-                for value in self.cors_origin or ()
-                for text in value.split(",")
-                if text
-            ),
+            cors_origins=tuple(map(_origin, _listed(self.cors_origin))),
+            allowed_hosts=tuple(map(_host, _listed(self.allowed_host))) or None,
+            shared_cache=self.shared_cache,
         )
+
+
+def _listed(values: list[str] | None) -> list[str]:
+    return [text for value in values or () for text in value.split(",") if text]
+
+
+def _host(text: str) -> str:
+    from kvrelay.gateway.http.origins import host_name  # late, so that --help loads no gRPC
+
+    if not re.fullmatch(r"\*|[\w.:-]+", name := host_name(text), re.ASCII) or "/" in text:
+        raise StartupError(f"--allowed-host takes * or a host's name, not {shorten(text)}")
+    return name
 
 
 def _model_name(name: str | None) -> str | None:

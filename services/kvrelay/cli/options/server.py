@@ -3,6 +3,7 @@
 import math
 import re
 import signal
+import socket
 import sys
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,6 +14,8 @@ import typer
 
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.errors import shorten
+from kvrelay.rpc.credentials import SECRET_VARIABLE, ClusterSecret
+from kvrelay.rpc.ports import is_loopback
 from kvrelay.rpc.settings import ServerSettings, StartupError, Tls
 
 
@@ -79,6 +82,9 @@ ChatTemplateFile = Annotated[
 @dataclass(frozen=True)
 class ListenOptions:
     host: Annotated[str, flag("host", "The address to listen on.")] = ServerSettings.host
+    auth: Annotated[
+        bool, flag("auth/--no-auth", "Refuse to listen beyond loopback without credentials.")
+    ] = True
     health_port: Annotated[
         int | None, port_flag("health-port", "Also answer health checks here, without TLS.")
     ] = None
@@ -105,13 +111,29 @@ class ListenOptions:
         LogFormat, flag("log-format", "Plain lines, or a JSON object a line.", case_sensitive=False)
     ] = LogFormat.TEXT
 
-    def settings(self, port: int, tls: Tls | None) -> ServerSettings:
+    @property
+    def address(self) -> str:
+        """`::` is every address of both families, or of IPv4 on a host that has no IPv6."""
+        host = self.host.strip("[]")
+        return "0.0.0.0" if host == "::" and not socket.has_dualstack_ipv6() else host
+
+    def require_credentials(self, has_some: bool, remedy: str) -> None:
+        if self.auth and not has_some and not is_loopback(self.address):
+            raise StartupError(
+                f"anyone who can reach {self.address} could use this service; {remedy}, "
+                "or give --no-auth if the network keeps others out"
+            )
+
+    def settings(
+        self, port: int, tls: Tls | None, secret: ClusterSecret | None = None
+    ) -> ServerSettings:
         return ServerSettings(
-            host=self.host.strip("[]"),
+            host=self.address,
             port=port,
             health_port=self.health_port,
             metrics_port=self.metrics_port,
             tls=tls,
+            secret=secret,
             drain_seconds=self.drain_seconds,
             unread_seconds=self.unread_seconds,
             ready_file=self.ready_file,
@@ -120,7 +142,16 @@ class ListenOptions:
 
 
 @dataclass(frozen=True)
-class MutualTlsOptions:
+class ClusterOptions:
+    """How services know one another."""
+
+    cluster_secret_file: Annotated[
+        Path | None,
+        flag(
+            "cluster-secret-file",
+            f"The secret that calls to workers carry, in place of {SECRET_VARIABLE}.",
+        ),
+    ] = None
     mtls_cert: Annotated[
         Path | None, flag("mtls-cert", "This service's certificate, for calls between services.")
     ] = None
@@ -131,6 +162,9 @@ class MutualTlsOptions:
     mtls_name: Annotated[
         str, flag("mtls-name", "The name that a worker's certificate must have.")
     ] = Tls.server_name
+
+    def secret(self) -> ClusterSecret | None:
+        return ClusterSecret.load(self.cluster_secret_file)
 
     def tls(self) -> Tls | None:
         if self.mtls_cert and self.mtls_key and self.mtls_ca:

@@ -87,7 +87,7 @@ class EngineOptions:
         int,
         flag(
             "spare-rows",
-            "Answers in a step beyond an equal number for each client connection. "
+            "Answers in a step beyond an equal number for each API key, or else connection. "
             "More favours total throughput over a light caller's speed.",
             min=0,
         ),

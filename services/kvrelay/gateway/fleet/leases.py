@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 
@@ -20,6 +20,7 @@ from kvrelay.core.errors import (
 from kvrelay.gateway.fleet.pools import WorkerPool
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
 from kvrelay.gateway.refusals import ContextsFullError
+from kvrelay.rpc.callers import current_key
 from kvrelay.rpc.errors import error_from_rpc
 from kvrelay.v1 import worker_pb2 as pb
 
@@ -35,32 +36,31 @@ def size_of(id: str) -> int:
     return min(int(match[1]), limits.MAX_CONTEXT_BYTES)
 
 
+class Terms(NamedTuple):
+    """`replaces` is the id of a context that may give up its lease for this one."""
+
+    seconds: int
+    replaces: str = ""
+
+
 class Leases:
-    """`key` is the caller's API key, or empty. Under another key an id names another lease."""
+    """Those of the current request's API key. Under another key an id names another lease."""
 
     def __init__(self, pool: WorkerPool, timeout: float) -> None:
         self._pool = pool
         self._timeout = timeout
 
-    async def require_room(self, key: str, size: int) -> None:
+    async def require_room(self, size: int, terms: Terms) -> None:
         """Refuse a context before it is computed, unless some worker may have room for it."""
-        request = pb.GrantLeaseRequest(owner=_owner(key), seconds=1, trial_bytes=size)
+        request = _asking(terms, trial_bytes=size)
         answer = await self._first(self._pool.ready(), lambda w: self._grant(w, request))
         if isinstance(answer, list) and answer and all(map(_is_full, answer)):
             raise _refusal(answer)
 
-    async def grant(
-        self, key: str, history: bytes, block_keys: list[bytes], seconds: int, near: str
-    ) -> str:
+    async def grant(self, history: bytes, block_keys: list[bytes], terms: Terms, near: str) -> str:
         """Returns the new context's id. `near` names the worker that has its blocks."""
         id = f"ctx_{secrets.token_hex(16)}_{len(history)}"
-        request = pb.GrantLeaseRequest(
-            name=_name(key, id),
-            owner=_owner(key),
-            history=history,
-            block_keys=block_keys,
-            seconds=seconds,
-        )
+        request = _asking(terms, name=_name(id), history=history, block_keys=block_keys)
         errors: list[KvrelayError] = []
         for worker in sorted(self._pool.ready(), key=lambda w: (w.lagging, w.name != near)):
             answer = await self._first([worker], lambda w: self._grant(w, request))
@@ -69,8 +69,8 @@ class Leases:
             errors += answer
         raise _refusal(errors)
 
-    async def renew(self, key: str, id: str) -> bytes:
-        request = pb.RenewLeaseRequest(name=_name(key, id))
+    async def renew(self, id: str) -> bytes:
+        request = pb.RenewLeaseRequest(name=_name(id))
         answer = await self._first(
             self._pool.answering(), lambda w: w.leases.RenewLease(request, timeout=self._timeout)
         )
@@ -79,9 +79,9 @@ class Leases:
             raise _not_found(silent=len(self._pool.workers) - denials)
         return answer.history
 
-    async def end(self, key: str, id: str) -> None:
+    async def end(self, id: str) -> None:
         """A worker that does not answer now lets the lease run out."""
-        request = pb.EndLeaseRequest(name=_name(key, id))
+        request = pb.EndLeaseRequest(name=_name(id))
         calls = (w.leases.EndLease(request, timeout=self._timeout) for w in self._pool.answering())
         await asyncio.gather(*calls, return_exceptions=True)
 
@@ -136,10 +136,12 @@ def _not_found(silent: int = 0) -> NotFoundError:
     )
 
 
-def _name(key: str, id: str) -> bytes:
-    return hashlib.sha256(f"{id} {key}".encode()).digest()
+def _asking(terms: Terms, **fields: Any) -> pb.GrantLeaseRequest:
+    replaces = _name(terms.replaces) if terms.replaces else b""
+    return pb.GrantLeaseRequest(
+        owner=current_key(), seconds=terms.seconds, replaces=replaces, **fields
+    )
 
 
-def _owner(key: str) -> str:
-    """Enough to tell keys apart, and too little to find one by."""
-    return hashlib.blake2b(key.encode(), digest_size=3).hexdigest()
+def _name(id: str) -> bytes:
+    return hashlib.sha256(f"{id} {current_key()}".encode()).digest()

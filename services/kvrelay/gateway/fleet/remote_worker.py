@@ -38,7 +38,7 @@ class Marks(NamedTuple):
     """By these, prompts can be seen to share blocks or images."""
 
     block_keys: Sequence[bytes] = ()
-    images: frozenset[tuple[str, bytes]] = frozenset()  # salt and digest
+    images: frozenset[tuple[bytes, bytes]] = frozenset()  # cache scope and digest
 
 
 class RemoteWorker:
@@ -147,6 +147,8 @@ class RemoteWorker:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 self.mark_down(f"it did not answer within {timeout:g} s")
                 self._cut_attempts()
+            elif error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                self.mark_down("it needs a cluster secret, and this gateway has another or none")
             else:
                 self.mark_down(f"it is unreachable: {(error.details() or '')[:200]}")
         else:

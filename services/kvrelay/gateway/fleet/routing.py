@@ -81,9 +81,9 @@ def choose(
     return Route(decode, prefill, work(prefill)[0], found.marks)
 
 
-def _work(prompt: Prompt, cached: int, encoded: Collection[tuple[str, bytes]]) -> int:
+def _work(prompt: Prompt, cached: int, encoded: Collection[tuple[bytes, bytes]]) -> int:
     images = (
-        i for i in prompt.images if not encoded or (prompt.cache_salt, i.digest) not in encoded
+        i for i in prompt.images if not encoded or (prompt.cache_scope, i.digest) not in encoded
     )
     tiles = sum(span.stop > cached for image in images for span in image.spans)
     return max(len(prompt) - cached, 1) + tiles * _TILE_COST

@@ -19,7 +19,7 @@ class Coming(NamedTuple):
     """What a worker is computing anyway, for other requests: leading positions, and images."""
 
     positions: int = 0
-    images: frozenset[tuple[str, bytes]] = frozenset()
+    images: frozenset[tuple[bytes, bytes]] = frozenset()
 
 
 @dataclass
@@ -62,5 +62,5 @@ async def survey(
 
 
 def _marks(prompt: Prompt, config: ModelConfig) -> Marks:
-    images = frozenset((prompt.cache_salt, image.digest) for image in prompt.images)
+    images = frozenset((prompt.cache_scope, image.digest) for image in prompt.images)
     return Marks(prompt_keys(prompt, config), images)

@@ -11,7 +11,10 @@ from kvrelay.core.job import FinishReason
 from kvrelay.core.request import Chat, Request
 from kvrelay.core.tools import ToolChoice
 from kvrelay.gateway.contexts import ContextPosition, Sequel
+from kvrelay.gateway.fleet.leases import Terms
 from kvrelay.gateway.resume import ResumePoint
+from kvrelay.prompt.checks import check_limit
+from kvrelay.prompt.contexts import Step
 from kvrelay.rpc.public_messages import (
     Continuing,
     addition_from_proto,
@@ -34,11 +37,11 @@ _ENDINGS = {
 
 @dataclass(frozen=True)
 class Generation:
-    """With a `sequel`, that is the prompt. `keep_seconds` is the lease of the context after it."""
+    """With a `sequel`, that is the prompt. `keep` is the lease of the context after it."""
 
     request: Request
     sequel: Sequel | None
-    keep_seconds: int | None
+    keep: Terms | None
     resume: ResumePoint | None
 
 
@@ -48,18 +51,20 @@ def parse_generate(data: bytes) -> Generation:
     if message.HasField("resume"):
         resume = _resume_point(message.resume)
         request = replace(request, sampling=replace(request.sampling, seed=resume.seed))
-    keep_seconds = _lease_seconds(message.keep) if message.HasField("keep") else None
-    is_plain = not (keep_seconds or message.HasField("context") or message.HasField("parts"))
+    keep = _terms(message.keep) if message.HasField("keep") else None
+    is_plain = not (keep or message.HasField("context") or message.HasField("parts"))
     sequel = None if is_plain else _sequel(message, request.input)
-    return Generation(request, sequel, keep_seconds, resume)
+    return Generation(request, sequel, keep, resume)
 
 
-def parse_prefill(data: bytes) -> tuple[Sequel, int]:
-    """What the context is to hold, and its lease in seconds."""
+def parse_prefill(data: bytes) -> tuple[Sequel, Terms]:
+    """What the context is to hold, and its lease."""
     message = _message(pb.PrefillContextRequest, data)
+    check_limit("the request", len(message.earlier), "earlier calls", limits.MAX_EARLIER_CALLS)
+    steps = tuple(map(_step, message.earlier))
     sequel = _sequel(message, input_from_proto(message))
-    generated = token_ids_from_proto(message.generated_ids)
-    return replace(sequel, generated=generated), _lease_seconds(message.lease)
+    sequel = replace(sequel, generated=token_ids_from_proto(message.generated_ids), steps=steps)
+    return sequel, _terms(message.lease)
 
 
 def parse_release(data: bytes) -> str:
@@ -94,6 +99,15 @@ def parse_score(data: bytes) -> tuple[Request, int]:
     return request, message.start
 
 
+def _step(call: pb.EarlierCall) -> Step:
+    request = call.request
+    if request.earlier:
+        raise InvalidRequestError("an earlier call cannot have earlier calls of its own")
+    start = request.context.position if request.context.HasField("position") else None
+    addition = addition_from_proto(request, input_from_proto(request))
+    return Step(addition, token_ids_from_proto(request.generated_ids), start, call.end)
+
+
 def _sequel(message: Continuing, input: Chat | str | tuple[int, ...]) -> Sequel:
     context, after = message.context, None
     if message.HasField("context"):
@@ -105,12 +119,12 @@ def _sequel(message: Continuing, input: Chat | str | tuple[int, ...]) -> Sequel:
     return Sequel(addition_from_proto(message, input), after, message.cache_salt)
 
 
-def _lease_seconds(lease: pb.Lease) -> int:
+def _terms(lease: pb.Lease) -> Terms:
     if lease.seconds > limits.MAX_LEASE_SECONDS:
         raise InvalidRequestError(
             f"the lease is for {lease.seconds} seconds; the limit is {limits.MAX_LEASE_SECONDS}"
         )
-    return lease.seconds or _DEFAULT_LEASE_SECONDS
+    return Terms(lease.seconds or _DEFAULT_LEASE_SECONDS, lease.replaces)
 
 
 def _resume_point(point: pb.ResumePoint) -> ResumePoint:

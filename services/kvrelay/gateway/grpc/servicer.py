@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
@@ -31,6 +32,7 @@ from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.parsing import Parsers
 from kvrelay.gateway.scoring import ScoredPrompt
 from kvrelay.output.events import Summary
+from kvrelay.rpc.call_check import authorization_of
 from kvrelay.rpc.callers import caller_scope
 from kvrelay.rpc.calls import Calls, Context, Send
 from kvrelay.v1 import inference_pb2 as pb
@@ -68,7 +70,7 @@ class InferenceServicer:
     async def Generate(self, _: object, context: Context) -> None:
         async with self._calls.stream(context, "Generate") as send:
             try:
-                with caller_scope(context.peer()):
+                with self._as_caller(context):
                     await self._answer(context, send)
             except (KvrelayError, asyncio.CancelledError) as error:
                 # The status waits for as long as the client does not read. The images must not.
@@ -77,39 +79,38 @@ class InferenceServicer:
 
     async def Prefill(self, _: object, context: Context) -> pb.PrefillContextResponse:
         async with self._calls.unary(context, "Prefill"):
-            with caller_scope(context.peer()):
+            with self._as_caller(context):
                 with self._gateway.metrics.counting_failure():
-                    sequel, seconds = await self._read(parse_prefill, context)
-                key, timeout = self._key(context), context.time_remaining()
-                made, usage = await self._contexts.prefill(key, sequel, seconds, timeout)
+                    sequel, terms = await self._read(parse_prefill, context)
+                made, usage = await self._contexts.prefill(sequel, terms, context.time_remaining())
                 return pb.PrefillContextResponse(
                     context=pb.ContextPosition(**made._asdict()), usage=pb.Usage(**asdict(usage))
                 )
 
     async def ReleaseContext(self, _: object, context: Context) -> pb.ReleaseContextResponse:
         async with self._calls.unary(context, "ReleaseContext"):
-            with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
+            with self._as_caller(context), self._gateway.metrics.counting_failure():
                 id = await self._read(parse_release, context)
-                await self._contexts.release(self._key(context), id)
+                await self._contexts.release(id)
                 return pb.ReleaseContextResponse()
 
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._calls.unary(context, "Tokenize"):
-            with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
+            with self._as_caller(context), self._gateway.metrics.counting_failure():
                 input = await self._read(parse_tokenize, context)
                 ids = await self._gateway.tokenize(input, any_length=True)
                 return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(self, _: object, context: Context) -> pb.DetokenizeResponse:
         async with self._calls.unary(context, "Detokenize"):
-            with caller_scope(context.peer()), self._gateway.metrics.counting_failure():
+            with self._as_caller(context), self._gateway.metrics.counting_failure():
                 ids, skip = await self._read(parse_detokenize, context)
                 work = partial(raw_tokens.decode, self._gateway.prompter, ids, skip_special=skip)
                 return pb.DetokenizeResponse(text=await self._gateway.work_on(ids, work))
 
     async def Score(self, _: object, context: Context) -> pb.ScoreResponse:
         async with self._calls.unary(context, "Score"):
-            with caller_scope(context.peer()):
+            with self._as_caller(context):
                 with self._gateway.metrics.counting_failure():
                     request, start = await self._read(parse_score, context)
                 async with self._gateway.score(request, start, context.time_remaining()) as scored:
@@ -127,22 +128,23 @@ class InferenceServicer:
     async def _answer(self, context: Context, send: Send) -> None:
         with self._gateway.metrics.counting_failure():
             asked = await self._read(parse_generate, context)
-            key, outset = self._key(context), None
+            outset = None
             if asked.sequel:
-                outset = await self._contexts.outset(key, asked.request, asked.sequel)
+                outset = await self._contexts.outset(asked.request, asked.sequel)
         request, prompt = (outset.request, outset.prompt) if outset else (asked.request, None)
         timeout = context.time_remaining()
         async with self._gateway.generate(request, timeout, prompt, asked.resume) as answer:
             summary = await _send_deltas(answer, send)
-            if not (outset and asked.keep_seconds):
+            if not (outset and asked.keep):
                 await send(summary_response(summary))
                 return
-        kept = await self._contexts.keep(key, outset, answer, asked.keep_seconds)
+        kept = await self._contexts.keep(outset, answer, asked.keep)
         await send(summary_response(summary, kept))
 
-    def _key(self, context: Context) -> str:
-        header = dict(context.invocation_metadata() or ()).get("authorization")
-        return self._keys.holder(header if isinstance(header, str) else None)
+    def _as_caller(self, context: Context) -> AbstractContextManager[None]:
+        key = self._keys.holder(authorization_of(context.invocation_metadata()))
+        assert key is not None, "the server's CallCheck lets no stranger get this far"
+        return caller_scope(context.peer(), key)
 
     def _score_response(self, scored: ScoredPrompt) -> pb.ScoreResponse:
         response = pb.ScoreResponse(

@@ -34,7 +34,7 @@ def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "operation_spans": False},
     )
-    app.add_middleware(Guard, keys=keys, metrics=gateway.metrics)
+    app.add_middleware(Guard, keys=keys, settings=gateway.settings, metrics=gateway.metrics)
     app.add_middleware(Traced, routes=app.routes)  # built at the first request, with every route
     if gateway.settings.cors_origins:
         # Outside the guard: a preflight has no key, and a page must be able to read an error.
@@ -70,11 +70,10 @@ async def _no_such_route(
     metrics: GatewayMetrics, request: Request, error: HTTPException
 ) -> Response:
     metrics.refusals.labels("no_route").inc()
-    hint = "; --cors-origin lets a page call this server" if request.method == "OPTIONS" else ""
-    log.info("HTTP %d: no such route%s", error.status_code, hint)
+    log.info("HTTP %d: no such route", error.status_code)
     path = request.scope["path"]
     message = f"there is no {request.method} {shorten(path)}; this server has {_list(request.app)}"
-    failure = Failure(error.status_code, "invalid_request_error", "no_route", message + hint)
+    failure = Failure(error.status_code, "invalid_request_error", "no_route", message)
     response = refusal(path, failure)
     response.headers.update(error.headers or {})
     return response

@@ -49,6 +49,7 @@ class Failure(NamedTuple):
 _KINDS = {
     "INVALID_ARGUMENT": (400, "invalid_request_error", "invalid_request"),
     "UNAUTHENTICATED": (401, "authentication_error", "invalid_api_key"),
+    "PERMISSION_DENIED": (403, "permission_error", "forbidden"),
     "RESOURCE_EXHAUSTED": (429, "rate_limit_error", "overloaded"),
     "UNAVAILABLE": (503, "server_error", "unavailable"),
     "ABORTED": (503, "server_error", "unavailable"),
@@ -70,7 +71,7 @@ def report(error: Exception) -> Failure:
     if code.name == "UNKNOWN":
         log.error("unexpected fault", exc_info=error)
     else:
-        cause = without_quotes(str(error)) if kind[0] == 400 else message
+        cause = without_quotes(str(error)) if kind[0] in (400, 403) else message
         log.info("HTTP %d: %s", kind[0], cause)
     param = error.param if isinstance(error, BadFieldError) else None
     return Failure(*kind, message, param, isinstance(error, TooLargeError))

@@ -3,15 +3,18 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from fastapi import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.answers import Events, open_answers
 from kvrelay.gateway.http.errors import Failure, report
+from kvrelay.gateway.http.hang_ups import until_hang_up
 
 log = logging.getLogger(__name__)
 
@@ -57,16 +60,8 @@ class Exchange(Response):
         self._error_response = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._respond(scope, receive, send))
-        hang_up = asyncio.create_task(_wait_for_hang_up(receive))
-        try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            work.cancel()
-            hang_up.cancel()
-            await asyncio.wait([work, hang_up])
-        if not work.cancelled():
-            work.result()
+        with suppress(ClientDisconnect):
+            await until_hang_up(self._respond(scope, receive, send), receive)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -93,8 +88,3 @@ class Exchange(Response):
 
 def _body(text: str) -> Message:
     return {"type": "http.response.body", "body": text.encode(), "more_body": True}
-
-
-async def _wait_for_hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -1,6 +1,7 @@
 """Reads request bodies, within limits on their size, their time and the memory for them all."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -8,8 +9,10 @@ from fastapi import Request
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.fairness import has_bytes
 from kvrelay.gateway.http.errors import TooLargeError
 from kvrelay.gateway.refusals import NoMemoryError, SlowUploadError
+from kvrelay.rpc.callers import current_caller
 
 
 class Uploads:
@@ -17,7 +20,8 @@ class Uploads:
 
     def __init__(self, pause_seconds: float, budget: int = limits.MAX_UPLOADING_BYTES) -> None:
         self._pause_seconds = pause_seconds
-        self._room = budget
+        self._budget = budget
+        self._held: Counter[str] = Counter()
         self._small_bytes = min(limits.MAX_SMALL_REQUEST_BYTES, budget // 2)
 
     @asynccontextmanager
@@ -26,18 +30,19 @@ class Uploads:
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise InvalidRequestError("a compressed body (Content-Encoding) is not supported")
         _check_size(int(request.headers.get("content-length", 0)))
-        body, chunks = bytearray(), request.stream()
+        body, chunks, caller = bytearray(), request.stream(), current_caller()
         deadline = asyncio.get_running_loop().time() + limits.MAX_UPLOAD_SECONDS
         try:
             while chunk := await self._next_chunk(chunks, deadline):
                 _check_size(len(body) + len(chunk))
-                if len(chunk) > self._room and len(body) + len(chunk) > self._small_bytes:
+                is_small = len(body) + len(chunk) <= self._small_bytes
+                if not (is_small or has_bytes(self._held, caller, len(chunk), self._budget)):
                     raise NoMemoryError("the gateway's memory for uploads is full; try again")
-                self._room -= len(chunk)
+                self._held[caller] += len(chunk)
                 body += chunk
             yield body
         finally:
-            self._room += len(body)
+            self._held -= Counter({caller: len(body)})
             body.clear()
 
     async def _next_chunk(self, chunks: AsyncIterator[bytes], deadline: float) -> bytes:

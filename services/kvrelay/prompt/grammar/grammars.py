@@ -39,7 +39,10 @@ class _Verdict(NamedTuple):
 
 
 class Grammars:
-    """Safe to share between threads. Calls for the same rules wait for the first of them."""
+    """Safe to share between threads. Calls for the same rules wait for the first of them.
+
+    Each `tenant` compiles its own, or the time of a request would show what another had sent.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
@@ -50,8 +53,8 @@ class Grammars:
         ).difference(self._eos_ids)
         self._children = Children(limits.MAX_GRAMMAR_MEMORY_BYTES, [compiling.__name__])
         self._changed = threading.Condition()
-        self._verdicts: LRUCache[Rules, _Verdict] = LRUCache(_KEPT)
-        self._compiled: LRUCache[Rules, Grammar] = LRUCache(_KEPT, _places)
+        self._verdicts: LRUCache[tuple[Rules, str], _Verdict] = LRUCache(_KEPT)
+        self._compiled: LRUCache[tuple[Rules, str], Grammar] = LRUCache(_KEPT, _places)
         self._verdict = cached(self._verdicts, _itself, condition=self._changed)(self._try_out)
         self._grammar = cached(self._compiled, _itself, condition=self._changed)(self._compile)
 
@@ -60,7 +63,7 @@ class Grammars:
         if self._eos_ids:
             _ = self._lexicon
 
-    def check(self, rules: Rules) -> Mapping[str, Kinds]:
+    def check(self, rules: Rules, tenant: str = "") -> Mapping[str, Kinds]:
         """Raises InvalidRequestError if the rules are malformed, unsupported or too large.
 
         For tools, it gives what their parser needs to know of each.
@@ -68,24 +71,24 @@ class Grammars:
         self._check_values(rules)
         if _is_plain(rules):
             return {}
-        if (verdict := self._verdict(rules)).refusal:
+        if (verdict := self._verdict((rules, tenant))).refusal:
             raise InvalidRequestError(verdict.refusal)
         return verdict.kinds
 
-    def checks_at_once(self, rules: Rules) -> bool:
+    def checks_at_once(self, rules: Rules, tenant: str = "") -> bool:
         """Whether `check` has nothing to compile."""
         with self._changed:
-            return _is_plain(rules) or self._verdicts.get(rules) is not None
+            return _is_plain(rules) or self._verdicts.get((rules, tenant)) is not None
 
-    def compile(self, rules: Rules) -> Grammar:
+    def compile(self, rules: Rules, tenant: str = "") -> Grammar:
         """For rules that have passed `check`, here or on a gateway."""
         self._check_values(rules)
-        return self._grammar(rules)
+        return self._grammar((rules, tenant))
 
-    def compiled(self, rules: Rules) -> Grammar | None:
+    def compiled(self, rules: Rules, tenant: str = "") -> Grammar | None:
         """What `compile` would give, if that takes no work."""
         with self._changed:
-            return self._compiled.get(rules)
+            return self._compiled.get((rules, tenant))
 
     def matcher(self, constraint: Constraint) -> Matcher:
         return Matcher(self.compile(constraint))
@@ -93,10 +96,12 @@ class Grammars:
     def guide(self, job: Job, compiled: Mapping[Rules, Grammar] | None = None) -> Guide:
         """Compiles those of the job's rules that are not `compiled` already."""
         self._require_eos()
-        found = {type(it): (compiled or {}).get(it) or self.compile(it) for it in job.rules}
+        ready, tenant = compiled or {}, job.prompt.tenant
+        found = {type(it): ready.get(it) or self.compile(it, tenant) for it in job.rules}
         return Guide(job, self._lexicon, found.get(Constraint), found.get(Calls))
 
-    def _try_out(self, rules: Rules) -> _Verdict:
+    def _try_out(self, key: tuple[Rules, str]) -> _Verdict:
+        rules, _ = key
         try:
             if isinstance(rules, Calls):
                 return _Verdict(None, self._in_a_child(compiling.try_out_calls, rules))
@@ -105,7 +110,8 @@ class Grammars:
         except InvalidRequestError as error:
             return _Verdict(str(error), {})
 
-    def _compile(self, rules: Rules) -> Grammar:
+    def _compile(self, key: tuple[Rules, str]) -> Grammar:
+        rules, _ = key
         # Reading a schema is Python, which would take turns with the engine for the GIL.
         if isinstance(rules, Calls):
             markup = specials_of(self._tokenizer, format_named(rules.format))
@@ -167,8 +173,8 @@ def _name(rules: Rules) -> str:
     return CALLS_NAME if isinstance(rules, Calls) else NAMES[rules.kind]
 
 
-def _itself(rules: Rules) -> Rules:
-    return rules
+def _itself(key: T) -> T:
+    return key
 
 
 def _places(grammar: Grammar) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 from kvrelay.core.errors import BundleError, InvalidRequestError
 from kvrelay.prompt.folder import VOCABULARY_FILES, PromptSettings, TokenizerSettings
 from kvrelay.prompt.tokenizer.names import any_of, marks_a_turn, split_at
+from kvrelay.prompt.tokenizer.slices import encode_in_slices
 from kvrelay.prompt.tokenizer.vocabularies import Vocabulary, load_vocabulary
 
 
@@ -109,7 +110,8 @@ class Tokenizer:
             if isinstance(piece, int):
                 ids.append(piece)
             elif piece:
-                ids += self._as_text(self._vocabulary.encode(piece, is_spaced(piece, not ids)))
+                spaced = is_spaced(piece, not ids)
+                ids += self._as_text(encode_in_slices(self._vocabulary, piece, spaced))
         return ids
 
     def _as_text(self, ids: list[int]) -> list[int]:

@@ -13,6 +13,7 @@ from kvrelay.gateway.http.anthropic.replies import MessageReply
 from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import json_response
 from kvrelay.gateway.http.exchange import Exchange
+from kvrelay.gateway.http.hang_ups import until_hang_up
 
 
 def is_anthropic(path: str) -> bool:
@@ -37,7 +38,8 @@ class AnthropicRoutes:
 
     async def count_tokens(self, request: Request) -> Response:
         chat = await self._bodies.read(request, _parse_chat)
-        count = len(await self._gateway.tokenize(chat, any_length=True))
+        tokenizing = self._gateway.tokenize(chat, any_length=True)
+        count = len(await until_hang_up(tokenizing, request.receive))
         return json_response({"input_tokens": count})
 
 

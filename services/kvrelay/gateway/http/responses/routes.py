@@ -7,6 +7,7 @@ from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import json_response
 from kvrelay.gateway.http.exchange import Exchange
+from kvrelay.gateway.http.hang_ups import until_hang_up
 from kvrelay.gateway.http.responses.body import Parsed, ResponseBody
 from kvrelay.gateway.http.responses.items import NOT_STORED
 from kvrelay.gateway.http.responses.reply import ResponseReply
@@ -31,7 +32,8 @@ class ResponsesRoutes:
 
     async def input_tokens(self, request: Request) -> Response:
         parsed = await self._bodies.read(request, _parse)
-        count = len(await self._gateway.tokenize(parsed.request.input, any_length=True))
+        tokenizing = self._gateway.tokenize(parsed.request.input, any_length=True)
+        count = len(await until_hang_up(tokenizing, request.receive))
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def compact(self) -> Response:

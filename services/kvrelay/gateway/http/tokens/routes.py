@@ -1,7 +1,7 @@
 """/tokenize, /detokenize and /tokenizer_info. A response has the fields of both dialects."""
 
+from array import array
 from functools import partial
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
@@ -10,7 +10,9 @@ from kvrelay.gateway import raw_tokens
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import json_bytes, json_response
+from kvrelay.gateway.http.hang_ups import until_hang_up
 from kvrelay.gateway.http.tokens.bodies import DetokenizeBody, TokenizeBody, Tokenizing
+from kvrelay.gateway.http.tokens.token_list import TokenList, name_of
 from kvrelay.prompt.prompter import Prompter
 
 # Tokens that can be written without holding up the streams beside them.
@@ -29,9 +31,10 @@ class TokenRoutes:
 
     async def tokenize(self, request: Request) -> Response:
         asked = await self._bodies.read(request, _parse_tokenize)
-        work = partial(_tokenized, self._gateway.prompter, asked)
-        body = await self._gateway.work_on(asked.input, work)
-        return Response(body, media_type="application/json")
+        work = self._gateway.work_on(
+            asked.input, partial(_tokenized, self._gateway.prompter, asked)
+        )
+        return TokenList(self._gateway, await until_hang_up(work, request.receive), asked)
 
     async def detokenize(self, request: Request) -> Response:
         token_ids, skip_special = await self._bodies.read(request, _parse_detokenize)
@@ -45,7 +48,7 @@ class TokenRoutes:
         ends = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer.eos_ids), None)}
         return json_response(
             {
-                name: None if token_id is None else _name(tokenizer.token_bytes(token_id))
+                name: None if token_id is None else name_of(tokenizer.token_bytes(token_id))
                 for name, token_id in ends.items()
             }
         )
@@ -60,33 +63,13 @@ def _parse_detokenize(raw: bytearray) -> tuple[tuple[int, ...], bool]:
     return tuple(body.tokens), body.skip_special_tokens
 
 
-def _tokenized(prompter: Prompter, asked: Tokenizing) -> bytes:
+def _tokenized(prompter: Prompter, asked: Tokenizing) -> "array[int]":
     if isinstance(asked.input, Chat):
-        ids = list(prompter.prompt(asked.input, any_length=True).token_ids)
-    else:
-        ids = raw_tokens.encode(
-            prompter, asked.input, add_special=asked.add_special, parse_special=asked.parse_special
-        )
-    piece = prompter.tokenizer.token_bytes
-    body: dict[str, Any] = {"tokens": ids, "count": len(ids), "max_model_len": prompter.context}
-    if asked.with_pieces:
-        entries = {each: {"id": each, "piece": _text_or_bytes(piece(each))} for each in set(ids)}
-        body["tokens"] = [entries[each] for each in ids]
-    body["token_strs"] = [_name(piece(each)) for each in ids] if asked.with_names else None
-    return json_bytes(body, yielding=len(ids) > _QUICK_TOKENS)
+        return array("I", prompter.prompt(asked.input, any_length=True).token_ids)
+    flags = {"add_special": asked.add_special, "parse_special": asked.parse_special}
+    return array("I", raw_tokens.encode(prompter, asked.input, **flags))
 
 
 def _detokenized(prompter: Prompter, token_ids: tuple[int, ...], skip_special: bool) -> bytes:
     text = raw_tokens.decode(prompter, token_ids, skip_special=skip_special)
     return json_bytes({"prompt": text, "content": text}, yielding=len(token_ids) > _QUICK_TOKENS)
-
-
-def _name(piece: bytes) -> str:
-    return piece.decode(errors="backslashreplace")
-
-
-def _text_or_bytes(piece: bytes) -> str | list[int]:
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return list(piece)

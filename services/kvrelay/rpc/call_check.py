@@ -1,11 +1,10 @@
-"""Turns away gRPC calls that have no valid API key."""
+"""Turns away gRPC calls that lack an API key, or the cluster's secret."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import grpc
 
-from kvrelay.gateway.keys import ApiKeys
 from kvrelay.rpc.calls import Context, abort
 from kvrelay.rpc.errors import UnauthenticatedError
 
@@ -13,11 +12,22 @@ from kvrelay.rpc.errors import UnauthenticatedError
 _OPEN = ("/grpc.health.v1.Health/", "/grpc.reflection.")
 
 
-class KeyCheck(grpc.aio.ServerInterceptor):
+def authorization_of(metadata: Iterable[Any] | None) -> str | None:
+    header = dict(metadata or ()).get("authorization")
+    return header if isinstance(header, str) else None
+
+
+class CallCheck(grpc.aio.ServerInterceptor):
     """Acts on the headers, so a stranger's request is never read, let alone parsed."""
 
-    def __init__(self, keys: ApiKeys, on_refusal: Callable[[Exception], None]) -> None:
-        self._keys = keys
+    def __init__(
+        self,
+        accepts: Callable[[str | None], bool],
+        message: str,
+        on_refusal: Callable[[Exception], None] = lambda _: None,
+    ) -> None:
+        self._accepts = accepts
+        self._message = message
         self._on_refusal = on_refusal
         self._refusal: Any = grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -26,14 +36,12 @@ class KeyCheck(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        header = dict(handler_call_details.invocation_metadata or ()).get("authorization")
-        allowed = self._keys.accepts(header if isinstance(header, str) else None)
+        allowed = self._accepts(authorization_of(handler_call_details.invocation_metadata))
         if allowed or handler_call_details.method.startswith(_OPEN):
             return await continuation(handler_call_details)
         return self._refusal
 
     async def _refuse(self, _: object, context: Context) -> None:
-        message = "a valid API key is needed, as the metadata `authorization: Bearer KEY`"
-        error = UnauthenticatedError(message)
+        error = UnauthenticatedError(self._message)
         self._on_refusal(error)
         await abort(context, error)

@@ -1,0 +1,34 @@
+"""`kvrelay credentials`: an API key and a cluster secret, for a cluster that has none yet."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvrelay.core.writing import writing_to
+from kvrelay.rpc.credentials import fresh_secret
+
+_FILES = {"api-keys": "--api-key-file", "cluster-secret": "--cluster-secret-file"}
+
+
+def command(folder: Annotated[Path, typer.Argument(help="Where the two files go.")]) -> None:
+    """Write a random API key and a cluster secret, each to a file that only you can read.
+
+    A file that is there already stays as it is.
+
+    \b
+    Examples:
+      kvrelay credentials ./secrets
+    """
+    with writing_to(folder):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        for name, flag in _FILES.items():
+            with suppress(FileExistsError), open(folder / name, "x", opener=_private) as file:
+                print(fresh_secret(), file=file)
+            print(flag, folder / name)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
