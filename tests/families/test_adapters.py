@@ -94,7 +94,7 @@ def test_a_merged_adapter_gives_the_logits_of_peft(model_of, tmp_path, kind):
     tuned = write_adapter(model_of(family), tmp_path / "adapter", **options)
     bundle = export(tmp_path / "adapter", tmp_path / "out")
     assert bundle.config.text.vocab_size == options.get("tokens", VOCAB_SIZE)
-    ids = IDS * 2  # past Phi's original context, where transformers takes the long factors too
+    ids = IDS * 2
     assert tuned_kl(bundle, tuned, (bundle.config.text.vocab_size - 1, *ids)) < MOST_KL["eager"]
     with tuned.disable_adapter():
         assert tuned_kl(bundle, tuned, ids) > 100 * MOST_KL["eager"]

@@ -13,17 +13,24 @@ from kvrelay.core.layers import CrossAttentionLayer
 def prompt_keys(prompt: Prompt, config: ModelConfig) -> list[bytes]:
     """The key of each full block. Each covers everything before it."""
     keys: list[bytes] = []
-    extend_keys(keys, prompt.token_ids, prompt, config)
+    extend_keys(keys, prompt.token_ids, prompt, config, len(prompt) > config.text.rope_switch)
     return keys
 
 
 def extend_keys(
-    keys: list[bytes], token_ids: Sequence[int], prompt: Prompt, config: ModelConfig
+    keys: list[bytes],
+    token_ids: Sequence[int],
+    prompt: Prompt,
+    config: ModelConfig,
+    long_rope: bool,
 ) -> None:
-    """Append the keys that `keys` lacks. `token_ids` begin with `prompt` and may go past it."""
+    """Append the keys that `keys` lacks. `token_ids` begin with `prompt` and may go past it.
+
+    `long_rope` says that the blocks are computed with LongRoPE's long factors.
+    """
     for start in range(len(keys) * BLOCK_SIZE, len(token_ids) - BLOCK_SIZE + 1, BLOCK_SIZE):
         stop = start + BLOCK_SIZE
-        digest = hashlib.sha256(keys[-1] if keys else _root(prompt, config))
+        digest = hashlib.sha256(keys[-1] if keys else _root(prompt, config, long_rope))
         digest.update(array("I", token_ids[start:stop]).tobytes())
         for image in prompt.images:
             if any(span.start < stop and start < span.stop for span in image.spans):
@@ -42,8 +49,8 @@ def shared_blocks(first: Sequence[bytes], second: Sequence[bytes]) -> int:
     return bisect_left(places, True, key=lambda at: first[at] != second[at])
 
 
-def _root(prompt: Prompt, config: ModelConfig) -> bytes:
-    digest = hashlib.sha256(prompt.cache_scope)
+def _root(prompt: Prompt, config: ModelConfig, long_rope: bool) -> bytes:
+    digest = hashlib.sha256(prompt.cache_scope + bytes([long_rope]))
     layers = config.text.layers
     if any(isinstance(each, CrossAttentionLayer) and not each.causal for each in layers):
         # In a bundle of format 1 even the text before an image depends on it.

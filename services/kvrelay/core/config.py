@@ -6,7 +6,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from kvrelay.core.errors import InvalidRequestError, ModelError
-from kvrelay.core.layers import AttentionLayer, CrossAttentionLayer, Layer, RecurrentLayer
+from kvrelay.core.layers import (
+    AttentionLayer,
+    CrossAttentionLayer,
+    Layer,
+    LongRope,
+    RecurrentLayer,
+)
 
 BLOCK_SIZE = 64  # positions in a KV block
 
@@ -52,6 +58,8 @@ class TextConfig:
             raise ModelError("cross-attention needs the same key-value heads in every layer")
         if self.recurrent_layers:
             self._check_state()
+        if len({each.original_context for each in self.long_ropes}) > 1:
+            raise ModelError("every layer with LongRoPE needs the same original context")
         for index, layer in enumerate(self.layers):
             source = self.kv_source(index)
             is_kept = source in self.kv_layers and source < index
@@ -105,6 +113,23 @@ class TextConfig:
         """Whether an image's positions turn by their row and column."""
         own = (each.rotary for each in self.layers if isinstance(each, AttentionLayer))
         return any(rotary and rotary.image_pairs for rotary in own)
+
+    @cached_property
+    def long_ropes(self) -> set[LongRope]:
+        """Those of its layers, if the context is long enough to need their long factors."""
+        own = (each.rotary for each in self.layers if isinstance(each, AttentionLayer))
+        scalings = (it.scaling for it in own if it and isinstance(it.scaling, LongRope))
+        return {each for each in scalings if each.original_context < self.context}
+
+    @cached_property
+    def rope_switch(self) -> int:
+        """The most positions that a sequence can have under LongRoPE's short factors.
+
+        A longer one needs all its KV computed with the long ones. Most models never switch, and
+        for them this is the whole context.
+        """
+        switching = (each.original_context for each in self.long_ropes if each.switches)
+        return next(switching, self.context)
 
     def kv_source(self, index: int) -> int:
         """The layer whose keys and values this one attends to: itself, as a rule."""

@@ -58,11 +58,16 @@ class Yarn:
 
 @dataclass(frozen=True)
 class LongRope:
-    """A stretch for each frequency: `long` if the exported context passes the original one."""
+    """A factor for each frequency: `short` within the original context, and `long` past it.
+
+    With `switches`, each sequence chooses by its own length, as in transformers. Otherwise the
+    exported context chooses for all of them, which is what bundles of formats 2 to 4 compute.
+    """
 
     short: tuple[float, ...]
     long: tuple[float, ...]
     original_context: int
+    switches: bool = False
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ class Engine:
                 f"the request needs {needed} KV blocks and the pool has {self.pool.blocks}; "
                 "send fewer images, lower max_tokens or raise --kv-cache-size"
             )
-        return Sequence(job, time.monotonic() - age, cross, caller, state)
+        return Sequence(job, time.monotonic() - age, cross, caller, state, config.text.rope_switch)
 
     def step(self, *, isolate: bool = False) -> list[Event] | None:
         """Do one batch of work, or return None if there is none.

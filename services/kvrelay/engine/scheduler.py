@@ -132,6 +132,9 @@ class Scheduler:
         for queue in (self.waiting, self.running):
             if sequence in queue:
                 queue.remove(sequence)
+        self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
         if self._settings.prefix_cache and sequence.blocks:
             self._partial.offer(sequence, sequence.filled // BLOCK_SIZE)
         if sequence.state_blocks:
@@ -304,7 +307,8 @@ class Scheduler:
                 continue
             computing.update([key] if key else [])
             count = self._affordable(sequence, min(budget, self._longest_chunk(sequence)))
-            plan.work.append((sequence, count := min(count, until_snapshot(sequence))))
+            count = min(count, until_snapshot(sequence), sequence.until_rope_switch)
+            plan.work.append((sequence, count))
             _charge(sequence, work := self._work(sequence, count), prompts)
             if (budget := budget - work) <= 0:
                 return
@@ -393,15 +397,24 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, preempted: list[Sequence]) -> bool:
         """Make room for every token. A key's surplus pays, and then the youngest, itself too."""
-        missing = blocks_for(sequence.length) - len(sequence.blocks)
-        while missing > 0 and sequence not in preempted:
-            if self.allocator.can_allocate(missing):
-                sequence.blocks += self.allocator.allocate(missing)
-                break
+        if sequence.needs_long_rope:
+            # Others may share its blocks, and later short prompts can use them. It takes new ones.
+            self._release(sequence)
+            sequence.switch_to_long_rope()
+        while sequence not in preempted and not self._take_missing(sequence):
             youngest = (s for s in reversed(self.running) if s is sequence or can_yield(s))
             preempted.append(next(chain(self._shares().surplus(), youngest)))
             self.remove(preempted[-1])
         return sequence not in preempted
+
+    def _take_missing(self, sequence: Sequence) -> bool:
+        if not sequence.blocks:
+            return self._reserve(sequence)
+        if (missing := blocks_for(sequence.length) - len(sequence.blocks)) > 0:
+            if not self.allocator.can_allocate(missing):
+                return False
+            sequence.blocks += self.allocator.allocate(missing)
+        return True
 
     def _next_key(self, sequence: Sequence, filled: int) -> bytes | None:
         """The key of the block that position `filled` is in, if a cache could supply that block."""
@@ -416,8 +429,9 @@ class Scheduler:
         return self._keys(sequence)[:usable] if self._settings.prefix_cache else []
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
-        extend_keys(sequence.block_keys, sequence.token_ids, sequence.job.prompt, self._config)
-        return sequence.block_keys
+        keys, prompt = sequence.block_keys, sequence.job.prompt
+        extend_keys(keys, sequence.token_ids, prompt, self._config, sequence.long_rope)
+        return keys
 
 
 def _hand_out(sequence: Sequence, blocks: list[int], snapshot: list[int]) -> None:

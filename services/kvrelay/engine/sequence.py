@@ -1,5 +1,6 @@
 """One request's state inside an engine."""
 
+import sys
 from collections.abc import Generator
 from concurrent.futures import Future
 from enum import Enum, auto
@@ -47,6 +48,9 @@ class Sequence:
     From drafting to commit, it also has a row for each token of `draft`.
     Any recurrent state is in `state_blocks`, and is that after `filled` positions.
     `arrival` is on the monotonic clock, and earlier for a request that was resubmitted.
+
+    Under LongRoPE, a row from position `rope_switch` on needs all KV before it computed with the
+    long factors, and an earlier row with the short ones. `long_rope` says which its KV has.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Sequence:
         cross_block_count: int = 0,
         caller: str = "",
         state_block_count: int = 0,
+        rope_switch: int = sys.maxsize,
     ) -> None:
         self.job = job
         self.arrival = arrival
@@ -65,6 +70,8 @@ class Sequence:
         self.scoring_rows = (
             range(job.score_from - 1, len(job.prompt) - 1) if job.score_from else range(0)
         )
+        self.rope_switch = rope_switch
+        self.long_rope = self.reusable >= rope_switch
         self.goal = Goal.HOLD
         self.paused = False
 
@@ -105,6 +112,26 @@ class Sequence:
             if errand:
                 errand.cancel()
         self.choosing = self.reading = self.encoding = None
+
+    def switch_to_long_rope(self) -> None:
+        """Start again at position 0, with its tokens. It must hold no blocks."""
+        self.long_rope = True
+        self.scoring_rows = range(self.rope_switch, self.scoring_rows.stop)
+        self.block_keys, self.snapshots = [], []
+        self.filled = self.indexed = self.latest_snapshot = 0
+        self.images_ready = False
+
+    @property
+    def needs_long_rope(self) -> bool:
+        """Whether the next row to score or sample lies past what its short factors allow."""
+        is_scoring = self.filled < self.scoring_rows.stop
+        row = self.filled if is_scoring else self.length - 1
+        return row >= self.rope_switch and not self.long_rope
+
+    @property
+    def until_rope_switch(self) -> int:
+        """How many more positions it can fill with the factors that it has."""
+        return sys.maxsize if self.long_rope else self.rope_switch - self.filled
 
     def scoring_among(self, count: int) -> range:
         """The scoring rows among its next `count` positions."""

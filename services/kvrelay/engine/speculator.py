@@ -80,7 +80,7 @@ class Speculator:
         if sequence.grammars and sequence.has_slow_masks:  # it would hold the one lane for long
             return 0
         left = sequence.job.max_tokens - sequence.generated
-        return min(left, self._context - sequence.length) - 1
+        return min(left, self._context - sequence.length, sequence.until_rope_switch) - 1
 
     def _guess_freely(self, sequence: Sequence, limit: int) -> Record | None:
         """The most promising of the free drafters, if any is worth a thought."""

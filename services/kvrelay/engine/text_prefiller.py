@@ -79,4 +79,5 @@ class TextPrefiller:
             places=self._images.places(sequence, start, stop + len(draft)),
             state=sequence.state_blocks,
             tape=self._decoder.tape(len(draft)),
+            long_rope=sequence.long_rope,
         )

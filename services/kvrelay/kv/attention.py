@@ -57,7 +57,8 @@ class Attention:
 
     `storage` is contiguous float16 that divides into slabs; see `kernel` for their layout. By
     default a slab is as large as this layer's share of a block. `rope` has a row for each position,
-    or with `rope_by_token` for each of the tokens.
+    or with `rope_by_token` for each of the tokens. `rope_starts` gives each run's row for position
+    0, where that is not the first.
     """
 
     def __init__(
@@ -72,10 +73,13 @@ class Attention:
         query_growth: QueryGrowth | None = None,
         slab_size: int | None = None,
         rope_by_token: bool = False,
+        rope_starts: Sequence[int] = (),
     ) -> None:
         arrays: dict[str, NDArray[Any]] = _plan(heads, runs)
         positions = arrays["positions"]
         arrays["rope_rows"] = np.arange(len(positions)) if rope_by_token else positions
+        if any(rope_starts):
+            arrays["rope_rows"] = positions + np.repeat(rope_starts, [run.count for run in runs])
         if query_growth:
             arrays["query_gains"] = _query_gains(query_growth, positions.tolist())
         layer_size = 2 * heads.kv * heads.size * BLOCK_SIZE

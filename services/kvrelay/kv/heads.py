@@ -52,20 +52,23 @@ def gate(call: Any, token: int, head: int, result: int) -> None:
 
 
 @njit(inline="always")
-def block_bias(call: Any, head: int, block: int, target: int) -> None:
-    """What is left out of a KV head's keys in one block."""
-    turn(call, block * BLOCK_SIZE, call.key_bias + 4 * head * call.head_dim, target)
+def block_bias(call: Any, token: int, head: int, block: int, target: int) -> None:
+    """What is left out of a KV head's keys in one block of a token's sequence."""
+    rope_start = integers_at(call.rope_rows)[token] - integers_at(call.positions)[token]
+    turn(call, rope_start + block * BLOCK_SIZE, call.key_bias + 4 * head * call.head_dim, target)
 
 
 @njit
-def score_biases(call: Any, head: int, first: int, queries: Any, spare: int, scores: Any) -> None:
+def score_biases(
+    call: Any, token: int, head: int, first: int, queries: Any, spare: int, scores: Any
+) -> None:
     """Start the scores of the blocks from `first` at the queries' products with `block_bias`."""
     count, size = queries.shape
     blocks = scores.shape[1] // BLOCK_SIZE
     # Blocks run along the rows, so that the sums below are vectorised and keep their order.
     biases = np.empty((size, blocks), np.float32)
     for block in range(blocks):
-        block_bias(call, head, first + block, spare)
+        block_bias(call, token, head, first + block, spare)
         for i in range(size):
             biases[i, block] = floats_at(spare)[i]
     for row in range(count):

@@ -46,7 +46,7 @@ def _store_head(call: Any, head: int, first: int, stop: int) -> None:
         block, slot = divmod(integers_at(call.positions)[token], BLOCK_SIZE)
         read_head(call, token, value_offset - call.kv_heads * size, call.key_norm, spare, key)
         if call.key_bias != 0:
-            block_bias(call, head, block, spare)
+            block_bias(call, token, head, block, spare)
             for i in range(size):
                 floats_at(key)[i] -= floats_at(spare)[i]
         spread_as_halves(size, key, _head_address(call, token, block, head) + 2 * slot, BLOCK_SIZE)
@@ -171,7 +171,7 @@ def attend(arguments: Any, index: int) -> None:
     blocks = (visible[last_token] + BLOCK_SIZE - 1) // BLOCK_SIZE - skipped
     scores = np.zeros((count, blocks * BLOCK_SIZE), np.float32)
     if call.key_bias != 0:
-        score_biases(call, head, skipped, queries, spare, scores)
+        score_biases(call, last_token, head, skipped, queries, spare, scores)
     _score(call, last_token, head, skipped, queries, scores)
     totals = floats_at(room_for(4 * count))
     for row in range(count):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ class Segment:
     `outputs` is how many of the last positions' hidden rows are wanted. `image_rows` are pairs
     of an offset into the segment and the rows that take the place of its tokens there.
     `places` are their three-part rotary positions, where an image has moved those.
+    With `long_rope`, the whole sequence turns by LongRoPE's long factors.
 
     `state` are the blocks of the recurrent layers, which must be at `start` and move on in place.
     They stop short of the last rows for which there is a `tape`.
@@ -49,6 +50,7 @@ class Segment:
     places: NDArray[np.int64] | None = None
     state: Sequence[int] = ()
     tape: Tensor | None = None
+    long_rope: bool = False
 
 
 class _Kind(NamedTuple):
@@ -182,15 +184,13 @@ class Decoder:
     def _plan_attention(self, segments: Sequence[Segment]) -> list[Attention]:
         pool, places = self._pool, _places(segments)
         runs = [Run(pool.slabs(each.blocks), each.start, len(each.token_ids)) for each in segments]
-        stop = max(run.start + run.count for run in runs)
         return [
             Attention(
                 *(kind.heads, pool.data, runs, self._parallel_for),
-                rope=(rope.up_to(stop) if places is None else rope.at(places)) if rope else None,
+                **(_rope_arguments(rope, segments, places) if rope else {}),
                 window=kind.window,
                 query_growth=kind.query_growth,
                 slab_size=pool.slab_size,
-                rope_by_token=places is not None,
             )
             for kind, rope in zip(self._kinds, self._ropes, strict=True)
         ]
@@ -229,6 +229,18 @@ def _kind(layer: AttentionLayer) -> _Kind:
     return _Kind(layer.heads, layer.rotary, layer.window, layer.query_growth)
 
 
+def _rope_arguments(
+    table: RopeTable, segments: Sequence[Segment], places: NDArray[np.int64] | None
+) -> dict[str, Any]:
+    """Those of `Attention`."""
+    starts = [table.long_start * each.long_rope for each in segments]
+    if places is not None:
+        shifts = np.repeat(starts, [len(each.token_ids) for each in segments])
+        return {"rope": table.at(places + shifts[:, None]), "rope_by_token": True}
+    stop = max(each.start + len(each.token_ids) for each in segments)
+    return {"rope": table.up_to(max(starts) + stop), "rope_starts": starts}
+
+
 def _places(segments: Sequence[Segment]) -> NDArray[np.int64] | None:
     """Every row's three-part position, if any row has one."""
     if all(each.places is None for each in segments):
@@ -262,6 +274,5 @@ def _wanted(segment: Segment) -> Segment:
     """Its wanted rows alone, as far as attention needs to know."""
     skipped = len(segment.token_ids) - segment.outputs
     places = None if segment.places is None else segment.places[skipped:]
-    return Segment(
-        segment.token_ids[skipped:], segment.start + skipped, segment.blocks, places=places
-    )
+    token_ids, start = segment.token_ids[skipped:], segment.start + skipped
+    return Segment(token_ids, start, segment.blocks, places=places, long_rope=segment.long_rope)

@@ -16,20 +16,29 @@ class RopeTable:
     """For each position, a cosine for each pair of turned channels, and then as many sines.
 
     A whole context can take hundreds of megabytes, so rows are computed as prompts reach them.
+    Under a LongRoPE that switches, the short factors' rows come first. Those of the long factors
+    follow from row `long_start`, and begin again at position 0.
     """
 
     def __init__(self, rotary: Rotary, head_size: int, context: int) -> None:
-        self._frequencies = _frequencies(rotary, rotary.channels or head_size, context)
+        channels, scaling = rotary.channels or head_size, rotary.scaling
+        self.long_start = 0
+        if isinstance(scaling, LongRope) and scaling.switches:
+            self.long_start = scaling.original_context if context > scaling.original_context else 0
+        self._short = _frequencies(rotary, channels, self.long_start)
+        self._frequencies = _frequencies(rotary, channels, context)
         self._gain = rotary.gain
         self._parts = _parts(rotary, len(self._frequencies))
-        self._rows = np.empty((context, 2 * len(self._frequencies)), np.float32)
+        self._rows = np.empty((self.long_start + context, 2 * len(self._frequencies)), np.float32)
         self._filled = 0
 
     def up_to(self, stop: int) -> NDArray[np.float32]:
         """At least the first `stop` rows, or as many as the context has."""
         while self._filled < min(stop, len(self._rows)):
             start, end = self._filled, min(self._filled + _POSITIONS_AT_ONCE, len(self._rows))
-            angles = np.outer(np.arange(start, end), self._frequencies)
+            rows = np.arange(start, end)[:, None]
+            long = (rows - self.long_start) * self._frequencies
+            angles = np.where(rows < self.long_start, rows * self._short, long)
             self._rows[start:end] = np.hstack([np.cos(angles), np.sin(angles)]) * self._gain
             self._filled = end
         return self._rows[: self._filled]
@@ -48,15 +57,15 @@ def _parts(rotary: Rotary, pairs: int) -> NDArray[np.int64]:
     return np.tile(parts, 2)
 
 
-def _frequencies(rotary: Rotary, channels: int, context: int) -> Floats:
+def _frequencies(rotary: Rotary, channels: int, length: int) -> Floats:
+    """For a sequence of that length."""
     frequencies = rotary.theta ** -(np.arange(0, channels, 2) / channels) / rotary.slowdown
     frequencies[len(frequencies) - rotary.still :] = 0
     scaling = rotary.scaling
     if scaling is None:
         return frequencies
     if isinstance(scaling, LongRope):
-        # transformers switches as a sequence grows, which would outdate the KV that is cached.
-        return frequencies / (scaling.long if context > scaling.original_context else scaling.short)
+        return frequencies / (scaling.long if length > scaling.original_context else scaling.short)
     if isinstance(scaling, Yarn):
         kept = _kept_by_yarn(scaling, rotary.theta, channels)
     else:

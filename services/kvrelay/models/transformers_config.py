@@ -114,5 +114,6 @@ def _read_yarn(rope: Fields, factor: float, original: int) -> tuple[Yarn, float]
 
 
 def _read_long_rope(rope: Fields, factor: float, original: int) -> tuple[LongRope, float]:
-    scaling = LongRope(tuple(rope["short_factor"]), tuple(rope["long_factor"]), original)
+    short, long = tuple(rope["short_factor"]), tuple(rope["long_factor"])
+    scaling = LongRope(short, long, original, switches=True)
     return scaling, math.sqrt(1 + math.log(max(factor, 1), original))

@@ -40,6 +40,8 @@ class Session(ABC):
     def _inherit(self, new: Sequence, reusable: int) -> int:
         """How many of the sequence's filled positions `new` can keep."""
         old = self.sequence
+        if old.long_rope != new.long_rope:
+            return 0
         held = Prompt(tuple(old.token_ids[: old.filled]), old.job.prompt.images)
         keep = min(reusable, shared_positions(held, new.job.prompt))
         if keep == new.length == old.length and old.hidden is not None:

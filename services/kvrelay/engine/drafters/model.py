@@ -55,6 +55,7 @@ class DraftModel:
         self._pool = KVPool(bundle.config.text, edges[-1])
         self._decoder = Decoder(bundle.config, backend, self._pool)
         self._vocab_size = vocab_size
+        self._long_rope = self.window > bundle.config.text.rope_switch
 
     def slot_of(self, owner: "ModelDrafter") -> _Slot:
         slot = next((each for each in self.slots if each.owner is owner), self.slots[0])
@@ -82,7 +83,7 @@ class DraftModel:
                 self._pool.copy(source, target)
         state = slot.state if start < slot.certain else slot.guessed_state
         known = [each if each < rows else 0 for each in tokens]
-        return Segment(known, start, slot.blocks, outputs, state=state)
+        return Segment(known, start, slot.blocks, outputs, state=state, long_rope=self._long_rope)
 
 
 class ModelDrafter:

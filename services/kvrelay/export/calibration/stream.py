@@ -108,10 +108,15 @@ class Stream:
             blocks = sum(len(run.slabs) for run in batch.runs)
             batch.pools[index] = KVPool(replace(config, layers=(layer,)), blocks)
         pool, stop = batch.pools[source], max(run.count for run in batch.runs)
-        rope = RopeTable(layer.rotary, layer.heads.size, config.context) if layer.rotary else None
+        rope, starts = None, []
+        if layer.rotary:
+            table = RopeTable(layer.rotary, layer.heads.size, config.context)
+            starts = [table.long_start * (run.count > config.rope_switch) for run in batch.runs]
+            rope = table.up_to(max(starts) + stop)
         attention = Attention(
             *(layer.heads, pool.data, batch.runs, self._parallel_for),
-            rope=rope.up_to(stop) if rope else None,
+            rope=rope,
+            rope_starts=starts,
             window=layer.window,
             query_growth=layer.query_growth,
         )
