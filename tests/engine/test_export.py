@@ -141,8 +141,7 @@ def test_a_program_is_lowered_once_for_each_shape_and_scheme(tmp_path, monkeypat
         ("text.0.out.ptd", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         ("tables.safetensors", None, "is missing"),
         (MANIFEST, lambda data: data[:200], "no readable"),
-        (MANIFEST, lambda data: data.replace(b'"kv": 2', b'"kv": 0'), "cannot share"),
-        (MANIFEST, lambda data: data.replace(b'"kv"', b'"window": 8, "kv"'), "window"),
+        (MANIFEST, lambda data: data.replace(b'"kv": 2', b'"kv": 1'), "checksum"),
         (MANIFEST, lambda data: json.dumps({"format_version": 99}).encode(), "format 99"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import typer.main
@@ -10,11 +11,11 @@ from typer.testing import CliRunner
 
 from docs.write_reference import all_commands
 from kvrelay.cli.main import app
-from kvrelay.core.bundle import MANIFEST, BackendName
+from kvrelay.core.bundle import MANIFEST, BackendName, Bundle
 from kvrelay.export.bundle_cache import cached_bundle_path
 from kvrelay.export.options import ExportOptions
 from kvrelay.export.staging import beside, lock_for
-from tests.families.variants import change_json, export
+from tests.families.variants import export
 
 PROGRAM = "projection-0123456789abcdef"
 
@@ -27,7 +28,7 @@ def cache(bundle_of, monkeypatch, tmp_path):
     for model, length in ("a/model", None), ("a/model", 64), ("b/model", None):
         folder = shutil.copytree(source, place(model, length))
         flags = ExportOptions(max_seq_length=length).flags()
-        change_json(folder / MANIFEST, {"model": model, "export_flags": flags})
+        replace(Bundle.open(folder), model=model, export_flags=flags).write_manifest()
     fill(tmp_path / "cache" / "programs" / PROGRAM, 2000)
     return tmp_path / "cache"
 
@@ -88,7 +89,7 @@ def test_removal_by_model_by_name_and_of_programs(cache):
 
 
 def test_a_local_model_is_found_however_its_path_is_spelled(cache, monkeypatch, tmp_path):
-    change_json(place("b/model") / MANIFEST, {"model": f"{tmp_path}/tuned"})
+    replace(Bundle.open(place("b/model")), model=f"{tmp_path}/tuned").write_manifest()
     monkeypatch.chdir(tmp_path)
     assert run("remove", "./tuned/").exit_code == 0
     assert not place("b/model").exists()

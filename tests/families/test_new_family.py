@@ -11,7 +11,7 @@ from kvrelay.core.bundle import MANIFEST, Bundle
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.layers import Heads
 from kvrelay.models import families
-from tests.families.variants import MOST_KL, change_json, copy_with, export, text_kl
+from tests.families.variants import MOST_KL, copy_with, export, text_kl
 
 # A Llama with no rotary positions in some layers, which transformers runs as SmolLM3. Its folder
 # is searched first, so it is found before kvrelay's own family for that.
@@ -64,7 +64,9 @@ def test_each_layer_counts_in_the_fingerprint(model_with, tmp_path):
     assert len({bundle.fingerprint.weights for bundle in bundles}) == 3
 
 
-def test_a_manifest_stores_no_default_and_refuses_an_unknown_field(model_with, tmp_path):
+def test_a_manifest_stores_no_default_and_refuses_an_unknown_field(
+    model_with, tmp_path, monkeypatch
+):
     bundle = export(model_with(1, 0, 1), tmp_path / "out")
     config = json.loads((bundle.path / MANIFEST).read_text())["config"]
     heads = {"queries": 4, "kv": 2, "size": 16}
@@ -73,7 +75,8 @@ def test_a_manifest_stores_no_default_and_refuses_an_unknown_field(model_with, t
     assert config.keys() == {"family", "text"}
 
     layers[1]["attention"]["sinks"] = 8
-    change_json(bundle.path / MANIFEST, {"config": config})
+    monkeypatch.setattr("kvrelay.core.bundle.write_config", lambda _: config)
+    bundle.write_manifest()
     with pytest.raises(BundleError, match="sinks") as caught:
         Bundle.open(bundle.path)
     assert "\n" not in str(caught.value)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,22 @@ from typing import Any
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.old_manifests import check_old_manifest
 from kvrelay.core.stored_config import read_config, write_config
 from kvrelay.core.writing import write_file
 
 FORMAT_VERSION = 5  # which export writes. Every earlier one is read too
+_FIRST_WITH_CHECKSUM = 5
+_CHECKSUM = "sha256"
 MANIFEST = "kvrelay-bundle.json"
 PROMPT_FOLDER = "prompt"
 TABLES = "tables.safetensors"
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+_UNREADABLE = (
+    *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
+    *(RecursionError, ModelError),
+)
 
 
 class BackendName(StrEnum):
@@ -58,10 +66,24 @@ class Bundle:
     reader_version: int = 0
     generation_config: dict[str, Any] = field(default_factory=dict)
     local_path: str | None = None
+    format_version: int = FORMAT_VERSION
 
     @property
     def backend(self) -> BackendName:
         return BackendName(self.fingerprint.backend)
+
+    @property
+    def serving_fingerprint(self) -> Fingerprint:
+        """What services compare, and what names the files of the disk tier.
+
+        A manifest with no checksum can be damaged where no other file shows it, as in its
+        `rope_theta`. So this also covers its config and pieces, as they were read.
+        """
+        if self.format_version >= _FIRST_WITH_CHECKSUM:
+            return self.fingerprint
+        as_read = _checksum({"config": write_config(self.config), "pieces": self.pieces})
+        weights = f"{self.fingerprint.weights}:manifest-{as_read[:12]}"
+        return replace(self.fingerprint, weights=weights)
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -84,15 +106,14 @@ class Bundle:
 
     @classmethod
     def open(cls, path: Path) -> "Bundle":
-        """Read the manifest and check that every file is there at its full size."""
+        """Read the manifest, check it, and check that every file is there at its full size."""
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            _require_known_version(path, manifest["format_version"])
-            config_format = manifest.get("config_format", manifest["format_version"])
+            version = _checked_version(path, manifest)
             bundle = cls(
                 path,
                 manifest["model"],
-                read_config(manifest["config"], config_format),
+                read_config(manifest["config"], manifest.get("config_format", version)),
                 Fingerprint(**manifest["fingerprint"]),
                 manifest["pieces"],
                 {name: FileRecord(**record) for name, record in manifest["files"].items()},
@@ -100,28 +121,32 @@ class Bundle:
                 manifest.get("reader_version", 0),
                 dict(manifest.get("generation_config", {})),
                 manifest.get("local_path"),
+                version,
             )
+            bundle._check_sizes()
+            if version < _FIRST_WITH_CHECKSUM:
+                check_old_manifest(path, manifest, bundle.config)
         except BundleError:
             raise
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, ModelError) as error:
+        except _UNREADABLE as error:
             cause = " ".join(str(error).split())[:300]
             raise BundleError(
-                f"the bundle {path} has no readable {MANIFEST} ({cause}); "
+                f"the bundle {path} is damaged: it has no readable {MANIFEST} ({cause}); "
                 f"write it again with: kvrelay export MODEL --out {shlex.quote(str(path))}"
             ) from error
-        bundle._check_sizes()
         return bundle
 
     def write_manifest(self) -> None:
-        config = write_config(self.config)
-        manifest = {"format_version": FORMAT_VERSION, **asdict(self), "config": config}
-        del manifest["path"]
+        fields = asdict(self) | {"config": write_config(self.config)}
+        del fields["path"], fields["format_version"]
+        manifest = {"format_version": FORMAT_VERSION, **fields}
+        manifest[_CHECKSUM] = _checksum(manifest)
         write_file(self.path / MANIFEST, json.dumps(manifest, indent=1).encode())
 
-    def verify(self) -> None:
-        """Check every file's digest. Native code trusts these files, so the engine does first."""
+    def verify(self, folder: str = "") -> None:
+        """Check the digest of every file, or of those in one folder, before they are trusted."""
         for name, record in self.files.items():
-            if FileRecord.of(self.path / name) != record:
+            if name.startswith(folder) and FileRecord.of(self.path / name) != record:
                 raise self._damaged(f"{name} does not match its checksum")
 
     def _check_sizes(self) -> None:
@@ -161,10 +186,27 @@ def refuse_stock_program(path: Path) -> None:
         )
 
 
-def _require_known_version(path: Path, version: int) -> None:
+def _checksum(content: dict[str, Any]) -> str:
+    """Of the values, however an editor has laid them out, ordered the keys or written 1.0."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    values = json.loads(json.dumps(content), parse_float=number)
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def _checked_version(path: Path, manifest: dict[str, Any]) -> int:
+    """A checksum that is there is checked whatever the version says, since that may be damaged."""
+    version: int = manifest["format_version"]
+    if _CHECKSUM in manifest or _FIRST_WITH_CHECKSUM <= version <= FORMAT_VERSION:
+        content = {key: value for key, value in manifest.items() if key != _CHECKSUM}
+        if manifest.get(_CHECKSUM) != _checksum(content):
+            raise ValueError("it does not match its checksum")
     if version > FORMAT_VERSION:
         raise BundleError(
             f"the bundle {path} has format {version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade kvrelay, or write it again with: "
             f"kvrelay export MODEL --out {shlex.quote(str(path))}"
         )
+    return version

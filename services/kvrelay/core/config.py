@@ -172,6 +172,17 @@ class TextConfig:
         return f"v1:float16:{'+'.join(shapes)}:block{BLOCK_SIZE}{state}"
 
 
+def has_own_input(config: TextConfig, index: int) -> bool:
+    """Whether a layer needs an `in` piece. Where no image comes between two, one does both."""
+    is_inner = config.injected_layers < index < len(config.layers)
+    return not is_inner or not {index - 1, index}.isdisjoint(config.cross_layers)
+
+
+def head_names(config: TextConfig) -> list[str]:
+    slices = range(config.head_slices)
+    return [f"text.head.{index}" for index in slices] if len(slices) > 1 else ["text.head"]
+
+
 def _kv_heads(layer: Layer) -> tuple[int, int]:
     return (0, 0) if isinstance(layer, RecurrentLayer) else (layer.heads.kv, layer.heads.size)
 

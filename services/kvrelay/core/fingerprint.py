@@ -1,6 +1,7 @@
 """What two processes must agree on before one can use the other's tokens or KV."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass
 
 from kvrelay.core.errors import MismatchError, shorten
@@ -22,7 +23,7 @@ class Fingerprint:
         """Raise MismatchError, naming each part in which `other` differs."""
         theirs = asdict(other)
         differences = [
-            f"{name} ({shorten(theirs[name], 40)}, not {shorten(ours, 40)})"
+            f"{name} ({shorten(theirs[name])}, not {shorten(ours)})"
             for name, ours in asdict(self).items()
             if theirs[name] != ours
         ]
@@ -30,3 +31,8 @@ class Fingerprint:
             raise MismatchError(
                 f"{whose} has another model: it differs in {', '.join(differences)}"
             )
+
+
+def digest_of(parts: Iterable[str]) -> str:
+    """One part of a fingerprint, from the texts and checksums that it covers."""
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]

@@ -1,8 +1,7 @@
 """Writes a bundle."""
 
-import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, Bundle, FileRecord, is_bundle
-from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.fingerprint import Fingerprint, digest_of
 from kvrelay.core.stored_config import write_config
 from kvrelay.export.bundle_cache import RECIPE_VERSION
 from kvrelay.export.misread import READER_VERSION
@@ -92,10 +91,10 @@ def _fingerprint(
     weights = [FileRecord.of(path).sha256 for path in source.checkpoint.files]
     config = json.dumps(write_config(source.config), sort_keys=True)
     return Fingerprint(
-        weights=_digest([config, *weights]),
+        weights=digest_of([config, *weights]),
         quantization=f"{scheme.name}:v{RECIPE_VERSION}",
         backend=str(options.backend),
-        tokenizer=_digest(record.sha256 for record in _records(prompt).values()),
+        tokenizer=digest_of(record.sha256 for record in _records(prompt).values()),
         kv_layout=source.config.text.kv_layout,
     )
 
@@ -105,7 +104,7 @@ def _with_packed_weights(bundle: Bundle) -> Bundle:
     if not bundle.packed_files:
         return bundle
     stored = (bundle.files[name].sha256 for name in bundle.packed_files)
-    name = f"{Quantization.INT4}-{_digest([bundle.fingerprint.quantization, *stored])}"
+    name = f"{Quantization.INT4}-{digest_of([bundle.fingerprint.quantization, *stored])}"
     return replace(bundle, fingerprint=replace(bundle.fingerprint, quantization=name))
 
 
@@ -143,7 +142,3 @@ def _write_parts(
 def _local_path(model: str) -> str | None:
     path = Path(model)
     return str(path.resolve()) if path.exists() and not path.is_absolute() else None
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]

@@ -12,7 +12,7 @@ from kvrelay.backends.executorch import load_piece
 from kvrelay.backends.executorch_runtime import start_threads
 from kvrelay.backends.packed.matrix import PackedMatrix
 from kvrelay.backends.packed.workspace import Workspace
-from kvrelay.core.config import TextConfig
+from kvrelay.core.config import TextConfig, head_names
 from kvrelay.core.cores import usable_cores
 from kvrelay.core.errors import ModelError
 from kvrelay.export.calibration.moments import READS_THE_SAME, moments_of
@@ -25,7 +25,7 @@ from kvrelay.export.saved_work import SavedWork
 from kvrelay.export.tables import Table
 from kvrelay.export.tensor_files import write_tensors
 from kvrelay.export.writers import PieceWriter
-from kvrelay.models.decoder_parts import head_names, text_piece_names
+from kvrelay.models.decoder_parts import text_piece_names
 from kvrelay.models.pieces import Affine, Piece
 
 _TOLERANCE = 0.1  # for rounding the rows, since the twin has the stored weights

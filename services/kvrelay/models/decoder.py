@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.core.config import ModelConfig
+from kvrelay.core.config import ModelConfig, has_own_input, head_names
 from kvrelay.core.layers import AttentionLayer, Heads, QueryGrowth, Rotary
 from kvrelay.kv.attention import Attention, HeadWeights, Run
 from kvrelay.kv.pool import KVPool
@@ -17,13 +17,7 @@ from kvrelay.kv.recurrent.recurrence import Recurrence, RecurrentWeights, StateR
 from kvrelay.models.backend import Backend
 from kvrelay.models.chain import Chain
 from kvrelay.models.cross_attention import CrossAttention, CrossView
-from kvrelay.models.decoder_parts import (
-    EMBEDDINGS,
-    LAYER_EMBEDDINGS,
-    has_own_input,
-    head_names,
-    layer_tables,
-)
+from kvrelay.models.decoder_parts import EMBEDDINGS, LAYER_EMBEDDINGS, layer_tables
 from kvrelay.models.loaded import LoadedAttention, LoadedLayer, Plans
 from kvrelay.models.rope import RopeTable
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.core.config import Recipe, TextConfig
+from kvrelay.core.config import Recipe, TextConfig, has_own_input, head_names
 from kvrelay.core.layers import AttentionLayer
 from kvrelay.kv.recurrent.recurrence import table_shapes
 from kvrelay.models.decoder_weights import (
@@ -33,20 +33,9 @@ _RECIPES: Mapping[Recipe, type[RotatedRecipe | BalancedRecipe]] = {
 }
 
 
-def has_own_input(config: TextConfig, index: int) -> bool:
-    """Whether a layer needs an `in` piece. Where no image comes between two, one does both."""
-    is_inner = config.injected_layers < index < len(config.layers)
-    return not is_inner or not {index - 1, index}.isdisjoint(config.cross_layers)
-
-
 def with_sliced_head(config: TextConfig) -> TextConfig:
     weights = config.vocab_size * config.hidden_size
     return replace(config, head_slices=max(1, math.ceil(weights / MOST_HEAD_WEIGHTS)))
-
-
-def head_names(config: TextConfig) -> list[str]:
-    slices = range(config.head_slices)
-    return [f"text.head.{index}" for index in slices] if len(slices) > 1 else ["text.head"]
 
 
 def layer_tables(config: TextConfig, index: int) -> dict[str, str]:

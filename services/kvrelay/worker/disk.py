@@ -30,7 +30,7 @@ def prepare_disk(bundle: Bundle, settings: DiskSettings) -> None:
 def open_disk(engine: Engine, settings: DiskSettings) -> DiskTier:
     # Another release may round, or resize an image, in another way.
     releases = f"kvrelay-{VERSION} pillow-{version('pillow')}"
-    identity = f"{engine.bundle.fingerprint.digest} {engine.numerics} {releases}"
+    identity = f"{engine.bundle.serving_fingerprint.digest} {engine.numerics} {releases}"
     files = BlockFiles(
         settings.folder, settings.max_bytes, identity, engine.bundle.config.text.kv_block_bytes
     )

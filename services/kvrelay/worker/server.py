@@ -34,7 +34,7 @@ class WorkerServer:
 
     def __init__(self, role: str, engine: Engine, settings: WorkerSettings) -> None:
         self.name = settings.name
-        self.fingerprint = engine.bundle.fingerprint
+        self.fingerprint = engine.bundle.serving_fingerprint
         self.position_bytes = engine.bundle.config.text.kv_bytes_per_position
         engine.images.warm()
         disk = open_disk(engine, settings.disk) if settings.disk else None

@@ -19,7 +19,7 @@ from kvrelay.cli.options.server import (
     flag,
     port_flag,
 )
-from kvrelay.core.bundle import DEFAULT_MODEL
+from kvrelay.core.bundle import DEFAULT_MODEL, PROMPT_FOLDER
 
 _ADDRESS_HELP = "workers: HOST:PORT for one, or dns:///NAME:PORT for every address of a name."
 
@@ -94,6 +94,7 @@ def command(
         require_free(plan.server.host, wanted)
     _allow_many_connections()
     bundle = resolve_bundle(model, backend)
+    bundle.verify(PROMPT_FOLDER)  # the only files that a gateway reads
     prompter = Prompter.from_bundle(bundle, chat_template=template, sampling_overrides=overrides)
     with exporting_traces("gateway"):
         asyncio.run(run_gateway(bundle, prompter, plan))

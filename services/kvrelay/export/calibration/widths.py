@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.backends.packed.matrix import TILE, Bytes
-from kvrelay.core.config import TextConfig
+from kvrelay.core.config import TextConfig, head_names
 from kvrelay.core.layers import AttentionLayer, DeltaNetLayer
 from kvrelay.export.calibration.windows import Window
-from kvrelay.models.decoder_parts import head_names
 
 _LIKELIEST = 0.05  # of the vocabulary
 _NEIGHBOURS = 15  # tiles over which tokens are counted
