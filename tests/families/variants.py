@@ -2,7 +2,10 @@
 
 import json
 import random
+import re
+import resource
 import shutil
+from contextlib import contextmanager
 
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.job import Prompt
@@ -65,3 +68,20 @@ def chat_kl(bundle, model, chat=ONE_IMAGE):
     assert prompt.token_ids == ids
     expected = reference_logits(load_reference(model), ids, **image_inputs)
     return mean_kl(expected, prompt_logits(engine, prompt))
+
+
+@contextmanager
+def files_of_at_most(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def wrapped(name):
+    """As DDP, torch.compile, FSDP and activation checkpointing leave a tensor's name."""
+    inner = r"\g<0>_fsdp_wrapped_module._checkpoint_wrapped_module."
+    name = re.sub(r"layers\.\d+\.", inner, name).replace(".mlp.", ".mlp._orig_mod.")
+    return f"module._orig_mod.{name}"

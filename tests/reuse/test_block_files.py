@@ -12,6 +12,7 @@ import pytest
 import xxhash
 
 from kvrelay.kv.block_files import SUBFOLDER, BlockFiles, file_bytes
+from tests.families.variants import files_of_at_most
 
 SIZE = 256
 FILE = file_bytes(SIZE)
@@ -142,3 +143,27 @@ def test_a_full_disk_and_a_removed_folder_pass(tmp_path, monkeypatch, caplog):
     shutil.rmtree(tmp_path)
     save(files, b"a")
     assert files.read(b"a") == block_of(b"a") and counts(files.writes) == {"full": 2, "written": 1}
+
+
+def test_the_size_is_that_of_the_files_whatever_became_of_each_write(tmp_path):
+    files, other = files_in(tmp_path), files_in(tmp_path)
+
+    def fail():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def race():
+        save(other, b"raced")
+        return True
+
+    save(files, b"damaged")
+    stored(tmp_path)[0].write_bytes(bytes(FILE))
+    assert files.read(b"damaged") is None and files.budget.size == 0
+    save(files, b"kept")
+    save(files, b"dropped", intact=iter([True, False]).__next__)
+    save(files, b"failed", intact=(step() for step in (lambda: True, fail)).__next__)
+    with files_of_at_most(FILE - 1):
+        save(files, b"too large")
+    assert files.budget.size == FILE
+    save(files, b"raced", intact=race)
+    assert counts(files.writes) == {"written": 3, "dropped": 1, "full": 2}
+    assert files.budget.size == sum(path.stat().st_size for path in stored(tmp_path)) == 2 * FILE

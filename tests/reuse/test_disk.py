@@ -70,6 +70,14 @@ async def test_blocks_outlive_eviction_but_not_another_salt(fleet, disk):
     assert (warm.started.cached_positions, salted.started.cached_positions) == (320, 0)
 
 
+async def test_a_new_worker_reports_the_bytes_that_are_there(fleet, disk):
+    first = await fleet.decode(disk=disk)
+    await first.ask(JOB)
+    await written(first, 5)
+    second, size = await fleet.decode(disk=disk), sum(p.stat().st_size for p in oldest_first(disk))
+    await until(lambda: second.metric("disk_bytes") == size)
+
+
 async def test_a_damaged_block_is_computed_and_written_again(fleet, disk):
     first, second = await fleet.decode(disk=disk), await fleet.decode(disk=disk)
     cold = await first.ask(JOB)

@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -126,6 +127,8 @@ class DiskTier:
             self._unsaved.put(_Unsaved(key, block, uses[block], arrival - depth * _SECONDS_A_BLOCK))
 
     def _write(self) -> None:
+        with suppress(OSError):  # the first write will say what is wrong
+            self.files.budget.count()
         for unsaved in iter(self._unsaved.get, None):
             block = self._pool.view([unsaved.block], 0, BLOCK_SIZE)
             self.files.save(unsaved.key, block, unsaved.used, partial(self._is_intact, unsaved))

@@ -71,8 +71,7 @@ class BlockFiles:
             self._warn("read", error)
         self.reads[result] += 1
         if result in ("damaged", "foreign"):
-            with suppress(OSError):
-                path.unlink()
+            self._remove(path)
         return memoryview(data)[_HEADER.size :] if result == "hit" else None
 
     def save(self, key: bytes, block: memoryview, used: float, intact: Callable[[], bool]) -> None:
@@ -96,8 +95,12 @@ class BlockFiles:
             self.writes["full" if error.errno in NO_SPACE else "failed"] += 1
             self._warn("write", error)
         finally:
-            with suppress(OSError):
-                partial.unlink()
+            if os.path.lexists(partial):
+                self._remove(partial)
+
+    def _remove(self, path: Path) -> None:
+        with suppress(OSError):
+            self.budget.remove(path, self._file_bytes)
 
     def _write(self, key: bytes, block: memoryview, path: Path) -> None:
         with self.budget.create(path, self._file_bytes) as file:

@@ -32,15 +32,33 @@ class FolderBudget:
             total = self._recorded(ledger)
             if total is None or total + size > self._max_bytes:
                 total = self._make_room(size)
-            self.size, self._has_counted = total + size, True
-            os.pwrite(ledger.fileno(), _TOTAL.pack(self.size, ~self.size), 0)
-            path.touch(0o600)
-            os.truncate(path, size)  # so that another process's count includes all of it
-            return path.open("r+b")
+            self.size = total
+            self._record(ledger, total + size)
+            try:
+                path.touch(0o600)
+                os.truncate(path, size)  # so that another process's count includes all of it
+                return path.open("r+b")
+            except OSError:
+                path.unlink(missing_ok=True)
+                self._record(ledger, total)
+                raise
+
+    def count(self) -> None:
+        """Find the size of what earlier processes have left."""
+        with self._locked() as ledger:
+            self.size = sum(length for _, length, _ in self._files())
+            self._record(ledger, self.size)
+
+    def remove(self, path: Path, size: int) -> None:
+        """Delete a file that was created with that size, if it is still there."""
+        with self._locked() as ledger:
+            self._remove(ledger, path, size)
 
     def rename(self, source: Path, target: Path) -> None:
         """Under the lock, or a count that is under way could miss the file by both names."""
-        with self._locked():
+        with self._locked() as ledger:
+            if target.is_file():  # another process has written the same meanwhile
+                self._remove(ledger, target, source.stat().st_size)
             source.replace(target)
 
     @contextmanager
@@ -50,6 +68,17 @@ class FolderBudget:
         with os.fdopen(descriptor, "r+b") as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX)
             yield ledger
+
+    def _remove(self, ledger: BinaryIO, path: Path, size: int) -> None:
+        with suppress(FileNotFoundError):
+            size = min(size, path.lstat().st_size)  # damage may have cut it or added to it
+            path.unlink()
+            if (total := self._recorded(ledger)) is not None:
+                self._record(ledger, max(total - size, 0))
+
+    def _record(self, ledger: BinaryIO, total: int) -> None:
+        os.pwrite(ledger.fileno(), _TOTAL.pack(total, ~total), 0)
+        self.size, self._has_counted = total, True
 
     def _recorded(self, ledger: BinaryIO) -> int | None:
         total, complement = _TOTAL.unpack(ledger.read(_TOTAL.size).ljust(_TOTAL.size))
