@@ -16,7 +16,9 @@ import torch  # noqa: F401  (loads the libraries that the binding links to)
 # Not through `portable_lib`, which imports the whole export stack.
 from executorch.extension.pybindings import _portable_lib as binding
 
-from kvrelay.kv.threads import ParallelFor, run_in_turn
+from kvrelay.kv.threads import ParallelFor, own_pool
+
+log = logging.getLogger(__name__)
 
 _GET_POOL = "_ZN10executorch9extension10threadpool15get_pthreadpoolEv"
 
@@ -63,8 +65,9 @@ def start_threads(count: int) -> ParallelFor:
     library = ctypes.CDLL(binding.__file__)
     try:
         get_pool, parallelize = library[_GET_POOL], library["pthreadpool_parallelize_1d"]
-    except AttributeError:  # a build that hides them; attention then runs on one thread
-        return run_in_turn
+    except AttributeError:
+        log.info("This build of ExecuTorch hides its thread pool, so the kernels have their own")
+        return own_pool(count)
     get_pool.restype = ctypes.c_void_p
     parallelize.restype = None
     parallelize.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_uint32]

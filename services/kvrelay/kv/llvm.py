@@ -4,21 +4,19 @@ Numba has no float16 and vectorises only when it sees fit. Written out, each res
 chain of operations, whatever the tile that it falls in. Pointers are passed as integer addresses.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba import cfunc, types
+from numba import types
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
-from kvrelay.core.writing import writing_to
 from kvrelay.kv.cpu import require_half_floats
+from kvrelay.kv.kernel_cache import kernel_cache
 
 F16, F32 = ir.HalfType(), ir.FloatType()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -30,14 +28,11 @@ ROUNDER = 1.5 * 2**23
 def task(function: Callable[[Any, int], None]) -> Any:
     """A C callback for a `ParallelFor`: compiled now, or as an earlier process left it."""
     require_half_floats()
-    # Numba notices a change to the function's own file alone, and most of a kernel lies beside it.
-    folders = {Path(__file__).parent, Path(function.__code__.co_filename).parent}
-    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    function.__qualname__ += f"_{digest[:16]}"
-    with writing_to(Path(FunctionCache(function).cache_path)):
-        signature = types.void(types.voidptr, types.intp)
-        return cfunc(signature, cache=True, error_model="numpy")(function)
+    signature = (types.voidptr, types.intp), types.void
+    callback: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
+    callback._cache = kernel_cache(function)
+    callback.compile()
+    return callback
 
 
 def inlined(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:

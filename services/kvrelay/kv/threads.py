@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 # Calls the C function at the first address with (the second address, index) for each index
@@ -24,3 +25,23 @@ def run_in_turn(task: int, arguments: int, count: int) -> None:
     call = _Task(task)
     for index in range(count):
         call(arguments, index)
+
+
+def own_pool(threads: int) -> ParallelFor:
+    """A ParallelFor on Python's threads, which wake more slowly than a native pool's."""
+    pool = ThreadPoolExecutor(threads, "kernel")
+
+    def parallel_for(task: int, arguments: int, count: int) -> None:
+        call, indices = _Task(task), iter(range(count))
+
+        def work() -> None:
+            for index in indices:
+                call(arguments, index)
+
+        helpers = [pool.submit(work) for _ in range(min(threads, count) - 1)]
+        try:
+            work()
+        finally:
+            wait(helpers)  # the caller may free what they write to
+
+    return parallel_for

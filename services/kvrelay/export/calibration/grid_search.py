@@ -3,11 +3,15 @@
 Every innermost loop runs along the outputs, which is what lets it be vectorised.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
 from kvrelay.backends.packed.matrix import GROUP
+from kvrelay.kv.kernel_cache import kernel_cache
 
 Floats = NDArray[np.float32]
 
@@ -15,7 +19,11 @@ _STEPS = 4  # how many steps are tried, around the one that spans the group
 _SLIDES = 5  # and for each, how many places around the group's middle
 _SPANNED = 0.95  # the best step leaves a little of the group's range outside
 
-_compiled = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    compiled = njit(nogil=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})(function)
+    compiled._cache = kernel_cache(function)
+    return compiled
 
 
 @_compiled
