@@ -7,20 +7,22 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
+from kvrelay.cli.main import app
 from kvrelay.core.errors import ModelError
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.scoring import prompt_logits
 from kvrelay.export.bundle_cache import cached_bundle_path
-from kvrelay.export.options import ExportOptions, ExportWarning
+from kvrelay.export.options import ExportOptions
 from kvrelay.export.source import open_source
 from kvrelay.models.checkpoints.adapter import AdaptedCheckpoint
 from kvrelay.models.checkpoints.adapter_config import AdapterConfig
 from kvrelay.models.checkpoints.adapter_tensors import Adapter
-from kvrelay.models.checkpoints.checkpoint import SafetensorsCheckpoint
+from kvrelay.models.checkpoints.checkpoint import FolderCheckpoint
 from kvrelay.prompt.prompter import Prompter
 from tests.families.adapters import CONFIG, IDS, WEIGHTS, tuned_kl, write_adapter
-from tests.families.variants import MOST_KL, ONE_IMAGE, change_json, copy_with, export
+from tests.families.variants import MOST_KL, ONE_IMAGE, change_json, copy_with, export, wrapped
 from tests.support.reference import load_reference, mean_kl, question, reference_logits
 from tests.support.reference import processed as processed_chat
 from tests.support.tiny_models import TEXT
@@ -157,7 +159,7 @@ def test_any_rows_of_fused_and_large_tensors_are_those_that_peft_merges(tmp_path
     hf.Phi3ForCausalLM(config).save_pretrained(base)
     merged = write_adapter(base, adapter, **options).merge_and_unload().state_dict()
     checkpoint = AdaptedCheckpoint(
-        SafetensorsCheckpoint(base / "model.safetensors", tied=False),
+        FolderCheckpoint(base / "model.safetensors", tied=False),
         Adapter(AdapterConfig.read(adapter / CONFIG), adapter / WEIGHTS),
     )
     assert set(checkpoint.names()) == set(merged)
@@ -233,10 +235,62 @@ def test_whole_weights_get_the_adapter_beside_them_only_if_it_names_them(
     model_of, bundle_of, plain, adapter, tmp_path
 ):
     shutil.copytree(model_of(TIED), adapter, dirs_exist_ok=True)
-    with pytest.warns(ExportWarning, match="both whole weights and an adapter"):
-        assert export(adapter, tmp_path / "out").fingerprint == bundle_of(TIED, "eager").fingerprint
+    ways_out = f"is ambiguous.* move the adapter_.* files out.* add --base {adapter}$"
+    with pytest.raises(ModelError, match=ways_out):
+        export(adapter, tmp_path / "out")
+    assert (
+        tuned_kl(export(adapter, tmp_path / "out", base=str(adapter)), plain[1]) < MOST_KL["eager"]
+    )
     change_json(adapter / CONFIG, {BASE: str(adapter)})
     assert tuned_kl(export(adapter, tmp_path / "out"), plain[1]) < MOST_KL["eager"]
+    for file in adapter.glob("adapter_*"):
+        file.unlink()
+    assert export(adapter, tmp_path / "out").fingerprint == bundle_of(TIED, "eager").fingerprint
+
+
+def test_base_takes_the_place_of_the_one_that_is_recorded(
+    model_of, plain, adapter, tmp_path, monkeypatch
+):
+    change_json(adapter / CONFIG, {BASE: "/workspace/models/base"})
+    base = copy_with(model_of(TIED), tmp_path / "base")
+    monkeypatch.chdir(tmp_path)
+    bundle = export(adapter, tmp_path / "out", base="base")
+    assert tuned_kl(bundle, plain[1]) < MOST_KL["eager"]
+    assert bundle.export_flags == [f"--base={base}"]
+
+    def place(base):
+        return cached_bundle_path(str(adapter), ExportOptions(base=base))
+
+    before = [place(each) for each in (None, "base", "owner/one", "owner/other")]
+    assert len(set(before)) == 4 and place(str(base)) == before[1]
+    (base / "model.safetensors").write_bytes(b"trained again")
+    assert place("base") not in before
+
+
+@pytest.mark.parametrize(
+    ("base", "cause"),
+    [(" ", "--base is empty"), ("/gone", "'/gone' is neither a folder here.* --base MODEL")],
+)
+def test_a_base_that_cannot_be_used_is_refused(adapter, tmp_path, base, cause):
+    with pytest.raises(ModelError, match=cause):
+        export(adapter, tmp_path / "out", base=base)
+
+
+def test_base_is_only_for_an_adapter(model_of, tmp_path):
+    with pytest.raises(ModelError, match="--base is for a LoRA adapter"):
+        export(model_of(TIED), tmp_path / "out", base=str(model_of(TIED)))
+
+
+def test_the_segments_of_training_wrappers_change_nothing(model_of, tmp_path):
+    adapter, options = tmp_path / "adapter", KINDS["rslora with patterns"][1]
+    write_adapter(model_of(TIED), adapter, modules_to_save=["norm"], **options)
+    expected = export(adapter, tmp_path / "out").files
+
+    def deeper(name):
+        return wrapped(name).replace("lora_A.", "lora_A._fsdp_wrapped_module.")
+
+    change_tensors(adapter, lambda tensors: {deeper(name): t for name, t in tensors.items()})
+    assert export(adapter, tmp_path / "out").files == expected
 
 
 @pytest.mark.parametrize(
@@ -252,8 +306,8 @@ def test_whole_weights_get_the_adapter_beside_them_only_if_it_names_them(
         ("r", 5, "give it rank 5"),
         ("lora_alpha", "12", "lora_alpha in .* must be numeric"),
         ("rank_pattern", {"(": 2}, "rank_pattern in .* regular expressions"),
-        (BASE, None, f"does not name it.* set {BASE}"),
-        (BASE, "/content/gone", f"'/content/gone' is neither a folder here .* set {BASE}"),
+        (BASE, None, "does not name it.* --base MODEL"),
+        (BASE, "/content/gone", "'/content/gone' is neither a folder here .* --base MODEL"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused(adapter, key, value, cause):
@@ -296,3 +350,11 @@ def test_an_adapter_without_weights_says_so(adapter):
     (adapter / WEIGHTS).unlink()
     with pytest.raises(ModelError, match=f"but no {WEIGHTS}"):
         opened(adapter)
+
+
+@pytest.mark.slow
+def test_run_passes_base_on_to_the_export(model_of, adapter):
+    change_json(adapter / CONFIG, {BASE: "/workspace/models/base"})
+    command = ["run", str(adapter), "Hi", "--backend=eager", "--max-tokens=1"]
+    assert "--base MODEL" in str(CliRunner().invoke(app, command).exception)
+    assert CliRunner().invoke(app, [*command, f"--base={model_of(TIED)}"]).exit_code == 0

@@ -10,7 +10,6 @@ import huggingface_hub
 import pytest
 
 from kvrelay.core.errors import ModelError
-from kvrelay.export.options import ExportWarning
 from kvrelay.export.unsupported import refuse_experts
 from tests.families.adapters import CONFIG, WEIGHTS, tuned_kl, write_adapter
 from tests.families.variants import MOST_KL, change_json, export
@@ -182,22 +181,25 @@ def test_an_adapter_and_its_base_each_have_their_revision(hub, model_of, adapter
     assert "adapter_model.bin" not in hub.sent
 
 
-def test_an_adapter_is_refused_before_the_weights_of_its_base(hub, adapter, tmp_path):
-    folder, _ = adapter
+def test_an_adapter_on_a_quantized_base_is_served_on_the_original(hub, model_of, adapter, tmp_path):
+    folder, tuned = adapter
     quantized = {"quantization_config": {"quant_method": "bitsandbytes"}}
     publish(hub, "owner/base", with_config(quantized), "old")
     publish(hub, "owner/lora", files_of(folder))
-    cause = "owner/base is quantized .*hf download owner/lora .* base_model_name_or_path"
+    cause = "owner/base is quantized .* --base MODEL$"
     with pytest.raises(ModelError, match=cause):
         export("owner/lora", tmp_path / "out")
-    assert sorted(hub.sent) == [CONFIG, WEIGHTS, "config.json"]
+    assert sorted(hub.sent) == [CONFIG, "config.json"]
+    publish(hub, "owner/original", files_of(model_of("llama")))
+    bundle = export("owner/lora", tmp_path / "out", base="owner/original")
+    assert tuned_kl(bundle, tuned) < MOST_KL["eager"]
+    assert bundle.export_flags == ["--base=owner/original"]
 
 
-def test_a_repository_with_merged_weights_needs_no_base(
-    hub, model_of, bundle_of, adapter, tmp_path
-):
+def test_a_repository_with_weights_and_an_adapter_is_ambiguous(hub, model_of, adapter, tmp_path):
     publish(hub, "owner/both", files_of(adapter[0]) | files_of(model_of("llama")))
-    with pytest.warns(ExportWarning, match="owner/both holds both"):
-        bundle = export("owner/both", tmp_path / "out")
-    assert bundle.fingerprint == bundle_of("llama", "eager").fingerprint
-    assert WEIGHTS not in hub.sent
+    with pytest.raises(ModelError, match=r"ambiguous.*hf download owner/both .*--base owner/both$"):
+        export("owner/both", tmp_path / "out")
+    assert not {WEIGHTS, "model.safetensors"} & set(hub.sent)
+    bundle = export("owner/both", tmp_path / "out", base="owner/both")
+    assert tuned_kl(bundle, adapter[1]) < MOST_KL["eager"]

@@ -190,7 +190,12 @@ async def test_a_handoff_and_the_disk_change_no_token(stack, bundle, alone, tmp_
     for prompt, tokens in alone.items():
         answer = await stack.decode[0].ask(job(prompt), stack.prefill[0])
         assert answer.ids == tuple(token.id for token in tokens) and answer.started.kv_bytes
-    await until(lambda: len(list((tmp_path / SUBFOLDER).glob("*.kv"))) == 2 + 3)
+    prompt = Prompt(IDS[: SWITCH - 5])
+    ids = tuple(token.id for token in alone[prompt])
+    for count in (5, 6):  # a failover just before the switch, and just after it
+        moved = await stack.decode[0].ask(job(prompt, generated=ids[:count]), stack.prefill[0])
+        assert moved.ids == ids[count:]
+    await until(lambda: len(list((tmp_path / SUBFOLDER).glob("*.kv"))) >= 2 + 3)
     for prompt, tokens in alone.items():
         answer = await stack.decode[1].ask(job(prompt))
         assert answer.ids == tuple(token.id for token in tokens)

@@ -11,7 +11,7 @@ from kvrelay.core.errors import ModelError
 from kvrelay.models.checkpoints import meta
 from kvrelay.models.checkpoints.meta_params import read_params
 from kvrelay.prompt.prompter import Prompter
-from tests.families.variants import IDS, MOST_KL, change_json, copy_with, export, text_kl
+from tests.families.variants import IDS, MOST_KL, change_json, copy_with, export, text_kl, wrapped
 from tests.support.meta_checkpoints import TINY_METADATA, write_meta_checkpoint
 from tests.support.tiny_tokenizers import write_tiktoken
 
@@ -48,11 +48,11 @@ def test_a_folder_is_enough(llama2, model_of, tmp_path):
     ("change", "options"),
     [
         (lambda state: {"model": state, "iter_num": 7}, {}),
-        (lambda state: {f"_orig_mod.{name}": tensor for name, tensor in state.items()}, {}),
+        (lambda state: {wrapped(name): tensor for name, tensor in state.items()}, {}),
         (lambda state: state | {"rope.freqs": torch.ones(8)}, {}),
         (lambda state: state, {"_use_new_zipfile_serialization": False}),
     ],
-    ids=["nested", "compiled", "with frequencies", "old format"],
+    ids=["nested", "wrapped", "with frequencies", "old format"],
 )
 def test_other_forms_of_the_state_dict(llama2, model_of, tmp_path, change, options):
     rewrite(llama2, change, **options)

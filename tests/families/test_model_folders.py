@@ -1,18 +1,22 @@
 """Folders as people have them: which weights are read, and what is said of other formats."""
 
 import json
-import os
-import resource
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.core.bundle import MANIFEST
 from kvrelay.core.errors import ModelError
-from tests.families.variants import MOST_KL, change_json, copy_with, export, text_kl
+from tests.families.variants import (
+    MOST_KL,
+    change_json,
+    copy_with,
+    export,
+    files_of_at_most,
+    text_kl,
+    wrapped,
+)
 from tests.support.reference import load_reference
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -39,6 +43,63 @@ def test_old_shards_give_way_to_the_file_that_transformers_loads(model_of, tmp_p
         change_json(model / "config.json", {"transformers_weights": name})
     bundle = export(model, tmp_path / "out")
     assert text_kl(bundle, model) < MOST_KL["eager"] < text_kl(bundle, model_of("llama3"))
+
+
+def as_pickles(model, shards, **options):
+    """As transformers saved weights before safetensors, with both of two tied matrices."""
+    state = load_reference(model).state_dict()
+    (model / WEIGHTS).unlink()
+    homes = {name: f"pytorch_model-{at % shards}.bin" for at, name in enumerate(state)}
+    if shards == 1:
+        homes = dict.fromkeys(state, "pytorch_model.bin")
+    else:
+        (model / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    for file in set(homes.values()):
+        torch.save({n: t for n, t in state.items() if homes[n] == file}, model / file, **options)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("shards", "options"), [(1, {}), (3, {}), (1, {"_use_new_zipfile_serialization": False})]
+)
+def test_pickled_weights_give_the_same_bundle(model_of, bundle_of, tmp_path, shards, options):
+    model = as_pickles(copy_with(model_of("llama"), tmp_path / "model"), shards, **options)
+    assert export(model, tmp_path / "out").files == bundle_of("llama", "eager").files
+
+
+class Harmful:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_no_code_in_a_pickle_is_run_and_safetensors_come_first(model_of, bundle_of, tmp_path):
+    model = copy_with(model_of("llama"), tmp_path / "model")
+    torch.save({"lm_head.weight": Harmful(tmp_path / "ran")}, model / "pytorch_model.bin")
+    assert export(model, tmp_path / "out").fingerprint == bundle_of("llama", "eager").fingerprint
+    (model / WEIGHTS).unlink()
+    with pytest.raises(ModelError, match=r"pytorch_model\.bin is damaged, or holds more than"):
+        export(model, tmp_path / "out")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("family", ["llama2", "smolvlm"])
+def test_the_segments_of_training_wrappers_change_nothing(model_of, bundle_of, tmp_path, family):
+    model = copy_with(model_of(family), tmp_path / "model")
+    rewrite(model, wrapped)
+    assert all("_checkpoint_wrapped" in n for n in load_file(model / WEIGHTS) if ".layers." in n)
+    assert export(model, tmp_path / "out").files == bundle_of(family, "eager").files
+
+
+def test_one_tensor_under_two_names_is_refused(model_of, tmp_path):
+    model = copy_with(model_of("llama"), tmp_path / "model")
+    extra = {"module.model.norm.weight": torch.zeros(64)}
+    save_file(load_file(model / WEIGHTS) | extra, model / "both")
+    (model / "both").replace(model / WEIGHTS)
+    with pytest.raises(ModelError, match="two names for one tensor"):
+        export(model, tmp_path / "out")
 
 
 def test_tied_weights_may_be_stored_as_the_head(model_of, tmp_path):
@@ -70,8 +131,6 @@ def test_an_untied_model_needs_both_matrices(model_of, tmp_path, family, dropped
     [
         ("llama-Q4_K_M.gguf", "is a GGUF file.* give the Hugging Face model"),
         ("LLAMA.GGUF", "is a GGUF file"),
-        ("pytorch_model.bin", "is a pickle.* save_pretrained"),
-        ("pytorch_model-00001-of-00002.bin", "is a pickle"),
         ("adapter_model.safetensors", "is a PEFT adapter's weights; .* adapter_config.json"),
         ("model.onnx", "is an ONNX model"),
     ],
@@ -85,10 +144,11 @@ def test_another_format_is_named_with_the_way_out(model_of, tmp_path, given, nam
         export(model / name if given == "file" else model, tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", [WEIGHTS, "config.json"])
-def test_one_file_of_a_model_points_at_its_folder(model_of, tmp_path, name):
-    with pytest.raises(ModelError, match=f"give its folder, {model_of('llama')}$"):
-        export(model_of("llama") / name, tmp_path / "out")
+@pytest.mark.parametrize("name", [WEIGHTS, "config.json", "pytorch_model.bin"])
+def test_one_file_of_a_model_points_at_its_folder(tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(ModelError, match=f"give its folder, {tmp_path}$"):
+        export(tmp_path / name, tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "config.json"])
@@ -104,16 +164,6 @@ def test_code_that_a_model_brings_is_never_run(model_of, bundle_of, tmp_path):
     model = copy_with(model_of("llama"), tmp_path / "model", {"auto_map": auto_map})
     (model / "own.py").write_text("raise SystemExit('the code of the model was run')")
     assert export(model, tmp_path / "out").fingerprint == bundle_of("llama", "eager").fingerprint
-
-
-@contextmanager
-def files_of_at_most(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.parametrize(
@@ -132,15 +182,6 @@ def test_an_export_that_cannot_write_names_the_file(bundle_of, tmp_path, backend
     with pytest.raises(OSError, match=cause), files_of_at_most(size):
         export(model, tmp_path / "out", backend, dtype=dtype)
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == []
-
-
-@pytest.mark.slow
-def test_a_kernel_that_cannot_be_cached_names_the_folder(model_of, tmp_path):
-    command = [sys.executable, "-m", "kvrelay.cli", "export", model_of("llama"), "--out", "out"]
-    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "numba"), "PYTHONDONTWRITEBYTECODE": "1"}
-    with files_of_at_most(10_000):
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.stderr.startswith(f"kvrelay: cannot write {tmp_path}/numba/")
 
 
 def test_whoever_can_read_a_manifest_can_read_its_weights(bundle_of):

@@ -11,7 +11,7 @@ from kvrelay.core.errors import ModelError
 from kvrelay.core.job import Prompt
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.scoring import prompt_logits
-from kvrelay.models.checkpoints.checkpoint import SafetensorsCheckpoint
+from kvrelay.models.checkpoints.checkpoint import FolderCheckpoint
 from tests.families.variants import IDS, MOST_KL, copy_with, export, text_kl
 
 
@@ -53,7 +53,7 @@ def test_rows_are_read_from_a_file_larger_than_memory(tmp_path):
         file.write(len(header).to_bytes(8, "little") + header)
         file.seek((rows - 2) * 2048, 1)
         file.write(last.view(torch.uint8).numpy())
-    table = SafetensorsCheckpoint(path, tied=False).matrix("table", rows, 1024)
+    table = FolderCheckpoint(path, tied=False).matrix("table", rows, 1024)
     assert torch.equal(table.read(slice(rows - 2, rows + 5)), last.float())
     path.unlink()
 

@@ -1,64 +1,110 @@
-"""A bundle that a release left in the cache is used, with a warning if it may be misread."""
+"""A bundle that a release left in the cache is used, unless today's export would correct it."""
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from kvrelay.core.bundle import Bundle
-from kvrelay.export import resolving
+from kvrelay.core.errors import MismatchError, ModelError
+from kvrelay.export import cache_entries, resolving
 from kvrelay.export.bundle_cache import cached_bundle_path
-from kvrelay.export.exporter import export_bundle
-from kvrelay.export.misread import READER_VERSION
+from kvrelay.export.cache_removal import remove
 from kvrelay.export.options import ExportOptions
+from kvrelay.export.outdated import READER_VERSION, why_outdated
 from kvrelay.export.resolving import resolve_bundle
-from tests.release.cases import FOLDER
+from kvrelay.prompt.folder import PromptSettings
+from kvrelay.runner import TextLLMRunner
+from tests.release.cases import CASES, LATEST
+from tests.support.tiny_tokenizers import LLAMA3_SPLIT
 
-RELEASE = FOLDER / "ec6b133"
-EAGER = ExportOptions("eager")
+MODEL = "owner/model"
+# Of the latest release's bundles. All those of the one before have no reader_version.
+CORRECTED = {"phi3": "LongRoPE", "gemma4": "BOS", "qwen3_5": "model card"}
 
 
 @pytest.fixture(autouse=True)
-def exports(tmp_path, monkeypatch, model_of):
-    """Where bundles were exported to. Each is a tiny Llama 2, which is of a kind once misread."""
-    paths = []
+def exports(bundle_of, tmp_path, monkeypatch):
+    """Where bundles were exported to. Each is a new tiny Llama."""
+    paths, new = [], bundle_of("llama", seed=1).path
 
     def export(model, path, options):
-        paths.append(path)
-        export_bundle(str(model_of("llama2")), path, EAGER)
+        paths.append(shutil.copytree(new, path))
 
-    monkeypatch.setenv("KVRELAY_CACHE", str(tmp_path))
+    monkeypatch.setenv("KVRELAY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(resolving, "_export_in_another_process", export)
     return paths
 
 
-def cache(name):
-    path = cached_bundle_path("owner/model", ExportOptions())
-    return Bundle.open(shutil.copytree(RELEASE / "bundles" / f"{name}-executorch", path))
+def cache(source):
+    return Bundle.open(shutil.copytree(source, cached_bundle_path(MODEL, ExportOptions())))
 
 
-def without_digits(bundle):
-    """As the release stored SmolLM2's tokenizer. The size stays, since the manifest has it."""
-    file = bundle.prompt_folder / "tokenizer.json"
-    fields = json.loads(file.read_bytes())
-    assert fields["pre_tokenizer"]["pretokenizers"].pop(0)["type"] == "Digits"
-    file.write_text(json.dumps(fields).ljust(file.stat().st_size))
-    return bundle
+@pytest.fixture
+def llama():
+    return cache(LATEST / "bundles" / "llama-executorch")
 
 
-@pytest.mark.parametrize("name", ["llama3", "smolvlm"])
-def test_a_bundle_that_was_read_rightly_is_kept_without_a_word(exports, caplog, name):
-    assert cache(name) == resolve_bundle("owner/model", None)
-    assert exports == [] and not caplog.text
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_cached_bundle_is_exported_again_only_if_that_corrects_it(exports, caplog, case):
+    old = cache(case.bundle)
+    reason = CORRECTED.get(case.family) if old.reader_version else "sampling defaults"
+    first, second = resolve_bundle(MODEL, None), resolve_bundle(MODEL, None)
+    if reason:
+        assert exports == [first.path] and first.reader_version == READER_VERSION
+        assert caplog.text.count(reason) == 1 and str(old.path) in caplog.text
+    else:
+        assert first == old and not exports and not caplog.text
+    assert second == first and resolve_bundle(str(old.path), None) == old
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "llava", "mllama"])
-def test_another_is_kept_too_and_the_warning_ends_once_it_is_followed(exports, caplog, name):
-    old = without_digits(cache(name)) if name == "smolvlm" else cache(name)
-    assert resolve_bundle("owner/model", None) == old
-    assert exports == [] and f"remove {old.path}" in caplog.text
+def test_a_kv_file_leads_to_the_old_folder_which_can_be_removed(exports):
+    case = next(case for case in CASES if case.family == "phi3")
+    old = cache(case.bundle)
+    with pytest.raises(MismatchError, match=f"saved with the bundle {old.path}; give that folder"):
+        TextLLMRunner(MODEL, threads=1).load_kv(case.kv_file)
+    assert TextLLMRunner(old.path, threads=1).load_kv(case.kv_file) == case.results["position"]
 
-    shutil.rmtree(old.path)
-    caplog.clear()
-    assert resolve_bundle("owner/model", None).reader_version == READER_VERSION
-    assert exports == [old.path] and "misread" not in caplog.text
+    entries = {str(entry.state): entry for entry in cache_entries.bundles()}
+    assert (entries["outdated"].path, entries["ready"].path) == (old.path, *exports)
+    assert remove(entries["outdated"])
+    assert [resolve_bundle(MODEL, None).path] == exports
+
+
+def test_if_the_model_is_out_of_reach_the_error_names_the_old_folder(monkeypatch):
+    def fail(*_):
+        raise ModelError("it cannot be downloaded")
+
+    old = cache(CASES[2].bundle)
+    monkeypatch.setattr(resolving, "_export_in_another_process", fail)
+    with pytest.raises(ModelError, match=f"cannot be downloaded.* give {old.path} as the model"):
+        resolve_bundle(MODEL, None)
+
+
+def test_a_llama_whose_template_ends_answers_with_another_token_is_outdated(llama):
+    settings = PromptSettings.read(llama.prompt_folder)
+    template = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
+    replace(settings, chat=replace(settings.chat, template=template)).write(llama.prompt_folder)
+    assert "ends an answer" in why_outdated(llama)
+    assert not why_outdated(replace(llama, export_flags=['--metadata={"get_eos_ids": [2]}']))
+
+
+def test_a_llama_whose_source_says_more_is_outdated(llama, tmp_path):
+    llama = replace(llama, model=str(tmp_path))
+    (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
+    assert not why_outdated(llama)
+    (tmp_path / "config.json").write_text('{"eos_token_id": [2, 0]}')
+    assert "ends an answer" in why_outdated(llama)
+    (tmp_path / "model.safetensors").touch()
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "left out the adapter" in why_outdated(llama)
+
+
+def test_a_llama_with_tekkens_tokens_and_llama_3s_pattern_is_outdated(llama):
+    fields = {
+        "model": {"vocab": {"Ā": 1000, "ā": 1001, "a": 1097}},
+        "pre_tokenizer": {"pretokenizers": [{"pattern": {"Regex": LLAMA3_SPLIT}}]},
+    }
+    (llama.prompt_folder / "tokenizer.json").write_text(json.dumps(fields))
+    assert "pattern" in why_outdated(llama)

@@ -147,9 +147,7 @@ def _tower_pieces(config: ModelConfig, vision: VisionConfig) -> dict[str, _Expec
 
 def _check_tower(folder: Path, config: ModelConfig, vision: VisionConfig) -> None:
     keys = {"activation", "eps", *_TOWER_OPTIONS[config.family]}
-    _require(
-        "the set of the tower's missing or unknown options", vision.options.keys() ^ keys, set()
-    )
+    _require("the set of odd tower options", vision.options.keys() ^ keys, set())
     _require("the tower's width, modulo its heads,", vision.hidden_size % (8 * vision.heads), 0)
     images = json.loads((folder / "prompt/settings.json").read_bytes())["images"]
     _require("tile_size", vision.tile_size, images["tile_size"])

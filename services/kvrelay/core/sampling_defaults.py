@@ -14,6 +14,18 @@ logger = logging.getLogger(__name__)
 
 _OPTIONS = {option.name: option for option in NUMBER_OPTIONS if option.name in DEFAULTABLE}
 _NAMES = (*_OPTIONS, "do_sample")
+# By family, for those whose published models have no generation_config.json. Qwen3.5's cards give
+# several sets. All have this top_k, and this is the set for thinking, which every size shares.
+_MODEL_CARDS = {"qwen3_5": {"temperature": 1.0, "top_p": 0.95, "top_k": 20}}
+
+
+def with_model_card(generation_config: Mapping[str, Any], family: str) -> dict[str, Any]:
+    """What export stores: the model's file, with its family's values if it chooses none.
+
+    transformers writes such a file whenever it saves a model that came without one.
+    """
+    has_chosen = any(generation_config.get(name) is not None for name in _NAMES)
+    return {**generation_config, **({} if has_chosen else _MODEL_CARDS.get(family, {}))}
 
 
 def sampling_defaults(

@@ -1,37 +1,52 @@
-"""Tells a PEFT adapter from a whole model, and finds the model that it adapts. Loads no torch."""
+"""Says which model a PEFT adapter is for, or that this cannot be told. Loads no torch."""
 
+import shlex
 from collections.abc import Collection
 from pathlib import Path
 
 from kvrelay.core.config_files import read_json
+from kvrelay.core.errors import ModelError
 from kvrelay.export.formats import ADAPTER_CONFIG, CONFIG, weights_names
-
-BASE_KEY = "base_model_name_or_path"
 
 
 def named_base(folder: Path) -> tuple[str, str | None]:
     """The base's name, which is empty if the adapter has none, and its revision."""
     fields = read_json(folder / ADAPTER_CONFIG)
     revision = fields.get("revision")
-    return str(fields.get(BASE_KEY) or ""), str(revision) if revision else None
+    return str(fields.get("base_model_name_or_path") or ""), str(revision) if revision else None
 
 
-def local_base(folder: Path) -> Path | None:
-    """A relative path is tried from the working directory, as in PEFT, and then from `folder`."""
-    name, _ = named_base(folder)
-    candidates = (Path(name), folder / name) if name else ()
-    return next((path for path in candidates if path.is_dir()), None)
+def local_base(folder: Path, chosen: str | None = None) -> Path | None:
+    """The folder that --base has `chosen`, or else the one that the adapter names.
 
-
-def is_adapter(folder: Path, file_names: Collection[str]) -> bool:
-    """For a folder with an adapter's config. `file_names` includes any files yet to be fetched.
-
-    Whole weights beside an adapter have it merged in as a rule, and must not get it twice. They
-    are known to lack it only where the adapter names them as its base.
+    Its relative path is tried from the working directory, as in PEFT, and then from `folder`.
     """
-    if CONFIG not in file_names:
-        return True
+    name = chosen or named_base(folder)[0]
+    candidates = [Path(name)] if chosen else [Path(name), folder / name]
+    return next((path for path in candidates if name and path.is_dir()), None)
+
+
+def is_ambiguous(folder: Path, file_names: Collection[str]) -> bool:
+    """Whether an adapter lies beside whole weights, which may have it merged in or may not.
+
+    They are known to lack it only if it names them as its base. `file_names` includes any files
+    yet to be fetched.
+    """
+    if not {CONFIG, ADAPTER_CONFIG}.issubset(file_names):
+        return False
     if not any(name in file_names for name in weights_names(read_json(folder / CONFIG))):
-        return True
+        return False
     base = local_base(folder)
-    return base is not None and base.samefile(folder)
+    return base is None or not base.samefile(folder)
+
+
+def refuse_ambiguous(model: str, folder: Path, file_names: Collection[str]) -> None:
+    if not is_ambiguous(folder, file_names):
+        return
+    alone = "move the adapter_* files out of the folder"
+    if not Path(model).exists():
+        alone = f"run `hf download {model} --exclude 'adapter_*' --local-dir DIR`, and give DIR"
+    raise ModelError(
+        f"{model} is ambiguous: it holds both whole weights and an adapter. If the weights have "
+        f"the adapter merged in, {alone}. If they lack it, add --base {shlex.quote(model)}"
+    )

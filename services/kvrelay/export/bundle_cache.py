@@ -3,12 +3,13 @@
 import hashlib
 import os
 import re
+import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from kvrelay.core.bundle import BackendName
-from kvrelay.export.adapter_base import is_adapter, local_base
+from kvrelay.export.adapter_base import local_base
 from kvrelay.export.calibration.corpus import Corpus
 from kvrelay.export.formats import ADAPTER_CONFIG
 from kvrelay.export.options import ExportOptions
@@ -33,8 +34,23 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
 
 
-def cached_bundle_path(model: str, options: ExportOptions) -> Path:
-    """A local file that has changed gives a new path. A Hub id keeps its first revision."""
+def why_unwritable(folder: Path) -> str | None:
+    """None if files can be made in this folder of the cache, which then exists."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def cached_bundle_path(
+    model: str, options: ExportOptions, reader_version: int | None = None
+) -> Path:
+    """A local file that has changed gives a new path. A Hub id keeps its first revision.
+
+    With a `reader_version`, it is the place of the bundle that succeeds an outdated one.
+    """
     source = Path(model)
     identity = (
         _NAMING_VERSION,
@@ -43,8 +59,9 @@ def cached_bundle_path(model: str, options: ExportOptions) -> Path:
         _stamp(source) or model,
         *replace(options, max_seq_length=None, calibration=None).flags(),
         *(_stamp(Path(path)) for path in (options.params, options.tokenizer) if path),
-        *_stamp_of_base(source),
+        *_stamp_of_base(source, options.base),
         *((INT4_VERSION, Corpus.read(options.calibration).digest) if options.is_int4 else ()),
+        *([reader_version] if reader_version else ()),
     )
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
     return cache_folder() / "bundles" / f"{short_name(model)}-{options.backend}-{digest}"
@@ -55,12 +72,10 @@ def short_name(model: str) -> str:
     return re.sub(r"[^\w.-]+", "-", Path(model).resolve().name)[:60]
 
 
-def _stamp_of_base(source: Path) -> list[tuple[str, int, int]]:
+def _stamp_of_base(source: Path, chosen: str | None) -> list[tuple[str, int, int]]:
     """Empty unless `source` is an adapter of a local model."""
-    if not (source / ADAPTER_CONFIG).is_file():
-        return []
-    is_merged = is_adapter(source, [path.name for path in source.iterdir()])
-    return _stamp(base) if is_merged and (base := local_base(source)) else []
+    has_base = chosen or (source / ADAPTER_CONFIG).is_file()
+    return _stamp(base) if has_base and (base := local_base(source, chosen)) else []
 
 
 def _stamp(source: Path) -> list[tuple[str, int, int]]:

@@ -13,7 +13,9 @@ from filelock import Timeout
 from kvrelay.core.bundle import MANIFEST, BackendName, Bundle
 from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import BundleError, ModelError
+from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.export.bundle_cache import cache_folder, short_name
+from kvrelay.export.outdated import why_outdated
 from kvrelay.export.staging import beside, lock_for
 
 BUNDLES, PROGRAMS = "bundles", "programs"
@@ -26,6 +28,7 @@ _LOWERING_SCRATCH = re.compile(r"tmp\w{8}")
 
 class State(StrEnum):
     READY = "ready"
+    OUTDATED = "outdated"  # kept for its KV files; its model is exported again
     UNUSABLE = "unusable"  # damaged, or of a later release
     EXPORTING = "exporting"
     LEFTOVER = "leftover"  # of a crash
@@ -67,6 +70,15 @@ def bundles() -> list[Entry]:
             entry = replace(_entry(path, place, is_locked(place)), backend=named[2])
             entries.append(_described(entry) if entry.state == State.READY else entry)
     return entries
+
+
+def bundle_with(fingerprint: Fingerprint) -> Path | None:
+    """The folder of a cached bundle that has it."""
+    for path in _children(BUNDLES):
+        with suppress(BundleError):
+            if _BUNDLE_NAME.fullmatch(path.name) and Bundle.open(path).fingerprint == fingerprint:
+                return path
+    return None
 
 
 def programs() -> list[Entry]:
@@ -127,8 +139,9 @@ def _entry(path: Path, place: Path, busy: bool) -> Entry:
 def _described(entry: Entry) -> Entry:
     """A bundle that does not open may still say what it was made from."""
     try:
-        Bundle.open(entry.path)
-    except (BundleError, OSError):
+        if why_outdated(Bundle.open(entry.path)):
+            entry = replace(entry, state=State.OUTDATED)
+    except (ModelError, OSError):
         entry = replace(entry, state=State.UNUSABLE)
     with suppress(ModelError, KeyError, TypeError):
         manifest = read_json(entry.path / MANIFEST)

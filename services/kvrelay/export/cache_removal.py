@@ -48,7 +48,7 @@ def remove(entry: Entry) -> bool:
     try:
         with lock_for(entry.place).acquire(blocking=False):
             path = entry.path
-            if entry.state in (State.READY, State.UNUSABLE) and path.exists():
+            if entry.state in (State.READY, State.OUTDATED, State.UNUSABLE) and path.exists():
                 # Were this interrupted, what is left must not pass for a whole bundle or program.
                 _delete(old := beside(path, "old"))
                 path = path.rename(old)

@@ -12,8 +12,8 @@ from kvrelay.core.bundle import PROMPT_FOLDER, TABLES, Bundle, FileRecord, is_bu
 from kvrelay.core.fingerprint import Fingerprint, digest_of
 from kvrelay.core.stored_config import write_config
 from kvrelay.export.bundle_cache import RECIPE_VERSION
-from kvrelay.export.misread import READER_VERSION
 from kvrelay.export.options import ExportOptions, Quantization
+from kvrelay.export.outdated import READER_VERSION
 from kvrelay.export.schemes.scheme import Scheme
 from kvrelay.export.source import Source, open_source
 from kvrelay.export.staging import beside, lock_for, staged

@@ -14,24 +14,23 @@ MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's quantizer may leave config.
 
 _META_SHARDS = "consolidated.[0-9][0-9].pth"
 _ORIGINAL = "give the Hugging Face model that it was made from, with safetensors weights"
-_RESAVE = "load the model in transformers, save it with save_pretrained, and give that folder"
 # By file name: what the file is, and the way out.
 _OTHER_FORMATS = {
     "*.gguf": f"a GGUF file, for llama.cpp; {_ORIGINAL}",
-    "pytorch_model*.bin": f"a pickle of weights, and kvrelay reads safetensors; {_RESAVE}",
     "adapter_model.*": f"a PEFT adapter's weights; give a folder that has its {ADAPTER_CONFIG}",
     "*.onnx": f"an ONNX model; {_ORIGINAL}",
     "tf_model*.h5": f"a TensorFlow checkpoint; {_ORIGINAL}",
     "flax_model*.msgpack": f"a Flax checkpoint; {_ORIGINAL}",
 }
-_PARTS_OF_A_FOLDER = (".safetensors", ".json")
+_PARTS_OF_A_FOLDER = ("*.safetensors", "*.json", "pytorch_model*.bin")
 
 
 def weights_names(config: Mapping[str, Any]) -> list[str]:
     """The weights file or index of a Hugging Face folder, in the order that transformers tries."""
     if named := config.get("transformers_weights"):
         return [Path(str(named)).name]
-    return ["model.safetensors", "model.safetensors.index.json"]
+    files = ("model.safetensors", "pytorch_model.bin")
+    return [name for file in files for name in (file, f"{file}.index.json")]
 
 
 def find_meta_checkpoint(model: str) -> Path | None:
@@ -58,7 +57,7 @@ def _refuse_other_file(path: Path) -> None:
     """A single file is taken for a Meta checkpoint, unless its name says that it is not one."""
     if cause := _other_format(path.name):
         raise ModelError(f"{path} is {cause}")
-    if path.suffix.lower() in _PARTS_OF_A_FOLDER:
+    if any(fnmatch(path.name.lower(), pattern) for pattern in _PARTS_OF_A_FOLDER):
         raise ModelError(
             f"{path} is one file of a model; give its folder, {path.absolute().parent}"
         )
@@ -74,7 +73,7 @@ def missing_file(model: str, wanted: str, present: Iterable[str]) -> ModelError:
         if cause := _other_format(name):
             return ModelError(f"{model} has no {wanted}: its {name} is {cause}")
     return ModelError(
-        f"{model} has no {wanted}; give a Hugging Face model with config.json and safetensors "
+        f"{model} has no {wanted}; give a Hugging Face model with config.json and its "
         "weights, a LoRA adapter, a Meta checkpoint or a bundle"
     )
 

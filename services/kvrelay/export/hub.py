@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from kvrelay.core.errors import ModelError, shorten
 
@@ -32,7 +31,32 @@ def file_names(model: str, revision: str | None) -> list[str]:
         return []
 
 
+def downloaded(model: str, revision: str | None, name: str) -> Path | None:
+    """One of the model's files, if an earlier download has left it here."""
+    if not is_id(model):
+        return None
+    path = huggingface_hub.try_to_load_from_cache(model, name, revision=revision)
+    return Path(path) if isinstance(path, str) else None
+
+
+def is_id(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
 def _explain(model: str, revision: str | None, error: Exception) -> str:
+    # Imported late, as the package's own names are: a local model need not wait for its client.
+    from huggingface_hub.errors import (
+        GatedRepoError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
+
     name = shorten(model, 200)
     if isinstance(error, GatedRepoError):
         return (

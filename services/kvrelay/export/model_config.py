@@ -9,7 +9,7 @@ from kvrelay.core.config import ModelConfig
 from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import ModelError
 from kvrelay.export.formats import CONFIG
-from kvrelay.export.unsupported import refuse_experts, refuse_quantized
+from kvrelay.export.unsupported import refuse_experts
 from kvrelay.models.families import family_of
 from kvrelay.models.family import Family
 
@@ -17,10 +17,7 @@ from kvrelay.models.family import Family
 def read_config(folder: Path, model: str | None = None) -> tuple[Family, ModelConfig]:
     """`model` is what errors call it, by default its folder."""
     path, model = folder / CONFIG, model or str(folder)
-    saved = read_json(path)
-    refuse_experts(model, saved)
-    refuse_quantized(model, saved, folder)
-    family = family_of(saved.get("model_type"))
+    family = family_of(read_json(path).get("model_type"))
     try:
         fields = _read_fields(path)
         refuse_experts(model, fields)  # some classes have experts unless told otherwise

@@ -36,6 +36,7 @@ class ExportOptions:
     float32 by default. `text_only` keeps a vision model's decoder alone. `revision` is a branch,
     tag or commit of a model on the Hub. `quantization` is that of the executorch backend, int8 by
     default. `calibration` is a text file, in place of the text that int4 is calibrated on.
+    `base` is the id or folder to merge an adapter into, in place of the one that it names.
     """
 
     backend: BackendName = BackendName.EXECUTORCH
@@ -48,6 +49,7 @@ class ExportOptions:
     revision: str | None = None
     quantization: Quantization | None = None
     calibration: Path | None = None
+    base: str | None = None
 
     @property
     def is_int4(self) -> bool:
@@ -55,6 +57,7 @@ class ExportOptions:
 
     def flags(self) -> list[str]:
         """The flags of `kvrelay export` for each option that is set, apart from the backend."""
+        base = self.base
         values = {
             "max-seq-length": self.max_seq_length,
             "params": self.params and Path(self.params).absolute(),
@@ -64,6 +67,7 @@ class ExportOptions:
             "revision": self.revision,
             "quantization": self.quantization if self.is_int4 else None,
             "calibration": self.calibration and Path(self.calibration).absolute(),
+            "base": Path(base).resolve() if base and Path(base).exists() else base,
         }
         flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
         return [*flags, "--text-only"] if self.text_only else flags
@@ -81,6 +85,8 @@ class ExportOptions:
                 raise ModelError(f"--{name} names {path}, which does not exist")
         if self.revision is not None and not self.revision.strip():
             raise ModelError("--revision is empty; give a branch, tag or commit, or leave it out")
+        if self.base is not None and not self.base.strip():
+            raise ModelError("--base is empty; give a Hugging Face id or a folder, or leave it out")
         self._check_quantization()
 
     def _check_quantization(self) -> None:

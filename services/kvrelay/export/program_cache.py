@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import os
 import tempfile
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from kvrelay.export.bundle_cache import RECIPE_VERSION, cache_folder
+from kvrelay.export.bundle_cache import RECIPE_VERSION, cache_folder, why_unwritable
 from kvrelay.export.schemes.scheme import LoweredScheme
 from kvrelay.export.staging import lock_for
 from kvrelay.models.pieces import Piece
@@ -24,8 +26,10 @@ def program_folder(piece: Piece, scheme: LoweredScheme) -> Path:
 def lowered_program(piece: Piece, scheme: LoweredScheme) -> Path:
     """The folder that `lower` wrote for pieces like this one. Exports wait for each other's."""
     folder = program_folder(piece, scheme)
-    if folder.exists():
+    if os.path.exists(folder):  # noqa: PTH110  (Path.exists raises if it may not look)
         return folder
+    if why_unwritable(folder.parent):
+        folder = Path(_own_programs().name) / folder.name
     from kvrelay.export.lowering import lower
 
     with lock_for(folder), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -35,3 +39,9 @@ def lowered_program(piece: Piece, scheme: LoweredScheme) -> Path:
             lower(piece, scheme, draft)
             draft.rename(folder)
     return folder
+
+
+@cache
+def _own_programs() -> tempfile.TemporaryDirectory[str]:
+    """In place of a cache that is read-only. It is deleted when this process exits."""
+    return tempfile.TemporaryDirectory(prefix="kvrelay-programs-")

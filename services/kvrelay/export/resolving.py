@@ -5,13 +5,14 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from multiprocessing import Pipe
 from pathlib import Path
 
 from kvrelay.core.bundle import BackendName, Bundle, is_bundle, refuse_stock_program
 from kvrelay.core.errors import ModelError
-from kvrelay.export.bundle_cache import cached_bundle_path
-from kvrelay.export.misread import may_be_misread
+from kvrelay.export.bundle_cache import cached_bundle_path, why_unwritable
 from kvrelay.export.options import ExportOptions
+from kvrelay.export.outdated import READER_VERSION, why_outdated
 from kvrelay.prompt.tokenizer.matching import require_same_tokens
 
 logger = logging.getLogger(__name__)
@@ -31,19 +32,26 @@ def resolve_bundle(
     options = replace(options, backend=backend or options.backend)
     options.check()
     options.check_applies_to(model)
-    path = cached_bundle_path(model, options)
+    path, successor = (cached_bundle_path(model, options, each) for each in (None, READER_VERSION))
+    if is_bundle(successor):
+        return Bundle.open(successor)
     if not is_bundle(path):
         _export_in_another_process(model, path, options)
-    if may_be_misread(bundle := Bundle.open(path)):
-        # Not replaced unasked: a running cluster and saved KV files depend on its fingerprint.
-        logger.warning(
-            "The cached bundle of %s is from a release that may have misread its tokenizer or its "
-            "vision tower. To have it exported again, with another fingerprint, move its folder "
-            "away, or run: kvrelay cache remove %s",
-            model,
-            shlex.quote(str(path)),
-        )
-    return bundle
+    if not (reason := why_outdated(bundle := Bundle.open(path))):
+        return bundle
+    logger.warning(
+        "Exporting %s again: its cached bundle %s. That one stays at %s, for the KV files that "
+        "were saved with it",
+        *(model, reason, path),
+    )
+    try:
+        _export_in_another_process(model, successor, options)
+    except ModelError as error:
+        raise ModelError(
+            f"{error}. The cached bundle of {model} {reason}; to use it all the same, give "
+            f"{shlex.quote(str(path))} as the model"
+        ) from error
+    return Bundle.open(successor)
 
 
 def resolve_draft_model(model: str | None, target: Bundle, speculate: bool) -> Path | None:
@@ -91,10 +99,24 @@ def _quantization_of(bundle: Bundle) -> str:
 
 def _export_in_another_process(model: str, path: Path, options: ExportOptions) -> None:
     """The export stack takes a gigabyte, which a server should not carry afterwards."""
-    command = [sys.executable, "-m", "kvrelay.cli", "export", "--out", str(path), "--keep-existing"]
+    _require_writable(model, path.parent)
+    # -P: a folder named kvrelay in the working directory must not shadow the package.
+    command = [sys.executable, "-P", "-m", "kvrelay.cli", "export", "--out", str(path)]
     command += [f"--backend={options.backend}", *options.flags()]
-    command += ["--cause-to-stdout", "--", model]
-    child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
+    command += ["--keep-existing", "--cause-to-stdout", "--supervised", "--", model]
+    # The child ends when this pipe closes, which happens however this process dies.
+    theirs, ours = Pipe(duplex=False)
+    with theirs, ours:
+        child = subprocess.run(command, stdin=theirs.fileno(), stdout=subprocess.PIPE, check=False)
     if child.returncode:
         cause = child.stdout.decode(errors="replace").strip()
         raise ModelError(cause or f"the export of {model} failed (exit status {child.returncode})")
+
+
+def _require_writable(model: str, folder: Path) -> None:
+    if error := why_unwritable(folder):
+        raise ModelError(
+            f"{model} needs exporting, and the cache {folder} cannot be written to ({error}); "
+            "set KVRELAY_CACHE to another folder, or give a bundle from: kvrelay export MODEL "
+            "--out DIR"
+        )

@@ -8,9 +8,10 @@ from typing import Any
 
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.config_files import read_json
-from kvrelay.core.errors import ModelError, shorten
-from kvrelay.export.adapted_model import blaming_the_base, find_base, open_adapter
-from kvrelay.export.formats import find_meta_checkpoint, weights_names
+from kvrelay.core.errors import ModelError
+from kvrelay.core.sampling_defaults import with_model_card
+from kvrelay.export.finding import Adapted, blaming_the_base, find_model, weights_of
+from kvrelay.export.formats import ADAPTER_WEIGHTS
 from kvrelay.export.location import Location
 from kvrelay.export.model_config import is_tied, read_config
 from kvrelay.export.options import ExportOptions
@@ -18,7 +19,7 @@ from kvrelay.export.overlay import overlaid
 from kvrelay.export.prompt_folder import write_prompt_folder
 from kvrelay.models.checkpoints.adapter import AdaptedCheckpoint
 from kvrelay.models.checkpoints.adapter_tensors import Adapter
-from kvrelay.models.checkpoints.checkpoint import Checkpoint, SafetensorsCheckpoint
+from kvrelay.models.checkpoints.checkpoint import Checkpoint, FolderCheckpoint
 from kvrelay.models.checkpoints.meta import MetaCheckpoint
 from kvrelay.models.checkpoints.meta_params import LONGEST_CONTEXT
 from kvrelay.models.families import family_named
@@ -43,28 +44,26 @@ class Source:
 
 def open_source(model: str, options: ExportOptions) -> Source:
     """`model` is a Hugging Face model or adapter, by id or folder, or a Meta checkpoint."""
-    options.check_applies_to(model)
-    if path := find_meta_checkpoint(model):
-        return _open_meta(path, options)
-    if options.params:
-        raise ModelError(f"--params is for a Meta checkpoint, and {shorten(model, 200)} is not one")
-    given = Location.of(model, options.revision)
-    if adapter := open_adapter(given):
-        return _open_adapted(given, adapter, options)
+    found = find_model(model, options)
+    if isinstance(found, Path):
+        return _open_meta(found, options)
+    if isinstance(found, Adapted):
+        return _open_adapted(found, options)
     # The config comes first, to refuse an unsupported model before its weights are fetched.
-    family, whole = read_config(given.config().parent, model)
+    family, whole = read_config(found.folder, model)
     config = _exported_part(family, whole, options)
-    checkpoint = _open_weights(given)
-    images = family.image_settings(given.folder, whole, optional=not config.vision)
-    write = partial(write_prompt_folder, given.folder, images, config, options)
-    return Source(family, checkpoint, whole, config, write, _generation(given.folder))
+    checkpoint = _open_weights(found)
+    images = family.image_settings(found.folder, whole, optional=not config.vision)
+    write = partial(write_prompt_folder, found.folder, images, config, options)
+    return Source(family, checkpoint, whole, config, write, _generation(config, found.folder))
 
 
-def _open_adapted(given: Location, adapter: Adapter, options: ExportOptions) -> Source:
+def _open_adapted(found: Adapted, options: ExportOptions) -> Source:
+    given, base = found.adapter, found.base
     with blaming_the_base(given):
-        base = find_base(given)
-        family, whole = read_config(base.config().parent, base.model)
+        family, whole = read_config(base.folder, base.model)
     config = _exported_part(family, whole, options)
+    adapter = Adapter(found.config, given.weights(ADAPTER_WEIGHTS))
     with blaming_the_base(given):
         weights = _open_weights(base)
     checkpoint = AdaptedCheckpoint(weights, adapter)
@@ -76,17 +75,18 @@ def _open_adapted(given: Location, adapter: Adapter, options: ExportOptions) -> 
             images = family.image_settings(folder, whole, optional=not config.vision)
             write_prompt_folder(folder, images, config, options, out)
 
-    generation = _generation(given.folder) or _generation(base.folder)
+    generation = _generation(config, given.folder, base.folder)
     return Source(family, checkpoint, whole, config, write, generation)
 
 
 def _open_weights(model: Location) -> Checkpoint:
-    weights = model.weights(weights_names(read_json(model.config())))
-    return SafetensorsCheckpoint(weights, is_tied(model.folder))
+    return FolderCheckpoint(weights_of(model), is_tied(model.folder))
 
 
-def _generation(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "generation_config.json", optional=True)
+def _generation(config: ModelConfig, *folders: Path) -> dict[str, Any]:
+    """From the first of the folders that has a generation_config.json."""
+    files = (read_json(folder / "generation_config.json", optional=True) for folder in folders)
+    return with_model_card(next(filter(None, files), {}), config.family)
 
 
 def _exported_part(family: Family, whole: ModelConfig, options: ExportOptions) -> ModelConfig:

@@ -1,4 +1,4 @@
-"""Refuses mixtures of experts and quantized checkpoints from their configs alone."""
+"""Refuses the usual kinds of model that kvrelay cannot run, by config alone. Loads no torch."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,6 +8,7 @@ from typing import Any
 from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.export.formats import MODELOPT_CONFIG
+from kvrelay.models.families import module_of
 
 # Dense models of the same architectures have these too, as 0, null or false.
 _EXPERT_SWITCH = "enable_moe_block"
@@ -19,6 +20,19 @@ _EXPERT_KEYS = (
 _QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _DECODER_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "ffn_config")
 _HAS_BF16_TWIN = re.compile(r"mistralai/Ministral-3-\d+B-Instruct-\d+", re.IGNORECASE)
+
+
+def refuse_unsupported(model: str, path: Path) -> None:
+    """`path` is its config.json. A family refuses the rest, once transformers has read that."""
+    config = read_json(path)
+    refuse_experts(model, config)
+    _refuse_quantized(model, config, path.parent)
+    module_of(config.get("model_type"))
+    if isinstance(kinds := config.get("layer_types"), list) and "mamba" in kinds:
+        raise ModelError(
+            f"{model} has Mamba layers, which kvrelay does not run; choose a model of its family "
+            "that has no recurrent layers"
+        )
 
 
 def refuse_experts(model: str, config: Mapping[str, Any]) -> None:
@@ -33,7 +47,7 @@ def refuse_experts(model: str, config: Mapping[str, Any]) -> None:
                 )
 
 
-def refuse_quantized(model: str, config: Mapping[str, Any], folder: Path) -> None:
+def _refuse_quantized(model: str, config: Mapping[str, Any], folder: Path) -> None:
     for prefix, section in _sections(config):
         for key in _QUANTIZATION_KEYS:
             if section.get(key):

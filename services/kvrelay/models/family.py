@@ -20,6 +20,7 @@ class Family:
     """`read_text` maps a config onto layer descriptions, and `weights` maps tensor names onto them.
 
     A config is transformers', as a dict with its defaults filled in. Bundles store `name`.
+    Write `model_types` as a literal: it is read from the source, to refuse other models quickly.
     """
 
     name: str

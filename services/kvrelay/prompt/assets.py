@@ -28,6 +28,8 @@ TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "tekken
 # For a tokenizer that comes with no configuration.
 _USUAL_BOS = ("<|begin_of_text|>", "<s>")
 _USUAL_EOS = ("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "</s>", "<|im_end|>", "<|endoftext|>")
+# These write nonsense without a BOS. Gemma 4 -it's tokenizer adds none, since its template does.
+_NEEDS_BOS = ("gemma3", "gemma3_text", "gemma4", "gemma4_text")
 
 
 def write_assets(
@@ -59,7 +61,7 @@ def write_assets(
     if images:
         settings = _with_image_token(settings, images, folder)
     names = read_token_names(folder)
-    settings = _with_bos_and_eos(settings, names, folder)
+    settings = with_needed_bos(_with_bos_and_eos(settings, names, folder), config.get("model_type"))
     template = read_chat_template(folder)
     # A configured tokenizer with no template belongs to a base model, which has no chat format.
     if template is None and not tokenizer_config:
@@ -73,6 +75,12 @@ def write_assets(
     out.mkdir(parents=True, exist_ok=True)
     write_file(out / VOCABULARY_FILES[settings.format], file.data)
     PromptSettings(settings, chat, images).write(out)
+
+
+def with_needed_bos(settings: TokenizerSettings, model_type: str | None) -> TokenizerSettings:
+    """For raw prompts. A chat has the BOS that its template writes."""
+    is_needed = model_type in _NEEDS_BOS and settings.bos_id is not None
+    return replace(settings, bos_count=1) if is_needed else settings
 
 
 def _find_tokenizer(folder: Path) -> Path:

@@ -18,6 +18,7 @@ from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.handoff import PrefillResult
 from kvrelay.core.job import PlacedImage, Prompt, Span
 from kvrelay.core.request import Detail, Image
+from kvrelay.export.cache_entries import bundle_with
 
 FORMAT = "kvrelay-kv"
 FORMAT_VERSION = 2  # of a file with a recurrent state. Any other is written as 1
@@ -91,8 +92,7 @@ def read_kv_file(path: Path, fingerprint: Fingerprint) -> KVState:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata["sha256"] != checksum(metadata, tensors):
             raise DamagedKVError(f"the KV file {path} is damaged: it does not match its checksum")
-        theirs = Fingerprint(**json.loads(metadata["fingerprint"]))
-        fingerprint.require_same(theirs, f"the KV file {path}")
+        _require_same_model(path, fingerprint, Fingerprint(**json.loads(metadata["fingerprint"])))
         return _state(metadata, tensors)
     except KeyError as error:
         raise DamagedKVError(f"the KV file {path} is damaged: it lacks {error}") from error
@@ -119,6 +119,18 @@ def _require_known_format(path: Path, metadata: dict[str, str]) -> None:
             f"the KV file {path} has format {shorten(version)}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade kvrelay"
         )
+
+
+def _require_same_model(path: Path, ours: Fingerprint, theirs: Fingerprint) -> None:
+    """A model that was exported again has left its earlier bundle in the cache."""
+    try:
+        ours.require_same(theirs, f"the KV file {path}")
+    except MismatchError as error:
+        if folder := bundle_with(theirs):
+            raise MismatchError(
+                f"{error}. It was saved with the bundle {folder}; give that folder as the model"
+            ) from None
+        raise
 
 
 def _state(metadata: dict[str, str], tensors: Tensors) -> KVState:

@@ -52,6 +52,7 @@ class MultimodalRunner(Runner):
         revision: str | None = None,
         quantization: str | None = None,
         calibration: PathName | None = None,
+        base: PathName | None = None,
         chat_template: PathName | None = None,
         speculate: bool = True,
         draft_model: PathName | None = None,
@@ -66,6 +67,7 @@ class MultimodalRunner(Runner):
             revision=revision,
             quantization=_choice("quantization", Quantization, quantization),
             calibration=None if calibration is None else Path(calibration),
+            base=None if base is None else fspath(base),
         )
         chosen = backend if callable(backend) else _choice("backend", BackendName, backend)
         if not isinstance(speculate, bool):  # the flag's "off" would count as true

@@ -88,7 +88,8 @@ class ModelSpec:
         own = BackendName.EXECUTORCH if path.suffix.lower() == ".pte" else BackendName.EXPORTED
         if self.backend not in (None, own):
             raise ModelError(f"{path} is a finished program, and runs only on the {own} backend")
-        for name in "params", "dtype", "text_only", "revision", "quantization", "calibration":
+        names = "params", "dtype", "text_only", "revision", "quantization", "calibration", "base"
+        for name in names:
             if getattr(self.export, name):
                 flag = name.replace("_", "-")
                 raise ModelError(f"{path} is a finished program, so --{flag} cannot apply")

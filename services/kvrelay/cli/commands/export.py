@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +17,8 @@ from kvrelay.cli.options.server import Backend
 from kvrelay.core.bundle import Bundle, is_bundle, refuse_stock_program
 from kvrelay.core.errors import KvrelayError, ModelError
 from kvrelay.export.options import ExportOptions, ExportWarning
+
+_CLEAN_UP_SECONDS = 2
 
 
 @with_option_groups
@@ -35,6 +39,7 @@ def command(
     keep_existing: Annotated[bool, typer.Option("--keep-existing", hidden=True)] = False,
     # For a parent process, which shares standard error and raises the error as its own.
     cause_to_stdout: Annotated[bool, typer.Option("--cause-to-stdout", hidden=True)] = False,
+    supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
 ) -> None:
     """Write a bundle: a folder with all that serving needs, which can be copied to other machines.
 
@@ -47,12 +52,14 @@ def command(
       kvrelay export my-lora-adapter --out tuned
       kvrelay export consolidated.00.pth --params params.json --out llama
     """
-    from kvrelay.export.resolving import resolve_bundle
-
+    if supervised:
+        _end_with_parent()
     refuse_stock_program(Path(model))
     options = flags.options(backend)
     options.check()
     if out is None:
+        from kvrelay.export.resolving import resolve_bundle
+
         bundle = resolve_bundle(model, backend, options)
     elif is_bundle(Path(model)):
         raise ModelError(f"{model} is a bundle already; copy the folder, or export its source")
@@ -68,8 +75,20 @@ def command(
     print(f"{bundle.path}: {size:.0f} MB, fingerprint {bundle.fingerprint.digest}")
 
 
+def _end_with_parent() -> None:
+    """Standard input is a pipe that the parent holds open, for as long as it lives."""
+
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        signal.alarm(_CLEAN_UP_SECONDS)  # which kills it, if native code keeps the handler waiting
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # which deletes the draft
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _export(model: str, out: Path, options: ExportOptions, keep_existing: bool) -> Bundle:
-    from kvrelay.cli.terminal.export_progress import export_progress
+    from kvrelay.export.finding import find_model
 
     # The export stack warns at length of things that only its own authors can change.
     warnings.simplefilter("ignore")
@@ -78,6 +97,9 @@ def _export(model: str, out: Path, options: ExportOptions, keep_existing: bool) 
     logging.disable(logging.WARNING)
     if options.is_int4:  # torch's switch for huge pages. A fifth of the time went on page faults
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if not (keep_existing and is_bundle(out)):
+        find_model(model, options)  # to refuse what it can before the slow imports
+    from kvrelay.cli.terminal.export_progress import export_progress
     from kvrelay.export.exporter import export_bundle
 
     with export_progress(f"Exporting {model} for the {options.backend} backend") as show:

@@ -76,5 +76,6 @@ def command(
         revision=flags.revision,
         quantization=flags.quantization,
         calibration=flags.calibration,
+        base=flags.base,
     )
     print_answer(runner, request, options)

@@ -90,6 +90,15 @@ class ExportFlags:
             show_default="main",
         ),
     ] = None
+    base: Annotated[
+        str | None,
+        _option(
+            "base",
+            "The Hugging Face id or folder to merge a LoRA adapter into.",
+            metavar="MODEL",
+            show_default="the one that it names",
+        ),
+    ] = None
 
     def options(self, backend: BackendName | None = None) -> ExportOptions:
         fields: dict[str, Any] = vars(self) | {"metadata": _parse_metadata(self.metadata)}

@@ -14,8 +14,9 @@ from kvrelay.models.checkpoints.checkpoint import ALL_ROWS, Checkpoint
 from kvrelay.models.matrix import Matrix
 
 # Releases of transformers, and a model's classes within one, nest the same layers differently.
-_WRAPPERS = {"model", "language_model", "text_model", "base_model", "_orig_mod"}
+_WRAPPERS = {"model", "language_model", "text_model", "base_model"}
 _EMBEDDINGS, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_NAME_THE_BASE = "name the model that it was trained on with --base"
 
 
 class AdaptedCheckpoint(Checkpoint):
@@ -103,8 +104,7 @@ class AdaptedCheckpoint(Checkpoint):
         if len(found) != 1:
             raise ModelError(
                 f"the adapter changes {trained_as}, and its base has "
-                f"{'several such tensors' if found else 'no such tensor'}; check that "
-                f"{self._adapter.config.path} names the model that it was trained on"
+                f"{'several such tensors' if found else 'no such tensor'}; {_NAME_THE_BASE}"
             )
         return found[0]
 
@@ -134,7 +134,7 @@ class AdaptedCheckpoint(Checkpoint):
                 raise self._adapter.refusal(
                     stored,
                     f"whose shape {self._tensors.shape(stored)} does not fit the base's {of_base}; "
-                    f"check that {self._adapter.config.path} names the model it was trained on",
+                    f"{_NAME_THE_BASE}",
                 )
 
     def _size(self, stored: str) -> int:

@@ -1,18 +1,13 @@
 """Sorts a LoRA adapter's tensors by the tensor of the base that each one changes."""
 
 import re
-import zipfile
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.models.checkpoints.adapter_config import MERGE_IT_YOURSELF, AdapterConfig
-from kvrelay.models.checkpoints.checkpoint import ALL_ROWS, Checkpoint, SafetensorsCheckpoint
+from kvrelay.models.checkpoints.checkpoint import FolderCheckpoint
 
 # By how a name ends: the field of `Change` that it fills, and the parameter that it changes.
 _ENDINGS = {
@@ -58,8 +53,7 @@ class Adapter:
 
     def __init__(self, config: AdapterConfig, weights: Path) -> None:
         self.config = config
-        is_pickle = weights.suffix == ".bin"
-        self.tensors = _Pickled(weights) if is_pickle else SafetensorsCheckpoint(weights, False)
+        self.tensors = FolderCheckpoint(weights, tied=False)
         changes: dict[str, Change] = defaultdict(Change)
         for name in self.tensors.names():
             module, parameter, role = self._place(name)
@@ -106,27 +100,3 @@ class Adapter:
                 f"{self.config.path.name} give it rank {rank}; use the config it was saved with",
             )
         self.config.scale(change.module)  # a bad alpha should fail now, and not in mid-export
-
-
-class _Pickled(Checkpoint):
-    """adapter_model.bin, which PEFT wrote before safetensors."""
-
-    def __init__(self, path: Path) -> None:
-        self.files, self.tied = [path], False
-        try:
-            state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            self._tensors = {str(name): tensor.detach() for name, tensor in state.items()}
-        except Exception as error:  # a damaged file raises whatever its reader trips over
-            raise ModelError(
-                f"{path} is damaged, or holds more than tensors, and kvrelay runs no code from a "
-                "checkpoint; save the adapter again as safetensors"
-            ) from error
-
-    def names(self) -> Collection[str]:
-        return self._tensors
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._tensors[name].shape)
-
-    def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
-        return self._tensors[name] if rows == ALL_ROWS else self._tensors[name][rows]

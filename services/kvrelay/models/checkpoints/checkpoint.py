@@ -1,7 +1,7 @@
 """Reads a model's source weights, one tensor at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,11 +9,21 @@ from torch import Tensor
 
 from kvrelay.core.config_files import read_json
 from kvrelay.core.errors import ModelError
+from kvrelay.models.checkpoints.pickle_file import PickleFile
 from kvrelay.models.checkpoints.safetensors_file import SafetensorsFile
 from kvrelay.models.matrix import Matrix
 from kvrelay.models.pieces import Affine
 
 ALL_ROWS = slice(None)
+# The attributes under which they keep the module that they wrap, at any depth of a model.
+_TRAINING_WRAPPERS = {
+    "_orig_mod",  # torch.compile
+    "_checkpoint_wrapped_module",  # activation checkpointing and offloading
+    *("_fsdp_wrapped_module", "_fpw_module"),  # FSDP
+    "module",  # DistributedDataParallel and DeepSpeed
+    *("_forward_module", "_original_module"),  # Lightning
+    "_module",  # Opacus
+}
 
 
 class Checkpoint(ABC):
@@ -77,23 +87,37 @@ class Checkpoint(ABC):
         return tensor.float()
 
 
-class SafetensorsCheckpoint(Checkpoint):
+class FolderCheckpoint(Checkpoint):
     """A Hugging Face folder, with one weights file or an index of shards."""
 
     def __init__(self, weights: Path, tied: bool) -> None:
         self.files = _shards(weights) if weights.suffix == ".json" else [weights]
         self.tied = tied
-        opened = map(SafetensorsFile, self.files)
+        opened = (PickleFile(f) if f.suffix == ".bin" else SafetensorsFile(f) for f in self.files)
         self._homes = {name: file for file in opened for name in file.names}
+        self._stored = unwrapped(self._homes)
 
     def names(self) -> Collection[str]:
-        return self._homes
+        return self._stored
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._homes[name].shape(name)
+        return self._homes[self._stored[name]].shape(self._stored[name])
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
-        return self._homes[name].read(name, rows)
+        return self._homes[self._stored[name]].read(self._stored[name], rows)
+
+
+def unwrapped(names: Iterable[str]) -> dict[str, str]:
+    """Each stored name, keyed by that name without the segments of training wrappers."""
+    stored: dict[str, str] = {}
+    for name in names:
+        plain = ".".join(part for part in name.split(".") if part not in _TRAINING_WRAPPERS)
+        if stored.setdefault(plain, name) != name:
+            raise ModelError(
+                f"the weights have both {stored[plain]} and {name}, which are two names for one "
+                "tensor; save them again with only one"
+            )
+    return stored
 
 
 def _shards(index: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import ModelError, shorten
-from kvrelay.models.checkpoints.checkpoint import ALL_ROWS, Checkpoint
+from kvrelay.models.checkpoints.checkpoint import ALL_ROWS, Checkpoint, unwrapped
 from kvrelay.models.checkpoints.meta_params import read_params
 from kvrelay.models.decoder_parts import with_sliced_head
 
@@ -116,7 +116,7 @@ class MetaCheckpoint(Checkpoint):
 
 
 def _decoder_tensors(path: Path, mapped: bool) -> dict[str, Tensor]:
-    """Without the prefix that a vision model or torch.compile puts before their names."""
+    """Their names lose the prefix of a vision model, and the segments of training wrappers."""
     state = _load(path, mapped)
     if isinstance(state, dict) and isinstance(state.get("model"), dict):
         state = state["model"]
@@ -125,6 +125,7 @@ def _decoder_tensors(path: Path, mapped: bool) -> dict[str, Tensor]:
         for name, tensor in (state.items() if isinstance(state, dict) else ())
         if isinstance(tensor, Tensor) and tensor.ndim
     }
+    tensors = {name: tensors[stored] for name, stored in unwrapped(tensors).items()}
     embeddings = next((name for name in tensors if name.endswith(_EMBEDDINGS)), None)
     if embeddings is None:
         raise ModelError(f"{path} is not a Llama checkpoint in Meta's format: no {_EMBEDDINGS}")

@@ -9,12 +9,10 @@ from kvrelay.models.family import Family
 from kvrelay.models.transformers_config import Fields, read_decoder, read_layers
 from kvrelay.models.transformers_weights import StandardWeights
 
-_GRANITE_4 = "granitemoehybrid"
-
 
 def read_text(source: Fields) -> TextConfig:
     changes = {"score_scale": source["attention_multiplier"]}
-    if source["model_type"] == _GRANITE_4:
+    if source["model_type"] == "granitemoehybrid":
         require_supported(source, "num_local_experts", 0, None)
         changes["mlp_size"] = source["shared_intermediate_size"]
         if source["position_embedding_type"] != "rope":
@@ -44,4 +42,4 @@ def weights(checkpoint: Checkpoint, config: TextConfig) -> StandardWeights:
     return (Granite4Weights if is_4 else StandardWeights)(checkpoint, config)
 
 
-FAMILY = Family("granite", ("granite", _GRANITE_4), read_text, weights)
+FAMILY = Family("granite", ("granite", "granitemoehybrid"), read_text, weights)

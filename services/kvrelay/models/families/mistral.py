@@ -6,15 +6,15 @@ from kvrelay.models.family import Family
 from kvrelay.models.transformers_config import Fields, read_decoder, read_layers, text_fields
 from kvrelay.models.transformers_weights import StandardWeights
 
-_DECODERS = ("mistral", "ministral", "ministral3")
-
 
 def read_text(source: Fields) -> TextConfig:
-    fields = text_fields(source, *_DECODERS)
+    fields = text_fields(source, "mistral", "ministral", "ministral3")
     rope, growth = fields["rope_parameters"], None
     if fields["model_type"] == "ministral3" and (rate := rope.get("llama_4_scaling_beta")):
         growth = QueryGrowth(rate, rope["original_max_position_embeddings"])
     return read_decoder(fields, read_layers(fields, query_growth=growth))
 
 
-FAMILY = Family("mistral", (*_DECODERS, "mistral3"), read_text, StandardWeights)
+FAMILY = Family(
+    "mistral", ("mistral", "ministral", "ministral3", "mistral3"), read_text, StandardWeights
+)

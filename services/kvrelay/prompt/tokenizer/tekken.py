@@ -45,13 +45,16 @@ def read_tekken(fields: dict[str, Any]) -> tuple[bytes, TokenizerSettings]:
     return json.dumps(stored, sort_keys=True).encode(), settings
 
 
-def mend_split(fields: dict[str, Any]) -> None:
+def mend_split(fields: dict[str, Any]) -> bool:
     """Give a tokenizer.json of Tekken's tokens the pattern that they were trained with.
 
     transformers' converter wrote its default, which is Llama 3's, until late in 2025.
+    Returns whether anything changed.
     """
+    mended = False
     vocabulary = fields["model"].get("vocab")
     if isinstance(vocabulary, dict) and _LANDMARKS.items() <= vocabulary.items():
         for step in (fields.get("pre_tokenizer") or {}).get("pretokenizers", []):
             if step.get("pattern") == {"Regex": LLAMA3_WORDS}:
-                step["pattern"] = {"Regex": _WORDS}
+                step["pattern"], mended = {"Regex": _WORDS}, True
+    return mended
