@@ -104,7 +104,8 @@ class Failover:
             self._check_wanted()
             self._attempt_context = route.decode.context
             job = replace(self._job, generated=tuple(self.generated), score_from=self._score_from)
-            self._attempt = Attempt(route, job, self._dispatch.bundle.fingerprint, self._ticket)
+            fingerprint = self._dispatch.bundle.serving_fingerprint
+            self._attempt = Attempt(route, job, fingerprint, self._ticket)
             if self._suspicion.guarded:
                 self._dispatch.quarantine.on_trial = self
             try:

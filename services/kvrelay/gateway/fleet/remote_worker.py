@@ -68,7 +68,7 @@ class RemoteWorker:
         self.leases = worker_pb2_grpc.LeaseServiceStub(channel)
         self._stub = worker_pb2_grpc.WorkerServiceStub(channel)
         self._channel = channel
-        self._fingerprint = bundle.fingerprint
+        self._fingerprint = bundle.serving_fingerprint
         self._bundle_context = bundle.config.text.context
         self._settings = settings
         self._info = pb.WorkerInfo(state=pb.WORKER_STATE_DOWN, reason="it has not answered yet")
