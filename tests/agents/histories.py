@@ -1,7 +1,9 @@
 """Agents' conversations, and what transformers makes of them."""
 
 import json
+import re
 from functools import partial
+from itertools import count, takewhile
 
 from kvrelay.core.request import Chat, Message
 from kvrelay.core.tools import Tool, ToolCall
@@ -66,6 +68,81 @@ CHATS = {
     "no longer offered": Chat(_LATER),
     "not thinking": Chat(_CALLED, tools=TOOLS, reasoning_effort="none"),
 }
+
+
+def text_of(prompter, chat):
+    ids = prompter.prompt(chat).token_ids
+    return b"".join(map(prompter.tokenizer.token_bytes, ids)).decode()
+
+
+def random_chat(random, filling=""):
+    """Messages of every kind in any order, and the words that the model must see.
+
+    Each text has a word of its own, and `filling` after it.
+    """
+    numbers, messages, words, waiting = count(), [], [], []
+
+    def text(must_be_seen=True):
+        word = f"word{next(numbers)}x"
+        words.extend([word] * must_be_seen)
+        return word + filling
+
+    def made():
+        arguments = random.choice(['{"city": %s}', '{"city": %s', "[%s]"]) % json.dumps(text())
+        waiting.append(f"id{next(numbers)}")
+        return ToolCall(waiting[-1], random.choice(["weather", "gone", ""]), arguments)
+
+    for kind in random.choices("ssuuuaaccrrre", k=random.randint(1, 7)):
+        if kind == "c":
+            # What is said just before calls is text beside them, which some templates leave out.
+            for answer in takewhile(lambda it: it.role == "assistant", reversed(messages)):
+                words[:] = [word for word in words if word + filling not in answer.parts]
+            said = text(must_be_seen=False) * random.randint(0, 1)
+            calls = tuple(made() for _ in range(random.randint(1, 2)))
+            messages.append(Message("assistant", (said,), text(must_be_seen=False), calls))
+        elif kind == "r":
+            id = waiting.pop(random.randrange(len(waiting))) if waiting else "lost"
+            messages.append(Message("tool", (text(),), tool_call_id=id))
+        elif kind == "e":
+            messages.append(Message(random.choice(["system", "user", "assistant"]), ()))
+        else:
+            messages.append(says({"s": "system", "u": "user", "a": "assistant"}[kind], text()))
+    if not words:
+        messages.append(says("user", text()))
+    return Chat(tuple(messages), tools=random.choice([(), TOOLS])), words
+
+
+def _tool(name, schema):
+    return Tool(name, "Does it.", json.dumps(schema))
+
+
+def _arguments(**properties):
+    return {"type": "object", "properties": properties}
+
+
+_TEXT, _NULL = {"type": "string"}, {"type": "null"}
+_TREE = _arguments(seen_children={"type": "array", "items": {"$ref": "#/$defs/Tree"}})
+# The model must see each word that begins with "seen_".
+HARD_TOOLS = (
+    _tool("optional", _arguments(a={"anyOf": [_arguments(seen_inside=_TEXT), _NULL]})),
+    _tool("union", _arguments(a={"oneOf": [_arguments(seen_one=_TEXT), {"const": "seen_two"}]})),
+    _tool("linked", _arguments(a={"$ref": "#/$defs/A"}) | {"$defs": {"A": {"enum": ["seen_it"]}}}),
+    _tool("tree", {"$ref": "#/$defs/Tree", "$defs": {"Tree": _TREE}}),
+    _tool("nullable", _arguments(a=_arguments(seen_b=_TEXT) | {"type": ["object", "null"]})),
+    _tool("either", {"anyOf": [_arguments(seen_left=_TEXT), _arguments(seen_right=_TEXT)]}),
+    _tool("keywords", _arguments(type={"type": "string", "description": "seen_kind"})),
+    _tool("nulls", {"type": None, "properties": None, "required": None}),
+    _tool("lists", {"properties": [], "required": "a"}),
+    _tool("booleans", _arguments(seen_any=True, never=False, seen_short="string", seen_no=None)),
+    _tool("nested", _arguments(a=_arguments(seen_c={"enum": None}) | {"required": True})),
+    _tool("items", _arguments(seen_d={"type": "array", "items": {"type": None, "required": 1}})),
+    _tool("words", _arguments(seen_e={"type": 5, "description": ["a"], "$ref": "#/nowhere"})),
+    *(_tool(f"no_object_{at}", schema) for at, schema in enumerate([None, True, [], "a"])),
+    Tool("bare"),
+    Tool("deep", "", '{"items":' * 3000 + '{"title": "seen_deep"}' + "}" * 3000),
+    Tool("halved", "", '{"properties": {"seen_half": {"description": "\\ud83c"}}}'),
+)
+HARD_WORDS = re.findall(r"seen_\w+", " ".join(tool.parameters for tool in HARD_TOOLS))
 
 
 def reference_ids(tokenizer, chat, format):

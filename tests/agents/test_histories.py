@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, PromptTooLongError
 from kvrelay.core.request import Chat, Message
 from kvrelay.core.tools import Tool, ToolCall
+from tests.agents import histories
 from tests.agents.dialects import ALL_DIALECTS, DIALECTS, Dialect, speaker
 from tests.agents.histories import CHATS, TOOLS, call, reference_ids, result, says
 
@@ -16,8 +17,7 @@ WITH_TOOLS = [name for name in ALL_DIALECTS if name != "no tools"]
 
 
 def text_of(dialect, chat):
-    prompter = speaker(dialect).prompter
-    return b"".join(map(prompter.tokenizer.token_bytes, prompter.prompt(chat).token_ids)).decode()
+    return histories.text_of(speaker(dialect).prompter, chat)
 
 
 @pytest.mark.parametrize("chat", CHATS)
@@ -84,8 +84,8 @@ def test_a_history_that_a_framework_made_is_taken_whole_and_in_order(dialect):
         *(says("system", "rule C"), says("user", "question B"), says("user", "question C")),
     )
     text = text_of(dialect, Chat(messages, tools=TOOLS))
-    order = ["rule A", "rule B", "question A", "result A", "result B", "question B", "question C"]
-    assert "rule C" in text
+    order = ["rule A", "rule B", "question A", "result A", "result B", "rule C"]
+    order += ["question B", "question C"]
     assert sorted(order, key=text.index) == order
 
 
@@ -105,7 +105,7 @@ def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
     prompter = speaker("qwen3").prompter
     assert prompter.tool_format == "hermes"
     monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 0)
-    with pytest.raises(InvalidRequestError, match="takes over the limit of 0 s"):
+    with pytest.raises(PromptTooLongError, match="takes over the limit of 0 s"):
         prompter.prompt(CHATS["later"])
 
 
@@ -120,13 +120,6 @@ def test_ids_are_shortened_for_a_template_that_wants_nine_characters():
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        *(
-            (
-                Message("assistant", (), tool_calls=(ToolCall("a", "f", text),)),
-                "call of 'f' in message 2",
-            )
-            for text in ('{"a": "cut', "[1]", '{"a": "\\ud800"}', '{"a":' * 65 + "1" + "}" * 65)
-        ),
         (replace(call("f"), role="user"), "only an assistant's"),
         (replace(result("f", "ok"), role="user"), "its role is not tool"),
         (Message("assistant", ("a",), "\ud800"), "message 2 is not valid Unicode"),

@@ -140,22 +140,31 @@ def with_template(kit_of, tmp_path):
     return with_template
 
 
-def test_a_role_that_the_template_drops_is_refused(with_template):
-    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+def test_a_role_that_the_template_drops_is_refused_unless_a_user_can_say_it(with_template):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     prompter = with_template("llama", template)
-    assert prompter.tokenizer.decode(prompter.prompt(chat(("user", "Hi"))).token_ids) == "Hi"
-    with pytest.raises(InvalidRequestError, match=r"drop the text of message 1 \(role system\)"):
-        prompter.prompt(chat(("system", "Be brief"), ("user", "Hi")))
+    ids = prompter.prompt(chat(("system", "Be brief"), ("user", "Hi"))).token_ids
+    assert prompter.tokenizer.decode(ids) == "Be brief\n\nHi"
+    with pytest.raises(InvalidRequestError, match=r"drop the text of message 2 \(role assistant\)"):
+        prompter.prompt(chat(("user", "Hi"), ("assistant", "Yes"), ("user", "Hi")))
 
 
-def test_an_image_that_the_template_drops_is_refused(kit_of):
+def test_an_image_that_a_system_message_cannot_hold_opens_the_question(kit_of):
+    prompt = kit_of("mllama").prompter.prompt
+    expected = prompt(chat(("user", PICTURE, "\n\nHi")))
+    assert prompt(chat(("system", PICTURE), ("user", "Hi"))) == expected
+
+
+def test_an_image_that_the_template_drops_is_refused(with_template):
+    template = "{% for m in messages %}{{ m.content | map(attribute='text') | join }}{% endfor %}"
     with pytest.raises(InvalidRequestError, match="drop images"):
-        kit_of("mllama").prompter.prompt(chat(("system", PICTURE), ("user", "Hi")))
+        with_template("mllama", template).prompt(chat(("user", PICTURE, "Hi")))
 
 
-def test_the_templates_own_refusal_is_passed_on(kit_of):
-    with pytest.raises(InvalidRequestError, match="must take turns"):
-        kit_of("llama2").prompter.prompt(chat(("user", "One"), ("user", "Two")))
+def test_the_templates_own_refusal_is_passed_on(with_template):
+    prompter = with_template("llama", "{{ raise_exception('name a language') if not language }}")
+    with pytest.raises(InvalidRequestError, match="name a language"):
+        prompter.prompt(chat(("user", "Hi")))
 
 
 def test_a_template_cannot_reach_python_internals(with_template):

@@ -82,8 +82,9 @@ def test_chats_equal_transformers(model_of, name, monkeypatch):
     stopped = SimpleNamespace(now=lambda *zone: datetime(2025, 7, 8))
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", stopped)
     for text in [*TEXTS, "", " ", THOUGHT, "Be brief /no_think", "/no_think"]:
-        history = [("user", "Hi"), ("assistant", text), ("user", text)]
-        for turns in history, [("system", text), *history]:
+        said = text.replace("think>", "thing>")  # only an answer's tags become tokens
+        history = [("user", "Hi"), ("assistant", text), ("user", said)]
+        for turns in history, [("system", said), *history]:
             ids = model.ids(*turns, chat_template_kwargs=clock)
             assert ids == model.reference_ids(*turns, add_generation_prompt=True)
 

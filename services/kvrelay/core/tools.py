@@ -28,7 +28,7 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`arguments` is the JSON text of an object."""
+    """`arguments` is the JSON text of an object. In a history it can be any text."""
 
     id: str
     name: str

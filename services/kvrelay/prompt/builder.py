@@ -48,5 +48,5 @@ class PromptBuilder:
     def _end_run(self, before: int | None = None) -> None:
         after = self._ids[-1] if self._ids else None
         text = self._tokenizer.trim("".join(self._run), after, before)
-        self._ids += self._tokenizer.encode_run(text, first=not self._ids)
+        self._ids += self._tokenizer.encode_run(text, first=not self._ids, after=after)
         self._run.clear()

@@ -1,11 +1,12 @@
 """Checks on a request that cost next to nothing, and so come before all other work."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import get_args
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.errors import InvalidRequestError, PromptTooLongError, shorten
 from kvrelay.core.request import Chat, Effort, Image, Message, Request, Role
+from kvrelay.prompt.images.notes import question_pictures
 from kvrelay.prompt.images.picture import check_image_bytes
 from kvrelay.prompt.tokenizer.tokenizer import require_unicode
 
@@ -63,18 +64,17 @@ def check_token_ids(token_ids: Collection[int], vocab_size: int, name: str) -> N
 def check_chat(chat: Chat) -> None:
     if not chat.messages:
         raise InvalidRequestError("the conversation has no messages")
-    check_limit("the conversation", len(chat.messages), "messages", limits.MAX_MESSAGES)
+    check_length("the conversation", len(chat.messages), "messages", limits.MAX_MESSAGES)
     parts = sum(len(message.parts) for message in chat.messages)
-    check_limit("the conversation", parts, "parts", limits.MAX_PARTS)
+    check_length("the conversation", parts, "parts", limits.MAX_PARTS)
     images, texts = images_of(chat), texts_of(chat)
-    check_limit("the prompt", len(images), "images", limits.MAX_IMAGES)
-    check_limit("the prompt", sum(map(len, texts)), "characters", limits.MAX_PROMPT_CHARACTERS)
+    asked = list(question_pictures(chat))
+    check_limit("the question", len(asked), "images", limits.MAX_IMAGES)
+    check_length("the prompt", sum(map(len, texts)), "characters", limits.MAX_PROMPT_CHARACTERS)
     if not images and not any(texts):
         raise InvalidRequestError("the prompt is empty")
-    for number, image in enumerate(images, 1):
-        check_image_bytes(image.data, f"image {number}")
-    image_bytes = sum(len(image.data) for image in images)
-    check_limit("the prompt", image_bytes, "bytes of images", limits.MAX_REQUEST_BYTES)
+    for name, image in asked:
+        check_image_bytes(image.data, name)
     for number, message in enumerate(chat.messages, 1):
         if message.role not in get_args(Role):
             raise InvalidRequestError(
@@ -101,6 +101,17 @@ def check_limit(name: str, count: int, unit: str, limit: int) -> None:
         raise InvalidRequestError(f"{name} has {count} {unit}; the limit is {limit}")
 
 
+def check_length(name: str, count: int, unit: str, limit: int) -> None:
+    """For a limit that a shorter history would meet, so that an agent knows to compact it."""
+    if count > limit:
+        raise PromptTooLongError(f"{name} has {count} {unit}; the limit is {limit}")
+
+
+def check_bytes_of_images(images: Iterable[Image]) -> None:
+    size = sum(len(image.data) for image in images)
+    check_length("the prompt", size, "bytes of images", limits.MAX_REQUEST_BYTES)
+
+
 def images_of(chat: Chat) -> list[Image]:
     return [part for message in chat.messages for part in message.parts if isinstance(part, Image)]
 
@@ -110,6 +121,8 @@ def texts_of(chat: Chat) -> list[str]:
 
 
 def _texts(message: Message) -> Iterator[str]:
-    yield from (part for part in message.parts if isinstance(part, str))
+    # An empty message is work too, and work is weighed by these.
+    yield from (part for part in message.parts or ("",) if isinstance(part, str))
+    yield from (part.name for part in message.parts if isinstance(part, Image) and part.name)
     yield from filter(None, (message.reasoning, message.tool_call_id))
     yield from (text for it in message.tool_calls for text in (it.id, it.name, it.arguments))

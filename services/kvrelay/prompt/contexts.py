@@ -4,12 +4,11 @@ Raw input is added token by token, as the in-process runners add it. Chats are k
 rendered whole each time, since a template may write an old turn differently once it is old.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
-from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Prompt
 from kvrelay.core.lanes import stop_if_abandoned
@@ -82,14 +81,17 @@ class History:
 
     def prompt_with(self, parts: list[Part], prompter: Prompter) -> Prompt:
         prompt = extended(self.prompt, parts, prompter)
-        image_bytes = sum(len(placed.image.data) for placed in prompt.images)
-        checks.check_limit("the prompt", image_bytes, "bytes of images", limits.MAX_REQUEST_BYTES)
+        checks.check_bytes_of_images(placed.image for placed in prompt.images)
         if not prompt.token_ids:
             raise InvalidRequestError("the prompt is empty")
         return prompt
 
     def plus(
-        self, addition: Addition, generated: tuple[int, ...], prompter: Prompter
+        self,
+        addition: Addition,
+        generated: tuple[int, ...],
+        prompter: Prompter,
+        tenant: str | None = None,
     ) -> tuple["History", Prompt]:
         """A longer history, and the prompt whose KV is worth keeping for it.
 
@@ -104,7 +106,7 @@ class History:
             raise InvalidRequestError("generated_ids follow raw input; a chat takes a message")
         if chat.continue_final_message:
             raise InvalidRequestError("continue_final_message is for an answer, not for a context")
-        prompt = _settled(chat, self.salt, prompter)
+        prompt = _settled(chat, partial(prompter.prompt, cache_salt=self.salt, tenant=tenant))
         # A position also names its turn, so no two may be equal.
         position = max(len(prompt), self.position + 1)
         added = (Turn(addition, position),) if isinstance(addition, Chat) else ()
@@ -155,13 +157,15 @@ def _merged(first: Message, second: Message) -> Message:
     return replace(first, parts=parts, reasoning=reasoning, tool_calls=second.tool_calls)
 
 
-def _settled(chat: Chat, salt: str, prompter: Prompter) -> Prompt:
-    """The part of a chat's prompt that is the same whatever the user says next."""
+def _settled(chat: Chat, prompt_of: Callable[[Chat], Prompt]) -> Prompt:
+    """The part of a chat's prompt that is the same whatever is said next."""
     checks.check_chat(chat)
+    calls = chat.messages[-1].tool_calls
+    next = Message("tool", (), tool_call_id=calls[0].id) if calls else Message("user", ())
     try:
         one, other = (
-            prompter.prompt(_joined(chat, Chat((Message("user", (text,)),))), salt) for text in "A?"
+            prompt_of(_joined(chat, Chat((replace(next, parts=(text,)),)))) for text in "A?"
         )
-    except InvalidRequestError:  # the template may want a result or an answer first
-        return prompter.prompt(chat, salt)
+    except InvalidRequestError:  # one more message can pass a limit
+        return prompt_of(chat)
     return cut(one, shared_positions(one, other) or len(one), "position", "context")

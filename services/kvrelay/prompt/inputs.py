@@ -115,7 +115,7 @@ def _check_counts(bos: int | None, eos: int | None, context: int) -> None:
 
 def _check(prompt: Prompt, parts: list[Part], prompter: Prompter) -> None:
     images = [part for part in parts if isinstance(part, Image)]
-    checks.check_limit("the prompt", len(prompt.images) + len(images), "images", limits.MAX_IMAGES)
+    checks.check_length("the prompt", len(prompt.images) + len(images), "images", limits.MAX_IMAGES)
     for number, image in enumerate(images, len(prompt.images) + 1):
         if not isinstance(image.data, bytes):
             raise InvalidRequestError(f"image {number} must be given as the bytes of an image file")

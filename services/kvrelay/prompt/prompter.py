@@ -4,6 +4,7 @@ import copy
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,9 +24,10 @@ from kvrelay.prompt.chat.variables import check_variables
 from kvrelay.prompt.custom_template import chat_settings_with
 from kvrelay.prompt.folder import PromptSettings
 from kvrelay.prompt.grammar.grammars import Grammars
+from kvrelay.prompt.images.notes import Sight, question_pictures, with_notes
 from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.outlines import calls_of, thought_of
-from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
+from kvrelay.prompt.tokenizer.tokenizer import Tokenizer, require_unicode
 from kvrelay.prompt.tools.checks import check_history, check_tools
 from kvrelay.prompt.turn_ends import turn_ends
 
@@ -36,7 +38,7 @@ _CHARACTERS_A_TOKEN = 8  # more than ordinary text has
 
 
 class Prompter:
-    """Loads no weights and decodes no pixels. Safe to share between threads.
+    """Loads no weights and holds no pixels. Safe to share between threads.
 
     `vision` is false when only the text decoder of a vision model is run. `chat_template` takes
     the place of the model's own.
@@ -69,8 +71,11 @@ class Prompter:
         image_token = settings.images.token if settings.images else None
         self._image_id = self.tokenizer.specials[image_token] if image_token else None
         self._video_token = settings.images.video_token if settings.images else ""
-        chat, specials = settings.chat, self.tokenizer.specials
-        self._template = ChatTemplate(chat, image_token, specials) if chat else None
+        chat, specials, words = settings.chat, self.tokenizer.specials, self.tokenizer.words
+        self._template = ChatTemplate(chat, image_token, specials, words) if chat else None
+        self._chat_tokenizer = self.tokenizer.with_tags(
+            self._template.tags if self._template else ()
+        )
         self._chat_adds_bos = settings.chat is not None and settings.chat.adds_bos
         self._shared: WeakKeyDictionary[SharedPrompt, Prompt] = WeakKeyDictionary()
         self._predictions: WeakKeyDictionary[SharedPrompt, tuple[int, ...]] = WeakKeyDictionary()
@@ -166,17 +171,27 @@ class Prompter:
         most, least = min(request.max_tokens or room, room), request.sampling.min_tokens
         if least > most:
             bound = "the context has room for" if most == room else "max_tokens is"
-            raise InvalidRequestError(f"min_tokens is {least}, but {bound} only {most}")
+            could_fit = least < self.context and least <= (request.max_tokens or least)
+            error = PromptTooLongError if could_fit else InvalidRequestError
+            raise error(f"min_tokens is {least}, but {bound} only {most}")
         return most
 
-    def prompt(self, input: Input, cache_salt: str = "", *, any_length: bool = False) -> Prompt:
+    def prompt(
+        self,
+        input: Input,
+        cache_salt: str = "",
+        *,
+        any_length: bool = False,
+        tenant: str | None = None,
+    ) -> Prompt:
         """The input's tokens. There may be more than fit the context, unless hopelessly many.
 
         With `any_length`, which is for counting, only the limit on characters bounds a text.
+        With a `tenant`, the pictures of its history are tried out only the first time.
         """
         checks.check_text(cache_salt, "cache_salt", limits.MAX_SALT_CHARACTERS)
         if isinstance(input, Chat):
-            return replace(self._chat_prompt(input, any_length), cache_salt=cache_salt)
+            return replace(self._chat_prompt(input, any_length, tenant), cache_salt=cache_salt)
         if not input:
             raise InvalidRequestError("the prompt is empty")
         if isinstance(input, str):
@@ -191,7 +206,8 @@ class Prompter:
 
     def check_raw_text(self, text: str, *, any_length: bool = False) -> None:
         """Refuse quickly a text that is not Unicode, or far too long to be worth tokenizing."""
-        checks.check_text(text, "the prompt", limits.MAX_PROMPT_CHARACTERS)
+        checks.check_length("the prompt", len(text), "characters", limits.MAX_PROMPT_CHARACTERS)
+        require_unicode(text, "the prompt")
         if not any_length:
             self._refuse_if_hopeless(text)
 
@@ -237,35 +253,49 @@ class Prompter:
         return tuple(token for token in tokens[: self.context] if token < self.vocab_size)
 
     def _prompt_of(self, request: Request) -> Prompt:
-        prompt = replace(self.prompt(request.input, request.cache_salt), tenant=request.tenant)
+        prompt = self.prompt(request.input, request.cache_salt, tenant=request.tenant)
+        prompt = replace(prompt, tenant=request.tenant)
         if isinstance(request.input, str):  # which may be tokenized, though not answered
             self.check_no_image_token(prompt.token_ids)
         return prompt if request.cache_prompt else unshared(prompt)
 
-    def _chat_prompt(self, chat: Chat, any_length: bool) -> Prompt:
+    def _chat_prompt(self, chat: Chat, any_length: bool, tenant: str | None) -> Prompt:
         checks.check_chat(chat)
         check_variables(chat.chat_template_kwargs)
         check_tools(chat.tools)
         check_history(chat.messages)
-        if checks.images_of(chat):
-            self._require_tiler()
+        asked = list(question_pictures(chat))
+        if asked and self._tiler is None:
+            name = asked[0][1].name
+            raise InvalidRequestError(
+                f"{name} is a picture, and " * bool(name) + self._why_no_images
+            )
         if self._template is None:
             raise InvalidRequestError(
                 "this model has no chat template; send raw text instead (--raw)"
             )
+        sight = None
+        if self._tiler:
+            can_read = partial(self._tiler.can_read, tenant=tenant)
+            sight = Sight(self._template.has_place_for_images, can_read)
+        chat = with_notes(chat, sight)
+        checks.check_bytes_of_images(checks.images_of(chat))
         rendered = self._template.render(chat)
+        # Errors count images as their sender does, with those that became notes.
+        names = {id(image): name for name, image in reversed(asked)}
         if not any_length:
             self._refuse_if_hopeless(rendered.fill(rendered.markup))
-        pieces = list(self.tokenizer.split(rendered.markup))
+        pieces = list(self._chat_tokenizer.split(rendered.markup))
         bos = self.tokenizer.bos_id
         opening = (bos,) if self._chat_adds_bos and bos is not None and bos not in pieces else ()
-        builder = PromptBuilder(self.tokenizer, start=len(opening))
+        builder = PromptBuilder(self._chat_tokenizer, start=len(opening))
         placed: list[PlacedImage] = []
         for piece in pieces:
             if isinstance(piece, str):
                 builder.add_text(rendered.fill(piece))
             elif piece == self._image_id:
-                image, name = rendered.images[len(placed)], f"image {len(placed) + 1}"
+                image = rendered.images[len(placed)]
+                name = names.get(id(image), "an earlier image")
                 placed.append(builder.add_image(image, self._require_tiler(), name))
             else:
                 builder.add_special(piece)

@@ -4,15 +4,15 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from kvrelay.core.request import Chat, Message
-from kvrelay.prompt.chat.history import described
-from kvrelay.prompt.chat.markers import Printable, with_text_changed
+from kvrelay.prompt.chat.declarations import described
+from kvrelay.prompt.chat.habits import Habits
+from kvrelay.prompt.chat.markers import LEAD, Markup, Printable, with_text_changed
 from kvrelay.prompt.tools.checks import arguments_of
-from kvrelay.prompt.tools.formats import PLAIN, CallFormat
+from kvrelay.prompt.tools.formats import CallFormat
 
 Parts = list[dict[str, str]]
 Hide = Callable[[str], str]
@@ -22,22 +22,18 @@ _SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
-@dataclass(frozen=True)
-class Habits:
-    """What a template does with tools and thoughts. Calls that it does not print go in the text."""
+def parts_of(message: Message, hide: Hide, show: Hide = str) -> Parts:
+    """Neighbouring texts are joined, so text in several parts equals the same text in one.
 
-    format: CallFormat = PLAIN
-    prints_calls: bool = True
-    thinks_in_parts: bool = False
-
-
-def parts_of(message: Message, hide: Hide) -> Parts:
-    """Neighbouring texts are joined, so text in several parts equals the same text in one."""
+    Markup goes through `show`, and all other text through `hide`.
+    """
     parts: Parts = []
     for is_text, group in groupby(message.parts or ("",), key=lambda part: isinstance(part, str)):
         if is_text:
-            text = "".join(part for part in group if isinstance(part, str))
-            parts.append({"type": "text", "text": hide(text)})
+            texts = (part for part in group if isinstance(part, str))
+            runs = groupby(texts, key=lambda text: isinstance(text, Markup))
+            shown = ("".join(map(show, run)) if own else hide("".join(run)) for own, run in runs)
+            parts.append({"type": "text", "text": "".join(shown)})
         else:
             parts += [{"type": "image"} for _ in group]
     return parts
@@ -70,7 +66,7 @@ def context_of(
     return {
         "messages": messages,
         "add_generation_prompt": not chat.continue_final_message,
-        "tools": tools or None,
+        "tools": tools if tools or habits.needs_a_list_of_tools else None,
         "documents": None,
     }
 
@@ -92,7 +88,7 @@ def _further_fields(
         ]
     if message.role == "tool":
         fields["tool_call_id"] = hidden(_id(message.tool_call_id, habits.format))
-        if name := names.get(message.tool_call_id):
+        if name := names.get(message.tool_call_id, "unknown" * habits.results_in_turn):
             fields["name"] = hidden(name)
     return fields
 
@@ -103,9 +99,30 @@ def _with_fields_moved_in(parts: Parts, fields: dict[str, Any], habits: Habits) 
         calls = habits.format.write((it["name"], it["arguments"]) for it in functions)
         text, others = parts[-1].get("text", ""), parts[:-1] if "text" in parts[-1] else parts
         parts = [*others, {"type": "text", "text": f"{text}\n{calls}" if text else calls}]
+    if "tool_calls" in fields and habits.results_in_turn and parts[-1].get("text"):
+        function = fields["tool_calls"][0]["function"]
+        function["name"] = f"{LEAD}{parts[-1]['text']}{LEAD}{function['name']}"
+        parts = [*parts[:-1], {"type": "text", "text": ""}]
     if "reasoning" in fields and habits.thinks_in_parts:
         parts = [{"type": "thinking", "thinking": fields["reasoning"]}, *parts]
     return parts
+
+
+def with_texts_before_calls(markup: str, habits: Habits) -> str:
+    """Puts the text beside a call where the model wrote it, which Gemma 4's templates cannot do.
+
+    They would print it after the result and end the turn there. So it is passed in the call's name.
+    """
+    if not habits.results_in_turn:
+        return markup
+    opening = "".join(habits.format.openings[0])
+    pieces = markup.split(LEAD)
+    for at in range(1, len(pieces), 2):
+        if pieces[at - 1].endswith(opening):
+            pieces[at - 1 : at + 1] = pieces[at - 1].removesuffix(opening), pieces[at] + opening
+        else:
+            pieces[at] = ""  # the name is repeated with the result
+    return "".join(pieces)
 
 
 def _id(given: str, format: CallFormat) -> str:

@@ -1,114 +1,211 @@
-"""Rewrites a conversation for a template that cannot take it as it stands."""
+"""Rewrites a conversation for a template that cannot take it as it stands.
+
+An agent's framework makes its history, so its user could not mend one that is refused. No rewrite
+loses any text. Each changes only the place that needs it, so that the cached prefix stays.
+"""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from kvrelay.core.request import Chat, Message
-from kvrelay.core.tools import Tool
-from kvrelay.prompt.tools.checks import arguments_of
-from kvrelay.prompt.tools.formats import PLAIN, CallFormat
+from kvrelay.core.request import Chat, Image, Message
+from kvrelay.core.tools import ToolCall
+from kvrelay.prompt.chat.declarations import Show, declared, described, taken, within_depth
+from kvrelay.prompt.chat.habits import RESULT_TAGS, Habits
+from kvrelay.prompt.chat.markers import NO_QUESTION, Markup
+from kvrelay.prompt.tools.checks import arguments_of, offered_tools, written_name
+from kvrelay.prompt.tools.formats import PLAIN
 
-_NO_PARAMETERS = '{"type": "object", "properties": {}}'
-_PLAIN_TOOLS = (
-    "You can call these tools. Each line has one, with the JSON Schema of its arguments.\n"
-    "{tools}\n\n"
-    "To call a tool, write its name and its arguments like this:\n"
-    '<tool_call>\n{{"name": "the name", "arguments": {{"an argument": "its value"}}}}\n'
-    "</tool_call>\n"
-    "The result will come back in <tool_response> tags. If you need no tool, just answer."
-)
+Parts = tuple[str | Image, ...]
+Repair = Callable[[Sequence[Message]], Iterable[Message]]
 
-
-def _uses_tools(chat: Chat) -> bool:
-    return bool(chat.tools) or any(it.tool_calls or it.role == "tool" for it in chat.messages)
+_CALL_TAGS = ("<tool_call>", "</tool_call>")
+_NO_RESULT = "This call has no result."
+_NO_NAME = "unnamed_tool"
+_NO_QUESTION = Message("user", ("Begin.",))
+_NO_ANSWER = Message("assistant", ("OK.",))
 
 
-def versions(chat: Chat, format: CallFormat) -> Iterator[Chat]:
-    """The chat itself, and then with more and more changed. None of them loses any text.
-
-    An agent's framework makes its history, so its user could not mend one that is refused.
-    """
-    if not _uses_tools(chat):
-        yield chat
-        yield replace(chat, messages=_merged(chat.messages, "system"))
-        return
-    chat = _with_results_in_order(chat)
-    if format is PLAIN:
-        chat = _in_plain_text(chat)
-    if format.between is None:
-        chat = replace(chat, messages=tuple(_one_call_a_turn(chat.messages)))
+def versions(chat: Chat, habits: Habits, show: Show) -> Iterator[Chat]:
+    """The chat as the template is known to need it, and then with more and more repaired."""
+    chat = _prepared(chat, habits, show)
     yield chat
-    chat = replace(chat, tools=tuple(map(_filled_in, chat.tools)))
-    messages = tuple(sorted(chat.messages, key=lambda message: message.role != "system"))
-    roles = ("system", "user") if format.between is None else ("system", "user", "assistant")
-    messages = _merged(messages, *roles)
-    yield replace(chat, messages=messages)
-    yield replace(chat, messages=tuple(_with_turns_ended(messages)))
-    if messages[0].role == "system":
-        messages = _merged((replace(messages[0], role="user"), *messages[1:]), "user")
+    if chat.tools and habits.prints_schemas:  # though it may yet fail on one of these
+        chat = replace(chat, tools=taken(chat.tools, show))
+        yield chat
+    one_call = habits.format.between is None
+    repairs: list[Repair] = [
+        lambda messages: _merged(messages, "system"),
+        lambda messages: _late_system_as_user(messages, habits),
+        lambda messages: _without_empty(messages, chat.continue_final_message),
+        lambda messages: _results_after_calls(messages, habits),
+        lambda messages: _merged(messages, *(("user",) if one_call else ("user", "assistant"))),
+        lambda messages: _results_in_order(messages, every_call=True),
+        _with_turns_ended,
+        _with_a_question_first,
+    ]
+    # One repair alone leaves the most as it was in the request before.
+    for repair in repairs:
+        yield replace(chat, messages=tuple(repair(chat.messages)))
+    messages = chat.messages
+    for repair in repairs:
+        messages = tuple(repair(messages))
         yield replace(chat, messages=messages)
-        yield replace(chat, messages=tuple(_with_turns_ended(messages)))
+    if messages[0].role == "system":
+        rest = messages[2:] if messages[1] is _NO_QUESTION else messages[1:]
+        yield replace(chat, messages=_merged((replace(messages[0], role="user"), *rest), "user"))
 
 
-def _with_results_in_order(chat: Chat) -> Chat:
-    """Most templates print no ids, so only their order ties results to calls."""
-    messages: list[Message] = []
-    for are_results, group in groupby(chat.messages, lambda message: message.role == "tool"):
-        calls = messages[-1].tool_calls if are_results and messages else ()
+def _prepared(chat: Chat, habits: Habits, show: Show) -> Chat:
+    """With the changes whose need would not show as a refusal or as a lost text."""
+    messages = tuple(_with_names_written(chat))
+    if habits.results_in_turn:
+        messages = tuple(_results_after_calls(_merged(messages, "assistant"), habits))
+    messages = tuple(_results_in_order(messages, every_call=habits.results_in_turn))
+    if not habits.keeps_late_system:
+        messages = tuple(_late_system_as_user(messages, habits))
+    if habits.format.between is None:
+        messages = tuple(_one_call_a_turn(messages))
+    if chat.tools and habits.takes_first_for_question:
+        messages = tuple(_with_a_question_first(messages))
+    tools = tuple(map(within_depth, offered_tools(chat.tools)))
+    chat = replace(chat, messages=messages, tools=tools)
+    if habits.format is PLAIN:
+        return _in_plain_text(chat, habits)
+    return chat if habits.prints_schemas else replace(chat, tools=declared(tools, show))
+
+
+def _with_names_written(chat: Chat) -> Iterator[Message]:
+    names = {"": _NO_NAME} | {tool.name: written_name(tool.name) for tool in chat.tools}
+    for message in chat.messages:
+        calls = tuple(replace(it, name=names.get(it.name, it.name)) for it in message.tool_calls)
+        yield replace(message, tool_calls=calls) if calls else message
+
+
+def _exchanges(messages: Iterable[Message]) -> Iterator[tuple[list[Message], list[Message]]]:
+    """Each answer, and what follows it up to the next. The first has no answer."""
+    answer: list[Message] = []
+    following: list[Message] = []
+    for message in messages:
+        if message.role == "assistant":
+            yield answer, following
+            answer, following = [message], []
+        else:
+            following.append(message)
+    yield answer, following
+
+
+def _results_in_order(messages: Iterable[Message], every_call: bool) -> Iterator[Message]:
+    """Most templates print no ids, so only their order ties results to calls.
+
+    A call with no result gets a note if a later result would pass for its own, or `every_call`.
+    """
+    for answer, following in _exchanges(messages):
+        yield from answer
+        calls = answer[0].tool_calls if answer else ()
         places = {call.id: place for place, call in enumerate(calls)}
-        messages += sorted(group, key=lambda it: places.get(it.tool_call_id, len(calls)))
-    return replace(chat, messages=tuple(messages))
+        ids = [it.tool_call_id for it in following if it.role == "tool"]
+        missing: Sequence[ToolCall] = calls[len(ids) :] if every_call else ()
+        if len(places) == len(calls) and places.keys() >= (answered := set(ids)):
+            stop = len(calls) if every_call else max(map(places.__getitem__, ids), default=0)
+            missing = [call for call in calls[:stop] if call.id not in answered]
+        at = next((at for at, it in enumerate(following) if it.role != "tool"), len(following))
+        following[at:at] = (Message("tool", (_NO_RESULT,), tool_call_id=it.id) for it in missing)
+        for _, group in groupby(following, lambda message: message.role == "tool"):
+            yield from sorted(
+                group, key=lambda it: places.get(it.tool_call_id, len(calls)) * (it.role == "tool")
+            )
 
 
-def _in_plain_text(chat: Chat) -> Chat:
+def _results_after_calls(messages: Iterable[Message], habits: Habits) -> Iterator[Message]:
+    """A result moves ahead of what came between it and its call. With no call, it is a user's."""
+    for answer, following in _exchanges(messages):
+        yield from answer
+        if answer and answer[0].tool_calls:
+            yield from sorted(following, key=lambda message: message.role != "tool")
+        else:
+            yield from (_plain(message, habits) for message in following)
+
+
+def _late_system_as_user(messages: Iterable[Message], habits: Habits) -> Iterator[Message]:
+    last_role = ""
+    for message in messages:
+        if message.role != "system":
+            last_role = message.role
+        elif last_role == "tool" and habits.tells_questions_by_tags:
+            # After a new question the template would drop the thoughts of the calls before it.
+            opening, closing = map(Markup, NO_QUESTION)
+            message = Message("user", (opening, *message.parts, closing))
+        elif last_role:
+            message = replace(message, role="user")
+        yield message
+
+
+def _without_empty(messages: Sequence[Message], keep_last: bool) -> Iterator[Message]:
+    for number, it in enumerate(messages, 1):
+        says_something = any(it.parts) or it.reasoning or it.tool_calls or it.role == "tool"
+        if says_something or (keep_last and number == len(messages)):
+            yield it
+
+
+def _in_plain_text(chat: Chat, habits: Habits) -> Chat:
     """With its tools, calls and results written into the text of ordinary messages."""
-    messages = [_plain(message) for message in chat.messages]
+    if not (chat.tools or any(it.tool_calls or it.role == "tool" for it in chat.messages)):
+        return chat
+    messages = [_plain(message, habits) for message in chat.messages]
     if chat.tools:
         listed = "\n".join(json.dumps(described(it), ensure_ascii=False) for it in chat.tools)
-        place = int(messages[0].role == "system")
-        messages.insert(place, Message("system", (_PLAIN_TOOLS.format(tools=listed),)))
+        example = _plain_call("the name", {"an argument": "its value"}, habits)
+        parts = (
+            "You can call these tools. Each line has one, with the JSON Schema of its arguments.\n"
+            f"{listed}\n\nTo call a tool, write its name and its arguments like this:\n",
+            *example,
+            "\nThe result will come back in ",
+            habits.own(RESULT_TAGS[0]),
+            " tags. If you need no tool, just answer.",
+        )
+        messages.insert(int(messages[0].role == "system"), Message("system", parts))
     return replace(chat, messages=_merged(messages, "system", "user"), tools=())
 
 
-def described(tool: Tool) -> dict[str, object]:
-    """As OpenAI's API has a function, which is what templates expect."""
-    fields: dict[str, object] = {"name": tool.name}
-    fields |= {"description": tool.description} if tool.description else {}
-    return fields | ({"parameters": json.loads(tool.parameters)} if tool.parameters else {})
-
-
-def _plain(message: Message) -> Message:
+def _plain(message: Message, habits: Habits) -> Message:
     if message.role == "tool":
-        return Message("user", ("<tool_response>\n", *message.parts, "\n</tool_response>"))
-    if not message.tool_calls:
-        return message
-    calls = PLAIN.write((call.name, arguments_of(call)) for call in message.tool_calls)
-    parts = (*message.parts, "\n" * any(message.parts), calls)
-    return replace(message, parts=parts, tool_calls=())
+        opening, closing = map(habits.own, RESULT_TAGS)
+        return Message("user", (opening, "\n", *message.parts, "\n", closing))
+    parts = list(message.parts)
+    for call in message.tool_calls:
+        parts += ("\n" * any(parts), *_plain_call(call.name, arguments_of(call), habits))
+    return replace(message, parts=tuple(parts), tool_calls=())
 
 
-def _filled_in(tool: Tool) -> Tool:
-    return Tool(tool.name, tool.description or tool.name, tool.parameters or _NO_PARAMETERS)
+def _plain_call(name: str, arguments: object, habits: Habits) -> Parts:
+    opening, closing = _CALL_TAGS
+    text = PLAIN.write([(name, arguments)]).removeprefix(opening).removesuffix(closing)
+    return habits.own(opening), text, habits.own(closing)
 
 
 def _merged(messages: Iterable[Message], *roles: str) -> tuple[Message, ...]:
-    """Neighbours that have the same one of these roles become one message."""
-    merged: list[Message] = []
+    """Neighbours that have the same one of these roles become one message.
+
+    Words that follow calls stay apart, since some templates print no text beside a call.
+    """
+    groups: list[list[Message]] = []
     for message in messages:
-        last = merged[-1] if merged else None
-        if last and last.role == message.role and message.role in roles:
-            gap = "\n\n" * (any(last.parts) and any(message.parts))
-            merged[-1] = Message(
-                last.role,
-                (*last.parts, gap, *message.parts),
-                "\n\n".join(filter(None, (last.reasoning, message.reasoning))),
-                last.tool_calls + message.tool_calls,
-            )
+        last = groups[-1][-1] if groups else None
+        is_alike = last and last.role == message.role and message.role in roles
+        if last and is_alike and (message.tool_calls or not last.tool_calls):
+            groups[-1].append(message)
         else:
-            merged.append(message)
-    return tuple(merged)
+            groups.append([message])
+    return tuple(_as_one(group) if group[1:] else group[0] for group in groups)
+
+
+def _as_one(messages: list[Message]) -> Message:
+    spoken = (part for it in messages if any(it.parts) for part in ("\n\n", *it.parts))
+    reasoning = "\n\n".join(filter(None, (it.reasoning for it in messages)))
+    calls = tuple(call for it in messages for call in it.tool_calls)
+    return Message(messages[0].role, tuple(spoken)[1:], reasoning, calls)
 
 
 def _one_call_a_turn(messages: Iterable[Message]) -> Iterator[Message]:
@@ -129,6 +226,14 @@ def _with_turns_ended(messages: Iterable[Message]) -> Iterator[Message]:
     in_a_loop = False
     for message in messages:
         if message.role == "user" and in_a_loop:
-            yield Message("assistant", ("OK.",))
+            yield _NO_ANSWER
         in_a_loop = message.role == "tool" or bool(message.tool_calls)
         yield message
+
+
+def _with_a_question_first(messages: Sequence[Message]) -> Iterable[Message]:
+    """For a greeting that opens a chat, or a history whose start was cut off."""
+    at = next((at for at, it in enumerate(messages) if it.role != "system"), len(messages))
+    if at < len(messages) and messages[at].role == "user":
+        return messages
+    return (*messages[:at], _NO_QUESTION, *messages[at:])

@@ -13,13 +13,31 @@ from kvrelay.prompt.tokenizer.names import any_of
 MARKER = re.compile("\ue000(\\d+)\ue001")
 # Where a message that is to be continued ends.
 END = "\ue002"
-_OWN_CHARACTERS = f"\ue000\ue001{END}"
+# Around the text that comes before a call, while it travels in the call's name.
+LEAD = "\ue003"
+# Hints steer the template, and are taken out of its output. The first keeps it from finding a tag.
+_SEAL, _HINT = "\ue004", "\ue005"
+# Around a user's text that Qwen's templates are to take for a tool's result, and no new question.
+NO_QUESTION = (f"<tool_response>{_HINT}", f"{_HINT}</tool_response>")
+_OWN_CHARACTERS = f"\ue000\ue001{END}{LEAD}{_SEAL}{_HINT}"
 # Valid text has no surrogates, so each can stand in for a character.
 _FIRST_STAND_IN = 0xD800
 # What a template may look for in a message, such as </think>.
-_TAG = re.compile(r"<[^\s<>'\"]+>|\[/?[A-Z_]+\]")
+TAG = re.compile(r"<[^\s<>'\"]+>|\[/?[A-Z_]+\]")
 # The escape of a stand-in or of a marker's edge, unless it is text or half of a real pair.
 _ESCAPE = re.compile(r"\\\\|\\u(d[89ab][0-9a-f]{2}(?!\\ud[c-f])|e00[01])")
+
+
+class Markup(str):
+    """A part of a message that is kvrelay's or the model's own tag, and so is not hidden."""
+
+
+def sealed(tag: str) -> str:
+    return tag[:1] + _SEAL + tag[1:]
+
+
+def without_hints(markup: str) -> str:
+    return markup.replace(_SEAL, "").replace(NO_QUESTION[0], "").replace(NO_QUESTION[1], "")
 
 
 @dataclass(frozen=True)
@@ -85,13 +103,13 @@ class Escaper:
     """Swaps the characters that special tokens begin and end with for stand-ins, one for one."""
 
     def __init__(self, specials: Collection[str], template: str) -> None:
-        edges = {edge for name in specials for edge in name[:1] + name[-1:]}
+        edges = {edge for name in specials for edge in _edges(name)}
         characters = sorted(map(ord, {*edges, *_OWN_CHARACTERS}))
         self.stand_ins = dict(enumerate(characters, _FIRST_STAND_IN))
         self._brackets = {character: stand_in for stand_in, character in self.stand_ins.items()}
         self._own = {ord(each): self._brackets[ord(each)] for each in _OWN_CHARACTERS}
         self._special = any_of(specials)
-        self._tag = any_of({tag for tag in _TAG.findall(template) if not self._special.search(tag)})
+        self._tag = any_of({tag for tag in TAG.findall(template) if not self._special.search(tag)})
         self._names = set(map(_bare, specials))
 
     def hide_spellings(self, text: str, texts: list[str]) -> str:
@@ -116,6 +134,12 @@ class Escaper:
 
     def specials_in(self, markup: str) -> list[str]:
         return sorted(self._special.findall(markup))
+
+
+def _edges(name: str) -> list[str]:
+    """A letter only if there is nothing else, since a template has to read a schema's words."""
+    edges = list(name[:1] + name[-1:])
+    return [edge for edge in edges if not edge.isalnum()] or edges
 
 
 def _bare(text: str) -> str:

@@ -1,15 +1,21 @@
 """How a model marks its reasoning, and how a request switches it."""
 
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from kvrelay.core.outline import Thought
-from kvrelay.core.request import Chat
+from kvrelay.core.request import Chat, Message
+from kvrelay.prompt.chat.markers import Markup
 
 _MARKERS = (
     Thought("<think>", "</think>"),
     Thought("[THINK]", "[/THINK]"),
     Thought("<|channel>thought", "<channel|>"),
 )
+_OTHER_CLOSING = re.compile(r"</([\w:]*(?:think|thought|reason)\w*)>")
 _SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -18,12 +24,53 @@ def thought_of(template: str) -> Thought | None:
     return next((it for it in _MARKERS if it.opening in template or it.closing in template), None)
 
 
+def inline_thought_of(template: str) -> Thought | None:
+    """Also markers that no answer is read for. Such thoughts come back in an answer's text."""
+    other = _OTHER_CLOSING.search(template)
+    return thought_of(template) or (Thought(f"<{other[1]}>", other[0]) if other else None)
+
+
+def with_thought_marked(answer: Message, thought: Thought, is_opened: bool) -> Message:
+    """Tells the markers of a thought that opens the text from those that the text only quotes.
+
+    `is_opened` says that the template opens each thought, so that an answer only closes it.
+    """
+    texts = [*takewhile(lambda part: type(part) is str, answer.parts)]
+    inside, closing, after = "".join(map(str, texts)).partition(thought.closing)
+    before, opening, inside = inside.partition(thought.opening)
+    if opening:
+        is_thought = not before.strip()
+    else:
+        has_own_line = closing and before[-1:] in "\n" and after[:1] in "\n"
+        is_code = before.count("```") % 2
+        is_thought = bool(is_opened and not answer.reasoning and has_own_line and not is_code)
+    if not is_thought:
+        return answer
+    marked = filter(None, (before, Markup(opening), inside, Markup(closing), after))
+    return replace(answer, parts=(*marked, *answer.parts[len(texts) :]))
+
+
+def without_thought(text: str, thought: Thought | None) -> str:
+    """What is left of a text whose only markers are those of `with_thought_marked`."""
+    return text.rpartition(thought.closing)[2].partition(thought.opening)[0] if thought else text
+
+
 def switches(chat: Chat, template: str) -> dict[str, Any]:
     """The variables that say what `reasoning_effort` does. The request's own come first."""
     if not (effort := chat.reasoning_effort):
         return {}
     variables: dict[str, Any] = dict.fromkeys(_SWITCHES, effort != "none")
     return variables | ({"reasoning_effort": effort} if "reasoning_effort" in template else {})
+
+
+def with_a_known_effort(
+    variables: Mapping[str, Any], efforts: Mapping[str, str | None]
+) -> dict[str, Any]:
+    known = dict(variables)
+    if isinstance(effort := known.get("reasoning_effort"), str) and effort in efforts:
+        del known["reasoning_effort"]
+        known |= {"reasoning_effort": efforts[effort]} if efforts[effort] else {}
+    return known
 
 
 def is_switched_off(chat: Chat) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.prompt.json_text import without_half_pairs
 
 _NAME = "chat_template_kwargs"
 # Templates read the clock through this function. A request sets the clock under the same name.
@@ -20,7 +21,7 @@ def parse_variables(text: str) -> dict[str, Any]:
     """From JSON text, which may be empty."""
     _check_size(len(text))
     try:
-        variables = json.loads(text or "{}")
+        variables = json.loads(without_half_pairs(text) or "{}")
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:

@@ -1,5 +1,7 @@
 """From an encoded image to the tiles that a vision tower takes."""
 
+import hashlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from kvrelay.core import limits
@@ -15,9 +18,11 @@ from kvrelay.core.errors import InvalidRequestError, ModelError
 from kvrelay.core.request import Image
 from kvrelay.prompt.folder import ImageSettings, PromptSettings
 from kvrelay.prompt.images.picture import Size, check_image_bytes, upright_size
-from kvrelay.prompt.images.tilings import TILINGS, cut_image
+from kvrelay.prompt.images.tilings import TILINGS, cut_image, try_image
 
 T = TypeVar("T")
+
+_VERDICTS_KEPT = 16_384
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ class Tiler:
         self.settings = settings
         self._tiling = TILINGS[settings.family](settings)
         self._children = Children(limits.MAX_IMAGE_MEMORY_BYTES, [cut_image.__module__])
+        self._verdicts: LRUCache[tuple[str, bytes, str], bool] = LRUCache(_VERDICTS_KEPT)
+        self._lock = threading.Lock()
         # A channel has 256 possible values, so normalising is a look-up.
         levels = (np.arange(256) * settings.scale).astype(np.float32)
         self._tables = [
@@ -91,6 +98,30 @@ class Tiler:
         shape = self.settings.tile_size, self._tiling.tile_width(grid)
         levels = np.frombuffer(tiles, np.uint8).reshape(-1, 3, *shape)
         return Tiles(levels, self._tables, *grid, self._tiling.aspect_ratio_id(grid))
+
+    def can_read(self, image: Image, tenant: str | None = None) -> bool:
+        """Whether `tiles` would succeed. Only decoding finds a file that was cut short.
+
+        Agents resend their pictures, so the verdict is kept for a `tenant`, if one is given.
+        """
+        if tenant is None:
+            return self._decodes(image)
+        key = tenant, hashlib.sha256(image.data).digest(), image.detail
+        with self._lock:
+            verdict = self._verdicts.get(key)
+        if verdict is None:
+            verdict = self._decodes(image)
+            with self._lock:
+                self._verdicts[key] = verdict
+        return verdict
+
+    def _decodes(self, image: Image) -> bool:
+        try:
+            self.size(image, "the image")
+            self._call("the image", limits.MAX_IMAGE_SECONDS, try_image, self.settings, image)
+        except InvalidRequestError:
+            return False
+        return True
 
     def _call(self, name: str, seconds: float, read: Callable[..., T], *arguments: object) -> T:
         try:

@@ -238,3 +238,8 @@ def cut_image(settings: ImageSettings, image: Image, name: str) -> tuple[Grid, b
     tiling, picture = TILINGS[settings.family](settings), Picture(image.data, name)
     bands = (band for tile in tiling.cut(picture, image.detail) for band in tile.split())
     return tiling.grid(picture.size, image.detail), b"".join(band.tobytes() for band in bands)
+
+
+def try_image(settings: ImageSettings, image: Image, name: str) -> None:
+    """Fails where `cut_image` does, and sends no pixels back from the child process."""
+    TILINGS[settings.family](settings).cut(Picture(image.data, name), image.detail)

@@ -23,6 +23,12 @@ def marks_a_turn(name: str) -> bool:
     return is_about_turns and _BRACKETED.fullmatch(name) is not None
 
 
+def looks_like_a_tag(name: str) -> bool:
+    """Unlike an added token that is white space or a word, which any template's text may hold."""
+    has_bracket = name.startswith(("<", "[", "\uff5c")) or name.endswith((">", "]"))
+    return has_bracket and any(map(str.isalpha, name))
+
+
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the names, as its one group."""
     ordered = sorted(filter(None, names))

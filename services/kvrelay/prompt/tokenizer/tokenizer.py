@@ -1,6 +1,8 @@
 """Text to token ids and back, the same way for every tokenizer format."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from kvrelay.core.errors import BundleError, InvalidRequestError
@@ -14,7 +16,7 @@ class Tokenizer:
     """Safe to share between threads.
 
     `specials` are the tokens that plain text cannot become: those declared special, and the added
-    tokens that mark turns, whatever they are declared as.
+    tokens that mark turns, whatever they are declared as. `words` are the other added tokens.
     """
 
     def __init__(self, vocabulary: Vocabulary, settings: TokenizerSettings) -> None:
@@ -28,11 +30,27 @@ class Tokenizer:
         self._word_bytes = {id_: word.replace("▁", " ").encode() for word, id_ in words.items()}
         # Where runs get a space, a token that does not end a run must not start to.
         added = words if self.adds_space else {**vocabulary.words, **words}
-        self.specials = self._turn_markers(added) | settings.specials
-        self._reserved = {token_id: name for name, token_id in self.specials.items()}
-        self._any_special = any_of(self.specials)
-        self._words = {word: id_ for word, id_ in words.items() if id_ not in self._reserved}
+        self._words = words
+        self._reserve(self._turn_markers(added) | settings.specials)
+        self._any_tag = any_of(())
+        self._inside_runs: frozenset[int] = frozenset()
+
+    def _reserve(self, specials: dict[str, int]) -> None:
+        self.specials = specials
+        self._reserved = {token_id: name for name, token_id in specials.items()}
+        self._any_special = any_of(specials)
+        self._words = {word: id_ for word, id_ in self._words.items() if id_ not in self._reserved}
         self._any_word = any_of(self._words)
+        words = {**self._vocabulary.words, **self._words}
+        self.words = {word: id_ for word, id_ in words.items() if id_ not in self._reserved}
+
+    def with_tags(self, tags: Collection[str]) -> "Tokenizer":
+        """A copy for chats, in which these `words` count among the `specials`."""
+        other = copy.copy(self)
+        other._reserve(self.specials | {tag: self.words[tag] for tag in tags})
+        other._any_tag = any_of(tags)
+        other._inside_runs = frozenset(self.words[tag] for tag in tags if tag not in self._words)
+        return other
 
     def _turn_markers(self, added: dict[str, int]) -> dict[str, int]:
         return {
@@ -95,9 +113,14 @@ class Tokenizer:
                 after, run = piece, ""
         yield self.trim(run, after, None)
 
-    def encode_run(self, text: str, *, first: bool) -> list[int]:
-        """Encode plain text that opens the prompt, or else follows a special token."""
-        return self._encode_plain(text, lambda run, opens: self._is_spaced(run, first and opens))
+    def encode_run(self, text: str, *, first: bool, after: int | None = None) -> list[int]:
+        """Encode plain text that opens the prompt, or else comes `after` a special token."""
+
+        def is_spaced(run: str, opens: bool) -> bool:
+            goes_on = opens and after in self._inside_runs  # the vocabulary finds that tag itself
+            return not goes_on and self._is_spaced(run, first and opens)
+
+        return self._encode_plain(text, is_spaced)
 
     def encode_exactly(self, text: str) -> list[int]:
         """Encode plain text with no space added."""
@@ -111,12 +134,16 @@ class Tokenizer:
                 ids.append(piece)
             elif piece:
                 spaced = is_spaced(piece, not ids)
-                ids += self._as_text(encode_in_slices(self._vocabulary, piece, spaced))
+                # A cut inside each tag keeps the vocabulary from finding it.
+                cuts = (tag.start() + 1 for tag in self._any_tag.finditer(piece))
+                for start, stop in pairwise((0, *cuts, len(piece))):
+                    text, is_first = piece[start:stop], spaced and not start
+                    ids += self._as_text(encode_in_slices(self._vocabulary, text, is_first))
         return ids
 
     def _as_text(self, ids: list[int]) -> list[int]:
         """Spell out the special tokens that a vocabulary takes for words, or reaches by merges."""
-        spelled = {id_: self._spelled(id_) for id_ in self._reserved.keys() & ids}
+        spelled = {id_: self._spelled(id_) for id_ in set(ids) if id_ in self._reserved}
         return [each for id_ in ids for each in spelled.get(id_, (id_,))] if spelled else ids
 
     def _spelled(self, token_id: int) -> list[int]:

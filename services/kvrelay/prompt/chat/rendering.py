@@ -1,0 +1,223 @@
+"""Runs a model's chat template so that nothing that a user types can become a control token.
+
+The output is what the template makes of the real text, with control tokens' names escaped. To know
+which parts of it are the template's own, it is made again with as much hidden as leaves it the
+same: each text behind a numbered marker, or else each bracket behind a stand-in. A marker that is
+missing from the output also shows what the template dropped.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import inf
+from typing import Any
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.lanes import stop_if_abandoned
+from kvrelay.core.request import Chat, Message
+from kvrelay.core.tools import Tool
+from kvrelay.prompt.chat import thoughts, variables
+from kvrelay.prompt.chat.context import Parts, context_of, parts_of, with_texts_before_calls
+from kvrelay.prompt.chat.habits import RESULT_TAGS, Habits
+from kvrelay.prompt.chat.jinja import Jinja
+from kvrelay.prompt.chat.markers import (
+    END,
+    MARKER,
+    TAG,
+    Escaper,
+    Hider,
+    Rendered,
+    hide_all,
+    sealed,
+    with_text_changed,
+    without_hints,
+)
+from kvrelay.prompt.folder import ChatSettings
+
+# Templates want a message without images as a string, as a list, or either by its role. These
+# are the roles that get a string, in the order tried.
+_STRING_ROLES = (("system", "user", "assistant"), (), ("system",), ("system", "assistant"))
+
+
+class Renderer:
+    """Renders a chat just as it is given. `controls` are the names that its text cannot spell."""
+
+    def __init__(
+        self, settings: ChatSettings, image_token: str | None, controls: Collection[str]
+    ) -> None:
+        self.source = settings.template
+        self.thought = thought = thoughts.inline_thought_of(self.source)
+        # Templates cut or test a message at these, whether or not they are tokens.
+        tested = TAG.findall(thought.opening + thought.closing) if thought else []
+        self._escaper = Escaper({*controls, *tested, *RESULT_TAGS}, self.source)
+        self._variables = settings.variables
+        self._image_token = image_token
+        self._jinja = Jinja(self.source, self._escaper.stand_ins)
+        self._own_names = {*self._jinja.global_names, *settings.variables}
+
+    def render(self, chat: Chat, habits: Habits) -> Rendered:
+        """Render up to the start of the assistant's answer, or refuse rather than lose a part."""
+        given = self._given(chat, habits)
+        string_roles, blind = self._render_blind(chat, habits, given)
+        run = partial(self._render_as, chat, habits, given, string_roles)
+        escaper, wanted = self._escaper, ""
+        try:
+            wanted = run(escaper.hide_spellings)[0].text
+        except InvalidRequestError:
+            if not chat.continue_final_message:
+                raise
+        if chat.continue_final_message and not (wanted and _ends_with(wanted, chat.messages[-1])):
+            # The template cut it as it would an old answer, but the model is to go on from it all.
+            run = partial(run, seal_last=True)
+            wanted = run(escaper.hide_spellings)[0].text
+        if blind.text == wanted:
+            return blind
+        with suppress(InvalidRequestError):
+            rendered, contents = run(escaper.hide_brackets)
+            specials = escaper.specials_in(rendered.markup)
+            if rendered.text != wanted:
+                # A hidden word sorts in another place. It is harmless if it adds no special token.
+                rendered, contents = run(escaper.hide_brackets_alone)
+            is_same = rendered.text == wanted and escaper.specials_in(rendered.markup) == specials
+            if is_same and not self._lost_images(contents, rendered.markup):
+                return rendered
+        raise InvalidRequestError(
+            "the model's chat template works on text in the messages or tools that could become a "
+            "special token; take such tokens' names and brackets out of it"
+        )
+
+    def tried(self, chat: Chat, habits: Habits) -> str | None:
+        """The text of a chat that is no prompt, or None if the template refuses or drops a part."""
+        try:
+            return self._render_blind(chat, habits, self._given(chat, habits))[1].text
+        except InvalidRequestError:
+            return None
+
+    def declaring(self, tools: Sequence[Tool], habits: Habits) -> str | None:
+        return self.tried(Chat((Message("user", ("a",)),), tools=tuple(tools)), habits)
+
+    def _given(self, chat: Chat, habits: Habits) -> dict[str, Any]:
+        given = variables.for_template(chat.chat_template_kwargs, self._own_names)
+        given = thoughts.switches(chat, self.source) | given
+        return thoughts.with_a_known_effort(given, habits.efforts)
+
+    def _render_blind(
+        self, chat: Chat, habits: Habits, given: Mapping[str, Any]
+    ) -> tuple[tuple[str, ...], Rendered]:
+        """With all text hidden, in the first form of the messages that loses none of it."""
+        failures, run = [], partial(self._render_as, chat, habits, given)
+        for string_roles in _STRING_ROLES:
+            stop_if_abandoned()
+            try:
+                rendered, contents = run(string_roles, hide_all, chat.continue_final_message)
+            except InvalidRequestError as error:
+                failures.append((inf, str(error)))
+                continue
+            losses = self._lost_texts(chat, contents, rendered.markup)
+            losses += self._lost_images(contents, rendered.markup)
+            if not losses:
+                return string_roles, rendered
+            failures.append((len(losses), f"the model's chat template would drop {losses[0]}"))
+        # The form that came closest names the real obstacle.
+        raise InvalidRequestError(min(failures, key=lambda failure: failure[0])[1])
+
+    def _render_as(
+        self,
+        chat: Chat,
+        habits: Habits,
+        given: Mapping[str, Any],
+        string_roles: tuple[str, ...],
+        hide: Hider,
+        seal_last: bool = False,
+    ) -> tuple[Rendered, list[Parts]]:
+        texts: list[str] = []
+        *earlier, last = chat.messages
+        contents = [parts_of(message, partial(hide, texts=texts)) for message in earlier]
+        if seal_last:
+            contents.append(parts_of(last, partial(hide_all, texts=texts), sealed))
+        else:
+            contents.append(parts_of(last, partial(hide, texts=texts)))
+        if chat.continue_final_message:
+            _leave_open(contents[-1])
+        # A template has to read a schema's words, and to match an id with another.
+        hide_data = self._escaper.hide_brackets if hide is hide_all else hide
+        context = context_of(chat, contents, string_roles, habits, partial(hide_data, texts=texts))
+        rendered = self._run_with(context, given, texts)
+        if chat.continue_final_message:
+            rendered = _cut_at_the_end(rendered, contents[-1])
+        markup = with_texts_before_calls(rendered.markup, habits)
+        return replace(rendered, markup=without_hints(markup)), contents
+
+    def _run_with(
+        self, context: Mapping[str, Any], given: Mapping[str, Any], texts: list[str]
+    ) -> Rendered:
+        """Hide as much of the request's variables as leaves the template's output the same.
+
+        A template may compare or change a variable's text, which it cannot do to a marker.
+        """
+        stand_ins = self._escaper.stand_ins
+        escape = partial(self._escaper.hide_spellings, texts=[])
+        wanted = self._run({**_hidden(given, escape), **context})
+        for hide in (hide_all, self._escaper.hide_brackets):
+            all_texts = list(texts)
+            hidden = _hidden(given, partial(hide, texts=all_texts))
+            if len(all_texts) == len(texts) and hide is hide_all:
+                return Rendered(wanted, tuple(texts), stand_ins)
+            with suppress(InvalidRequestError):
+                rendered = Rendered(self._run({**hidden, **context}), tuple(all_texts), stand_ins)
+                if rendered.fill(rendered.markup, first=len(texts)) == wanted.translate(stand_ins):
+                    return rendered
+        raise InvalidRequestError(
+            "the model's chat template works on text in chat_template_kwargs that could become a "
+            "special token; take such tokens' names and brackets out of it"
+        )
+
+    def _run(self, context: Mapping[str, Any]) -> str:
+        return self._jinja.run({**self._variables, **context})
+
+    def _lost_images(self, contents: list[Parts], markup: str) -> list[str]:
+        images = sum(part["type"] == "image" for parts in contents for part in parts)
+        if self._image_token and (places := markup.count(self._image_token)) != images:
+            return [f"images: it has places for {places}, and the messages hold {images}"]
+        return []
+
+    def _lost_texts(self, chat: Chat, contents: list[Parts], markup: str) -> list[str]:
+        """Templates mean to leave out old thoughts, and some the text beside a call."""
+        kept = set(MARKER.findall(markup))
+        return [
+            f"the text of message {number} (role {message.role})"
+            for number, (message, parts) in enumerate(zip(chat.messages, contents, strict=True), 1)
+            for part in parts
+            if not message.tool_calls
+            and not kept.issuperset(
+                MARKER.findall(thoughts.without_thought(part.get("text", ""), self.thought))
+            )
+        ]
+
+
+def _hidden(given: Mapping[str, Any], hide: Callable[[str], str]) -> dict[str, Any]:
+    return {name: with_text_changed(value, hide) for name, value in given.items()}
+
+
+def _leave_open(parts: Parts) -> None:
+    """Mark a message's end. The space after the mark will show whether the template trims."""
+    if "text" not in parts[-1]:
+        parts.append({"type": "text", "text": ""})
+    parts[-1]["text"] += f"{END} "
+
+
+def _ends_with(text: str, message: Message) -> bool:
+    """Whether the message's closing text ends `text`, white space apart."""
+    last = parts_of(message, str)[-1].get("text", "")
+    return "".join(text.split()).endswith("".join(last.split()))
+
+
+def _cut_at_the_end(rendered: Rendered, parts: Parts) -> Rendered:
+    markup, found, rest = rendered.markup.rpartition(END)
+    if not found:
+        raise InvalidRequestError("the model's chat template would drop the message to continue")
+    # Before a message with no text, the space is the template's own.
+    if not rest.startswith(" ") and parts[-1]["text"].strip() != END:
+        markup = markup.rstrip()
+    return replace(rendered, markup=markup)

@@ -1,0 +1,106 @@
+"""Puts a note in the place of each picture in a history that the model cannot take.
+
+An agent's tools bring pictures in, and the agent resends them for good. Only the pictures of the
+current question are their sender's to mend, so only those are refused.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from kvrelay.core import limits
+from kvrelay.core.request import Chat, Image, Message
+
+_NO_VISION = "this model cannot see pictures"
+_NO_PLACE = "this model cannot see a picture in this kind of message"
+_TOO_MANY = "only the latest pictures are kept"
+_UNREADABLE = "its file is damaged, too large or in an unknown format"
+
+
+class Sight(NamedTuple):
+    """What a vision model can take."""
+
+    has_place: Callable[[Message], bool]
+    can_read: Callable[[Image], bool]
+
+
+class _Place(NamedTuple):
+    message: int
+    part: int
+
+
+def question_pictures(chat: Chat) -> Iterator[tuple[str, Image]]:
+    """The pictures that no note can replace, each with its name for an error."""
+    asked = _current_question(chat)
+    for number, (place, image) in enumerate(_pictures(chat).items(), 1):
+        if place.message in asked:
+            yield image.name or f"image {number}", image
+
+
+def with_notes(chat: Chat, sight: Sight | None) -> Chat:
+    """`sight` is None for a text model."""
+    pictures, asked = _pictures(chat), _current_question(chat)
+    earlier = [place for place in pictures if place.message not in asked]
+    if sight is None:
+        causes = dict.fromkeys(earlier, _NO_VISION)
+    else:
+        causes = {it: _NO_PLACE for it in earlier if not sight.has_place(chat.messages[it.message])}
+        placed = [place for place in earlier if place not in causes]
+        answer = _last_answer(chat)
+        seen = sum(place.message <= answer for place in placed)
+        surplus = _surplus(len(pictures) - len(causes), seen)
+        causes |= dict.fromkeys(placed[:surplus], _TOO_MANY)
+        # Files are read last, so that a request has no more of them read than the limit.
+        causes |= {it: _UNREADABLE for it in placed[surplus:] if not sight.can_read(pictures[it])}
+    if not causes:
+        return chat
+    messages = (
+        replace(message, parts=tuple(_noted(message, index, causes)))
+        for index, message in enumerate(chat.messages)
+    )
+    return replace(chat, messages=tuple(messages))
+
+
+def _surplus(count: int, seen: int) -> int:
+    """How many of the oldest pictures go. The model has answered the first `seen` of them.
+
+    All that follows a new note is computed again, so they go half of the limit at a time.
+    """
+    least, step = max(count - limits.MAX_IMAGES, 0), max(limits.MAX_IMAGES // 2, 1)
+    return max(least, min(-(-least // step) * step, seen))
+
+
+def _pictures(chat: Chat) -> dict[_Place, Image]:
+    return {
+        _Place(index, at): part
+        for index, message in enumerate(chat.messages)
+        for at, part in enumerate(message.parts)
+        if isinstance(part, Image)
+    }
+
+
+def _last_answer(chat: Chat) -> int:
+    """Its index, or -1. A message that is to be continued has answered nothing yet."""
+    whole = chat.messages[:-1] if chat.continue_final_message else chat.messages
+    return max((at for at, it in enumerate(whole) if it.role == "assistant"), default=-1)
+
+
+def _current_question(chat: Chat) -> range:
+    """The messages since the last answer, up to any tool's result.
+
+    A result in a chat completion holds only text, so agents send its pictures as a user's next.
+    """
+    start, messages = _last_answer(chat) + 1, chat.messages
+    results = (at for at in range(start, len(messages)) if messages[at].role == "tool")
+    return range(start, next(results, len(messages)))
+
+
+def _noted(message: Message, index: int, causes: dict[_Place, str]) -> Iterator[str | Image]:
+    """Parts are joined with nothing between them, so a note brings its own line breaks."""
+    for at, part in enumerate(message.parts):
+        if isinstance(part, Image) and (cause := causes.get(_Place(index, at))):
+            subject = f"A picture ({part.name})" if part.name else "A picture"
+            is_before_text = any(isinstance(it, str) for it in message.parts[at + 1 : at + 2])
+            yield "\n" * bool(at) + f"[{subject} was left out: {cause}.]" + "\n" * is_before_text
+        else:
+            yield part
