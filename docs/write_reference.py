@@ -67,6 +67,13 @@ LIMITS = {
     "max_image_memory_bytes": "Memory of the process that does so. A worker decodes up to three "
     "at a time.",
     "max_images": "Images in a prompt.",
+    "max_file_bytes": "One attached text file or PDF.",
+    "max_pdfs": "The PDFs that are read in one conversation, from its end.",
+    "max_pdf_pages": "Pages of one PDF.",
+    "max_pdf_scans": "Pages of one PDF that are shown as pictures, having no text layer.",
+    "max_pdf_seconds": "CPU time to read one PDF.",
+    "max_pdf_memory_bytes": "Memory of the process that does so. A gateway reads up to three at "
+    "once.",
     "max_prompt_characters": "All the text of a prompt. Its tokens must also fit the context.",
     "max_messages": "Messages in a conversation.",
     "max_parts": "Text and image parts in a conversation.",
@@ -84,7 +91,7 @@ LIMITS = {
     "max_schema_depth": "Nested JSON objects and arrays in a schema.",
     "max_number_digits": "Digits on each side of the point, in a number that a schema leaves "
     "unbounded.",
-    "max_tools": "Tools in a request.",
+    "max_tools": "Tools that a request offers the model. Deferred ones count once found.",
     "max_tool_bytes": "Their names, descriptions and schemas together.",
     "max_tool_name_characters": "One tool's name.",
     "max_tool_grammar_seconds": "CPU time to compile all of a request's tools.",
@@ -96,6 +103,10 @@ LIMITS = {
     "max_context_bytes": "One context's text, token ids and images.",
     "max_leased_bytes": "All the contexts on one decode worker.",
     "max_lease_seconds": "How long a context may ask to be kept unused.",
+    "max_stored_bytes": "All the stored responses on one decode worker.",
+    "max_stored_conversation_bytes": "One stored response with its conversation, as JSON.",
+    "max_stored_seconds": "How long a stored response is kept unused.",
+    "max_referenced_bytes": "The stored output that one request's `item_reference`s point to.",
     "max_http_answers": "`n` times the number of prompts in one HTTP request.",
     "max_http_answer_wait_seconds": "How long a later one of them waits in an overload.",
     "max_http_json_values": "Values in an HTTP body, counted as its commas and opening brackets.",

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from kvrelay.core.version import VERSION
+from kvrelay.decode.responses import ResponseServicer
 from kvrelay.rpc.logs import request_id
 from kvrelay.rpc.server import Server
 from kvrelay.rpc.settings import ServerSettings
@@ -46,6 +47,8 @@ class ScriptedWorker:
         self.server = Server(name, settings or ServerSettings())
         self.server.add(worker_pb2_grpc.add_WorkerServiceServicer_to_server, self, "worker")
         self.server.add(worker_pb2_grpc.add_DecodeServiceServicer_to_server, self, "decode")
+        stored = ResponseServicer(self.server.calls, self.server.registry)
+        self.server.add(worker_pb2_grpc.add_ResponseServiceServicer_to_server, stored, "responses")
 
     @property
     def address(self):

@@ -855,3 +855,196 @@ class EndLeaseResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EndLeaseResponse: _TypeAlias = EndLeaseResponse  # noqa: Y015
+
+@_typing.final
+class StoredResponse(_message.Message):
+    """A response and its conversation, as pieces of JSON that the worker does not read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    FIELDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.bytes
+    """A digest of the response's id and its API key, neither of which a worker sees."""
+    @_builtins.property
+    def input(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Every item before its output, those of previous responses included."""
+
+    @_builtins.property
+    def output(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The items of its output."""
+
+    @_builtins.property
+    def fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Objects that together hold its other fields."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.bytes = ...,
+        input: _abc.Iterable[_builtins.bytes] | None = ...,
+        output: _abc.Iterable[_builtins.bytes] | None = ...,
+        fields: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "input", b"input", "name", b"name", "output", b"output"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredResponse: _TypeAlias = StoredResponse  # noqa: Y015
+
+@_typing.final
+class StoreResponseRequest(_message.Message):
+    """Asks a worker to keep a response."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OWNER_FIELD_NUMBER: _builtins.int
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    owner: _builtins.str
+    """Equal for the responses of one API key."""
+    @_builtins.property
+    def response(self) -> Global___StoredResponse:
+        """The response."""
+
+    def __init__(
+        self,
+        *,
+        owner: _builtins.str = ...,
+        response: Global___StoredResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "response", b"response"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoreResponseRequest: _TypeAlias = StoreResponseRequest  # noqa: Y015
+
+@_typing.final
+class StoreResponseResponse(_message.Message):
+    """Says that a response is kept."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoreResponseResponse: _TypeAlias = StoreResponseResponse  # noqa: Y015
+
+@_typing.final
+class FindResponsesRequest(_message.Message):
+    """Asks for the output of some responses."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OWNER_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    WITH_INPUT_FIELD_NUMBER: _builtins.int
+    WITH_FIELDS_FIELD_NUMBER: _builtins.int
+    owner: _builtins.str
+    """As in StoreResponseRequest."""
+    with_input: _builtins.bool
+    """Whether to send their input too."""
+    with_fields: _builtins.bool
+    """Whether to send their other fields too."""
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in StoredResponse."""
+
+    def __init__(
+        self,
+        *,
+        owner: _builtins.str = ...,
+        names: _abc.Iterable[_builtins.bytes] | None = ...,
+        with_input: _builtins.bool = ...,
+        with_fields: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names", "owner", b"owner", "with_fields", b"with_fields", "with_input", b"with_input"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindResponsesRequest: _TypeAlias = FindResponsesRequest  # noqa: Y015
+
+@_typing.final
+class FindResponsesResponse(_message.Message):
+    """The responses that a worker has, of those that it was asked for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredResponse]:
+        """There may be none."""
+
+    def __init__(
+        self,
+        *,
+        responses: _abc.Iterable[Global___StoredResponse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["responses", b"responses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindResponsesResponse: _TypeAlias = FindResponsesResponse  # noqa: Y015
+
+@_typing.final
+class DeleteResponseRequest(_message.Message):
+    """Asks a worker to let go of a response."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OWNER_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    owner: _builtins.str
+    """As in StoreResponseRequest."""
+    name: _builtins.bytes
+    """As in StoredResponse."""
+    def __init__(
+        self,
+        *,
+        owner: _builtins.str = ...,
+        name: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "owner", b"owner"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteResponseRequest: _TypeAlias = DeleteResponseRequest  # noqa: Y015
+
+@_typing.final
+class DeleteResponseResponse(_message.Message):
+    """Says that a worker no longer has a response."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DELETED_FIELD_NUMBER: _builtins.int
+    deleted: _builtins.bool
+    """Whether it had it."""
+    def __init__(
+        self,
+        *,
+        deleted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteResponseResponse: _TypeAlias = DeleteResponseResponse  # noqa: Y015

@@ -341,6 +341,170 @@ class LeaseService:
             _registered_method=True)
 
 
+class ResponseServiceStub:
+    """Keeps the Responses API's responses on a decode worker, for gateways.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.StoreResponse = channel.unary_unary(
+                '/kvrelay.v1.ResponseService/StoreResponse',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.StoreResponseRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.StoreResponseResponse.FromString,
+                _registered_method=True)
+        self.FindResponses = channel.unary_unary(
+                '/kvrelay.v1.ResponseService/FindResponses',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.FindResponsesRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.FindResponsesResponse.FromString,
+                _registered_method=True)
+        self.DeleteResponse = channel.unary_unary(
+                '/kvrelay.v1.ResponseService/DeleteResponse',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.DeleteResponseRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.DeleteResponseResponse.FromString,
+                _registered_method=True)
+
+
+class ResponseServiceServicer:
+    """Keeps the Responses API's responses on a decode worker, for gateways.
+    """
+
+    def StoreResponse(self, request, context):
+        """Keeps a response. Older ones may leave to make room.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindResponses(self, request, context):
+        """Returns those of the named responses that the worker has, and starts their time again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteResponse(self, request, context):
+        """Lets go of a response, if the worker has it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ResponseServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'StoreResponse': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreResponse,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.StoreResponseRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.StoreResponseResponse.SerializeToString,
+            ),
+            'FindResponses': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindResponses,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.FindResponsesRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.FindResponsesResponse.SerializeToString,
+            ),
+            'DeleteResponse': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteResponse,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.DeleteResponseRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.DeleteResponseResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.ResponseService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvrelay.v1.ResponseService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class ResponseService:
+    """Keeps the Responses API's responses on a decode worker, for gateways.
+    """
+
+    @staticmethod
+    def StoreResponse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.ResponseService/StoreResponse',
+            kvrelay_dot_v1_dot_worker__pb2.StoreResponseRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.StoreResponseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindResponses(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.ResponseService/FindResponses',
+            kvrelay_dot_v1_dot_worker__pb2.FindResponsesRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.FindResponsesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteResponse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.ResponseService/DeleteResponse',
+            kvrelay_dot_v1_dot_worker__pb2.DeleteResponseRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.DeleteResponseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class WorkerServiceStub:
     """What gateways ask of both kinds of worker.
     """

@@ -143,6 +143,61 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
 
 def add_LeaseServiceServicer_to_server(servicer: LeaseServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class ResponseServiceStub:
+    """Keeps the Responses API's responses on a decode worker, for gateways."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> ResponseServiceAsyncStub: ...
+    StoreResponse: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoreResponseRequest, _worker_pb2.StoreResponseResponse]
+    """Keeps a response. Older ones may leave to make room."""
+    FindResponses: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FindResponsesRequest, _worker_pb2.FindResponsesResponse]
+    """Returns those of the named responses that the worker has, and starts their time again."""
+    DeleteResponse: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DeleteResponseRequest, _worker_pb2.DeleteResponseResponse]
+    """Lets go of a response, if the worker has it."""
+
+@_typing.type_check_only
+class ResponseServiceAsyncStub(ResponseServiceStub):
+    """Keeps the Responses API's responses on a decode worker, for gateways."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    StoreResponse: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoreResponseRequest, _worker_pb2.StoreResponseResponse]  # type: ignore[assignment]
+    """Keeps a response. Older ones may leave to make room."""
+    FindResponses: _aio.UnaryUnaryMultiCallable[_worker_pb2.FindResponsesRequest, _worker_pb2.FindResponsesResponse]  # type: ignore[assignment]
+    """Returns those of the named responses that the worker has, and starts their time again."""
+    DeleteResponse: _aio.UnaryUnaryMultiCallable[_worker_pb2.DeleteResponseRequest, _worker_pb2.DeleteResponseResponse]  # type: ignore[assignment]
+    """Lets go of a response, if the worker has it."""
+
+class ResponseServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Keeps the Responses API's responses on a decode worker, for gateways."""
+
+    @_abc_1.abstractmethod
+    def StoreResponse(
+        self,
+        request: _worker_pb2.StoreResponseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.StoreResponseResponse, _abc.Awaitable[_worker_pb2.StoreResponseResponse]]:
+        """Keeps a response. Older ones may leave to make room."""
+
+    @_abc_1.abstractmethod
+    def FindResponses(
+        self,
+        request: _worker_pb2.FindResponsesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.FindResponsesResponse, _abc.Awaitable[_worker_pb2.FindResponsesResponse]]:
+        """Returns those of the named responses that the worker has, and starts their time again."""
+
+    @_abc_1.abstractmethod
+    def DeleteResponse(
+        self,
+        request: _worker_pb2.DeleteResponseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.DeleteResponseResponse, _abc.Awaitable[_worker_pb2.DeleteResponseResponse]]:
+        """Lets go of a response, if the worker has it."""
+
+def add_ResponseServiceServicer_to_server(servicer: ResponseServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class WorkerServiceStub:
     """What gateways ask of both kinds of worker."""
 

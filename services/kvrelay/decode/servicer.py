@@ -10,6 +10,7 @@ from kvrelay.core.job import Job, Token
 from kvrelay.decode.dialer import Dialer
 from kvrelay.decode.handoff import Filled, Handoff
 from kvrelay.decode.leases import LeaseServicer
+from kvrelay.decode.responses import ResponseServicer
 from kvrelay.decode.settings import HandoffSettings
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Sequence
@@ -26,6 +27,7 @@ from kvrelay.v1.worker_pb2 import DecodeRequest, DecodeResponse, Started
 from kvrelay.v1.worker_pb2_grpc import (
     add_DecodeServiceServicer_to_server,
     add_LeaseServiceServicer_to_server,
+    add_ResponseServiceServicer_to_server,
 )
 from kvrelay.worker.server import WorkerServer
 from kvrelay.worker.settings import WorkerSettings
@@ -46,6 +48,8 @@ async def decode_worker(
     worker.server.add(add_DecodeServiceServicer_to_server, servicer, "kvrelay.v1.DecodeService")
     leases = LeaseServicer(worker)
     worker.server.add(add_LeaseServiceServicer_to_server, leases, "kvrelay.v1.LeaseService")
+    stored = ResponseServicer(worker.server.calls, worker.server.registry)
+    worker.server.add(add_ResponseServiceServicer_to_server, stored, "kvrelay.v1.ResponseService")
     try:
         async with worker.running():
             yield worker

@@ -26,20 +26,29 @@ class Admission:
     def place(self, size: int) -> Iterator[None]:
         """Hold a place for a request of `size` bytes."""
         caller = current_caller()
+        with self.memory(size):
+            if not (has_room(self._held, caller, self._max_requests) or self._end_a_slow_upload()):
+                raise TooManyRequestsError(
+                    f"the gateway is at its limit of {self._max_requests} requests; try again later"
+                )
+            self._held[caller] += 1
+            self.active += 1
+            try:
+                yield
+            finally:
+                self._held -= Counter([caller])  # which also forgets a caller that holds nothing
+                self.active -= 1
+
+    @contextmanager
+    def memory(self, size: int) -> Iterator[None]:
+        """Hold `size` more bytes for a request."""
+        caller = current_caller()
         if size > self._small_bytes and not has_bytes(self._bytes, caller, size, self._max_bytes):
             raise NoMemoryError("the gateway's memory for prompts is full; try again later")
-        if not has_room(self._held, caller, self._max_requests) and not self._end_a_slow_upload():
-            raise TooManyRequestsError(
-                f"the gateway is at its limit of {self._max_requests} requests; try again later"
-            )
-        self._held[caller] += 1
-        self.active += 1
         self._bytes[caller] += size
         try:
             yield
         finally:
-            self._held -= Counter([caller])  # which also forgets a caller that holds nothing
-            self.active -= 1
             self._bytes -= Counter({caller: size})
 
     @asynccontextmanager

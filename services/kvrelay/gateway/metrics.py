@@ -31,6 +31,7 @@ class GatewayMetrics:
         self.waiting = self._gauge("waiting_requests", "Those whose prompt no worker holds yet.")
         self.max_requests = self._gauge("max_requests", "The limit on requests held.")
         self.resumes = self._counter("resumes", "Answers taken over from a lost stream.")
+        self.unstored = self._counter("unstored_responses", "Responses that could not be stored.")
         self.queue = self._histogram("queue", "From arrival to work on the prompt.", _WAITS)
         self.workers = self._gauge("workers", "Known workers, by role and state.", "role", "state")
         self.first_token = self._histogram("first_token", "From arrival to first token.", _WAITS)

@@ -21,5 +21,7 @@ class GatewaySettings:
     served_model_name: str | None = None
     # Images stay in memory until their answer ends, because a failover sends them again.
     max_held_bytes: int = 1024 * MIB
+    # The longest silence in an HTTP stream. Proxies commonly give up after 60 s, and agents 300.
+    keep_alive_seconds: float = 15.0
     poll_interval: float = 0.5
     resolve_interval: float = 2.0

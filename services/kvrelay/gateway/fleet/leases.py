@@ -1,14 +1,10 @@
 """Puts contexts on decode workers, and finds them again by asking. The gateway remembers none."""
 
 import asyncio
-import hashlib
 import re
 import secrets
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
-
-import grpc
+from collections.abc import Awaitable
+from typing import Any, NamedTuple
 
 from kvrelay.core import limits
 from kvrelay.core.errors import (
@@ -17,14 +13,12 @@ from kvrelay.core.errors import (
     OverloadedError,
     UnavailableError,
 )
+from kvrelay.gateway.fleet.asking import first_answer, first_in_turn, name_of, unasked
 from kvrelay.gateway.fleet.pools import WorkerPool
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
 from kvrelay.gateway.refusals import ContextsFullError
 from kvrelay.rpc.callers import current_key
-from kvrelay.rpc.errors import error_from_rpc
 from kvrelay.v1 import worker_pb2 as pb
-
-T = TypeVar("T")
 
 # The secret, and the context's size, so that it can be admitted before it is fetched.
 _ID = re.compile(r"ctx_[0-9a-f]{32}_([0-9]{1,9})")
@@ -53,25 +47,23 @@ class Leases:
     async def require_room(self, size: int, terms: Terms) -> None:
         """Refuse a context before it is computed, unless some worker may have room for it."""
         request = _asking(terms, trial_bytes=size)
-        answer = await self._first(self._pool.ready(), lambda w: self._grant(w, request))
+        answer = await first_answer(self._pool.ready(), lambda w: self._grant(w, request))
         if isinstance(answer, list) and answer and all(map(_is_full, answer)):
             raise _refusal(answer)
 
     async def grant(self, history: bytes, block_keys: list[bytes], terms: Terms, near: str) -> str:
         """Returns the new context's id. `near` names the worker that has its blocks."""
         id = f"ctx_{secrets.token_hex(16)}_{len(history)}"
-        request = _asking(terms, name=_name(id), history=history, block_keys=block_keys)
-        errors: list[KvrelayError] = []
-        for worker in sorted(self._pool.ready(), key=lambda w: (w.lagging, w.name != near)):
-            answer = await self._first([worker], lambda w: self._grant(w, request))
-            if not isinstance(answer, list):
-                return id
-            errors += answer
-        raise _refusal(errors)
+        request = _asking(terms, name=name_of(id), history=history, block_keys=block_keys)
+        workers = sorted(self._pool.ready(), key=lambda w: (w.lagging, w.name != near))
+        answer = await first_in_turn(workers, lambda w: self._grant(w, request))
+        if isinstance(answer, list):
+            raise _refusal(answer)
+        return id
 
     async def renew(self, id: str) -> bytes:
-        request = pb.RenewLeaseRequest(name=_name(id))
-        answer = await self._first(
+        request = pb.RenewLeaseRequest(name=name_of(id))
+        answer = await first_answer(
             self._pool.answering(), lambda w: w.leases.RenewLease(request, timeout=self._timeout)
         )
         if isinstance(answer, list):
@@ -81,7 +73,7 @@ class Leases:
 
     async def end(self, id: str) -> None:
         """A worker that does not answer now lets the lease run out."""
-        request = pb.EndLeaseRequest(name=_name(id))
+        request = pb.EndLeaseRequest(name=name_of(id))
         calls = (w.leases.EndLease(request, timeout=self._timeout) for w in self._pool.answering())
         await asyncio.gather(*calls, return_exceptions=True)
 
@@ -89,31 +81,6 @@ class Leases:
         self, worker: RemoteWorker, request: pb.GrantLeaseRequest
     ) -> Awaitable[pb.GrantLeaseResponse]:
         return worker.leases.GrantLease(request, timeout=self._timeout)
-
-    async def _first(
-        self, workers: list[RemoteWorker], call: Callable[[RemoteWorker], Awaitable[T]]
-    ) -> T | list[KvrelayError]:
-        """The first good answer, so that a frozen worker delays none, or else every error."""
-        tasks = [asyncio.create_task(_answer(partial(call, worker))) for worker in workers]
-        errors = []
-        try:
-            for task in asyncio.as_completed(tasks):
-                if not isinstance(answer := await task, KvrelayError):
-                    return answer
-                errors.append(answer)
-            return errors
-        finally:
-            for task in tasks:
-                task.cancel()
-
-
-async def _answer(call: Callable[[], Awaitable[T]]) -> T | KvrelayError:
-    try:
-        return await call()
-    except grpc.aio.AioRpcError as error:
-        return error_from_rpc(error, "the decode worker")
-    except (asyncio.CancelledError, grpc.aio.UsageError):  # as when the worker leaves the fleet
-        return UnavailableError("the decode worker has gone")
 
 
 def _is_full(error: KvrelayError) -> bool:
@@ -129,19 +96,14 @@ def _refusal(errors: list[KvrelayError]) -> KvrelayError:
 
 
 def _not_found(silent: int = 0) -> NotFoundError:
-    unasked = f" ({silent} of the decode workers did not answer)" if silent > 0 else ""
     return NotFoundError(
-        f"no such context: it has expired, was released or lost{unasked}, or is another API key's; "
-        "build it again with Prefill"
+        f"no such context: it has expired, was released or lost{unasked(silent)}, or is another "
+        "API key's; build it again with Prefill"
     )
 
 
 def _asking(terms: Terms, **fields: Any) -> pb.GrantLeaseRequest:
-    replaces = _name(terms.replaces) if terms.replaces else b""
+    replaces = name_of(terms.replaces) if terms.replaces else b""
     return pb.GrantLeaseRequest(
         owner=current_key(), seconds=terms.seconds, replaces=replaces, **fields
     )
-
-
-def _name(id: str) -> bytes:
-    return hashlib.sha256(f"{id} {current_key()}".encode()).digest()

@@ -3,14 +3,14 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, OverloadedError
-from kvrelay.core.request import Request
+from kvrelay.core.request import Chat, Request
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.http.echo import echoed
+from kvrelay.gateway.http.echo import alternatives_of, scored_answer
 from kvrelay.gateway.scoring import check_score_count, with_a_token_to_draw
 from kvrelay.output.events import Delta, Summary
 from kvrelay.prompt.checks import check_options
@@ -29,26 +29,36 @@ _RETRY_SECONDS = limits.MAX_HTTP_ANSWER_WAIT_SECONDS / _RETRIES
 
 @asynccontextmanager
 async def open_answers(
-    gateway: Gateway, requests: Sequence[Request]
+    gateway: Gateway,
+    requests: Sequence[Request],
+    patience: float | None = None,
+    prompt_logprobs: int | None = None,
 ) -> AsyncIterator["MergedAnswers"]:
-    """Start the first requests, or raise why one cannot start. Leaving the block stops them all."""
+    """Start the first requests, or raise why one cannot start. Leaving the block stops them all.
+
+    After `patience` seconds the block is entered anyway, and a refusal then comes as an event.
+    """
     with gateway.metrics.counting_failure():
-        answers = MergedAnswers(gateway, await _with_prompts_checked(gateway, requests))
+        checked = await _with_prompts_checked(gateway, requests, prompt_logprobs)
+    answers = MergedAnswers(gateway, checked, prompt_logprobs)
     try:
-        await answers.open()
+        await answers.open(patience)
         yield answers
     finally:
         await answers.stop()
 
 
-async def _with_prompts_checked(gateway: Gateway, requests: Sequence[Request]) -> Sequence[Request]:
+async def _with_prompts_checked(
+    gateway: Gateway, requests: Sequence[Request], prompt_logprobs: int | None
+) -> Sequence[Request]:
     """Tokenize a batch at once, since a bad prompt's turn may come after the status was sent."""
     prompts = [list(same) for _, same in itertools.groupby(requests, lambda r: r.shared_prompt)]
-    echo, alternatives = requests[0].echo, requests[0].logprobs
-    if len(requests if echo else prompts) == 1:
+    echo, alternatives = requests[0].echo, alternatives_of(requests[0], prompt_logprobs)
+    scores = echo or prompt_logprobs is not None
+    if isinstance(requests[0].input, Chat) or len(requests if scores else prompts) == 1:
         return requests
     # The options are those of every prompt, so no one prompt is blamed for them.
-    first = with_a_token_to_draw(requests[0]) if echo else requests[0]
+    first = with_a_token_to_draw(requests[0]) if scores else requests[0]
     check_options(first, gateway.prompter.vocab_size)
     checked, scored = [], 0
     for number, same in enumerate(prompts, 1):
@@ -57,11 +67,11 @@ async def _with_prompts_checked(gateway: Gateway, requests: Sequence[Request]) -
             gateway.prompter.check_no_image_token(token_ids)
             gateway.prompter.max_tokens(first, len(token_ids))
         except InvalidRequestError as error:
-            raise InvalidRequestError(f"prompt {number} of {len(prompts)}: {error}") from error
+            raise type(error)(f"prompt {number} of {len(prompts)}: {error}") from error
         checked += same if echo else [replace(request, input=token_ids) for request in same]
         scored += len(same) * (len(token_ids) - 1)
         await asyncio.sleep(0)  # short prompts are tokenized on the event loop
-    if echo and alternatives is not None:
+    if scores and alternatives is not None:
         check_score_count(scored, alternatives)
     return checked
 
@@ -69,8 +79,11 @@ async def _with_prompts_checked(gateway: Gateway, requests: Sequence[Request]) -
 class MergedAnswers:
     """Iterates over (choice index, event) until every answer has ended, or one has failed."""
 
-    def __init__(self, gateway: Gateway, requests: Sequence[Request]) -> None:
+    def __init__(
+        self, gateway: Gateway, requests: Sequence[Request], prompt_logprobs: int | None = None
+    ) -> None:
         self._gateway = gateway
+        self._prompt_logprobs = prompt_logprobs
         self._requests = requests
         self._at_once = max(1, min(MAX_AT_ONCE, gateway.settings.max_requests // 2))
         self._starter: asyncio.Task[None] | None = None
@@ -81,10 +94,12 @@ class MergedAnswers:
         self._unfinished = len(requests)
         self._being_read = False
 
-    async def open(self) -> None:
+    async def open(self, patience: float | None = None) -> None:
         """Return once every answer has begun, or the rest must wait for room."""
         self._starter = asyncio.create_task(self._start_all())
-        await self._opened.wait()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._opened.wait(), patience)
+        self._opened.set()
         if self._failure:
             raise self._failure
 
@@ -147,9 +162,12 @@ class MergedAnswers:
 
     async def _relay(self, index: int, begun: asyncio.Future[Exception | None]) -> None:
         gateway, request = self._gateway, self._requests[index]
+        scores = request.echo or self._prompt_logprobs is not None
         try:
             async with (
-                echoed(gateway, request) if request.echo else gateway.generate(request) as answer
+                scored_answer(gateway, request, self._prompt_logprobs)
+                if scores
+                else gateway.generate(request) as answer
             ):
                 begun.set_result(None)
                 async for event in answer:

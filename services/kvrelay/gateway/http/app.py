@@ -16,6 +16,7 @@ from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import Failure, json_response
 from kvrelay.gateway.http.guard import ID_HEADERS, Guard, refusal
 from kvrelay.gateway.http.openai.routes import OpenAiRoutes
+from kvrelay.gateway.http.pdfs import Pdfs
 from kvrelay.gateway.http.responses.routes import ResponsesRoutes
 from kvrelay.gateway.http.tokens.routes import TokenRoutes
 from kvrelay.gateway.http.tracing import Traced
@@ -41,17 +42,16 @@ def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=gateway.settings.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=[*ID_HEADERS, "retry-after"],
         )
     app.exception_handler(HTTPException)(partial(_no_such_route, gateway.metrics))
     parsers = Parsers(__name__, warm=gateway.prompter.accepts_images)
     bodies = Bodies(Uploads(gateway.settings.unread_seconds), parsers)
-    OpenAiRoutes(gateway, bodies).add_to(app)
-    ResponsesRoutes(gateway, bodies).add_to(app)
-    AnthropicRoutes(gateway, bodies).add_to(app)
-    TokenRoutes(gateway, bodies).add_to(app)
+    pdfs = Pdfs(gateway)
+    for routes in OpenAiRoutes, ResponsesRoutes, AnthropicRoutes, TokenRoutes:
+        routes(gateway, bodies, pdfs).add_to(app)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -1,6 +1,7 @@
 """Reads and parses the body of a request, for the routes of every API."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TypeVar
 
@@ -18,6 +19,13 @@ class Bodies:
         self._parsers = parsers
 
     async def read(self, request: Request, parse: Callable[[bytearray], T]) -> T:
-        """`parse` and its result must be fit to pickle."""
-        async with self._uploads.read(request) as raw:
-            return await self._parsers.parse(len(raw), partial(parse, raw))
+        async with self.hold(request) as raw:
+            return await self.parse(len(raw), partial(parse, raw))
+
+    def hold(self, request: Request) -> AbstractAsyncContextManager[bytearray]:
+        """For a body that may have to be parsed more than once."""
+        return self._uploads.read(request)
+
+    async def parse(self, size: int, work: Callable[[], T]) -> T:
+        """`work` and its result must be fit to pickle."""
+        return await self._parsers.parse(size, work)

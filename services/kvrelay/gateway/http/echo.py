@@ -1,10 +1,12 @@
-"""An answer that begins with its own prompt, and with that prompt's log probabilities."""
+"""An answer that comes with its own prompt, or with that prompt's log probabilities."""
 
 import asyncio
 import codecs
 import math
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from kvrelay.core.job import FinishReason
@@ -12,8 +14,9 @@ from kvrelay.core.request import Request
 from kvrelay.gateway import raw_tokens
 from kvrelay.gateway.answer import AnswerStream
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.scoring import ScoredPrompt
+from kvrelay.gateway.scoring import ScoredPrompt, with_a_token_to_draw
 from kvrelay.output.events import Delta, GenerateStats, PositionLogprobs, Summary, TokenLogprob
+from kvrelay.prompt.checks import check_options
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer
 
@@ -36,18 +39,65 @@ class EchoedPosition(PositionLogprobs):
         return echoed
 
 
+@dataclass(frozen=True, kw_only=True)
+class ScoredSummary(Summary):
+    """`prompt` gives each of the prompt's tokens but the first, with its alternatives."""
+
+    prompt: Callable[[], Iterator[PositionLogprobs]]
+
+
+def alternatives_of(request: Request, prompt_logprobs: int | None) -> int | None:
+    """A worker gives the prompt and the answer equally many, so it is asked for the greater."""
+    return max((n for n in (request.logprobs, prompt_logprobs) if n is not None), default=None)
+
+
 @asynccontextmanager
-async def echoed(
-    gateway: Gateway, request: Request
+async def scored_answer(
+    gateway: Gateway, request: Request, prompt_logprobs: int | None
 ) -> AsyncIterator[AsyncIterator[Delta | Summary]]:
-    """As `Gateway.generate`, for a prompt of text or token ids. `max_tokens` may be 0."""
-    async with gateway.score(request) as scored:
-        yield _events(gateway.prompter, request, scored)
+    """As `Gateway.generate`, with `echo` or `prompt_logprobs` or both. `max_tokens` may be 0."""
+    check_options(with_a_token_to_draw(request), gateway.prompter.vocab_size)
+    asked = replace(request, logprobs=alternatives_of(request, prompt_logprobs))
+    async with gateway.score(asked) as scored:
+        yield _events(gateway.prompter, request, scored, prompt_logprobs)
 
 
 async def _events(
-    prompter: Prompter, request: Request, scored: ScoredPrompt
+    prompter: Prompter, request: Request, scored: ScoredPrompt, prompt_logprobs: int | None
 ) -> AsyncIterator[Delta | Summary]:
+    def ending(summary: Summary) -> Summary:
+        if prompt_logprobs is None:
+            return summary
+        prompt = partial(_positions, prompter.tokenizer, scored, prompt_logprobs)
+        return ScoredSummary(**vars(summary), prompt=prompt)
+
+    if request.echo:
+        async for delta in _echo(prompter, request, scored):
+            yield delta
+    if request.max_tokens == 0:
+        yield ending(_summary_without_tokens(scored, scored.answer))
+        return
+    async for event in scored.answer:
+        if isinstance(event, Summary):
+            yield ending(event)
+        else:
+            yield event._replace(logprobs=tuple(_narrowed(event.logprobs, request.logprobs)))
+
+
+def _positions(
+    tokenizer: Tokenizer, scored: ScoredPrompt, alternatives: int | None
+) -> Iterator[PositionLogprobs]:
+    return _narrowed(scored.positions(tokenizer), alternatives)
+
+
+def _narrowed(
+    positions: Iterable[PositionLogprobs], alternatives: int | None
+) -> Iterator[PositionLogprobs]:
+    if alternatives is not None:
+        yield from (each._replace(top=each.top[:alternatives]) for each in positions)
+
+
+async def _echo(prompter: Prompter, request: Request, scored: ScoredPrompt) -> AsyncIterator[Delta]:
     if request.logprobs is not None:
         for count, delta in enumerate(_scored_deltas(prompter, request, scored), 1):
             yield delta
@@ -57,11 +107,6 @@ async def _events(
         yield Delta(request.input, scored.token_ids)
     else:
         yield Delta(raw_tokens.decode(prompter, scored.token_ids), scored.token_ids)
-    if request.max_tokens == 0:
-        yield _summary_without_tokens(scored, scored.answer)
-    else:
-        async for event in scored.answer:
-            yield event
 
 
 def _scored_deltas(prompter: Prompter, request: Request, scored: ScoredPrompt) -> Iterator[Delta]:
@@ -71,7 +116,7 @@ def _scored_deltas(prompter: Prompter, request: Request, scored: ScoredPrompt) -
     else:
         shares = raw_tokens.pieces(prompter, ids)
     first = PositionLogprobs(TokenLogprob(ids[0], math.nan, tokenizer.token_bytes(ids[0])), ())
-    positions = scored.positions(tokenizer)
+    positions = _positions(tokenizer, scored, request.logprobs)
     characters = codecs.getincrementaldecoder("utf-8")("replace")
     for index, share in enumerate(shares):
         text = characters.decode(share, final=index == len(ids) - 1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fastapi import Response
 
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, PromptTooLongError
 from kvrelay.rpc.errors import status_of
 from kvrelay.rpc.logs import without_quotes
 from kvrelay.rpc.tracing import current_span
@@ -30,6 +30,10 @@ class TooLargeError(InvalidRequestError):
     """A body over the limit, for which some APIs have a status of their own."""
 
 
+# The code on which agents compact their history.
+TOO_LONG = "context_length_exceeded"
+
+
 class Failure(NamedTuple):
     status: int
     type: str
@@ -39,8 +43,10 @@ class Failure(NamedTuple):
     too_large: bool = False
 
     def body(self) -> dict[str, Any]:
-        names = ("message", "type", "param", "code")
-        return {"error": {name: getattr(self, name) for name in names}}
+        # Some agents see only the message, and look for these words in it.
+        preface = "the input exceeds the context window: " if self.code == TOO_LONG else ""
+        fields = {name: getattr(self, name) for name in ("type", "param", "code")}
+        return {"error": {"message": preface + self.message, **fields}}
 
     def response(self) -> Response:
         return json_response(self.body(), self.status, HEADERS.get(self.status))
@@ -50,6 +56,7 @@ _KINDS = {
     "INVALID_ARGUMENT": (400, "invalid_request_error", "invalid_request"),
     "UNAUTHENTICATED": (401, "authentication_error", "invalid_api_key"),
     "PERMISSION_DENIED": (403, "permission_error", "forbidden"),
+    "NOT_FOUND": (404, "invalid_request_error", "not_found"),
     "RESOURCE_EXHAUSTED": (429, "rate_limit_error", "overloaded"),
     "UNAVAILABLE": (503, "server_error", "unavailable"),
     "ABORTED": (503, "server_error", "unavailable"),
@@ -71,10 +78,11 @@ def report(error: Exception) -> Failure:
     if code.name == "UNKNOWN":
         log.error("unexpected fault", exc_info=error)
     else:
-        cause = without_quotes(str(error)) if kind[0] in (400, 403) else message
+        cause = without_quotes(str(error)) if kind[0] in (400, 403, 404) else message
         log.info("HTTP %d: %s", kind[0], cause)
     param = error.param if isinstance(error, BadFieldError) else None
-    return Failure(*kind, message, param, isinstance(error, TooLargeError))
+    failure = Failure(*kind, message, param, isinstance(error, TooLargeError))
+    return failure._replace(code=TOO_LONG) if isinstance(error, PromptTooLongError) else failure
 
 
 def json_response(

@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Protocol
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
+from kvrelay.core import limits
 from kvrelay.core.request import Request
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.answers import Events, open_answers
 from kvrelay.gateway.http.errors import Failure, report
 from kvrelay.gateway.http.hang_ups import until_hang_up
+from kvrelay.gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +38,11 @@ class Reply(Protocol):
     async def whole(self, events: Events) -> bytes:
         """The JSON body."""
 
-    def stream(self, events: Events) -> AsyncIterator[str]:
+    def stream(self, events: Events) -> AsyncGenerator[str, None]:
         """Server-sent events, each with its closing blank line. A fault must be one of them."""
+
+    def keep_alive(self) -> str:
+        """An event that adds nothing. A comment would not do: clients' timers do not see one."""
 
 
 class Exchange(Response):
@@ -44,6 +50,8 @@ class Exchange(Response):
 
     Starlette's own responses notice a hang-up only between the chunks of a stream, which leaves
     out queueing, prefill and every answer that is not streamed.
+
+    `held_bytes` is what the reply keeps in memory, beside the requests, until it ends.
     """
 
     def __init__(
@@ -52,38 +60,81 @@ class Exchange(Response):
         requests: Sequence[Request],
         reply: Reply,
         error_response: Callable[[Failure], Response] = Failure.response,
+        *,
+        prompt_logprobs: int | None = None,
+        held_bytes: int = 0,
     ) -> None:
         super().__init__()
         self._gateway = gateway
         self._requests = requests
         self._reply = reply
         self._error_response = error_response
+        self._prompt_logprobs = prompt_logprobs
+        self._held_bytes = held_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             await until_hang_up(self._respond(scope, receive, send), receive)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway, reply = self._gateway, self._reply
+        patience = gateway.settings.keep_alive_seconds if reply.streamed else None
         try:
-            async with open_answers(self._gateway, self._requests) as answers:
-                if self._reply.streamed:
-                    await self._send_stream(self._reply.stream(answers), send)
+            async with AsyncExitStack() as held:
+                if self._held_bytes > limits.MAX_SMALL_REQUEST_BYTES:
+                    with gateway.metrics.counting_failure():
+                        held.enter_context(gateway.admission.memory(self._held_bytes))
+                answers = await held.enter_async_context(
+                    open_answers(gateway, self._requests, patience, self._prompt_logprobs)
+                )
+                if reply.streamed:
+                    await _Stream(reply, send, gateway.settings).send_all(answers)
                     return
-                response = Response(await self._reply.whole(answers), media_type="application/json")
+                response = Response(await reply.whole(answers), media_type="application/json")
         except Exception as error:
             response = self._error_response(report(error))
         await response(scope, receive, send)
 
-    async def _send_stream(self, events: AsyncIterator[str], send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+class _Stream:
+    """Sends a reply's events, and its keep-alive event in every long silence between them."""
+
+    def __init__(self, reply: Reply, send: Send, settings: GatewaySettings) -> None:
+        self._reply = reply
+        self._send = send
+        self._settings = settings
+        self._sending = asyncio.Lock()
+        self._sent_at = time.monotonic()
+
+    async def send_all(self, answers: Events) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        keeping_alive = asyncio.create_task(self._keep_alive())
         try:
-            async for event in events:
-                async with asyncio.timeout(self._gateway.settings.unread_seconds):
-                    await send(_body(event))
-            await send({**_body(""), "more_body": False})
+            async with aclosing(self._reply.stream(answers)) as events:
+                async for event in events:
+                    await self._write(event)
+            keeping_alive.cancel()
+            await self._send({**_body(""), "more_body": False})
         except OSError:
             # Left unfinished, the response is cut off, which no client takes for a whole answer.
             log.info("the HTTP client stopped reading")
+        finally:
+            keeping_alive.cancel()
+
+    async def _keep_alive(self) -> None:
+        seconds = self._settings.keep_alive_seconds
+        with suppress(OSError):  # which the next event meets too
+            while True:
+                silence = 0 if self._sending.locked() else time.monotonic() - self._sent_at
+                if silence < seconds:
+                    await asyncio.sleep(seconds - silence)
+                else:
+                    await self._write(self._reply.keep_alive())
+
+    async def _write(self, event: str) -> None:
+        async with asyncio.timeout(self._settings.unread_seconds), self._sending:
+            await self._send(_body(event))
+            self._sent_at = time.monotonic()
 
 
 def _body(text: str) -> Message:

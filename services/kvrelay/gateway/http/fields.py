@@ -1,7 +1,7 @@
 """The base of the request models: every field is used, known to be harmless, or refused by name."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import (
@@ -14,9 +14,10 @@ from pydantic import (
 )
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.errors import InvalidRequestError, PromptTooLongError, shorten
 from kvrelay.core.sampling import int_if_whole
 from kvrelay.gateway.http.errors import BadFieldError
+from kvrelay.gateway.http.json_text import whole_characters
 
 SwitchedOff = Mapping[str, tuple[object, ...]]
 OtherNames = Mapping[str, tuple[str, ...]]
@@ -78,9 +79,13 @@ class Fields(BaseModel):
 
     @classmethod
     def from_json(cls, body: bytes | bytearray) -> Self:
+        return cls.from_object(parse_object(body))
+
+    @classmethod
+    def from_object(cls, given: dict[str, Any]) -> Self:
         """Raises InvalidRequestError for the first fault, with the path of its field."""
         try:
-            return cls.model_validate(_parse_object(body))
+            return cls.model_validate(given)
         except ValidationError as error:
             faults = error.errors(include_url=False)
         # An unknown field often explains a missing one, as `tool_calls` does a lack of content.
@@ -109,16 +114,24 @@ class Notes(Fields):
         return True
 
 
-def by_type(what: str, kinds: Mapping[str, type[Fields]], default: str) -> PlainValidator:
-    """Unlike a tagged union, it keeps the tag out of the path that an error gives."""
+def by_type(
+    what: str,
+    kinds: Mapping[str, type[Fields]],
+    default: str,
+    other: Callable[[str], type[Fields] | None] = lambda kind: None,
+) -> PlainValidator:
+    """Unlike a tagged union, it keeps the tag out of the path that an error gives.
+
+    `other` gives the model for a type that is not listed, or None to refuse it.
+    """
 
     def validate(given: Any) -> Fields:
         kind = (given.get("type") if isinstance(given, dict) else None) or default
-        if not isinstance(kind, str) or kind not in kinds:
+        if not (isinstance(kind, str) and (model := kinds.get(kind) or other(kind))):
             raise ValueError(
                 f"{what} of type {shorten(kind)} is not supported; the types are {', '.join(kinds)}"
             )
-        return kinds[kind].model_validate(given)
+        return model.model_validate(given)
 
     return PlainValidator(validate)
 
@@ -137,7 +150,7 @@ def entries_in(objects: list[Any], name: str) -> int:
     return sum(len(each) for each in found if isinstance(each, list))
 
 
-def _parse_object(body: bytes | bytearray) -> dict[str, Any]:
+def parse_object(body: bytes | bytearray) -> dict[str, Any]:
     # Parsed, a body of many tiny values takes thirty times its size, and stalls every stream.
     if sum(map(body.count, (b",", b"[", b"{"))) > limits.MAX_HTTP_JSON_VALUES:
         raise InvalidRequestError(
@@ -151,7 +164,7 @@ def _parse_object(body: bytes | bytearray) -> dict[str, Any]:
             f"(colons are counted)"
         )
     try:
-        parsed = json.loads(body)
+        parsed = _well_formed(body)
     except RecursionError:
         raise InvalidRequestError("the body is nested too deeply") from None
     except ValueError as error:
@@ -161,7 +174,17 @@ def _parse_object(body: bytes | bytearray) -> dict[str, Any]:
     return parsed
 
 
-def _explain(fault: Mapping[str, Any]) -> BadFieldError:
+def _well_formed(body: bytes | bytearray) -> Any:
+    """With U+FFFD for half a surrogate pair, which JavaScript leaves when it cuts an emoji."""
+    parsed = json.loads(body)
+    # A surrogate is escaped, or is in UTF-8, or the whole body is in UTF-16.
+    if not any(sign in body for sign in (b"\\ud", b"\\uD", b"\xed", b"\0")):
+        return parsed
+    text = json.dumps(parsed, ensure_ascii=False)
+    return parsed if (mended := whole_characters(text)) == text else json.loads(mended)
+
+
+def _explain(fault: Mapping[str, Any]) -> InvalidRequestError:
     path = _path(fault["loc"])
     match fault["type"]:
         case "extra_forbidden" if isinstance(fault["input"], _Unsupported):
@@ -175,6 +198,8 @@ def _explain(fault: Mapping[str, Any]) -> BadFieldError:
         case "too_long":
             count, limit = len(fault["input"]), fault["ctx"]["max_length"]
             return BadFieldError(path, f"{path} has {count} entries; the limit is {limit}")
+        case "value_error" if isinstance(error := fault["ctx"]["error"], PromptTooLongError):
+            return error
         case "value_error":
             return BadFieldError(path, str(fault["ctx"]["error"]))
         case "model_type":

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import Response
 
-from kvrelay.gateway.http.errors import HEADERS, Failure, json_response
+from kvrelay.gateway.http.errors import HEADERS, TOO_LONG, Failure, json_response
 from kvrelay.rpc.logs import request_id
 
 _TYPES = {
@@ -17,8 +17,6 @@ _TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
-# The prompter's words for a prompt that overflows the context.
-_OVERFLOW = "must hold both the prompt and the answer"
 
 
 def error_response(failure: Failure) -> Response:
@@ -38,7 +36,7 @@ def _status(failure: Failure) -> int:
 
 
 def _message(failure: Failure) -> str:
-    if _OVERFLOW in failure.message:
+    if failure.code == TOO_LONG:
         # Agents look for these words, and then shorten their history.
         return f"prompt is too long: {failure.message}"
     if failure.param and "[" in failure.param and failure.param not in failure.message:

@@ -1,7 +1,7 @@
 """Builds a message from the events of its answer: as one object, or as a stream."""
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,13 +38,16 @@ class MessageReply:
         content += [_tool_use(c.id, c.name, json.loads(c.arguments)) for c in summary.tool_calls]
         return json_bytes(self._message(content, summary.usage) | self._ending(summary))
 
-    async def stream(self, events: Events) -> AsyncIterator[str]:
+    async def stream(self, events: Events) -> AsyncGenerator[str, None]:
         """A stream that fails ends with an error in place of message_stop. SDKs raise it."""
         try:
             async for event in self._events(events):
                 yield named_frame(event)
         except Exception as error:
             yield named_frame(error_body(report(error)))
+
+    def keep_alive(self) -> str:
+        return named_frame({"type": "ping"})
 
     async def _events(self, events: Events) -> AsyncIterator[Json]:
         opening = self._message([], Usage(self.prompt_tokens, 0, 0))
@@ -142,7 +145,6 @@ class _Blocks:
             yield from self._start(_thinking("", ""))
         if self._hides_thought:
             self._hidden.append(thought)
-            yield {"type": "ping"}  # or a long thought would look like a dead connection
         else:
             yield self._delta("thinking_delta", thinking=thought)
 

@@ -14,6 +14,7 @@ from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import json_response
 from kvrelay.gateway.http.exchange import Exchange
 from kvrelay.gateway.http.hang_ups import until_hang_up
+from kvrelay.gateway.http.pdfs import Pdfs
 
 
 def is_anthropic(path: str) -> bool:
@@ -21,9 +22,10 @@ def is_anthropic(path: str) -> bool:
 
 
 class AnthropicRoutes:
-    def __init__(self, gateway: Gateway, bodies: Bodies) -> None:
+    def __init__(self, gateway: Gateway, bodies: Bodies, pdfs: Pdfs) -> None:
         self._gateway = gateway
         self._bodies = bodies
+        self._pdfs = pdfs
 
     def add_to(self, app: FastAPI) -> None:
         app.post("/v1/messages")(self.messages)
@@ -31,13 +33,14 @@ class AnthropicRoutes:
 
     async def messages(self, request: Request) -> Response:
         asked, reply = await self._bodies.read(request, partial(_parse, self._gateway.model_name))
+        (asked,) = await self._pdfs.read_in([asked], request.receive)
         if reply.streamed:
             # Some clients take the prompt's size from a stream's first event alone.
             reply = replace(reply, prompt_tokens=len(await self._gateway.tokenize(asked.input)))
         return Exchange(self._gateway, [asked], reply, error_response)
 
     async def count_tokens(self, request: Request) -> Response:
-        chat = await self._bodies.read(request, _parse_chat)
+        chat = await self._pdfs.read(await self._bodies.read(request, _parse_chat), request.receive)
         tokenizing = self._gateway.tokenize(chat, any_length=True)
         count = len(await until_hang_up(tokenizing, request.receive))
         return json_response({"input_tokens": count})

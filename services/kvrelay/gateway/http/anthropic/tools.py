@@ -5,49 +5,61 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.tools import Tool, ToolChoice
-from kvrelay.gateway.http.fields import Fields
+from kvrelay.gateway.http.fields import Fields, Notes, by_type
 from kvrelay.gateway.http.json_text import json_text
+from kvrelay.gateway.http.tool_lists import Schema, Strict, count_first, schema_text
+
+_SEARCH = "tool_search_tool"
+# How the types of the tools that Anthropic itself runs begin. Most end in a date.
+_HOSTED = ("advisor", "code_execution", "mcp_toolset", "wait", "web_fetch", "web_search", _SEARCH)
 
 
 def _refuse_built_in(tool: Any) -> Any:
-    if not isinstance(tool, dict):
+    if not isinstance(tool, dict) or str(tool.get("type")).startswith(_HOSTED):
         return tool
     if tool.get("type") not in (None, "custom"):
         raise ValueError(
-            f"a tool of type {shorten(tool['type'])} is not supported; the server neither runs "
-            f"nor defines tools, so give each one a name and an input_schema, and no type"
+            f"a tool of type {shorten(tool['type'])} is not supported; the server defines no "
+            f"tools, so give each one a name and an input_schema, and no type"
         )
     if isinstance(callers := tool.get("allowed_callers"), list) and "direct" not in callers:
         raise ValueError('allowed_callers must include "direct", since the server runs no code')
     return tool
 
 
+class HostedTool(Notes):
+    """A tool that the server would have to run. Agents offer some unasked, so it is left out."""
+
+    type: str = ""
+    name: str = ""
+
+
 class CustomTool(Fields):
-    # Arguments always meet their schema, and are always streamed as they come.
-    harmless = frozenset(
-        {"type", "allowed_callers", "cache_control", "strict", "eager_input_streaming"}
-    )
+    # Arguments are always streamed as they come.
+    harmless = frozenset({"type", "allowed_callers", "cache_control", "eager_input_streaming"})
 
     name: str
     description: str = ""
-    input_schema: dict[str, Any]
+    input_schema: Schema = None
     input_examples: list[Any] = Field(default_factory=list)
     defer_loading: bool = False
+    strict: Strict = False
 
     def tool(self) -> Tool:
         label, description = f"the tool {shorten(self.name)}", self.description
         if self.input_examples:
             description += f"\nExamples of its input: {json_text(self.input_examples, label)}"
-        return Tool(self.name, description, json_text(self.input_schema, label))
+        return Tool(self.name, description, schema_text(self.input_schema, label), self.strict)
 
 
-Tools = Annotated[
-    list[Annotated[CustomTool, BeforeValidator(_refuse_built_in)]],
-    Field(fail_fast=True, max_length=limits.MAX_TOOLS),
+_Tool = Annotated[
+    CustomTool | HostedTool,
+    by_type("a tool", {"custom": CustomTool}, "custom", lambda kind: HostedTool),
+    BeforeValidator(_refuse_built_in),
 ]
+Tools = Annotated[list[_Tool], Field(fail_fast=True), BeforeValidator(count_first)]
 
 
 class Choice(Fields):
@@ -65,8 +77,18 @@ class Choice(Fields):
 
 
 def offered(
-    tools: Sequence[CustomTool], choice: Choice, changes: Iterable[tuple[str, bool]]
+    tools: Sequence[CustomTool | HostedTool], choice: Choice, changes: Iterable[tuple[str, bool]]
 ) -> tuple[Tool, ...]:
-    """Those that the model is told of: all but the withdrawn and the still deferred."""
+    """Those that the model is told of: all but the hosted, the withdrawn and the still deferred."""
+    hosted = [each for each in tools if isinstance(each, HostedTool)]
+    own = [each for each in tools if isinstance(each, CustomTool)]
+    for each in hosted:
+        if (choice.type == "any" and not own) or (choice.name and choice.name == each.name):
+            raise InvalidRequestError(
+                f"tool_choice requires a tool of type {shorten(each.type)}, which is not "
+                "supported, since the server runs no tools"
+            )
+    # Without the search that was to find them, deferred tools could never be called.
+    defers = not any(each.type.startswith(_SEARCH) for each in hosted)
     loaded = {choice.name: True} | dict(changes)  # to choose a deferred tool is to load it
-    return tuple(each.tool() for each in tools if loaded.get(each.name, not each.defer_loading))
+    return tuple(it.tool() for it in own if loaded.get(it.name, not (defers and it.defer_loading)))

@@ -11,19 +11,22 @@ from kvrelay.core import limits
 from kvrelay.core.errors import shorten
 from kvrelay.core.request import Message
 from kvrelay.gateway.http.anthropic import blocks
-from kvrelay.gateway.http.anthropic.blocks import content_of, parts_of
+from kvrelay.gateway.http.anthropic.blocks import content_of
+from kvrelay.gateway.http.attachments import settled
 from kvrelay.gateway.http.fields import Fields
-from kvrelay.gateway.http.messages import MessageFields
-from kvrelay.prompt.checks import check_limit
+from kvrelay.gateway.http.messages import MessageFields, Part, Thought, check_length, parts_of
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
 # Claude Code's note to Anthropic's server. It varies, and so would spoil every cache hit after it.
 _BILLING_NOTE = re.compile(r"x-anthropic-billing-header:[^\n]*\n?")
 
-_UserContent: Any = content_of(blocks.Text, blocks.Picture, blocks.ToolResult)
+_UserContent: Any = content_of(
+    blocks.Text, blocks.Picture, blocks.Document, blocks.SearchResult, blocks.ToolResult
+)
 _AssistantContent: Any = content_of(
-    blocks.Text, blocks.Thinking, blocks.RedactedThinking, blocks.ToolUse
+    *(blocks.Text, blocks.Thinking, blocks.ToolUse, blocks.Compaction, blocks.Bookkeeping),
+    assistants=True,
 )
 _SystemContent: Any = content_of(blocks.Text, blocks.ToolAddition, blocks.ToolRemoval)
 
@@ -36,7 +39,7 @@ class UserTurn(MessageFields):
         """Results come first, since they must follow their calls."""
         results = _only(blocks.ToolResult, self.content)
         yield from (result.message(image_numbers) for result in results)
-        parts = parts_of(_only(blocks.Text | blocks.Picture, self.content), image_numbers)
+        parts = parts_of(_only(Part, self.content), image_numbers)
         if parts or not results:
             yield Message("user", parts)
 
@@ -46,13 +49,27 @@ class AssistantTurn(MessageFields):
     content: _AssistantContent
 
     def messages(self, image_numbers: Iterator[int]) -> Iterator[Message]:
-        """Its texts join with nothing between: citations cut an answer in mid-sentence."""
-        yield Message(
-            "assistant",
-            tuple(block.text for block in _only(blocks.Text, self.content) if block.text),
-            "\n".join(block.thought() for block in _only(blocks.Thinking, self.content)),
-            tuple(block.call() for block in _only(blocks.ToolUse, self.content)),
-        )
+        """A hosted tool's result ends one turn, as that of any tool does, and another follows."""
+        runs = itertools.groupby(self.content, lambda block: isinstance(block, blocks.HostedResult))
+        for are_results, run in runs:
+            if are_results:
+                yield from (result.message(image_numbers) for result in run)
+            else:
+                yield _answer(list(run), image_numbers)
+        if not self.content:
+            yield Message("assistant", ())
+
+
+def _answer(content: Sequence[Any], image_numbers: Iterator[int]) -> Message:
+    """Its texts join with nothing between: citations cut an answer in mid-sentence."""
+    said = (block for block in _only(Part, content) if not isinstance(block, Thought))
+    thoughts = (block.thought() for block in _only(blocks.Thinking | Thought, content))
+    return Message(
+        "assistant",
+        tuple(part for block in said for part in parts_of([block], image_numbers)),
+        "\n".join(filter(None, thoughts)),
+        tuple(block.call() for block in _only(blocks.ToolUse, content)),
+    )
 
 
 class EffortConfig(Fields):
@@ -66,7 +83,7 @@ class SystemTurn(MessageFields):
     output_config: EffortConfig = EffortConfig()
 
     def messages(self, image_numbers: Iterator[int]) -> Iterator[Message]:
-        return _system_messages(_only(blocks.Text, self.content))
+        return _system_messages(_only(Part, self.content))
 
 
 Turn = UserTurn | AssistantTurn | SystemTurn
@@ -90,8 +107,8 @@ def _count_first(items: Any) -> Any:
     if isinstance(items, list):
         inner = _contents(items)
         count = len(inner) + len(_contents(inner))
-        check_limit("the conversation", len(items), "messages", limits.MAX_MESSAGES)
-        check_limit("the conversation", count, "blocks", limits.MAX_PARTS)
+        check_length(len(items), "messages", limits.MAX_MESSAGES)
+        check_length(count, "blocks", limits.MAX_PARTS)
     return items
 
 
@@ -117,7 +134,7 @@ def conversation(system: Sequence[blocks.Text], turns: Sequence[Turn]) -> tuple[
             messages += turn.messages(image_numbers)
     if messages[-1:] == [Message("assistant", ())]:  # an empty prefill
         del messages[-1]
-    return tuple(messages)
+    return settled(messages)
 
 
 def tool_changes(turns: Sequence[Turn]) -> Iterator[tuple[str, bool]]:
@@ -129,8 +146,8 @@ def tool_changes(turns: Sequence[Turn]) -> Iterator[tuple[str, bool]]:
             yield from ((b.tool_name, True) for b in _only(blocks.ToolReference, block.content))
 
 
-def _system_messages(texts: Sequence[blocks.Text]) -> Iterator[Message]:
-    kept = [block for block in texts if not _BILLING_NOTE.fullmatch(block.text)]
+def _system_messages(content: Sequence[Part]) -> Iterator[Message]:
+    kept = [block for block in content if not _BILLING_NOTE.fullmatch(getattr(block, "text", ""))]
     if parts := parts_of(kept, iter(())):
         yield Message("system", parts)
 

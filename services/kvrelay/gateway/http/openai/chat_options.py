@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from kvrelay.core.request import Chat, Message, Request
 from kvrelay.core.tools import Tool, ToolChoice
+from kvrelay.gateway.http.attachments import settled
 from kvrelay.gateway.http.fields import SwitchedOff
 from kvrelay.gateway.http.openai.options import Options
 from kvrelay.gateway.http.openai.reasoning import BUDGET_NAMES, ReasoningFields
@@ -49,7 +50,7 @@ class ChatOptions(Options, ReasoningFields):
     ) -> list[Request]:
         self._check_answer_count(1)
         chat = Chat(
-            tuple(messages),
+            settled(messages),
             self.continue_final_message,
             self.chat_template_kwargs,
             tuple(tools),

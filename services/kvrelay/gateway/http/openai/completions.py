@@ -14,7 +14,7 @@ from kvrelay.gateway.http.echo import EchoedPosition
 from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import SwitchedOff
 from kvrelay.gateway.http.json_text import Json
-from kvrelay.gateway.http.openai.options import Options
+from kvrelay.gateway.http.openai.options import Options, PromptLogprobs
 from kvrelay.gateway.http.openai.replies import json_logprob
 from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
 from kvrelay.prompt.prompter import Input
@@ -28,7 +28,7 @@ def _count_from_switch(logprobs: Any) -> Any:
     return {True: 0, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs
 
 
-class CompletionBody(Options):
+class CompletionBody(Options, PromptLogprobs):
     switched_off: ClassVar[SwitchedOff] = {
         **Options.switched_off,
         "add_special_tokens": (True,),
@@ -63,6 +63,7 @@ class CompletionShape:
 
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    scores_in_choices = True
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from kvrelay.core import limits
 from kvrelay.core.errors import shorten
@@ -46,9 +46,24 @@ def _biases_by_token(biases: Any) -> Any:
 
 
 class StreamOptions(Fields):
-    harmless = frozenset({"include_obfuscation", "continuous_usage_stats"})
+    harmless = frozenset(
+        {"include_obfuscation", "continuous_usage_stats", "reasoning_summary_delivery"}
+    )
 
     include_usage: bool = False
+
+
+class PromptLogprobs(Fields):
+    """vLLM's way to score a prompt: the number of alternatives to give for each of its tokens."""
+
+    stream: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
+
+    @model_validator(mode="after")
+    def _needs_a_whole_response(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs cannot be streamed; leave out stream")
+        return self
 
 
 class Options(SamplingFields, ConstraintFields):

@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from kvrelay.core.request import Request
 from kvrelay.gateway.http.answers import Events
+from kvrelay.gateway.http.echo import ScoredSummary
 from kvrelay.gateway.http.errors import json_bytes, report
 from kvrelay.gateway.http.frames import frame
 from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.reasoning import shown
-from kvrelay.output.events import Delta, Summary, TokenLogprob
+from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
 from kvrelay.rpc.logs import request_id
 
 # JSON has no infinity, and this is what OpenAI sends in its place.
@@ -26,6 +27,8 @@ class Shape(Protocol):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    # Whether `prompt_logprobs` is a field of each choice, or of the response.
+    scores_in_choices: bool
 
     def opening(self) -> Json | None: ...
     def chunk(self, delta: Delta) -> Json: ...
@@ -34,6 +37,19 @@ class Shape(Protocol):
 
 def json_logprob(token: TokenLogprob) -> float:
     return max(_LEAST_LOGPROB, token.logprob)
+
+
+def _ranked(position: PositionLogprobs) -> Json:
+    """vLLM's shape: by token id, the prompt's own token and then the likeliest."""
+    ranks = {token.token_id: rank for rank, token in enumerate(position.top, 1)}
+    return {
+        str(token.token_id): {
+            "logprob": json_logprob(token),
+            "rank": ranks.get(token.token_id),
+            "decoded_token": token.piece.decode(errors="replace"),
+        }
+        for token in (position.chosen, *position.top)
+    }
 
 
 class OpenAiReply:
@@ -67,16 +83,21 @@ class OpenAiReply:
                 self._summaries[index] = event
             else:
                 deltas[index].append(shown(event, self._requests[index]))
-        if sum(map(len, deltas)) * (1 + (self._requests[0].logprobs or 0)) <= _INLINE_ENTRIES:
+        entries = sum(map(len, deltas)) * (1 + (self._requests[0].logprobs or 0))
+        if entries <= _INLINE_ENTRIES and not isinstance(self._summaries[0], ScoredSummary):
             return json_bytes(self._whole(deltas))
         return await asyncio.to_thread(lambda: json_bytes(self._whole(deltas), yielding=True))
 
     def _whole(self, deltas: list[list[Delta]]) -> Json:
         choices = [self._whole_choice(index, each) for index, each in enumerate(deltas)]
         kind = self._shapes[0].whole_object
-        return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+        whole = {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+        for index, place in enumerate(choices if self._shapes[0].scores_in_choices else [whole]):
+            if isinstance(summary := self._summaries[index], ScoredSummary):
+                place["prompt_logprobs"] = [None, *map(_ranked, summary.prompt())]
+        return whole
 
-    async def stream(self, events: Events) -> AsyncIterator[str]:
+    async def stream(self, events: Events) -> AsyncGenerator[str, None]:
         """A stream that fails ends with an error in place of [DONE], and the SDKs raise it."""
         try:
             async for chunk in self._chunks(events):
@@ -86,10 +107,18 @@ class OpenAiReply:
         else:
             yield frame("[DONE]")
 
+    def keep_alive(self) -> str:
+        """An empty chunk of a choice that has not ended, since many clients read `choices[0]`."""
+        index = next((at for at in range(len(self._shapes)) if at not in self._summaries), 0)
+        choice = {"index": index, **self._shapes[index].chunk(Delta("", ())), "finish_reason": None}
+        return frame({**self._chunk_head(), "choices": [choice]})
+
+    def _chunk_head(self) -> Json:
+        usage = {"usage": None} if self._include_usage else {}
+        return {**self._head, "object": self._shapes[0].chunk_object, **usage}
+
     async def _chunks(self, events: Events) -> AsyncIterator[Json]:
-        head = {**self._head, "object": self._shapes[0].chunk_object}
-        if self._include_usage:
-            head["usage"] = None
+        head = self._chunk_head()
         for index, shape in enumerate(self._shapes):
             if opening := shape.opening():
                 yield {**head, "choices": [self._choice(index, opening)]}

@@ -16,6 +16,7 @@ from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.chat import ChatBody, ChatShape
 from kvrelay.gateway.http.openai.completions import CompletionBody, CompletionShape
 from kvrelay.gateway.http.openai.replies import OpenAiReply, Shape
+from kvrelay.gateway.http.pdfs import Pdfs
 
 Body = ChatBody | CompletionBody
 
@@ -24,12 +25,15 @@ class _Parsed(NamedTuple):
     requests: list[core.Request]
     streamed: bool
     include_usage: bool
+    prompt_logprobs: int | None
+    shape: Callable[[], Shape]
 
 
 class OpenAiRoutes:
-    def __init__(self, gateway: Gateway, bodies: Bodies) -> None:
+    def __init__(self, gateway: Gateway, bodies: Bodies, pdfs: Pdfs) -> None:
         self._gateway = gateway
         self._bodies = bodies
+        self._pdfs = pdfs
         self._started = int(time.time())
 
     def add_to(self, app: FastAPI) -> None:
@@ -39,10 +43,10 @@ class OpenAiRoutes:
         app.get("/v1/models/{name:path}")(self.model)
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, ChatBody, ChatShape)
+        return await self._generate(request, ChatBody)
 
     async def completions(self, request: Request) -> Response:
-        return await self._generate(request, CompletionBody, CompletionShape)
+        return await self._generate(request, CompletionBody)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._model()]})
@@ -51,18 +55,17 @@ class OpenAiRoutes:
         """Any name stands for the one model that is loaded."""
         return json_response(self._model())
 
-    async def _generate(
-        self, request: Request, kind: type[Body], shape: Callable[[], Shape]
-    ) -> Response:
+    async def _generate(self, request: Request, kind: type[Body]) -> Response:
         parsed = await self._bodies.read(request, partial(_parse, kind))
+        requests = await self._pdfs.read_in(parsed.requests, request.receive)
         reply = OpenAiReply(
-            shape,
-            parsed.requests,
+            parsed.shape,
+            requests,
             self._gateway.model_name,
             streamed=parsed.streamed,
             include_usage=parsed.include_usage,
         )
-        return Exchange(self._gateway, parsed.requests, reply)
+        return Exchange(self._gateway, requests, reply, prompt_logprobs=parsed.prompt_logprobs)
 
     def _model(self) -> Json:
         return {
@@ -76,4 +79,8 @@ class OpenAiRoutes:
 
 def _parse(kind: type[Body], raw: bytearray) -> _Parsed:
     body = kind.from_json(raw)
-    return _Parsed(body.requests(), body.stream, body.stream_options.include_usage)
+    shape: Callable[[], Shape] = CompletionShape
+    if isinstance(body, ChatBody):
+        shape = partial(ChatShape, body.free_text_tools())
+    include_usage = body.stream_options.include_usage
+    return _Parsed(body.requests(), body.stream, include_usage, body.prompt_logprobs, shape)

@@ -1,91 +1,111 @@
 """Tools, the choice among them, and earlier calls, as OpenAI's APIs write them."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.errors import shorten
 from kvrelay.core.tools import Tool, ToolCall, ToolChoice
 from kvrelay.gateway.http.errors import BadFieldError
-from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, SwitchedOff
-from kvrelay.gateway.http.json_text import json_text
-from kvrelay.gateway.http.messages import ARGUMENT_NAMES
+from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, SwitchedOff, by_type
+from kvrelay.gateway.http.messages import ARGUMENT_NAMES, Written
+from kvrelay.gateway.http.openai.free_text import Format, arguments_for, free_text_tool
+from kvrelay.gateway.http.tool_lists import Schema, Strict, schema_text
+
+# How the types of the tools that OpenAI itself runs begin. Many end in a date.
+_HOSTED = (
+    *("clock", "code_interpreter", "file_search", "image_generation", "mcp"),
+    *("programmatic_tool_calling", "web_search"),
+)
+# The client runs these, and each has its type as its name.
+BUILT_IN = ("apply_patch", "local_shell", "shell", "tool_search")
 
 
-def of_types(what: str, *types: str) -> BeforeValidator:
-    """Refuses another type by its name, ahead of the fields that only such a type has."""
-
-    def check(given: Any) -> Any:
-        if isinstance(given, dict) and given.get("type") not in (None, *types):
-            raise ValueError(
-                f"{what} of type {shorten(given['type'])} is not supported, since the only tools "
-                f"here are functions that the client runs; leave it out"
-            )
-        return given
-
-    return BeforeValidator(check)
+def is_hosted(kind: str) -> bool:
+    return kind.startswith(_HOSTED)
 
 
-def _as_text(arguments: Any) -> Any:
-    """Some clients keep a call's arguments parsed, and send them back so."""
-    return json_text(arguments, "a tool call") if isinstance(arguments, dict) else arguments
+class Hosted(Notes):
+    """A tool that the server would have to run. Agents offer some unasked, so it is left out."""
 
 
-Arguments = Annotated[str, BeforeValidator(_as_text)]
+def tool_by_type(kinds: Mapping[str, type[Fields]]) -> Any:
+    return by_type("a tool", kinds, "function", lambda kind: Hosted if is_hosted(kind) else None)
 
 
-class Function(Fields):
-    # Every call is held to its schema, strict or not. The result's schema is the client's affair.
-    harmless = frozenset({"cache_control", "output_schema", "strict"})
+class _Definition(Fields):
+    # A result's schema is the client's affair, and so is running a call in the background.
+    harmless = frozenset({"async", "cache_control", "output_schema", "type"})
     switched_off: ClassVar[SwitchedOff] = {
-        "allowed_callers": (["direct"],),
-        "async": (False,),
-        "defer_loading": (False,),
+        "allowed_callers": (["direct"], ["direct", "programmatic"], ["programmatic", "direct"])
     }
 
     name: str
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    defer_loading: bool = False
+
+
+class Function(_Definition):
+    parameters: Schema = None
+    strict: Strict = False
 
     def tool(self) -> Tool:
-        schema = json_text(self.parameters, "a tool's schema") if self.parameters else ""
-        return Tool(self.name, self.description, schema)
+        return Tool(self.name, self.description, schema_text(self.parameters), self.strict)
+
+
+class Custom(_Definition):
+    format: Format = Format()
+
+    def tool(self) -> Tool:
+        return free_text_tool(self.name, self.description, self.format)
 
 
 class _ChatTool(Fields):
-    harmless = Function.harmless | {"type"}
+    """A chat has no way to find a deferred tool, so it is offered like any other."""
+
+    harmless = Function.harmless | {"defer_loading"}
     switched_off: ClassVar[SwitchedOff] = Function.switched_off
 
     function: Function | None = None
+    custom: Custom | None = None
+    strict: Strict = False
 
     def tool(self) -> Tool:
-        if self.function is None:
-            raise BadFieldError("tools", "a tool needs a function, which holds its name")
-        return self.function.tool()
+        if (definition := self.function or self.custom) is None:
+            raise BadFieldError("tools", "a tool needs a function or custom, which holds its name")
+        return replace(definition.tool(), strict=True) if self.strict else definition.tool()
 
 
-ChatTool = Annotated[_ChatTool, of_types("a tool", "function")]
+ChatTool = Annotated[_ChatTool | Hosted, tool_by_type({"function": _ChatTool, "custom": _ChatTool})]
 
 
 class _Called(Notes):
     other_names: ClassVar[OtherNames] = {"arguments": ARGUMENT_NAMES}
 
-    name: str
-    arguments: Arguments = ""
+    name: Written = ""
+    arguments: Written = ""
 
 
-class _ChatToolCall(Notes):
-    id: str = ""
+class _CalledWithText(Notes):
+    name: Written = ""
+    input: Written = ""
+
+
+class ChatToolCall(Notes):
+    other_names: ClassVar[OtherNames] = {"function": ("name", *ARGUMENT_NAMES)}
+
+    id: Written = ""
     function: _Called | None = None
+    custom: _CalledWithText | None = None
 
     def call(self) -> ToolCall:
-        if self.function is None:
-            raise InvalidRequestError("a tool call needs a function, which holds its name")
-        return ToolCall(self.id, self.function.name, self.function.arguments)
-
-
-ChatToolCall = Annotated[_ChatToolCall, of_types("a tool call", "function")]
+        function = self.function or _Called()
+        if self.custom and not function.name:
+            return ToolCall(self.id, self.custom.name, arguments_for(self.custom.input))
+        return ToolCall(self.id, function.name, function.arguments)
 
 
 def qualified(namespace: str, name: str) -> str:
@@ -101,12 +121,16 @@ class _Named(Notes):
 
 
 class _Chosen(_Named):
-    """Chat has the name under `function`, and the Responses API has it beside the type."""
+    """Chat has the name under `function` or `custom`, and the Responses API beside the type."""
 
+    type: str = ""
     function: _Named | None = None
+    custom: _Named | None = None
 
     def full_name(self) -> str:
-        named = self.function or self
+        if self.type in BUILT_IN:
+            return self.type
+        named = self.function or self.custom or self
         if not named.name:
             raise BadFieldError("tool_choice", "tool_choice needs the name of a function")
         return qualified(named.namespace, named.name)
@@ -114,22 +138,23 @@ class _Chosen(_Named):
 
 class _Allowed(Fields):
     mode: Literal["auto", "none", "required"] = "auto"
-    tools: list[Annotated[_Chosen, of_types("an allowed tool", "function")]] | None = Field(
-        default=None, max_length=limits.MAX_TOOLS, fail_fast=True
-    )
+    tools: list[_Chosen] | None = Field(default=None, max_length=limits.MAX_TOOLS, fail_fast=True)
 
     def among(self, parallel: bool) -> ToolChoice:
-        if self.tools == []:  # to the core, no names would mean every tool
+        names = tuple(each.full_name() for each in self.tools or () if not is_hosted(each.type))
+        if self.tools is not None and not names:  # to the core, no names would mean every tool
             if self.mode == "required":
-                raise BadFieldError("tool_choice", "tool_choice requires a call, and allows none")
+                raise BadFieldError(
+                    "tool_choice",
+                    "tool_choice requires a call, and allows none that can be made",
+                )
             return ToolChoice("none")
-        return ToolChoice(self.mode, tuple(each.full_name() for each in self.tools or ()), parallel)
+        return ToolChoice(self.mode, names, parallel)
 
 
 class Choice(_Chosen, _Allowed):
     """As with a name, chat nests the allowed tools and the Responses API does not."""
 
-    type: str = ""
     allowed_tools: _Allowed | None = None
 
     @classmethod
@@ -137,7 +162,7 @@ class Choice(_Chosen, _Allowed):
         return False
 
     def choice(self, parallel: bool) -> ToolChoice:
-        if self.type == "function" or self.function or self.name:
+        if self.type not in ("", "allowed_tools") or self.function or self.custom or self.name:
             return ToolChoice("required", (self.full_name(),), parallel=False)
         allowed = self.allowed_tools or self
         if self.type == "allowed_tools" and allowed.tools is None:
@@ -160,6 +185,15 @@ def _wrap_mode(given: Any) -> Any:
     return {"mode": given}
 
 
-ToolChoiceField = Annotated[
-    Choice, of_types("tool_choice", "function", "allowed_tools"), BeforeValidator(_wrap_mode)
-]
+def _refuse_hosted(given: Any) -> Any:
+    """By its type, ahead of the fields that only such a type has."""
+    kinds = (None, "", "function", "custom", "allowed_tools", *BUILT_IN)
+    if isinstance(given, dict) and given.get("type") not in kinds:
+        raise ValueError(
+            f"tool_choice of type {shorten(given['type'])} is not supported, since the server "
+            f"runs no tools; choose one that the client runs"
+        )
+    return given
+
+
+ToolChoiceField = Annotated[Choice, BeforeValidator(_refuse_hosted), BeforeValidator(_wrap_mode)]

@@ -66,7 +66,7 @@ SWITCHED_OFF: SwitchedOff = {
 
 LACKING = frozenset(
     {
-        *("allowed_token_ids", "logprob_token_ids", "prompt_logprobs", "repetition_detection"),
+        *("allowed_token_ids", "logprob_token_ids", "repetition_detection"),
         *("guided_grammar", "guided_whitespace_pattern", "structural_tag"),
         *("ec_transfer_params", "kv_transfer_params", "samplers", "truncate_prompt_tokens"),
     }

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, without stored responses: its body, items, events and routes."""
+"""OpenAI's Responses API: its body, items, tools, events, stored responses and routes."""

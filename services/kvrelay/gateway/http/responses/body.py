@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from kvrelay.core.request import Chat, Message, Request
 from kvrelay.core.tools import ToolChoice
@@ -12,9 +12,11 @@ from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields, SwitchedOff
 from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.chat_options import ChatOptions
-from kvrelay.gateway.http.openai.constraints import ANY_OBJECT, Asked
-from kvrelay.gateway.http.responses.items import NOT_STORED, Items, conversation
-from kvrelay.gateway.http.responses.tools import Tools
+from kvrelay.gateway.http.openai.constraints import Asked
+from kvrelay.gateway.http.responses import items
+from kvrelay.gateway.http.responses.formats import TextOptions
+from kvrelay.gateway.http.responses.items import Item, Items
+from kvrelay.gateway.http.responses.tools import Callee, Tools, offered
 from kvrelay.prompt.checks import images_of
 
 
@@ -23,42 +25,23 @@ class Parsed(NamedTuple):
     streamed: bool
     # The fields of a response that repeat its request.
     settings: Json
-    # For each tool as the model knows it, the fields that name it in a call.
-    names: dict[str, Json]
-    # What the ids of its items are made from.
+    # Each tool, under the name by which the model knows it.
+    callees: dict[str, Callee]
+    # What the ids of its items are made from, unless it is stored.
     digest: str
+    # If it is to be stored, each item of the conversation so far as JSON.
+    conversation: list[bytes] | None = None
 
 
-class _Format(Fields):
-    harmless = frozenset({"description", "strict"})
+class Earlier(Fields):
+    """The conversation of a previous response."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = Field(default="response", max_length=256)
-    definition: dict[str, Any] | None = Field(default=None, alias="schema")
-
-    def asked(self) -> Iterator[Asked]:
-        if (self.type == "json_schema") != (self.definition is not None):
-            raise BadFieldError(
-                "text.format", "text.format needs the type json_schema and a schema, or neither"
-            )
-        schema = ANY_OBJECT if self.type == "json_object" else self.definition
-        yield "text.format", "json_schema", schema
-
-    def reported(self) -> Json:
-        if self.definition is None:
-            return {"type": self.type}
-        return {"type": self.type, "name": self.name, "schema": self.definition, "strict": True}
+    previous_response: Items
 
 
-class _Text(Fields):
-    harmless = frozenset({"verbosity"})
-
-    format: _Format = _Format()
-
-
-def _refuse_stored(given: Any, info: ValidationInfo) -> None:
+def _no_conversation(given: Any) -> None:
     if given:
-        raise ValueError(f"{info.field_name} is not supported: {NOT_STORED}")
+        raise ValueError("conversation is not supported; use previous_response_id")
 
 
 def _no_logprobs(include: list[str]) -> list[str]:
@@ -70,15 +53,12 @@ def _no_logprobs(include: list[str]) -> list[str]:
     return include
 
 
-_Stored = Annotated[None, BeforeValidator(_refuse_stored)]
-
-
 class ResponseBody(ChatOptions):
     # A prompt that is too long is refused under any truncation, and max_tool_calls bounds only
     # hosted tools.
-    harmless = ChatOptions.harmless | {
+    harmless = (ChatOptions.harmless - {"store"}) | {
         *("access_programs", "background_options", "client_metadata", "max_tool_calls"),
-        *("storage_routing", "truncation"),
+        *("image", "storage_routing", "truncation"),
     }
     switched_off: ClassVar[SwitchedOff] = {
         **ChatOptions.switched_off,
@@ -86,37 +66,53 @@ class ResponseBody(ChatOptions):
         "context_management": ([],),
         "top_logprobs": (0,),
     }
-    lacking = ChatOptions.lacking | {"prompt"}
+    lacking = ChatOptions.lacking | {"prompt", "prompt_logprobs"}
     max_tokens_names: ClassVar[Sequence[str]] = ("max_output_tokens", *ChatOptions.max_tokens_names)
 
-    previous_response_id: _Stored = None
-    conversation: _Stored = None
+    store: Annotated[bool, BeforeValidator(lambda given: given not in (False, "false"))] = True
+    previous_response_id: str | None = None
+    conversation: Annotated[None, BeforeValidator(_no_conversation)] = None
     input: Items
     instructions: str | None = None
     tools: Tools = Field(default_factory=list)
-    text: _Text = _Text()
+    text: TextOptions = TextOptions()
     reasoning_format: Literal["auto", "deepseek", "none"] = "deepseek"
     max_output_tokens: int | None = None
     include: Annotated[list[str], Field(fail_fast=True), AfterValidator(_no_logprobs)] = Field(
         default_factory=list
     )
 
-    def parsed(self) -> Parsed:
+    def parsed(self, earlier: Sequence[Item] = ()) -> Parsed:
+        """`earlier` is the conversation that `previous_response_id` stands for."""
         if self.n != 1:
             raise BadFieldError("n", "n is not supported: a response has one answer")
-        offered = [each for tool in self.tools for each in tool.offered()]
+        history = [*earlier, *self.input]
+        updates = {
+            name: value
+            for item in history
+            if isinstance(item, items.Configuration)
+            for name, value in item
+            if value is not None
+        }
+        return self.model_copy(update=updates)._parsed(history)
+
+    def _parsed(self, history: Sequence[Item]) -> Parsed:
+        added = (t for it in history if isinstance(it, items.AdditionalTools) for t in it.tools)
+        found = [t for it in history if isinstance(it, items.SearchResult) for t in it.tools]
+        choice = self.tool_choice.choice(parallel=True)
+        offers = offered(self.tools, list(added), found, choice.names)
         first = [Message("system", (self.instructions,))] if self.instructions else []
-        messages = first + conversation(self.input)
-        (request,) = self._chat_requests(messages, (tool for tool, _ in offered))
-        names = {tool.name: name for tool, name in offered}
-        settings = self._settings(request, names)
-        return Parsed(request, self.stream, settings, names, _digest(request))
+        messages = first + items.conversation(history)
+        (request,) = self._chat_requests(messages, (offer.tool for offer in offers))
+        callees = {offer.tool.name: offer.callee for offer in offers}
+        settings = self._settings(request) | {"tool_choice": _reported(choice, callees)}
+        return Parsed(request, self.stream, settings, callees, _digest(request))
 
     def _asked(self) -> Iterator[Asked]:
         yield from self.text.format.asked()
         yield from super()._asked()
 
-    def _settings(self, request: Request, names: dict[str, Json]) -> Json:
+    def _settings(self, request: Request) -> Json:
         given = self.model_fields_set
         return {
             **{n: getattr(self, n) if n in given else None for n in ("temperature", "top_p")},
@@ -125,19 +121,18 @@ class ResponseBody(ChatOptions):
             "max_output_tokens": request.max_tokens,
             "reasoning": {"effort": self._effort(), "summary": None},
             "text": {"format": self.text.format.reported()},
-            "tools": [tool.reported() for tool in self.tools],
-            "tool_choice": _reported(self.tool_choice.choice(parallel=True), names),
             "parallel_tool_calls": self.parallel_tool_calls,
             "background": False,
-            "previous_response_id": None,
-            "store": False,
+            "previous_response_id": self.previous_response_id or None,
+            "store": self.store,
             "truncation": "disabled",
         }
 
 
-def _reported(choice: ToolChoice, names: dict[str, Json]) -> str | Json:
+def _reported(choice: ToolChoice, callees: dict[str, Callee]) -> str | Json:
     # A name that is no tool's is refused later, with the core's other checks.
-    tools = [{"type": "function", **names[name]} for name in choice.names if name in names]
+    chosen = (callees[name] for name in choice.names if name in callees)
+    tools = [{"type": callee.type, **callee.naming} for callee in chosen]
     if not tools or choice.mode == "none":
         return choice.mode
     if not choice.parallel:

@@ -4,116 +4,210 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from kvrelay.core import limits
-from kvrelay.core.request import Image, Message
+from kvrelay.core.request import Message
 from kvrelay.core.tools import ToolCall
+from kvrelay.gateway.http.attachments import Unreadable, on_lines
 from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, by_type, entries_in
-from kvrelay.gateway.http.messages import ARGUMENT_NAMES, RESULT_NAMES, MessageFields, on_lines
-from kvrelay.gateway.http.openai.chat import ImageUrl
-from kvrelay.gateway.http.openai.tools import Arguments, qualified
-from kvrelay.prompt.checks import check_limit
-
-NOT_STORED = "this server stores no responses; send the whole conversation as input"
-
-
-class _Text(Notes):
-    text: str
-
-    def part(self, image_numbers: Iterator[int]) -> str | Image:
-        return self.text
-
-
-class _Refusal(Notes):
-    refusal: str
-
-    def part(self, image_numbers: Iterator[int]) -> str | Image:
-        return self.refusal
+from kvrelay.gateway.http.json_text import as_text
+from kvrelay.gateway.http.messages import (
+    ARGUMENT_NAMES,
+    RESULT_NAMES,
+    MessageFields,
+    Written,
+    check_length,
+    message_of,
+    parts_of,
+)
+from kvrelay.gateway.http.openai.free_text import arguments_for
+from kvrelay.gateway.http.openai.reasoning import Reasoning
+from kvrelay.gateway.http.openai.tools import qualified
+from kvrelay.gateway.http.responses import built_in
+from kvrelay.gateway.http.responses.formats import TextOptions
+from kvrelay.gateway.http.responses.parts import Content, Text
+from kvrelay.gateway.http.responses.tools import Tools, offered
 
 
-class _Picture(ImageUrl):
-    harmless = frozenset({"cache_control", "prompt_cache_breakpoint", "type"})
-    lacking = frozenset({"file_id"})
+class _Item(Notes):
+    """As it stands, an item that says nothing to the model."""
 
-    url: str = Field(validation_alias="image_url")
-
-    def part(self, image_numbers: Iterator[int]) -> str | Image:
-        return self.image(next(image_numbers))
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        return ()
 
 
-_PARTS: dict[str, type[Fields]] = {
-    "input_text": _Text,
-    "output_text": _Text,
-    "text": _Text,
-    "refusal": _Refusal,
-    "input_image": _Picture,
-}
-_Content = Annotated[
-    list[Annotated[_Text | _Refusal | _Picture, by_type("a part", _PARTS, "text")]],
-    Field(fail_fast=True),
-    BeforeValidator(lambda given: [{"text": given}] if isinstance(given, str) else given),
-]
-
-
-class _Message(MessageFields):
+class _Message(MessageFields, _Item):
     role: Literal["system", "developer", "user", "assistant"]
-    content: _Content
+    content: Content
 
-    def message(self, image_numbers: Iterator[int]) -> Message:
-        parts = tuple(part.part(image_numbers) for part in self.content)
-        return Message("system" if self.role == "developer" else self.role, parts)
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        yield message_of(self.role, self.content, image_numbers)
 
 
-class _Reasoning(Notes):
+class _AgentMessage(_Item):
+    """What one of Codex's agents says to another."""
+
+    content: Content
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        yield Message("user", parts_of(self.content, image_numbers))
+
+
+class _Reasoning(_Item):
     """Its `encrypted_content` is another server's, and means nothing to this model."""
 
-    content: list[_Text] = Field(default_factory=list, fail_fast=True)
-    summary: list[_Text] = Field(default_factory=list, fail_fast=True)
+    content: list[Text] = Field(default_factory=list, fail_fast=True)
+    summary: list[Text] = Field(default_factory=list, fail_fast=True)
 
-    def message(self, image_numbers: Iterator[int]) -> Message:
-        thought = "\n\n".join(part.text for part in self.content or self.summary)
-        return Message("assistant", (), thought)
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        if thought := "\n\n".join(part.text for part in self.content or self.summary):
+            yield Message("assistant", (), thought)
 
 
-class _Call(Notes):
-    other_names: ClassVar[OtherNames] = {"arguments": ARGUMENT_NAMES}
+class _Compaction(_Item):
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        lost = Unreadable("a summary of the earlier turns, which another server encrypted")
+        yield Message("user", (lost.note(in_question=False),))
 
-    call_id: str
-    name: str
-    namespace: str = ""
-    arguments: Arguments = ""
 
-    def message(self, image_numbers: Iterator[int]) -> Message:
-        call = ToolCall(self.call_id, qualified(self.namespace, self.name), self.arguments)
+class _TimeReminder(_Item):
+    current_time: str
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        yield Message("system", (f"The time is now {self.current_time}.",))
+
+
+class Configuration(_Item):
+    """Changes the request's own settings from here on."""
+
+    lacking = frozenset({"tools"})
+
+    reasoning: Reasoning | None = None
+    text: TextOptions | None = None
+
+
+class AdditionalTools(_Item):
+    tools: Tools = Field(default_factory=list)
+
+
+class _Exchanged(_Item):
+    """A call or a result. Some types have their call's id as their own."""
+
+    id: Written = ""
+    call_id: Written = ""
+
+    def _call(self, name: str, arguments: str) -> Message:
+        call = ToolCall(self.call_id or self.id, name, arguments)
         return Message("assistant", (), tool_calls=(call,))
 
+    def _result(self, parts: tuple[Any, ...]) -> Message:
+        return Message("tool", parts, tool_call_id=self.call_id or self.id)
 
-class _Result(Notes):
+
+class _Call(_Exchanged):
+    other_names: ClassVar[OtherNames] = {"arguments": ARGUMENT_NAMES}
+
+    name: Written = ""
+    namespace: str = ""
+    arguments: Written = ""
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        yield self._call(qualified(self.namespace, self.name), self.arguments)
+
+
+class _CustomCall(_Exchanged):
+    other_names: ClassVar[OtherNames] = {"input": ARGUMENT_NAMES}
+
+    name: Written = ""
+    namespace: str = ""
+    input: Written = ""
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        yield self._call(qualified(self.namespace, self.name), arguments_for(self.input))
+
+
+class _BuiltInCall(_Exchanged):
+    type: str
+    action: Any = None
+    arguments: Any = None
+    operation: Any = None
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        kind = self.type.removesuffix("_call")
+        arguments = built_in.arguments_in(kind, getattr(self, built_in.ARGUMENTS[kind]))
+        yield self._call(kind, as_text(arguments or {}, "a tool call"))
+
+
+class _HostedCall(_Exchanged):
+    """A call that another server ran. With no `call_id` to answer, it holds its own result."""
+
+    type: str
+    name: Written = ""
+    arguments: Any = None
+    result: Any = None
+    rest: dict[str, Any]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_fields(cls, given: Any) -> Any:
+        asked = ("action", "actions", "code", "queries", "revised_prompt")
+        results = (given.get(name) for name in ("output", "outputs", "results", "error"))
+        rest = {name: given[name] for name in asked if given.get(name)}
+        return given | {"rest": rest, "result": next(filter(None, results), None)}
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        name = self.name or self.type.removesuffix("_call")
+        yield self._call(name, as_text(self.arguments or self.rest, "a tool call"))
+        if not self.call_id:
+            missing = Unreadable("the result, which stayed on another server").note(False)
+            yield self._result((as_text(self.result or missing, "a tool's result"),))
+
+
+def _as_parts(output: Any) -> Any:
+    """A result that is neither text nor parts, as a shell's is, is shown as JSON."""
+    entries = output if isinstance(output, list) else [output]
+    parts = all(isinstance(each, dict) and each.keys() & {"type", "text"} for each in entries)
+    if parts and (isinstance(output, list) or output.get("type") == "computer_screenshot"):
+        return entries
+    return as_text(output, "a tool's result")
+
+
+class _Result(_Exchanged):
     other_names: ClassVar[OtherNames] = {"output": RESULT_NAMES}
 
-    call_id: str = ""
-    output: _Content = Field(default_factory=list)
+    output: Annotated[Content, BeforeValidator(_as_parts)] = Field(default_factory=list)
 
-    def message(self, image_numbers: Iterator[int]) -> Message:
-        parts = on_lines(part.part(image_numbers) for part in self.output)
-        return Message("tool", parts, tool_call_id=self.call_id)
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        yield self._result(parts_of(self.output, image_numbers))
 
 
-def _no_reference(item: Any) -> Any:
-    if isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"}):
-        raise ValueError(f"an item_reference is not supported: {NOT_STORED}, with store false")
-    return item
+class _PatchResult(_Exchanged):
+    status: str = "completed"
+    output: Written = ""
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        yield self._result(on_lines([self.status, self.output]))
+
+
+class SearchResult(_Exchanged):
+    tools: Tools = Field(default_factory=list)
+
+    def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
+        names = ", ".join(offer.tool.name for offer in offered(found=self.tools))
+        yield self._result((f"These tools can now be called: {names or 'none were found'}.",))
+
+
+def as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
 def _count_first(items: Any) -> Any:
     """Refuse too many items or parts before an object is built for each."""
-    if isinstance(items, str):
-        return [{"role": "user", "content": items}]
-    if isinstance(items, list):
-        check_limit("the input", len(items), "items", limits.MAX_PARTS)
+    if isinstance(items := as_items(items), list):
+        check_length(len(items), "items", limits.MAX_PARTS, "the input")
         parts = sum(entries_in(items, name) for name in ("content", "output", "summary"))
-        check_limit("the input", parts, "parts", limits.MAX_PARTS)
+        check_length(parts, "parts", limits.MAX_PARTS, "the input")
     return items
 
 
@@ -122,23 +216,42 @@ _ITEMS: dict[str, type[Fields]] = {
     "reasoning": _Reasoning,
     "function_call": _Call,
     "function_call_output": _Result,
+    "custom_tool_call": _CustomCall,
+    "custom_tool_call_output": _Result,
+    "additional_tools": AdditionalTools,
+    "tool_search_output": SearchResult,
 }
-_Item = Annotated[
-    _Message | _Reasoning | _Call | _Result,
-    by_type("an item", _ITEMS, "message"),
-    BeforeValidator(_no_reference),
+# Left out of the list that a refusal gives.
+_RARER_ITEMS: dict[str, type[Fields]] = {
+    **{f"{kind}_call": _BuiltInCall for kind in built_in.ARGUMENTS},
+    "apply_patch_call_output": _PatchResult,
+    "agent_message": _AgentMessage,
+    "configuration_update": Configuration,
+    "current_time_reminder": _TimeReminder,
+    **dict.fromkeys(("compaction", "compaction_summary", "context_compaction"), _Compaction),
+    **dict.fromkeys(("mcp_approval_request", "mcp_approval_response", "mcp_list_tools"), _Item),
+    **dict.fromkeys(("program", "program_output", "reasoning_deadline"), _Item),
+}
+
+
+def _rarer(kind: str) -> type[Fields] | None:
+    """OpenAI keeps adding tools, and names all of their items in the same way."""
+    if kind in _RARER_ITEMS:
+        return _RARER_ITEMS[kind]
+    return _HostedCall if kind.endswith("_call") else _Result if kind.endswith("_output") else None
+
+
+Item = Annotated[
+    _Message | _Reasoning | _Call | _Result | _Item, by_type("an item", _ITEMS, "message", _rarer)
 ]
-Items = Annotated[list[_Item], Field(fail_fast=True), BeforeValidator(_count_first)]
+Items = Annotated[list[Item], Field(fail_fast=True), BeforeValidator(_count_first)]
 
 
-def conversation(items: Iterable[_Item]) -> list[Message]:
+def conversation(items: Iterable[Item]) -> list[Message]:
     """A thought, a text and calls are items of their own here, and one turn to the model."""
     messages: list[Message] = []
     image_numbers = itertools.count(1)
-    for item in items:
-        message = item.message(image_numbers)
-        if isinstance(item, _Reasoning) and not message.reasoning:
-            continue
+    for message in (message for item in items for message in item.messages(image_numbers)):
         if messages and _same_turn(messages[-1], message):
             message = _joined(messages.pop(), message)
         messages.append(message)

@@ -2,28 +2,36 @@
 
 import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from kvrelay.core.job import FinishReason
 from kvrelay.gateway.http.answers import Events
-from kvrelay.gateway.http.errors import Failure, json_bytes, report
+from kvrelay.gateway.http.errors import TOO_LONG, Failure, json_bytes, report
 from kvrelay.gateway.http.frames import named_frame
 from kvrelay.gateway.http.json_text import Json
 from kvrelay.gateway.http.openai.reasoning import shown
 from kvrelay.gateway.http.responses.body import Parsed
 from kvrelay.gateway.http.responses.output import Output
+from kvrelay.gateway.http.responses.stored import StoredResponses, new_stem
 from kvrelay.output.events import Summary, Usage
 from kvrelay.rpc.logs import request_id
 
+# A failed response's code, by the status that it would have had. Codex tries any other again.
+_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
+
 
 class ResponseReply:
-    def __init__(self, parsed: Parsed, model: str) -> None:
+    def __init__(self, parsed: Parsed, model: str, stored: StoredResponses) -> None:
         self.streamed = parsed.streamed
         self._request = parsed.request
-        self._output = Output(parsed.digest, parsed.names)
+        self._stored = stored
+        self._to_store = parsed.conversation
+        # Whoever has a stored response's id can read it, so that id must be a secret.
+        stem = "" if parsed.conversation is None else new_stem(parsed.conversation)
+        self._output = Output(stem or parsed.digest, parsed.callees)
         self._numbers = itertools.count()
         self._head = {
-            "id": f"resp_{request_id()}",
+            "id": f"resp_{stem or request_id()}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -35,24 +43,44 @@ class ResponseReply:
             last = event
         return json_bytes(last["response"])
 
-    async def stream(self, events: Events) -> AsyncIterator[str]:
+    async def stream(self, events: Events) -> AsyncGenerator[str, None]:
+        """A stream that is cut off is stored too, since its client may refer to what it got."""
         try:
             async for event in self._events(events):
                 yield self._written(event)
         except Exception as error:
-            for event in self._failing(report(error)):
+            error_event, failed = self._failing(report(error))
+            await self._store(failed["response"], self._output.so_far())
+            for event in error_event, failed:
                 yield self._written(event)
+        finally:
+            if self._to_store is not None and (output := self._output.so_far()):
+                self._stored.keep(self._response("cancelled") | {"output": output}, self._to_store)
+
+    def keep_alive(self) -> str:
+        # With the open item, since a client may take this response in place of its own copy.
+        response = self._response("in_progress") | {"output": self._output.so_far("in_progress")}
+        return self._written({"type": "response.in_progress", "response": response})
 
     async def _events(self, events: Events) -> AsyncIterator[Json]:
         yield {"type": "response.created", "response": self._response("in_progress")}
         yield {"type": "response.in_progress", "response": self._response("in_progress")}
         async for _, event in events:
             if isinstance(event, Summary):
-                for each in (*self._output.end(event), self._last(event)):
+                for each in self._output.end(event):
                     yield each
+                last = self._last(event)
+                await self._store(last["response"], self._output.items)
+                yield last
             else:
                 for each in self._output.add(shown(event, self._request)):
                     yield each
+
+    async def _store(self, response: Json, output: list[Json]) -> None:
+        """Before the last event, on which a client may send its next request."""
+        conversation, self._to_store = self._to_store, None
+        if conversation is not None:
+            response["store"] = await self._stored.keep(response | {"output": output}, conversation)
 
     def _last(self, summary: Summary) -> Json:
         ending: Json = {"completed_at": int(time.time())}
@@ -64,8 +92,8 @@ class ResponseReply:
 
     def _failing(self, failure: Failure) -> list[Json]:
         """The error's fields come twice: the event's type has them flat, and SDKs raise `error`."""
-        code = "rate_limit_exceeded" if failure.status == 429 else "server_error"
-        error = {"code": code, "message": failure.message}
+        code = TOO_LONG if failure.code == TOO_LONG else _CODES.get(failure.status, "server_error")
+        error = {"code": code, "message": failure.body()["error"]["message"]}
         return [
             {"type": "error", **error, "param": failure.param, **failure.body()},
             {"type": "response.failed", "response": self._response("failed") | {"error": error}},

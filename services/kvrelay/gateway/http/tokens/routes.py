@@ -11,6 +11,7 @@ from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.bodies import Bodies
 from kvrelay.gateway.http.errors import json_bytes, json_response
 from kvrelay.gateway.http.hang_ups import until_hang_up
+from kvrelay.gateway.http.pdfs import Pdfs
 from kvrelay.gateway.http.tokens.bodies import DetokenizeBody, TokenizeBody, Tokenizing
 from kvrelay.gateway.http.tokens.token_list import TokenList, name_of
 from kvrelay.prompt.prompter import Prompter
@@ -20,9 +21,10 @@ _QUICK_TOKENS = 4096
 
 
 class TokenRoutes:
-    def __init__(self, gateway: Gateway, bodies: Bodies) -> None:
+    def __init__(self, gateway: Gateway, bodies: Bodies, pdfs: Pdfs) -> None:
         self._gateway = gateway
         self._bodies = bodies
+        self._pdfs = pdfs
 
     def add_to(self, app: FastAPI) -> None:
         app.post("/tokenize")(self.tokenize)
@@ -31,6 +33,8 @@ class TokenRoutes:
 
     async def tokenize(self, request: Request) -> Response:
         asked = await self._bodies.read(request, _parse_tokenize)
+        if isinstance(asked.input, Chat):
+            asked = asked._replace(input=await self._pdfs.read(asked.input, request.receive))
         work = self._gateway.work_on(
             asked.input, partial(_tokenized, self._gateway.prompter, asked)
         )

@@ -1,0 +1,125 @@
+"""Replaces the PDFs in a conversation by their pages, which child processes read."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from cachetools import TTLCache
+from starlette.types import Receive
+
+from kvrelay.core import limits
+from kvrelay.core.children import BoundError, Children
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.lanes import Lanes
+from kvrelay.core.request import Chat, Image, Request
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.http.attachments import Pdf, Piece, Unreadable, document, name_of, spliced
+from kvrelay.gateway.http.hang_ups import until_hang_up
+from kvrelay.gateway.http.pdf_pages import Page, read_pages
+from kvrelay.rpc.callers import current_caller
+
+# An agent sends its PDF again with every turn.
+_CACHE_BYTES = 64 * limits.MIB
+_CACHE_SECONDS = 3600
+_OVERHEAD_BYTES = 256  # of an entry or a page
+_QUICK_SECONDS = 0.5
+
+# A file's pages, or why it has none, in words that complete "the file ...".
+_Reading = list[Page] | str
+
+
+class Pdfs:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._lanes = Lanes("pdf", quick_seconds=_QUICK_SECONDS)
+        self._children = Children(limits.MAX_PDF_MEMORY_BYTES, [read_pages.__module__, "pypdfium2"])
+        self._cache: TTLCache[tuple[str, bytes], _Reading] = TTLCache(
+            _CACHE_BYTES, _CACHE_SECONDS, getsizeof=_size
+        )
+
+    async def read_in(self, requests: Sequence[Request], receive: Receive) -> list[Request]:
+        """For the requests of one body, which have the same chat if they have any."""
+        if not isinstance(chat := requests[0].input, Chat):
+            return list(requests)
+        chat = await self.read(chat, receive)
+        return [replace(request, input=chat) for request in requests]
+
+    async def read(self, chat: Chat, receive: Receive) -> Chat:
+        parts: list[Piece] = [part for message in chat.messages for part in message.parts]
+        if not (pdfs := [part for part in parts if isinstance(part, Pdf)]):
+            return chat
+        size = min(sum(len(pdf.data) for pdf in pdfs), limits.MAX_REQUEST_BYTES)
+        with self._gateway.admission.place(size):
+            readings = await until_hang_up(self._read_all(pdfs), receive)
+
+        def replacement(piece: Piece) -> list[Piece] | None:
+            return self._pieces(piece, readings[piece.digest]) if isinstance(piece, Pdf) else None
+
+        return replace(chat, messages=tuple(spliced(each, replacement) for each in chat.messages))
+
+    async def _read_all(self, pdfs: Sequence[Pdf]) -> dict[bytes, _Reading]:
+        """The newest first, since those matter most when there are too many."""
+        readings: dict[bytes, _Reading] = {}
+        room = limits.MAX_REQUEST_BYTES
+        for pdf in reversed(pdfs):
+            if pdf.digest in readings:
+                continue
+            if len(readings) >= limits.MAX_PDFS or room <= 0:
+                readings[pdf.digest] = (
+                    f"is past the limit of {limits.MAX_PDFS} PDFs in a conversation, or of "
+                    f"{limits.MAX_REQUEST_BYTES} bytes of their pages"
+                )
+            else:
+                readings[pdf.digest] = await self._read_one(pdf)
+                room -= _size(readings[pdf.digest])
+        return readings
+
+    async def _read_one(self, pdf: Pdf) -> _Reading:
+        key = self._gateway.tenant, pdf.digest
+        if (reading := self._cache.get(key)) is None:
+            work = partial(self._children.call, limits.MAX_PDF_SECONDS, read_pages, pdf.data)
+            try:
+                future = self._lanes.submit(len(pdf.data), work, current_caller())
+                reading = await asyncio.wrap_future(future)
+            except InvalidRequestError as error:
+                reading = str(error)
+            except BoundError as error:
+                reading = f"cannot be read: doing so {error}"
+        if _size(reading) <= _CACHE_BYTES:
+            self._cache[key] = reading  # which also starts its time again
+        return reading
+
+    def _pieces(self, pdf: Pdf, reading: _Reading) -> list[Piece]:
+        name = name_of(pdf.filename, "PDF")
+        if isinstance(reading, str):
+            return [Unreadable(f"{name} {reading}").note(pdf.in_question)]
+        pieces: list[Piece] = []
+        for number, page in enumerate(reading, 1):
+            heading = f"[Page {number}]" if len(reading) > 1 else ""
+            for piece in (heading, page.text, *self._scan(pdf, page, f"page {number} of {name}")):
+                # Joined here, or a long file's pages would pass the limit on a chat's parts.
+                if piece and isinstance(piece, str) and pieces and isinstance(pieces[-1], str):
+                    pieces[-1] += f"\n{piece}"
+                elif piece:
+                    pieces.append(piece)
+        return document(pdf.filename, pieces)
+
+    def _scan(self, pdf: Pdf, page: Page, name: str) -> Iterator[str | Image]:
+        if not page.is_scan:
+            return
+        # A page with a little text may as well be a cover as a scan, so it is never refused.
+        if page.text and not (page.picture and self._gateway.prompter.accepts_images):
+            yield Unreadable(f"the picture on {name}").note(in_question=False)
+        elif page.picture:
+            yield Image(page.picture, pdf.detail, name)
+        else:
+            yield Unreadable(
+                f"{name} has no text layer, and the limit is {limits.MAX_PDF_SCANS} such pages "
+                "in a PDF, which only a vision model can read"
+            ).note(pdf.in_question)
+
+
+def _size(reading: _Reading) -> int:
+    pages = () if isinstance(reading, str) else reading
+    return _OVERHEAD_BYTES + sum(_OVERHEAD_BYTES + 2 * len(p.text) + len(p.picture) for p in pages)
