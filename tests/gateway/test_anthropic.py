@@ -165,7 +165,7 @@ async def test_keys_and_refusals(bench, sdk, monkeypatch):
         await ask(sdk.with_options(api_key="wrong"), True, **HELLO)
 
     monkeypatch.setattr(limits, "MAX_REQUEST_BYTES", 4096)
-    document = {"messages": [{"role": "user", "content": [{"type": "document"}]}]}
+    document = {"messages": [{"role": "user", "content": [{"type": "tool_use"}]}]}
     base = f"http://127.0.0.1:{bench.http_port}/v1/messages"
     async with httpx.AsyncClient(
         trust_env=False, headers={"x-api-key": "key"}, verify=False

@@ -2,9 +2,10 @@
 
 import json
 
+from kvrelay.gateway.http.anthropic.body import MessagesBody
 from kvrelay.gateway.http.openai.chat import ChatBody
 from kvrelay.gateway.http.openai.completions import CompletionBody
-from kvrelay.gateway.http.responses.body import ResponseBody
+from kvrelay.gateway.http.responses.parsing import parse
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -18,7 +19,12 @@ def completion(**fields):
 
 
 def response(**fields):
-    return [ResponseBody.from_json(json.dumps({"input": "hi", **fields}).encode()).parsed().request]
+    return [parse(json.dumps({"input": "hi", **fields}).encode()).request]
+
+
+def message(**fields):
+    body = {"messages": HELLO, "max_tokens": 9, **fields}
+    return [MessagesBody.from_json(json.dumps(body).encode()).request()]
 
 
 def saying(*parts):

@@ -6,12 +6,14 @@ import pytest
 
 from kvrelay.gateway.http.app import build_app
 from kvrelay.gateway.keys import ApiKeys
+from tests.gateway.conftest import bench
 from tests.http.scripted import ScriptedGateway
 from tests.support.cluster import PATIENT, Cluster
 from tests.support.openai_sdk import open_sdk
+from tests.support.scripted_agent import start_agents
 from tests.support.stack import stack
 
-__all__ = ["stack"]
+__all__ = ["bench", "stack"]
 
 
 @pytest.fixture(scope="package")
@@ -34,6 +36,13 @@ def cluster(both_apis):
 def sdk(cluster):
     with open_sdk(cluster.gateway) as sdk:
         yield sdk
+
+
+@pytest.fixture
+async def agent(bench):
+    """The bench, with the official clients, in front of a worker that says "Fine."."""
+    await start_agents(bench)
+    return bench
 
 
 @pytest.fixture

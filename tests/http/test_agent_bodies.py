@@ -34,7 +34,7 @@ def with_tools(route, **fields):
 @on_both_routes
 def test_a_schema_keeps_its_order_and_its_characters(route):
     schema = '{"type":"object","properties":{"b":{"const":"é"},"a":{}}}'
-    assert with_tools(route).input.tools == (Tool("f", "Does it", schema), Tool("g"))
+    assert with_tools(route).input.tools == (Tool("f", "Does it", schema, strict=True), Tool("g"))
 
 
 @on_both_routes
@@ -209,23 +209,18 @@ TOO_MANY = limits.MAX_TOOLS + 1
 @pytest.mark.parametrize(
     ("route", "fields", "words"),
     [
-        (chat, {"tools": [{"type": "custom", "custom": {}}]}, "a tool of type 'custom' is not"),
+        (chat, {"tools": [{"type": "custom", "custom": {}}]}, "tools[0].custom.name is required"),
         (chat, {"tools": [flat(F)]}, "'name' is not supported in tools[0]"),
         (chat, {"tools": [nested({})]}, "tools[0].function.name is required"),
-        (chat, {"tools": [nested(F)] * TOO_MANY}, "tools has 129 entries; the limit is 128"),
+        (chat, {"tools": [nested(F)] * TOO_MANY}, "4097 tools; the limit is 4096"),
         (chat, {"tool_choice": "always"}, "tool_choice must be auto, none, required or"),
-        (chat, {"tool_choice": {"type": "custom", "custom": {}}}, "tool_choice of type 'custom'"),
+        (chat, {"tool_choice": {"type": "custom", "custom": {}}}, "tool_choice needs the name"),
         (chat, {"tool_choice": {"type": "function"}}, "tool_choice needs the name"),
         (chat, {"tool_choice": {"type": "allowed_tools"}}, "needs the list of its allowed"),
         (chat, {"tool_choice": {"mode": "required", "tools": []}}, "allows none"),
         (chat, {"function_call": {"name": "f"}}, "function_call is not supported"),
         (chat, {"messages": [HELLO[0] | {"tool_calls": [{}]}]}, "belong in an assistant message"),
-        (chat, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "needs a function"),
-        (
-            chat,
-            {"messages": [{"role": "assistant", "tool_calls": [{"type": "custom"}]}]},
-            "a tool call of type 'custom'",
-        ),
+        (chat, {"messages": [{"role": "assistant", "tool_calls": [F]}]}, "it as function"),
         (chat, {"reasoning_effort": "huge"}, "effort must be one of none, minimal"),
         (chat, {"reasoning_effort": "low", "reasoning": {"effort": "high"}}, "disagree"),
         (chat, {"reasoning_effort": "low", "thinking": {"type": "disabled"}}, "disagree"),
@@ -234,17 +229,15 @@ TOO_MANY = limits.MAX_TOOLS + 1
         (chat, {"reasoning_budget": -2}, "reasoning_budget"),
         (chat, {"reasoning_budget_message": "Stop"}, "reasoning_budget_message is not"),
         (chat, {"reasoning_format": "none", "include_reasoning": False}, "cannot be left out"),
-        (response, {"tools": [{"type": "web_search", "a": 1}]}, "tool of type 'web_search' is not"),
+        (response, {"tools": [{"type": "computer", "a": 1}]}, "tool of type 'computer' is not"),
         (
             response,
-            {"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom"}]}]},
-            "a tool of type 'custom'",
+            {"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "shell"}]}]},
+            "a tool of type 'shell'",
         ),
-        (response, {"tools": [flat(F) | {"defer_loading": True}]}, "tools[0].defer_loading is"),
-        (response, {"tools": [{"tools": [{}] * TOO_MANY}]}, "129 tools; the limit is 128"),
+        (response, {"tools": [{"tools": [{}] * TOO_MANY}]}, "4097 tools; the limit is 4096"),
         (response, {"tool_choice": {"type": "file_search"}}, "of type 'file_search' is not"),
-        (response, {"previous_response_id": "1"}, "previous_response_id is not supported: this"),
-        (response, {"conversation": {"id": "1"}}, "conversation is not supported: this server"),
+        (response, {"conversation": {"id": "1"}}, "conversation is not supported; use prev"),
         (response, {"background": True}, "background is not supported"),
         (response, {"prompt": {"id": "1"}}, "prompt is not supported"),
         (response, {"context_management": [{}]}, "context_management is not supported"),
@@ -253,18 +246,15 @@ TOO_MANY = limits.MAX_TOOLS + 1
         (response, {"text": {"format": {"type": "json_schema"}}}, "text.format needs"),
         (response, {"input": None}, "input is required"),
         (response, {"input": ["hi"]}, "input[0] must be an object"),
-        (response, {"input": [{"id": "1"}]}, "item_reference is not supported"),
-        (response, {"input": [{"type": "item_reference", "id": "1"}]}, "with store false"),
-        (response, {"input": [{"type": "mcp_call"}]}, "an item of type 'mcp_call' is not"),
+        (response, {"input": [{"type": "mesage"}]}, "an item of type 'mesage' is not"),
         (response, {"input": [{"type": ["message"]}]}, "an item of type"),
-        (response, {"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id is req"),
         (response, {"input": [{}] * (limits.MAX_PARTS + 1)}, "8193 items; the limit"),
         (response, {"input": [{"output": [{}] * (limits.MAX_PARTS + 1)}]}, "8193 parts; the limit"),
-        (response, {"input": user({"type": "input_file"})}, "a part of type 'input_file' is not"),
+        (response, {"input": user({"type": "input_file"})}, "file has no file_data"),
         (
             response,
             {"input": user({"type": "input_image", "file_id": "1"})},
-            "input[0].content[0].file_id is not supported",
+            "image 1 is given by file_id, which is not supported",
         ),
         (
             response,

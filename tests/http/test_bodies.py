@@ -125,7 +125,7 @@ def test_the_seed_minus_one_is_fresh_and_other_negative_seeds_repeat():
         ({"messages": [{"role": "user"}]}, "content is required"),
         ({"messages": ["hi"]}, r"messages\[0\] must be an object"),
         ({"messages": None}, "messages is required"),
-        (saying({"type": "input_audio", "input_audio": {}}), "input_audio is not supported"),
+        (saying({"type": "input_audio", "input_audio": {}}), "'input_audio' is not supported"),
         (saying({"type": "text", "text": "a", "image_url": "data:;base64,"}), "only that"),
         (saying(picture("http://example.invalid/a.png")), "image 1 must be a data URL"),
         (saying(picture("data:;base64,"), picture("file:///a,b.png")), "image 2 must be a data"),

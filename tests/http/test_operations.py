@@ -72,13 +72,9 @@ def test_the_request_id_is_returned_and_logged(cluster):
     [
         {"prompt": ""},
         {"prompt": []},
-        {"prompt": "half \ud83d"},
         {"prompt": [-1]},
         {"prompt": [2**70]},
-        {"stop": "\ud83d"},
-        {"regex": "\ud83d"},
         {"choices": []},
-        {"cache_salt": "\ud83d"},
         {"logprobs": 2**70},
         {"\ud83d": 1},
         {"temperature": float("inf")},

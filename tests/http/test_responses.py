@@ -16,7 +16,7 @@ from tests.http.scripted import CALLING, CALLS, TEXT, THOUGHT
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": True}
-ASK = {"model": "any", "input": "hi", "tools": [WEATHER], "extra_body": {"seed": 1}}
+ASK = {"model": "any", "input": "hi", "tools": [WEATHER], "store": False, "extra_body": {"seed": 1}}
 
 
 class Place(pydantic.BaseModel):
@@ -160,21 +160,13 @@ async def test_item_ids_repeat_under_one_seed_and_differ_from_turn_to_turn(scrip
         {"text": {"format": {"type": "json_schema", "name": "x", "schema": {}, "strict": True}}},
     ],
 )
-async def test_a_response_repeats_its_settings_and_is_not_stored(scripted_sdk, settings):
-    raw = await scripted_sdk.responses.with_raw_response.create(**ASK | settings, store=True)
+async def test_a_response_repeats_its_settings_and_says_if_it_could_not_be_stored(
+    scripted_sdk, settings
+):
+    raw = await scripted_sdk.responses.with_raw_response.create(**ASK | settings | {"store": True})
     body = json.loads(raw.content)
     assert {name: body[name] for name in settings} == settings
     assert (body["store"], body["seed"], raw.parse().output_text) == (False, 1, "one two")
-
-
-async def test_a_stored_response_is_refused(scripted_sdk):
-    responses = scripted_sdk.responses
-    for act in responses.retrieve, responses.delete, responses.cancel, responses.input_items.list:
-        with pytest.raises(openai.BadRequestError, match="stores no responses"):
-            await act("resp_1")
-    with pytest.raises(openai.BadRequestError, match="stores no responses") as caught:
-        await responses.create(**ASK, previous_response_id="resp_1")
-    assert caught.value.param == "previous_response_id"
 
 
 @pytest.mark.parametrize("stream", [False, True])

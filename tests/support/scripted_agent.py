@@ -1,6 +1,10 @@
 """A gateway whose template knows of reasoning, and a scripted worker's turn as text."""
 
+import httpx
+import openai
+
 from kvrelay.prompt.prompter import Prompter
+from tests.support.anthropic_sdk import open_anthropic
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: "
@@ -18,6 +22,23 @@ CALLS = "\n".join(
 async def start_thinker(bench, **options):
     bench.prompter = Prompter.from_bundle(bench.bundle, chat_template=TEMPLATE)
     await bench.start(**options)
+
+
+async def start_agents(bench, plan=(), **options):
+    """Also makes `http`, `openai` and `anthropic`, which send the key "a"."""
+    await start_thinker(bench, plan={"http_port": 0, **dict(plan)}, **options)
+    for worker in bench.decode:
+        worker.says = say(bench, "Fine.")
+    url, enter = f"http://127.0.0.1:{bench.http_port}", bench._stack.enter_async_context
+    direct = {"trust_env": False, "verify": False, "timeout": 120}
+    bench.http = await enter(httpx.AsyncClient(base_url=url, headers={"x-api-key": "a"}, **direct))
+    http_client = openai.DefaultAsyncHttpxClient(**direct)
+    bench.openai = await enter(
+        openai.AsyncOpenAI(
+            base_url=f"{url}/v1", api_key="a", max_retries=0, http_client=http_client
+        )
+    )
+    bench.anthropic = await enter(open_anthropic(bench, api_key="a"))
 
 
 def say(bench, text):

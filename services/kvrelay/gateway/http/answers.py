@@ -98,7 +98,8 @@ class MergedAnswers:
         """Return once every answer has begun, or the rest must wait for room."""
         self._starter = asyncio.create_task(self._start_all())
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._opened.wait(), patience)
+            async with asyncio.timeout(patience):
+                await self._opened.wait()
         self._opened.set()
         if self._failure:
             raise self._failure

@@ -7,7 +7,6 @@ be read is refused only in the user's current question. Anywhere else the model 
 import hashlib
 import io
 import json
-import mimetypes
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +21,10 @@ from kvrelay.prompt.checks import check_limit
 _PDF_SIGNATURE = b"%PDF-"
 # Python has other codecs, such as punycode, which are no charsets and can take minutes.
 _CHARSET = re.compile(r'charset="?((?:utf|iso|windows|cp|latin|shift|euc|gb|big5|koi8)[\w-]*)')
+_PICTURE_TYPE = re.compile(r"image/(?!svg)")
+_PICTURE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic)$", re.IGNORECASE)
+# A text file can be padded with NULs, but has no other such characters beside them.
+_BINARY = re.compile(r"\A\0|[\x01-\x07]")
 _NAME_CHARACTERS = 200
 
 
@@ -139,15 +142,14 @@ def file(
     """`encoded` is a data URL, or bare base64."""
     name, declared = name_of(filename), media_type_in(encoded)
     media_type = (declared or media_type).lower()
-    if not media_type or "octet-stream" in media_type:
-        media_type += ";" + (mimetypes.types_map.get("." + filename.lower().split(".")[-1]) or "")
     try:
         decode = decode_data_url if declared else decode_base64
         data = decode(encoded, name, limits.MAX_FILE_BYTES)
         # Some clients label every file a PDF, and readers allow junk before the signature.
-        if _PDF_SIGNATURE in data[: 1024 if "pdf" in media_type else len(_PDF_SIGNATURE)]:
+        junk = 1024 if "pdf" in media_type or filename.lower().endswith(".pdf") else 0
+        if _PDF_SIGNATURE in data[: junk + len(_PDF_SIGNATURE)]:
             return [_pdf(data, filename, detail)]
-        if "image/" in media_type and "svg" not in media_type:
+        if _PICTURE_TYPE.match(media_type) or _PICTURE_NAME.search(filename[-8:]):
             return [Image(data, detail, name)]
         return document(filename, [_text(data, name, media_type)])
     except InvalidRequestError as error:
@@ -159,16 +161,16 @@ def _pdf(data: bytes, filename: str, detail: Detail) -> Pdf:
 
 
 def _text(data: bytes, name: str, media_type: str) -> str:
-    """A BOM and Windows' line ends change no token."""
+    """A BOM, Windows' line ends, padding and a last line end change no token."""
     charset = found[1] if (found := _CHARSET.search(media_type)) else "utf-8"
     try:
         text = io.TextIOWrapper(io.BytesIO(data), charset).read().removeprefix("\ufeff")
     except (UnicodeError, LookupError):
         text = None
-    if text is None or "\0" in text:
+    if text is None or ("\0" in text and _BINARY.search(text)):
         raise InvalidRequestError(
             f"{name} is neither a PDF nor text in {shorten(charset)}; convert it to one of those, "
             "or give its charset, as in data:text/plain;charset=utf-16;base64,..."
         )
     check_limit(name, len(text), "characters", limits.MAX_PROMPT_CHARACTERS)
-    return text
+    return text.replace("\0", "").rstrip()

@@ -71,6 +71,9 @@ def arguments_in(kind: str, held: Any) -> Any:
     """The way back, so that the model reads its earlier call as it wrote it."""
     if not isinstance(held, dict) or kind == "tool_search":
         return held
-    if kind == "apply_patch":
-        return held | {"diff": held.get("diff") or ""}
-    return {name: value for name, value in held.items() if value and name != "type"}
+    _, required, optional = _DEFINITIONS[kind]
+    given = {name: value for name, value in held.items() if value}
+    if kind == "local_shell":
+        given.pop("type", None)
+    # In the schema's order, which clients do not keep.
+    return dict.fromkeys([*required, *filter(given.get, optional)], "") | given

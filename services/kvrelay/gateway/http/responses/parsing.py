@@ -12,9 +12,13 @@ from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.gateway.http.errors import json_bytes
 from kvrelay.gateway.http.fields import parse_object
+from kvrelay.gateway.http.json_text import Json, json_text
 from kvrelay.gateway.http.messages import check_length
 from kvrelay.gateway.http.responses.body import Earlier, Parsed, ResponseBody
 from kvrelay.gateway.http.responses.items import as_items
+
+# Only deferred and hosted tools can make a list so long.
+_ECHOED_CHARACTERS = 2 * limits.MAX_TOOL_BYTES
 
 
 class Pointers(NamedTuple):
@@ -53,8 +57,15 @@ def parse(raw: bytearray, fetched: Fetched | None = None) -> Parsed | Pointers:
     except RecursionError:
         raise InvalidRequestError("the input is nested too deeply") from None
     parsed = body.parsed(history.previous_response)
-    repeated = {"tools": given.get("tools") or [], "metadata": given.get("metadata") or {}}
+    repeated = {"tools": _echo(given, "tools", []), "metadata": _echo(given, "metadata", {})}
     return parsed._replace(settings=parsed.settings | repeated, conversation=conversation)
+
+
+def _echo(given: Json, name: str, empty: Any) -> Any:
+    """A field as the response repeats it. One that would hold up the event loop is left empty."""
+    value = given.get(name)
+    fits = isinstance(value, type(empty)) and len(json_text(value, name)) <= _ECHOED_CHARACTERS
+    return value if fits else empty
 
 
 def _referent(item: Any) -> str | None:
