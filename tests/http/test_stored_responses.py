@@ -168,3 +168,13 @@ def test_the_trie_gives_back_what_it_holds_and_frees_all_of_it():
     for node, _ in held:
         trie.release(node)
     assert not any(vars(trie).values())
+
+
+async def test_a_real_worker_gives_the_same_answer_through_a_pointer(stack):
+    await stack.start()
+    ask = {"model": "any", "max_output_tokens": 4, "extra_body": {"seed": 1}}
+    first = await stack.sdk.responses.create(input=HELLO, **ask)
+    whole = await stack.sdk.responses.create(input=[*HELLO, *first.output, MORE], **ask)
+    short = await stack.sdk.responses.create(input=[MORE], previous_response_id=first.id, **ask)
+    assert short.output_text == whole.output_text
+    assert short.usage.input_tokens == whole.usage.input_tokens
