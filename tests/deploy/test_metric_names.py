@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics import MetricWrapperBase
 
 from kvrelay.decode.leases import LeaseServicer
+from kvrelay.decode.responses import ResponseServicer
 from kvrelay.gateway.fleet.remote_worker import ROLE_NAMES, STATE_NAMES
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.refusals import _CAUSES
@@ -38,6 +39,7 @@ def registry(tmp_path):
     GatewayMetrics(registry)
     WorkerMetrics(mock.MagicMock, registry)
     LeaseServicer(mock.MagicMock(**{"server.registry": registry}))
+    ResponseServicer(mock.MagicMock(), registry)
     registry.register(DiskMetrics(BlockFiles(tmp_path, 1 << 20, "any", 64)))
     return registry
 

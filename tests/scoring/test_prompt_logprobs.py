@@ -19,6 +19,8 @@ def check(scores, reference, ids, alternatives):
         assert next(iter(entry)) == str(token) and len(entry) - alternatives in (0, 1)
         for id, each in entry.items():
             assert each["logprob"] == pytest.approx(float(row[int(id)]), abs=0.02)
+        least, most = (int((row > row[token] + slack).sum()) for slack in (0.02, -0.02))
+        assert least < entry[str(token)]["rank"] <= most
         ranked = {each["rank"]: each["logprob"] for each in entry.values()}
         best = [ranked[rank] for rank in range(1, alternatives + 1)]
         assert best == pytest.approx(row.topk(alternatives).values.tolist(), abs=0.02)

@@ -110,10 +110,14 @@ class FinishReason(StrEnum):
 
 @dataclass(frozen=True)
 class Logprobs:
-    """The chosen token's log probability, and the likeliest (token, log probability) pairs."""
+    """The chosen token's log probability, and the likeliest (token, log probability) pairs.
+
+    A scored prompt's token also has a `rank`, which is 1 for the likeliest.
+    """
 
     chosen: float
     top: tuple[tuple[int, float], ...]
+    rank: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The log probabilities of a prompt's own tokens, from the hidden rows of one chunk."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -26,6 +28,7 @@ def score_rows(decoder: Decoder, sequence: Sequence, hidden: Tensor) -> Scores |
 
 def _logprobs(logits: Row, token: int, alternatives: int) -> Logprobs:
     if token < len(logits):
-        return logprobs_of(logits, token, alternatives)
+        rank = 1 + int(np.count_nonzero(logits > logits[token]))
+        return replace(logprobs_of(logits, token, alternatives), rank=rank)
     # A model can read a token that it cannot write, such as the one that stands for an image.
-    return Logprobs(-np.inf, logprobs_of(logits, 0, alternatives).top)
+    return Logprobs(-np.inf, logprobs_of(logits, 0, alternatives).top, len(logits) + 1)

@@ -134,7 +134,7 @@ class Contexts:
         tenant = self._gateway.tenant
 
         def pack() -> _Packed:
-            longer, prompt = history.plus(addition, generated, prompter)
+            longer, prompt = history.plus(addition, generated, prompter, tenant)
             data = history_to_bytes(longer)
             check_limit("the context", len(data), "bytes", limits.MAX_CONTEXT_BYTES)
             keys = prompt_keys(replace(prompt, tenant=tenant), config)

@@ -86,7 +86,7 @@ class Gateway:
         return "" if self.settings.shared_cache else current_key()
 
     async def tokenize(self, input: Input, *, any_length: bool = False) -> tuple[int, ...]:
-        work = partial(self.prompter.prompt, input, any_length=any_length)
+        work = partial(self.prompter.prompt, input, any_length=any_length, tenant=self.tenant)
         return (await self.work_on(input, work)).token_ids
 
     async def work_on(self, input: Contents, work: Callable[[], T]) -> T:

@@ -60,9 +60,8 @@ async def run_gateway(bundle: Bundle, prompter: Prompter, plan: GatewayPlan) -> 
     logger.info("sampling defaults: %s", describe(prompter.sampling_defaults))
     if not (bundle.reader_version or bundle.generation_config):
         logger.info(
-            "an earlier release wrote this bundle, without the model's own sampling defaults; "
-            "give --sampling-defaults, or remove %s and export it again",
-            bundle.path,
+            "this bundle does not hold the model's own sampling defaults; "
+            "give --sampling-defaults, or export the model again"
         )
     async with open_gateway(bundle, prompter, plan) as running:
         await serve_until_stopped(running.server, http_port=running.http_port)

@@ -1,7 +1,7 @@
 """The messages between services as core types, and back."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.job import Job, Logprobs, PlacedImage, Prompt, Scores, Span, Token, Verdict
@@ -104,11 +104,12 @@ def _calls_from_proto(calls: worker_pb2.Calls) -> Calls:
 def scores_to_proto(scores: Scores, token_ids: Iterator[int]) -> worker_pb2.Scores:
     """Takes the scored tokens from `token_ids`."""
     positions = [public.logprobs_to_proto(next(token_ids), each) for each in scores.positions]
-    return worker_pb2.Scores(positions=positions)
+    return worker_pb2.Scores(positions=positions, ranks=[each.rank for each in scores.positions])
 
 
 def scores_from_proto(scores: worker_pb2.Scores) -> list[Logprobs]:
-    return list(map(public.logprobs_from_proto, scores.positions))
+    pairs = zip(scores.positions, scores.ranks, strict=True)
+    return [replace(public.logprobs_from_proto(each), rank=rank) for each, rank in pairs]
 
 
 def step_to_proto(tokens: Iterable[Token]) -> worker_pb2.StepTokens:

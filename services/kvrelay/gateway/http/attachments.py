@@ -17,6 +17,7 @@ from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Detail, Image, Message
 from kvrelay.gateway.http.data_urls import decode_base64, decode_data_url, media_type_in
 from kvrelay.prompt.checks import check_limit
+from kvrelay.prompt.question import current_question
 
 _PDF_SIGNATURE = b"%PDF-"
 # Python has other codecs, such as punycode, which are no charsets and can take minutes.
@@ -89,25 +90,8 @@ def settled(messages: Iterable[Message]) -> tuple[Message, ...]:
         return message if plain else spliced(message, replacement)
 
     history = list(messages)
-    question = _question(history)
+    question = current_question(history)
     return tuple(settle(message, at in question) for at, message in enumerate(history))
-
-
-def _question(messages: Sequence[Message]) -> set[int]:
-    """The last user message, with any system messages since the last answer.
-
-    There is none in a tool loop, where agents send what a tool brought as a user's message.
-    """
-    end = len(messages)
-    if messages and messages[-1].role == "assistant" and not messages[-1].tool_calls:
-        end -= 1  # the start of an answer, to be continued
-    start = end
-    while start and messages[start - 1].role in ("system", "user"):
-        start -= 1
-    users = [at for at in range(start, end) if messages[at].role == "user"]
-    if start and messages[start - 1].role == "tool":
-        users = users[1:]
-    return {*users[-1:], *(at for at in range(start, end) if messages[at].role == "system")}
 
 
 def document(title: str, pieces: Iterable[Piece]) -> list[Piece]:

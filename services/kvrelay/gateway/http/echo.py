@@ -41,9 +41,9 @@ class EchoedPosition(PositionLogprobs):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredSummary(Summary):
-    """`prompt` gives each of the prompt's tokens but the first, with its alternatives."""
+    """`prompt` gives each of the prompt's tokens but the first, with its alternatives and rank."""
 
-    prompt: Callable[[], Iterator[PositionLogprobs]]
+    prompt: Callable[[], Iterator[tuple[PositionLogprobs, int]]]
 
 
 def alternatives_of(request: Request, prompt_logprobs: int | None) -> int | None:
@@ -68,8 +68,9 @@ async def _events(
     def ending(summary: Summary) -> Summary:
         if prompt_logprobs is None:
             return summary
-        prompt = partial(_positions, prompter.tokenizer, scored, prompt_logprobs)
-        return ScoredSummary(**vars(summary), prompt=prompt)
+        positions = _positions(prompter.tokenizer, scored, prompt_logprobs)
+        ranks = (each.rank for each in scored.scores)
+        return ScoredSummary(**vars(summary), prompt=partial(zip, positions, ranks))
 
     if request.echo:
         async for delta in _echo(prompter, request, scored):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import BeforeValidator
 
-from kvrelay.core.errors import PromptTooLongError, shorten
+from kvrelay.core.errors import shorten
 from kvrelay.core.request import Image, Message, Role
 from kvrelay.gateway.http.attachments import Piece, Unreadable, on_lines
 from kvrelay.gateway.http.fields import Notes, SwitchedOff
@@ -95,9 +95,3 @@ def message_of(role: str, content: Sequence[Any], image_numbers: Iterator[int]) 
     said = (part for part in content if not isinstance(part, Thought))
     thoughts = (part.thought() for part in content if isinstance(part, Thought))
     return Message("assistant", parts_of(said, image_numbers), "\n".join(filter(None, thoughts)))
-
-
-def check_length(count: int, unit: str, limit: int, name: str = "the conversation") -> None:
-    """For a limit that a history grows into, and that an agent can get under by compacting it."""
-    if count > limit:
-        raise PromptTooLongError(f"{name} has {count} {unit}; the limit is {limit}")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvrelay.core import limits
 from kvrelay.core.request import Chat, Image, Message
+from kvrelay.prompt.question import current_question
 
 _NO_VISION = "this model cannot see pictures"
 _NO_PLACE = "this model cannot see a picture in this kind of message"
@@ -31,7 +32,7 @@ class _Place(NamedTuple):
 
 def question_pictures(chat: Chat) -> Iterator[tuple[str, Image]]:
     """The pictures that no note can replace, each with its name for an error."""
-    asked = _current_question(chat)
+    asked = current_question(chat.messages)
     for number, (place, image) in enumerate(_pictures(chat).items(), 1):
         if place.message in asked:
             yield image.name or f"image {number}", image
@@ -39,7 +40,7 @@ def question_pictures(chat: Chat) -> Iterator[tuple[str, Image]]:
 
 def with_notes(chat: Chat, sight: Sight | None) -> Chat:
     """`sight` is None for a text model."""
-    pictures, asked = _pictures(chat), _current_question(chat)
+    pictures, asked = _pictures(chat), current_question(chat.messages)
     earlier = [place for place in pictures if place.message not in asked]
     if sight is None:
         causes = dict.fromkeys(earlier, _NO_VISION)
@@ -83,16 +84,6 @@ def _last_answer(chat: Chat) -> int:
     """Its index, or -1. A message that is to be continued has answered nothing yet."""
     whole = chat.messages[:-1] if chat.continue_final_message else chat.messages
     return max((at for at, it in enumerate(whole) if it.role == "assistant"), default=-1)
-
-
-def _current_question(chat: Chat) -> range:
-    """The messages since the last answer, up to any tool's result.
-
-    A result in a chat completion holds only text, so agents send its pictures as a user's next.
-    """
-    start, messages = _last_answer(chat) + 1, chat.messages
-    results = (at for at in range(start, len(messages)) if messages[at].role == "tool")
-    return range(start, next(results, len(messages)))
 
 
 def _noted(message: Message, index: int, causes: dict[_Place, str]) -> Iterator[str | Image]:

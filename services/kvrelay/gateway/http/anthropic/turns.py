@@ -14,7 +14,8 @@ from kvrelay.gateway.http.anthropic import blocks
 from kvrelay.gateway.http.anthropic.blocks import content_of
 from kvrelay.gateway.http.attachments import settled
 from kvrelay.gateway.http.fields import Fields
-from kvrelay.gateway.http.messages import MessageFields, Part, Thought, check_length, parts_of
+from kvrelay.gateway.http.messages import MessageFields, Part, Thought, parts_of
+from kvrelay.prompt.checks import check_length
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -107,8 +108,8 @@ def _count_first(items: Any) -> Any:
     if isinstance(items, list):
         inner = _contents(items)
         count = len(inner) + len(_contents(inner))
-        check_length(len(items), "messages", limits.MAX_MESSAGES)
-        check_length(count, "blocks", limits.MAX_PARTS)
+        check_length("the conversation", len(items), "messages", limits.MAX_MESSAGES)
+        check_length("the conversation", count, "blocks", limits.MAX_PARTS)
     return items
 
 

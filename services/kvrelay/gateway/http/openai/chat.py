@@ -17,7 +17,6 @@ from kvrelay.gateway.http.messages import (
     RESULT_NAMES,
     MessageFields,
     Written,
-    check_length,
     message_of,
 )
 from kvrelay.gateway.http.openai.chat_options import ChatOptions
@@ -28,6 +27,7 @@ from kvrelay.gateway.http.openai.replies import json_logprob
 from kvrelay.gateway.http.openai.tools import ChatTool, ChatToolCall, Hosted
 from kvrelay.gateway.http.tool_lists import count_first
 from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob, ToolCallDelta
+from kvrelay.prompt.checks import check_length
 
 
 def _wrap_part(value: Any) -> Any:
@@ -77,10 +77,10 @@ class ChatMessage(MessageFields):
 def _count_first(messages: Any) -> Any:
     """Refuse too many messages, parts or calls before an object is built for each."""
     if isinstance(messages, list):
-        check_length(len(messages), "messages", limits.MAX_MESSAGES)
+        check_length("the conversation", len(messages), "messages", limits.MAX_MESSAGES)
         parts, calls = entries_in(messages, "content"), entries_in(messages, "tool_calls")
-        check_length(parts, "parts", limits.MAX_PARTS)
-        check_length(calls, "tool calls", limits.MAX_HISTORY_TOOL_CALLS)
+        check_length("the conversation", parts, "parts", limits.MAX_PARTS)
+        check_length("the conversation", calls, "tool calls", limits.MAX_HISTORY_TOOL_CALLS)
     return messages
 
 

@@ -39,13 +39,13 @@ def json_logprob(token: TokenLogprob) -> float:
     return max(_LEAST_LOGPROB, token.logprob)
 
 
-def _ranked(position: PositionLogprobs) -> Json:
+def _ranked(position: PositionLogprobs, own_rank: int) -> Json:
     """vLLM's shape: by token id, the prompt's own token and then the likeliest."""
     ranks = {token.token_id: rank for rank, token in enumerate(position.top, 1)}
     return {
         str(token.token_id): {
             "logprob": json_logprob(token),
-            "rank": ranks.get(token.token_id),
+            "rank": ranks.get(token.token_id, own_rank),
             "decoded_token": token.piece.decode(errors="replace"),
         }
         for token in (position.chosen, *position.top)
@@ -94,7 +94,7 @@ class OpenAiReply:
         whole = {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
         for index, place in enumerate(choices if self._shapes[0].scores_in_choices else [whole]):
             if isinstance(summary := self._summaries[index], ScoredSummary):
-                place["prompt_logprobs"] = [None, *map(_ranked, summary.prompt())]
+                place["prompt_logprobs"] = [None, *(_ranked(*each) for each in summary.prompt())]
         return whole
 
     async def stream(self, events: Events) -> AsyncGenerator[str, None]:

@@ -17,7 +17,6 @@ from kvrelay.gateway.http.messages import (
     RESULT_NAMES,
     MessageFields,
     Written,
-    check_length,
     message_of,
     parts_of,
 )
@@ -28,6 +27,7 @@ from kvrelay.gateway.http.responses import built_in
 from kvrelay.gateway.http.responses.formats import TextOptions
 from kvrelay.gateway.http.responses.parts import Content, Text
 from kvrelay.gateway.http.responses.tools import Tools, offered
+from kvrelay.prompt.checks import check_length
 
 
 class _Item(Notes):
@@ -205,9 +205,9 @@ def as_items(given: Any) -> Any:
 def _count_first(items: Any) -> Any:
     """Refuse too many items or parts before an object is built for each."""
     if isinstance(items := as_items(items), list):
-        check_length(len(items), "items", limits.MAX_PARTS, "the input")
+        check_length("the input", len(items), "items", limits.MAX_PARTS)
         parts = sum(entries_in(items, name) for name in ("content", "output", "summary"))
-        check_length(parts, "parts", limits.MAX_PARTS, "the input")
+        check_length("the input", parts, "parts", limits.MAX_PARTS)
     return items
 
 

@@ -13,9 +13,9 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.gateway.http.errors import json_bytes
 from kvrelay.gateway.http.fields import parse_object
 from kvrelay.gateway.http.json_text import Json, json_text
-from kvrelay.gateway.http.messages import check_length
 from kvrelay.gateway.http.responses.body import Earlier, Parsed, ResponseBody
 from kvrelay.gateway.http.responses.items import as_items
+from kvrelay.prompt.checks import check_length
 
 # Only deferred and hosted tools can make a list so long.
 _ECHOED_CHARACTERS = 2 * limits.MAX_TOOL_BYTES
@@ -40,7 +40,7 @@ def parse(raw: bytearray, fetched: Fetched | None = None) -> Parsed | Pointers:
     if previous and given.get("input") is None:
         given["input"] = []
     if isinstance(items := as_items(given.get("input")), list):
-        check_length(len(items), "items", limits.MAX_PARTS, "the input")
+        check_length("the input", len(items), "items", limits.MAX_PARTS)
         ids = list(map(_referent, items))
         if fetched:
             given["input"] = items = [

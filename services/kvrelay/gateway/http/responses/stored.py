@@ -12,8 +12,8 @@ from kvrelay.gateway.fleet.responses import ResponseStore
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.errors import json_bytes
 from kvrelay.gateway.http.json_text import Json
-from kvrelay.gateway.http.messages import check_length
 from kvrelay.gateway.http.responses.parsing import Fetched, Pointers
+from kvrelay.prompt.checks import check_length
 from kvrelay.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class StoredResponses:
                 raise _not_found(id)
             items[id] = found[stem].output[index]
         size = sum(len(items[id]) for id in ids)
-        check_length(size, "bytes of referenced items", limits.MAX_REFERENCED_BYTES, "the input")
+        check_length("the input", size, "bytes of referenced items", limits.MAX_REFERENCED_BYTES)
         return items
 
     async def _find(self, ids: dict[str, str], **parts: bool) -> dict[str, pb.StoredResponse]:

@@ -36,7 +36,7 @@ class TokenRoutes:
         if isinstance(asked.input, Chat):
             asked = asked._replace(input=await self._pdfs.read(asked.input, request.receive))
         work = self._gateway.work_on(
-            asked.input, partial(_tokenized, self._gateway.prompter, asked)
+            asked.input, partial(_tokenized, self._gateway.prompter, asked, self._gateway.tenant)
         )
         return TokenList(self._gateway, await until_hang_up(work, request.receive), asked)
 
@@ -67,9 +67,9 @@ def _parse_detokenize(raw: bytearray) -> tuple[tuple[int, ...], bool]:
     return tuple(body.tokens), body.skip_special_tokens
 
 
-def _tokenized(prompter: Prompter, asked: Tokenizing) -> "array[int]":
+def _tokenized(prompter: Prompter, asked: Tokenizing, tenant: str) -> "array[int]":
     if isinstance(asked.input, Chat):
-        return array("I", prompter.prompt(asked.input, any_length=True).token_ids)
+        return array("I", prompter.prompt(asked.input, any_length=True, tenant=tenant).token_ids)
     flags = {"add_special": asked.add_special, "parse_special": asked.parse_special}
     return array("I", raw_tokens.encode(prompter, asked.input, **flags))
 
