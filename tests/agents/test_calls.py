@@ -281,8 +281,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_the_tools_name(dialect, 
 @pytest.mark.parametrize(
     ("asked", "cause"),
     [
-        (ask({f"t{n}": {} for n in range(129)}), "129 tools; the limit is 128"),
-        (ask({"big": {"description": "a" * 200_000}}), "the limit is 200000"),
+        (ask({f"t{n}": {} for n in range(4097)}), "4097 tools; the limit is 4096"),
+        (ask({"big": {"description": "a" * 10**6}}), "the limit is 1000000"),
         (ask({"a b": {}}), "the tool 'a b': a name consists of"),
         (ask({"a" * 129: {}}), "the limit is 128"),
         (ask(TOOLS, names=("other",)), "tool_choice names 'other'"),

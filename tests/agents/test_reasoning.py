@@ -66,6 +66,32 @@ def test_a_schema_and_a_required_call_start_after_the_thought(dialect):
     assert (called.reasoning, called.text, called.calls) == (THOUGHT, "", expected(dialect))
 
 
+@pytest.mark.parametrize("options", [{}, {"mode": "required"}, {"constraint": SCHEMA}])
+@pytest.mark.parametrize("dialect", [*AROUND, "lfm3", "lfm2.5"])
+def test_a_call_ends_a_thought_that_was_left_open(dialect, options):
+    opening = AROUND[dialect][0] if dialect in AROUND else "<think>" * (dialect == "lfm2.5")
+    prompter, request, chance = speaker(dialect).prompter, ask(TOOLS, **options), random.Random(0)
+    answer = say(dialect, f"{opening}{THOUGHT}\n\n{written(dialect)}", request)
+    assert (answer.reasoning, answer.text, answer.calls) == (THOUGHT, "", expected(dialect))
+    assert answer.finish is FinishReason.TOOL_CALLS
+    for _ in range(3):
+        again = read(prompter, request, cut_anew(prompter, answer.token_ids, chance))
+        assert again.joined() == answer.joined()
+
+
+@pytest.mark.parametrize("dialect", ["qwen3", "spelled out"])
+@pytest.mark.parametrize("wrong", ['\n{"name": "nowhere"}', "\n\nx"])
+def test_a_call_that_ends_a_thought_is_held_to_the_grammar(dialect, wrong):
+    request = ask({"now": TOOLS["now"]}, parallel=False)
+    answer = say(dialect, f"<think>So.<tool_call>{wrong}", request)
+    assert (answer.reasoning, answer.calls) == ("So.", [("now", {})])
+
+
+def test_a_call_stays_in_the_thought_when_no_tool_may_be_called():
+    answer = say("qwen3.5", f"{written('qwen3.5')}</think>No.", ask(TOOLS, "none"))
+    assert (answer.reasoning, answer.text) == (written("qwen3.5"), "No.")
+
+
 @each_dialect
 def test_a_constraints_own_line_breaks_are_kept(dialect):
     prompter = speaker(dialect).prompter

@@ -49,6 +49,7 @@ class Stages:
         opening, closing = (spell_text(name, specials_in(tokenizer, names)) for name in names)
         self.opening, self.closing = Marker(opening, anchored=True), Marker(closing, GAP)
         self.call_markers = _call_markers(tokenizer, calls, bool(job.constraint)) if calls else []
+        self.calls_in_thought = _calls_in_thought(tokenizer, calls) if thought and calls else []
         self.stage = Stage.TEXT if not thought else Stage.THOUGHT if thought.begun else Stage.START
         self._has_text = not (calls and calls.required)
         self.held = b""
@@ -67,7 +68,7 @@ class Stages:
             pieces += self._advance()
         if was_thinking and self.stage is Stage.THOUGHT:
             self.tokens_since_opening += 1
-            if not self.progress(self.closing):
+            if not self._towards_the_thoughts_end():
                 self.thought_tokens = self.tokens_since_opening
         return [piece for piece in pieces if piece.data]
 
@@ -105,11 +106,17 @@ class Stages:
         return []
 
     def _in_the_thought(self) -> list[Piece]:
-        if (at := self._find(self.closing)) is None:
-            return [self._release_before(Stage.THOUGHT, self.progress(self.closing) or 0)]
+        at, call_at = self._find(self.closing), self._find(*self.calls_in_thought)
+        if call_at is not None and (at is None or call_at < at):
+            return self._open_calls(call_at)
+        if at is None:
+            return [self._release_before(Stage.THOUGHT, self._towards_the_thoughts_end())]
         self.stage = Stage.GAP
         thought = self._release_before(Stage.THOUGHT, len(self.held) - at)
         return [thought, self._release(Stage.GAP, at - len(thought.data) + len(self.closing.data))]
+
+    def _towards_the_thoughts_end(self) -> int:
+        return max(self.progress(it) or 0 for it in (self.closing, *self.calls_in_thought))
 
     def _in_the_gap(self) -> list[Piece]:
         count = min(len(self.held) - len(self.held.lstrip(b"\n")), len(self.gap_left))
@@ -119,20 +126,27 @@ class Stages:
         return [self._release(Stage.GAP, count)]
 
     def _in_the_text(self) -> list[Piece]:
-        if found := [at for at in map(self._find, self.call_markers) if at is not None]:
-            self.stage = Stage.CALLS
-            text = self._release_before(Stage.TEXT, len(self.held) - min(found))
-            self.held = self.held.lstrip()  # the template puts that space back
-            return [text]
+        if (at := self._find(*self.call_markers)) is not None:
+            return self._open_calls(at)
         progress = [(marker, self.progress(marker)) for marker in self.call_markers]
         self.call_markers = [marker for marker, count in progress if count is not None]
         if not self.call_markers:
             return [self._release(Stage.TEXT)]
         return [self._release_before(Stage.TEXT, max(count or 0 for _, count in progress))]
 
-    def _find(self, marker: Marker) -> int | None:
-        at = self.held.find(marker.data)
-        return None if at < 0 or (marker.anchored and self.held[:at].strip()) else at
+    def _open_calls(self, at: int) -> list[Piece]:
+        before = self._release_before(self.stage, len(self.held) - at)
+        self.stage = Stage.CALLS
+        self.held = self.held.lstrip()  # the template puts that space back
+        return [before]
+
+    def _find(self, *markers: Marker) -> int | None:
+        """Where the first of them begins."""
+        found = ((self.held.find(marker.data), marker.anchored) for marker in markers)
+        places = (
+            at for at, anchored in found if at >= 0 and not (anchored and self.held[:at].strip())
+        )
+        return min(places, default=None)
 
     def _release_before(self, stage: Stage, kept: int) -> Piece:
         """All but the last `kept` bytes, and the white space before those."""
@@ -146,6 +160,24 @@ class Stages:
 
 def specials_of(tokenizer: Tokenizer, format: CallFormat) -> Specials:
     return {} if format is PLAIN else specials_in(tokenizer, format.markup)
+
+
+def _calls_in_thought(tokenizer: Tokenizer, calls: Calls) -> list[Marker]:
+    """A model may open a call without closing its thought, which the call then ends.
+
+    A thought can also just speak of a marker that is ordinary text, so that counts only with the
+    line break that follows it in a call. JSON with no marker, and a call by a model that was never
+    taught any, are more likely drafts.
+    """
+    format = format_named(calls.format)
+    if format is PLAIN or not calls.tools:
+        return []
+    specials, markers = specials_of(tokenizer, format), []
+    for marker, rest in (opening for opening in format.openings if not opening.is_bare):
+        if marker not in specials and rest.startswith("\n"):
+            marker, rest = marker + "\n", rest[1:]
+        markers.append(Marker(spell_text(marker, specials), spell_text(rest, specials)))
+    return markers
 
 
 def _call_markers(tokenizer: Tokenizer, calls: Calls, constrained: bool) -> list[Marker]:

@@ -92,7 +92,8 @@ class Guide:
             _keep_only(logits, self._towards(stages.closing))
         elif self._shapes_the_answer:
             logits[self._ends] = -np.inf
-            self._forbid_overruns(logits, stages.closing)
+            for marker in stages.closing, *stages.calls_in_thought:
+                self._forbid_overruns(logits, marker)
 
     def _mask_bound_text(self, logits: Row) -> None:
         """What the constraint allows, and the next token of each marker that can still come."""
