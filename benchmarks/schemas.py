@@ -1,7 +1,8 @@
 """How many published JSON Schemas are accepted, and whether their answers validate.
 
 No model is needed. An answer is a random walk through the token mask, a byte at a time, and the
-`jsonschema` package judges it under the draft that the schema declares.
+`jsonschema` package judges it under the draft that the schema declares. With --tools, each schema
+is that of a tool that is not strict, and a call is judged unless a rule was left to the tool.
 """
 
 import argparse
@@ -20,7 +21,10 @@ from referencing import Registry
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.prompt.grammar.compiling import compile_grammar
+from kvrelay.core.outline import Calls
+from kvrelay.core.tools import Tool
+from kvrelay.prompt.grammar.calls.fitting import Detail
+from kvrelay.prompt.grammar.compiling import compile_grammar, grammar_of_calls, try_out_calls
 from kvrelay.prompt.grammar.json_schema import schema_grammar
 
 MAX_BYTES = 6000
@@ -32,6 +36,15 @@ def compile_schema(text: str) -> LLMatcher:
     if len(text) > limits.MAX_CONSTRAINT_CHARACTERS:
         raise InvalidRequestError("the JSON Schema has too many characters")
     return compile_grammar(LLTokenizer("byte"), schema_grammar(text), "the JSON Schema")
+
+
+def compile_tool(text: str) -> tuple[LLMatcher, list[str]]:
+    """The matcher stands at the arguments. Also gives what was left to the tool."""
+    fitted = try_out_calls(Calls("mistral", (Tool("f", "", text),), parallel=False), Detail.ALL)
+    grammar = grammar_of_calls(fitted.calls, {})
+    matcher = compile_grammar(LLTokenizer("byte"), grammar, "the tool", of_calls=True)
+    matcher.consume_tokens(list(b"[TOOL_CALLS]f[ARGS]"))
+    return matcher, ["the schema"] if fitted.plainer else sorted(fitted.left)
 
 
 def allowed_bytes(matcher: LLMatcher) -> bytes:
@@ -80,22 +93,27 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--answers", type=int, default=5, help="for each schema")
+    parser.add_argument("--tools", action="store_true", help="as tools that are not strict")
     options = parser.parse_args()
     chance = random.Random(options.seed)
     paths = chance.sample(sorted(options.folder.rglob("*.json")), options.count)
     refusals: Counter[str] = Counter()
-    started = finished = valid = 0
+    left: Counter[str] = Counter()
+    started = finished = valid = whole = 0
     seconds = []
     for path in paths:
         schema = json.loads(path.read_bytes())
         before = time.process_time()
         try:
-            matcher = compile_schema(json.dumps(schema, ensure_ascii=False))
+            text = json.dumps(schema, ensure_ascii=False)
+            matcher, keywords = compile_tool(text) if options.tools else (compile_schema(text), [])
         except InvalidRequestError as error:
             refusals[cause(error)] += 1
             continue
         seconds.append(time.process_time() - before)
-        for _ in range(options.answers):
+        left.update(keywords)
+        whole += not keywords
+        for _ in range(0 if keywords else options.answers):
             started += 1
             if (answer := walk(matcher, chance)) is not None:
                 finished += 1
@@ -105,6 +123,8 @@ def main() -> None:
     print(f"accepted: {len(seconds)} of {len(paths)} ({len(seconds) / len(paths):.1%})")
     for message, count in refusals.most_common():
         print(f"{count:6}  {message}")
+    if options.tools:
+        print(f"enforced in full: {whole}; left to the tool: {dict(left.most_common())}")
     print(f"answers: {started} started, {finished} finished, {valid} valid")
     if seconds:
         print(f"CPU seconds to compile: median {np.median(seconds):.3f}, most {max(seconds):.3f}")

@@ -47,9 +47,19 @@ class Answer:
         return self.reasoning, self.text, list(calls.values()), self.finish, self.reader.tool_calls
 
 
-def ask(schemas=None, mode="auto", *, names=(), parallel=True, seed=0, chat=None, **options):
+def ask(
+    schemas=None,
+    mode="auto",
+    *,
+    names=(),
+    parallel=True,
+    seed=0,
+    chat=None,
+    strict=False,
+    **options,
+):
     """`schemas` are by the tool's name."""
-    tools = tuple(Tool(name, "", json.dumps(it)) for name, it in (schemas or {}).items())
+    tools = tuple(Tool(name, "", json.dumps(it), strict) for name, it in (schemas or {}).items())
     return Request(
         Chat((Message("user", ("Hi",)),), tools=tools, **chat or {}),
         Sampling(seed=seed, temperature=1.5),
@@ -81,7 +91,7 @@ def read(prompter, request, ids, reason=FinishReason.STOP):
 def babbling(prompter):
     """Any token is about as likely as another, but those that end things are a little ahead."""
     tokenizer, logits = prompter.tokenizer, np.zeros(prompter.vocab_size, np.float32)
-    closers = _CLOSERS + b"')" * (prompter.tool_format == "lfm2")
+    closers = _CLOSERS + b"')=" * (prompter.tool_format == "lfm2")
     for token_id in range(prompter.vocab_size):
         data = tokenizer.token_bytes(token_id)
         closes = tokenizer.is_special(token_id) or (data and data[0] in closers)

@@ -42,8 +42,10 @@ XML = _TOOLS + _TURNS % (
     _RESULT,
     "{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' }}",
 )
-# Has an empty line between two calls.
-LFM3 = XML.replace("<tool_call>\n<f", "{{ '\n\n' if not loop.first }}<tool_call>\n<f")
+# Has an empty line between two calls, and prints all but strings as JSON.
+LFM3 = XML.replace("<tool_call>\n<f", "{{ '\n\n' if not loop.first }}<tool_call>\n<f").replace(
+    "v is mapping", "v is not string"
+)
 # Prints no calls, and does not name their markers.
 LFM2 = (
     "{{ bos_token }}{% if tools %}<|im_start|>system\nList of tools: {{ tools | tojson }}"
@@ -104,7 +106,8 @@ GRANITE3 = (
 GEMMA4 = (
     "{% macro put(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
     "{% for k, it in v | dictsort %}{{ k }}:{{ put(it) }}{{ ',' if not loop.last }}{% endfor %}}"
-    "{% elif v is sequence %}[{% for it in v %}{{ put(it) }},{% endfor %}]"
+    "{% elif v is sequence %}[{% for it in v %}{{ put(it) }}{{ ',' if not loop.last }}"
+    "{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
     "{% for t in tools or [] %}<|tool>{{ put(t.function) }}{% endfor %}{% for m in messages %}"
     "<|turn>{{ m.role }}\n{{ '<|channel>thought\n' + m.reasoning + '<channel|>' if m.reasoning }}"

@@ -12,7 +12,7 @@ from kvrelay.core.sampling import Constraint
 from tests.agents.answers import ask, babbling, cut_anew, generate, read, wanting
 from tests.agents.dialects import ALL_DIALECTS, DIALECTS, speaker
 from tests.prompt.test_random_schemas import invented
-from tests.support.schemas import SET, TEXT, WHOLE, record
+from tests.support.schemas import TEXT, WHOLE, record
 from tests.support.tool_schemas import SCHEMAS
 
 TOOLS = {
@@ -125,12 +125,13 @@ def test_each_schema_can_be_met_in_each_notation(dialect):
 
 
 @pytest.mark.parametrize("dialect", NOTATIONS)
-def test_no_mixture_of_keywords_gives_an_invalid_call(dialect):
+def test_no_mixture_of_keywords_gives_an_invalid_call_of_a_strict_tool(dialect):
     prompter, chance, checked = speaker(dialect).prompter, random.Random(1), 0
     logits = babbling(prompter)
     for seed in range(60):
         schema = invented(chance, 2) if seed % 3 == 0 else record("a", a=invented(chance, 2))
-        request = ask({"f": schema}, "required", seed=seed, max_tokens=120, chat=QUICK)
+        options = {"seed": seed, "max_tokens": 120, "chat": QUICK, "strict": True}
+        request = ask({"f": schema}, "required", **options)
         try:
             prompter.resolve(request)
         except InvalidRequestError as error:
@@ -260,22 +261,6 @@ def test_an_id_follows_from_the_seed_and_the_prompt():
 
     assert first_id() == first_id(cache_prompt=False)
     assert len({first_id(), first_id(seed=1), first_id(chat={"chat_template_kwargs": {}})}) == 3
-
-
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        (record("a", a=SET | {"minItems": 2}), "uniqueItems"),
-        (record("a", a=TEXT | {"pattern": "(?=a)"}), "cannot be enforced"),
-        (record("a", a={"$ref": "#/nowhere"}), "points to nothing"),
-        (TEXT, "allows no value"),
-        ([], "must be an object"),
-    ],
-)
-@pytest.mark.parametrize("dialect", NOTATIONS)
-def test_a_schema_that_cannot_be_enforced_is_refused_by_the_tools_name(dialect, schema, cause):
-    with pytest.raises(InvalidRequestError, match=f"the tool 'odd': .*{cause}"):
-        speaker(dialect).prompter.resolve(ask({"first": {}, "odd": schema, "last": {}}))
 
 
 @pytest.mark.parametrize(

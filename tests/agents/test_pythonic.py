@@ -109,10 +109,10 @@ def test_a_pattern_that_can_need_an_escape_is_held_to_double_quotes():
     assert speaker("lfm2").prompter.tokenizer.decode(ids).startswith('[f(a="it')
 
 
-@pytest.mark.parametrize("escape", [r"\ud83d", r"\U0000d83d", r"\U00110000", r"\xg", r"\N{DASH}"])
+@pytest.mark.parametrize("escape", [r"\ud83d", r"\U0000d83d", r"\U00110000"])
 def test_an_escape_that_makes_no_character_cannot_be_written(escape):
-    answer = answer_to(f"[f(a='{escape}')]", {"f": record("a", a=TEXT)})
-    assert f"{escape}'" not in speaker("lfm2").prompter.tokenizer.decode(answer.token_ids)
+    answer = answer_to(f'[f(a="{escape}")]', {"f": record("a", a=TEXT)})
+    assert f'{escape}"' not in speaker("lfm2").prompter.tokenizer.decode(answer.token_ids)
     [(_, arguments)] = answer.calls
     arguments["a"].encode()  # which half a surrogate pair fails
 

@@ -10,8 +10,8 @@ from benchmarks.schemas import fault
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.cluster import TRIES
-from tests.support.schemas import TEXT, record
-from tests.support.tool_schemas import SCHEMAS
+from tests.support.schemas import SET, TEXT, record
+from tests.support.tool_schemas import PATH, SCHEMAS
 
 pytestmark = pytest.mark.slow
 
@@ -94,3 +94,83 @@ def test_the_tenth_turn_of_a_loop_comes_from_the_cache(granite, stub):
         ]
     assert len(granite.decode) == 2
     assert summary.usage.cached_tokens >= 0.9 * summary.usage.prompt_tokens, summary.usage
+
+
+def tool(name, description, schema):
+    return pb.Tool(name=name, description=description, parameters=json.dumps(schema))
+
+
+def calls_for(stub, question, *tools):
+    request = pb.GenerateRequest(
+        chat=pb.Chat(messages=[says("USER", question)], tools=tools),
+        sampling=pb.SamplingParams(temperature=0),
+        max_tokens=80,
+    )
+    calls = list(stub.Generate(request))[-1].summary.tool_calls
+    return [(call.name, json.loads(call.arguments)) for call in calls]
+
+
+TIDE = tool("get_tide", "Get the height of the tide.", record("harbour", harbour=TEXT))
+TIDE_QUESTION, TIDE_CALL = "How high is the tide at Bergen?", ("get_tide", {"harbour": "Bergen"})
+TICKET = "Open a ticket titled Crash with the labels bug and urgent."
+METADATA = {"description": "Any key/value pairs"} | record(author=TEXT)
+
+
+@pytest.mark.parametrize(
+    ("offered", "question", "arguments"),
+    [
+        (
+            tool("list_files", "List the files in a folder.", record(folder=PATH)),
+            "List the files in the folder src/lib.",
+            {"folder": "src/lib"},
+        ),
+        (
+            tool(
+                "remove_files",
+                "Delete files from the workspace.",
+                record(files={"type": "array", "items": record("path", path=PATH)}),
+            ),
+            "Delete the files notes.txt and old.log from the workspace.",
+            {"files": [{"path": "notes.txt"}, {"path": "old.log"}]},
+        ),
+        *(
+            (
+                tool("open_ticket", "Open a ticket.", record(*required, title=TEXT, labels=SET)),
+                TICKET,
+                {"title": "Crash", "labels": ["bug", "urgent"]},
+            )
+            for required in (["title"], ["title", "labels"])
+        ),
+        (
+            tool("create_note", "Create a note.", record("title", title=TEXT, metadata=METADATA)),
+            "Create a note titled Plan with the metadata author Mina and priority high.",
+            {"title": "Plan", "metadata": {"author": "Mina", "priority": "high"}},
+        ),
+    ],
+    ids=["look-ahead", "nested look-ahead", "optional set", "required set", "open object"],
+)
+def test_no_argument_is_withheld(stub, offered, question, arguments):
+    assert calls_for(stub, question, offered) == [(offered.name, arguments)]
+
+
+def test_a_tool_with_a_rule_that_cannot_be_enforced_stops_neither_tool(stub):
+    remove = tool("remove_file", "Delete a file.", record("path", path=PATH))
+    assert calls_for(stub, TIDE_QUESTION, TIDE, remove) == [TIDE_CALL]
+    calls = calls_for(stub, "Delete the file old.log.", TIDE, remove)
+    assert calls == [("remove_file", {"path": "old.log"})]
+
+
+def test_a_sloppy_tool_stops_neither_tool(stub):
+    schema = record(
+        name={"type": "STRING", "enum": None},
+        port={"type": "int"},
+        note={"type": "any"},
+        rules={"type": "array", "items": {"$ref": "#/$defs/Rule"}},
+        rule={"$ref": "#/components/schemas/Rule"},
+        limits={"type": "object", "properties": None},
+        flags={"type": "object", "properties": []},
+    )
+    sloppy = tool("add_server", "Add a server.", schema | {"required": None})
+    assert calls_for(stub, TIDE_QUESTION, TIDE, sloppy) == [TIDE_CALL]
+    [(name, arguments)] = calls_for(stub, "Add the server named web on port 8080.", TIDE, sloppy)
+    assert (name, arguments["name"], arguments["port"]) == ("add_server", "web", 8080)

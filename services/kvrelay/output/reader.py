@@ -5,7 +5,7 @@ import hashlib
 from array import array
 from functools import partial
 
-from kvrelay.core.job import FinishReason, Job, Token, rules_of
+from kvrelay.core.job import FinishReason, Job, Token
 from kvrelay.core.request import Chat, Request
 from kvrelay.core.tools import ToolCall
 from kvrelay.output.calls.parser import CallParser
@@ -106,9 +106,9 @@ def _call_parser(prompter: Prompter, job: Job) -> CallParser | None:
     calls = job.outline.calls
     if not calls or not calls.tools:
         return None
-    kinds = prompter.grammars.check(rules_of(None, calls)[0], job.prompt.tenant)
+    signatures = prompter.grammars.signatures(calls, job.prompt.tenant)
     specials = specials_of(prompter.tokenizer, format_named(calls.format))
-    return CallParser(calls, specials, kinds, partial(_call_id, job))
+    return CallParser(calls, specials, signatures, partial(_call_id, job))
 
 
 def _call_id(job: Job, index: int) -> str:

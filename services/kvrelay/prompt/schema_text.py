@@ -26,6 +26,19 @@ def parse_schema(text: str) -> dict[str, Any]:
     return schema
 
 
+def parse_leniently(text: str) -> dict[str, Any]:
+    """As JavaScript would mend it: null for infinity, and U+FFFD for half a surrogate pair."""
+    try:
+        schema = json.loads(text, parse_constant=lambda _: None, parse_float=_finite_or_none)
+        mended = json.dumps(schema, ensure_ascii=False).encode("utf-16", "surrogatepass")
+        schema = json.loads(mended.decode("utf-16", "replace"))
+    except (RecursionError, ValueError):
+        schema = None
+    if not isinstance(schema, dict):
+        raise InvalidRequestError("the JSON Schema is not a JSON object")
+    return schema
+
+
 def is_deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return False
@@ -44,6 +57,10 @@ def _check_unicode(schema: dict[str, Any]) -> None:
 
 def _finite(text: str) -> float:
     return float(text) if math.isfinite(float(text)) else _not_finite(text)
+
+
+def _finite_or_none(text: str) -> float | None:
+    return float(text) if math.isfinite(float(text)) else None
 
 
 def _not_finite(text: str) -> NoReturn:

@@ -7,12 +7,13 @@ from functools import partial
 
 from kvrelay.core.outline import Calls
 from kvrelay.core.tools import ToolCall
-from kvrelay.output.calls.notations import read_json, read_quoted, read_xml
+from kvrelay.output.calls.notations import read_json, read_quoted
 from kvrelay.output.calls.pythonic import read_pythonic
 from kvrelay.output.calls.source import Parsing, Source
+from kvrelay.output.calls.xml import read_xml
 from kvrelay.output.events import ToolCallDelta
+from kvrelay.prompt.grammar.calls.bare_values import Signature
 from kvrelay.prompt.tokenizer.spelling import Specials, spell_text
-from kvrelay.prompt.tools.bare_values import Kinds
 from kvrelay.prompt.tools.formats import format_named
 
 
@@ -23,12 +24,12 @@ class CallParser:
         self,
         calls: Calls,
         specials: Specials,
-        kinds: Mapping[str, Kinds],
+        signatures: Mapping[str, Signature],
         name_call: Callable[[int], str],
     ) -> None:
         self._format = format_named(calls.format)
         self._spell = partial(spell_text, specials=specials)
-        self._kinds = kinds
+        self._signatures = signatures
         self._name_call = name_call
         self._source = Source()
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -55,17 +56,22 @@ class CallParser:
             name = yield from source.until(self._spell(format.before_arguments or "{"))
             if not format.before_arguments:
                 source.unread = b"{" + source.unread
+            if format.id_after_name:
+                name = name.partition(self._spell(format.id_after_name))[0]
             self._begin(name.decode(errors="replace"))
             yield from self._read_arguments()
             self._send_arguments()
             self._in_arguments = False
+            if (lead := format.id_after_arguments.encode()) and (yield from source.skip(lead)):
+                yield from source.until(b'"')
             if format.between is None:
                 return
-            leads = [self._spell(format.after_arguments + format.between)]
+            between = format.between.lstrip("\n")
+            leads = [self._spell(format.after_arguments + gap + between) for gap in format.gaps]
 
     def _read_arguments(self) -> Parsing[None]:
         if self._format.notation == "xml":
-            return read_xml(self._source, self._kinds.get(self._calls[-1].name, {}))
+            return read_xml(self._source, self._signatures.get(self._calls[-1].name, ()))
         if self._format.notation == "quoted":
             return read_quoted(self._source, self._spell(self._format.quote))
         if self._format.notation == "pythonic":

@@ -1,16 +1,20 @@
 """Turns a Python call's keyword arguments into JSON."""
 
-import json
 import re
 
 from kvrelay.output.calls.source import Parsing, Source, escaped
-from kvrelay.prompt.tools.bare_values import WORDS
+from kvrelay.prompt.grammar.calls.bare_values import in_json
 
 _QUOTES = (b"'", b'"')
 _DEPTHS = {b"{": 1, b"[": 1, b"}": -1, b"]": -1}
 # A word is whole only once something else has come after it.
 _OUTSIDE_STRINGS = re.compile(rb"[-+.\w]+(?=[^-+.\w])|[^-+.\w]")
-_INSIDE_A_STRING = re.compile(rb"""[^'"\\]+|['"]|\\(x..|u....|U.{8}|[^xuU])""")
+_HEX = b"[0-9a-fA-F]"
+# A backslash stands alone before an x, u or U that no digit follows.
+_INSIDE_A_STRING = re.compile(
+    rb"""[^'"\\]+|['"]|\\(x%b{2}|u%b{4}|U%b{8}|[^xuU]|(?=[xuU](?!%b).))""" % ((_HEX,) * 4),
+    re.DOTALL,
+)
 _BEFORE_A_KEY = re.compile(rb",? ?(?=[^, ])")
 # JSON has these too, with the same meaning.
 _SHARED_ESCAPES = b"bfnrtu"
@@ -28,7 +32,10 @@ def read_pythonic(source: Source) -> Parsing[None]:
         source.json += b", " if comma else b""
         yield from _read_key(source)
         source.json += b": "
-        yield from _read_value(source)
+        if (yield from source.skip(b"'")):
+            yield from _read_string(source, b"'", before=b",)")
+        else:
+            yield from read_literal(source)
 
 
 def _read_key(source: Source) -> Parsing[None]:
@@ -40,7 +47,7 @@ def _read_key(source: Source) -> Parsing[None]:
         source.json += b'"%s"' % escaped(name)
 
 
-def _read_value(source: Source) -> Parsing[None]:
+def read_literal(source: Source) -> Parsing[None]:
     """Lists and dicts differ from JSON's only in their strings and words."""
     depth = 0
     while True:
@@ -48,21 +55,25 @@ def _read_value(source: Source) -> Parsing[None]:
         if piece in _QUOTES:
             yield from _read_string(source, piece)
         else:
-            word = piece.decode(errors="replace")
-            source.json += json.dumps(WORDS[word]).encode() if word in WORDS else piece
+            source.json += in_json(piece.decode(errors="replace")).encode()
         if not (depth := depth + _DEPTHS.get(piece, 0)):
             return
 
 
-def _read_string(source: Source, quote: bytes) -> Parsing[None]:
+def _read_string(source: Source, quote: bytes, before: bytes = b"") -> Parsing[None]:
+    """With `before`, a quote ends the string only if one of those bytes comes next."""
     source.json += b'"'
-    while (piece := (yield from source.match(_INSIDE_A_STRING))) != quote:
+    while True:
+        piece = yield from source.match(_INSIDE_A_STRING)
+        if piece == quote and (not before or (yield from source.peek(1)) in before):
+            break
         source.json += _escape_in_json(piece, quote) if piece[:1] == b"\\" else escaped(piece)
     source.json += b'"'
 
 
 def _escape_in_json(escape: bytes, quote: bytes) -> bytes:
-    letter = escape[1:2]
+    if not (letter := escape[1:2]):
+        return escaped(escape)
     # Between double quotes the string may be JSON's, where "\/" is a slash.
     if letter in _SHARED_ESCAPES or (letter, quote) == (b"/", b'"'):
         return escape

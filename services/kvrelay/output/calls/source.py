@@ -29,6 +29,11 @@ class Source:
             yield
         return self.take(found.end())
 
+    def peek(self, count: int) -> Parsing[bytes]:
+        while len(self.unread) < count:
+            yield
+        return self.unread[:count]
+
     def skip(self, *options: bytes) -> Parsing[bytes | None]:
         """Take the one of these that comes next, or nothing if none does."""
         while any(option.startswith(self.unread) for option in options):

@@ -7,18 +7,21 @@ optional parts keep it busy for minutes.
 import json
 import re
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.outline import Calls
 from kvrelay.core.sampling import Constraint
-from kvrelay.prompt.grammar.calls.writing import write_calls
+from kvrelay.core.tools import Tool
+from kvrelay.prompt.grammar.calls.fitting import Detail, Fitted, fit
+from kvrelay.prompt.grammar.calls.writing import CallWriter
 from kvrelay.prompt.grammar.json_schema import schema_grammar
 from kvrelay.prompt.tokenizer.spelling import Specials
-from kvrelay.prompt.tools.bare_values import Kinds
 from kvrelay.prompt.tools.checks import naming
 
 NAMES = {"json_schema": "the JSON Schema", "regex": "the regex", "choices": "the list of choices"}
@@ -28,6 +31,17 @@ _STACK_BYTES = 2 << 20  # well under any thread's, so that what passes here is s
 # Room for an object of 3,000 optional properties, where llguidance's defaults stop at 500.
 _MAX_ITEMS_IN_A_ROW = 12_100
 _MAX_ITEMS_IN_A_STEP = 300_000
+# Many tools share one lexer, and a mask that runs out of fuel would end a call midway. This is
+# about a third of a second. Precomputing depends on the vocabulary, which no gateway tries out.
+_FOR_CALLS: dict[str, Any] = {
+    "initial_lexer_fuel": 20_000_000,
+    "step_lexer_fuel": 10_000_000,
+    "precompute_large_lexemes": False,
+}
+
+
+class UnusableError(InvalidRequestError):
+    """llguidance has turned the grammar down, or compiling it has passed a limit."""
 
 
 def grammar_of(constraint: Constraint) -> str:
@@ -45,7 +59,10 @@ def grammar_of(constraint: Constraint) -> str:
 
 
 def grammar_of_calls(calls: Calls, specials: Specials) -> str:
-    return LLMatcher.grammar_from_lark(write_calls(calls, specials).lark)
+    writer = CallWriter(calls, specials)
+    for tool in calls.tools:
+        writer.add(tool)
+    return LLMatcher.grammar_from_lark(writer.lark())
 
 
 def try_out(constraint: Constraint) -> None:
@@ -53,34 +70,53 @@ def try_out(constraint: Constraint) -> None:
     _try_compiling(grammar_of(constraint), NAMES[constraint.kind])
 
 
-def try_out_calls(calls: Calls) -> dict[str, Kinds]:
-    """Like `try_out`, with the format's markers as text. Gives what the parser needs to know."""
+def try_out_calls(calls: Calls, detail: Detail) -> Fitted:
+    """Like `try_out`. A tool that is not strict keeps as much of its schema as can be compiled."""
+    details = {tool.name: detail for tool in calls.tools}
     try:
-        return _try_calls(calls, CALLS_NAME)
-    except InvalidRequestError:
-        for tool in calls.tools:
-            with naming(tool):
-                _try_calls(replace(calls, tools=(tool,)), NAMES["json_schema"])
-        raise
+        return _try_calls(calls, details, CALLS_NAME)
+    except UnusableError:
+        for tool in _at_fault(calls, details):
+            if tool.strict:
+                with naming(tool):
+                    _try_calls(replace(calls, tools=(tool,)), details, NAMES["json_schema"])
+            details[tool.name] = max(detail, Detail.TYPES)
+    return _try_calls(calls, details, CALLS_NAME)
 
 
-def _try_calls(calls: Calls, name: str) -> dict[str, Kinds]:
-    lark, kinds = write_calls(calls, {})
-    _try_compiling(LLMatcher.grammar_from_lark(lark), name)
-    return kinds
+def _at_fault(calls: Calls, details: dict[str, Detail]) -> Iterator[Tool]:
+    """Of tools that do not compile together, those that do not compile alone. Found by halves."""
+    if len(calls.tools) == 1:
+        yield calls.tools[0]
+        return
+    middle = len(calls.tools) // 2
+    for tools in calls.tools[:middle], calls.tools[middle:]:
+        try:
+            _try_calls(half := replace(calls, tools=tools), details, CALLS_NAME)
+        except UnusableError:
+            yield from _at_fault(half, details)
 
 
-def _try_compiling(grammar: str, name: str) -> None:
+def _try_calls(calls: Calls, details: dict[str, Detail], name: str) -> Fitted:
+    fitted, lark = fit(calls, details)
+    _try_compiling(LLMatcher.grammar_from_lark(lark), name, of_calls=True)
+    return fitted
+
+
+def _try_compiling(grammar: str, name: str, of_calls: bool = False) -> None:
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(compile_grammar, LLTokenizer("byte"), grammar, name).result()
+        thread.submit(compile_grammar, LLTokenizer("byte"), grammar, name, of_calls).result()
 
 
-def compile_grammar(tokens: LLTokenizer, grammar: str, name: str) -> LLMatcher:
+def compile_grammar(
+    tokens: LLTokenizer, grammar: str, name: str, of_calls: bool = False
+) -> LLMatcher:
     bounds = LLParserLimits(
         max_items_in_row=_MAX_ITEMS_IN_A_ROW,
         step_max_items=_MAX_ITEMS_IN_A_STEP,
         verbose_errors=False,
+        **(_FOR_CALLS if of_calls else {}),
     )
     matcher = LLMatcher(tokens, grammar, log_level=0, limits=bounds)
     if warnings := matcher.get_grammar_warnings():
@@ -103,4 +139,4 @@ def _unusable(name: str, message: str) -> InvalidRequestError:
         message = cause[1]
     text = ascii(" ".join(message.split()))
     text = text if len(text) <= 240 else f"{text[:120]} ... {text[-115:]}"
-    return InvalidRequestError(f"{name} cannot be used: {text}")
+    return UnusableError(f"{name} cannot be used: {text}")

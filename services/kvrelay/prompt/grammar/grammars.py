@@ -1,8 +1,10 @@
 """Checks and compiles constraints and tools for one tokenizer, each once."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,31 +13,35 @@ from cachetools import LRUCache, cached
 from kvrelay.core import limits
 from kvrelay.core.children import BoundError, Children
 from kvrelay.core.errors import InvalidRequestError, shorten
-from kvrelay.core.job import Job, Rules
+from kvrelay.core.job import Job, Rules, rules_of
 from kvrelay.core.outline import Calls
 from kvrelay.core.sampling import Constraint
 from kvrelay.prompt.checks import check_limit
 from kvrelay.prompt.grammar import compiling
+from kvrelay.prompt.grammar.calls.bare_values import Signature
+from kvrelay.prompt.grammar.calls.fitting import Detail, Fitted
 from kvrelay.prompt.grammar.compiling import CALLS_NAME, NAMES
 from kvrelay.prompt.grammar.guide import Guide
 from kvrelay.prompt.grammar.lexicon import Lexicon
 from kvrelay.prompt.grammar.matcher import Grammar, Matcher
 from kvrelay.prompt.stages import specials_of
 from kvrelay.prompt.tokenizer.tokenizer import Tokenizer, require_unicode
-from kvrelay.prompt.tools.bare_values import Kinds
 from kvrelay.prompt.tools.formats import format_named
 
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 _KEPT = 128
 # A compiled grammar's memory cannot be measured, but follows the time that compiling took.
 _SECONDS_FOR_A_PLACE = 0.03
 _SLOW_TO_COMPILE_SECONDS = 0.2
+# Tools that a gateway has passed must not fail on a worker that is slower.
+_SLOWER_WORKER = 4
 
 
 class _Verdict(NamedTuple):
     refusal: str | None
-    kinds: Mapping[str, Kinds]
+    fitted: Fitted | None = None
 
 
 class Grammars:
@@ -63,17 +69,19 @@ class Grammars:
         if self._eos_ids:
             _ = self._lexicon
 
-    def check(self, rules: Rules, tenant: str = "") -> Mapping[str, Kinds]:
-        """Raises InvalidRequestError if the rules are malformed, unsupported or too large.
-
-        For tools, it gives what their parser needs to know of each.
-        """
+    def check(self, rules: Rules, tenant: str = "") -> None:
+        """Raises InvalidRequestError if the rules are malformed, unsupported or too large."""
         self._check_values(rules)
-        if _is_plain(rules):
-            return {}
-        if (verdict := self._verdict((rules, tenant))).refusal:
-            raise InvalidRequestError(verdict.refusal)
-        return verdict.kinds
+        if not _is_plain(rules) and (refusal := self._verdict((rules, tenant)).refusal):
+            raise InvalidRequestError(refusal)
+
+    def fitted(self, calls: Calls, tenant: str = "") -> Calls:
+        """What a job carries: the same, but for tools whose own schemas cannot be compiled."""
+        return replace(calls, tools=calls.tools and self._fitted(calls, tenant).calls.tools)
+
+    def signatures(self, calls: Calls, tenant: str = "") -> Mapping[str, Signature]:
+        """What the parser needs to know of each tool."""
+        return self._fitted(calls, tenant).signatures
 
     def checks_at_once(self, rules: Rules, tenant: str = "") -> bool:
         """Whether `check` has nothing to compile."""
@@ -100,37 +108,57 @@ class Grammars:
         found = {type(it): ready.get(it) or self.compile(it, tenant) for it in job.rules}
         return Guide(job, self._lexicon, found.get(Constraint), found.get(Calls))
 
+    def _fitted(self, calls: Calls, tenant: str) -> Fitted:
+        self._require_eos()
+        refusal, fitted = self._verdict((*rules_of(None, calls), tenant))
+        if fitted is None:
+            raise InvalidRequestError(refusal)
+        if fitted.plainer:  # the answer's reader will ask about the job's own tools
+            with self._changed:
+                self._verdicts[fitted.calls, tenant] = _Verdict(None, fitted)
+        return fitted
+
     def _try_out(self, key: tuple[Rules, str]) -> _Verdict:
         rules, _ = key
         try:
             if isinstance(rules, Calls):
-                return _Verdict(None, self._in_a_child(compiling.try_out_calls, rules))
-            self._in_a_child(compiling.try_out, rules)
-            return _Verdict(None, {})
+                _log_what_is_left(fitted := self._fit(rules))
+                return _Verdict(None, fitted)
+            self._in_a_child(limits.MAX_GRAMMAR_SECONDS, compiling.try_out, rules)
+            return _Verdict(None)
         except InvalidRequestError as error:
-            return _Verdict(str(error), {})
+            return _Verdict(str(error))
+
+    def _fit(self, calls: Calls, detail: Detail = Detail.ALL) -> Fitted:
+        seconds = limits.MAX_TOOL_GRAMMAR_SECONDS
+        try:
+            return self._in_a_child(seconds, compiling.try_out_calls, calls, detail)
+        except compiling.UnusableError:
+            if detail is Detail.NONE or all(tool.strict for tool in calls.tools):
+                raise
+        return self._fit(calls, Detail(detail + 1))
 
     def _compile(self, key: tuple[Rules, str]) -> Grammar:
         rules, _ = key
         # Reading a schema is Python, which would take turns with the engine for the GIL.
         if isinstance(rules, Calls):
             markup = specials_of(self._tokenizer, format_named(rules.format))
-            text = self._in_a_child(compiling.grammar_of_calls, rules, markup)
+            allowed = limits.MAX_TOOL_GRAMMAR_SECONDS * _SLOWER_WORKER
+            text = self._in_a_child(allowed, compiling.grammar_of_calls, rules, markup)
         else:
-            markup, text = {}, self._in_a_child(compiling.grammar_of, rules)
+            markup = {}
+            text = self._in_a_child(limits.MAX_GRAMMAR_SECONDS, compiling.grammar_of, rules)
         name, tokens, started = _name(rules), self._lexicon.for_llguidance, time.thread_time()
-        start = compiling.compile_grammar(tokens, text, name)
+        start = compiling.compile_grammar(tokens, text, name, isinstance(rules, Calls))
         seconds = time.thread_time() - started
         slow = seconds > _SLOW_TO_COMPILE_SECONDS
         return Grammar(start, name, seconds, slow, self._specials, frozenset(markup.values()))
 
-    def _in_a_child(self, work: Callable[..., T], rules: Rules, *more: Any) -> T:
-        is_calls = isinstance(rules, Calls)
-        seconds = limits.MAX_TOOL_GRAMMAR_SECONDS if is_calls else limits.MAX_GRAMMAR_SECONDS
+    def _in_a_child(self, seconds: float, work: Callable[..., T], rules: Rules, *more: Any) -> T:
         try:
             return self._children.call(seconds, work, rules, *more)
         except BoundError as error:
-            raise InvalidRequestError(
+            raise compiling.UnusableError(
                 f"{_name(rules)} is too complex: compiling it {error}"
             ) from None
 
@@ -162,6 +190,16 @@ def _check_constraint(constraint: Constraint) -> None:
     text = "".join(values)
     check_limit(name, len(text) + values.count(""), "characters", limits.MAX_CONSTRAINT_CHARACTERS)
     require_unicode(text, name)
+
+
+def _log_what_is_left(fitted: Fitted) -> None:
+    """Keywords and counts only: a tool's name and its schema are its user's text."""
+    parts = [f"rules under {', '.join(sorted(fitted.left))}"] if fitted.left else []
+    if fitted.plainer:
+        parts.append(f"the schemas of {fitted.plainer}, which could not be compiled")
+    if parts:
+        count = len(fitted.calls.tools)
+        logger.warning("in a set of %d tools, left to the tools: %s", count, "; ".join(parts))
 
 
 def _is_plain(rules: Rules) -> bool:

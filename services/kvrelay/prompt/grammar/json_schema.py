@@ -17,7 +17,7 @@ def schema_grammar(text: str) -> str:
     try:
         start = writer.value((read_schema(schema),))
         writer.finish()
-        lark = grammar.text(start)
+        lark = grammar.text(grammar.lines(start))
     except RecursionError:
         raise too_complex() from None
     from llguidance import LLMatcher

@@ -47,6 +47,9 @@ class CallFormat:
     closing: str = ""
     notation: Literal["json", "quoted", "xml", "pythonic"] = "json"
     quote: str = ""
+    # Templates print a call's id, so a model may too. It is read past: ids are kvrelay's to give.
+    id_after_name: str = ""
+    id_after_arguments: str = ""  # and then a double quote
     short_ids: bool = False  # the template takes only ids of nine letters and digits
     tools_in_system: bool = False  # it reads them from a field of the system message
     known_by_gap: bool = False  # only what it writes between two calls tells it from a later format
@@ -55,7 +58,12 @@ class CallFormat:
     def markup(self) -> tuple[str, ...]:
         """All of its fixed text."""
         rest = (self.before_arguments, self.after_arguments, self.between or "", self.closing)
-        return (*map("".join, self.openings), *rest, self.quote)
+        return (*map("".join, self.openings), *rest, self.quote, self.id_after_name)
+
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        """What can stand for the line breaks that begin `between`, where templates differ."""
+        return ("", "\n", "\n\n") if (self.between or "").startswith("\n") else ("",)
 
     @property
     def can_write(self) -> bool:
@@ -133,9 +141,16 @@ FORMATS = (
         ("[TOOL_CALLS]", "[ARGS]"),
         Opening("[TOOL_CALLS]"),
         before_arguments="[ARGS]",
+        id_after_name="[CALL_ID]",
         short_ids=True,
     ),
-    _json_list("mistral-list", "[TOOL_CALLS]", "[TOOL_CALLS]", short_ids=True),
+    _json_list(
+        "mistral-list",
+        "[TOOL_CALLS]",
+        "[TOOL_CALLS]",
+        id_after_arguments=', "id": "',
+        short_ids=True,
+    ),
     _json_list("phi", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>", tools_in_system=True),
     _json_list("granite3", "<|tool_call|>", "<|tool_call|>"),
     _quoted("gemma4", "<|tool_call>", "<tool_call|>", '<|"|>'),

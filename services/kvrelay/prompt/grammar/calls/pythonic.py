@@ -1,36 +1,36 @@
 """LFM's notation: Python's keyword arguments, whose values are Python's or JSON's."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from kvrelay.prompt.grammar.calls.escaped import UNICODE_ESCAPE
+from kvrelay.prompt.grammar.calls.objects import UnorderedObjects
 from kvrelay.prompt.grammar.calls.unescaped import expression
+from kvrelay.prompt.grammar.calls.values import ArgumentScalars
 from kvrelay.prompt.grammar.schema.expansion import Narrow
 from kvrelay.prompt.grammar.schema.nodes import Nodes
-from kvrelay.prompt.grammar.schema.objects import Objects
 from kvrelay.prompt.grammar.schema.productions import Productions, literal
-from kvrelay.prompt.grammar.schema.scalars import Scalars, spelled
+from kvrelay.prompt.grammar.schema.scalars import spelled
 from kvrelay.prompt.grammar.schema.shapes import Shape
 from kvrelay.prompt.tools.python_values import is_bare
 
 _HEX = "[0-9a-fA-F]"
 _BEYOND_16_BITS = rf"\\U00(0[1-9a-fA-F]|10){_HEX}{{4}}"
 _ESCAPE = rf"""\\['"\\abfnrtv]|\\x{_HEX}{{2}}|{UNICODE_ESCAPE}|{_BEYOND_16_BITS}"""
-# As in '\d', where Python keeps the backslash. A length would count its two characters as one.
-_NO_ESCAPE = r"""\\[^'"\\abfnrtvxuUN0-7\x00-\x1F]"""
-# Python refuses a bare line break in a string, but templates print one, and so models learn to.
-_CONTROLS = r"\x00-\x08\x0B-\x1F\x7F"
+# As in '\d' or 'C:\users', where the backslash stays. A length would count two characters as one.
+_NO_ESCAPE = r"""\\[^'"\\abfnrtvxuU]|\\[xuU][^'"\\0-9a-fA-F]"""
 _NEEDS_NO_ESCAPE = r"/[^'\\\x00-\x1F\x7F]*/"
-_UNNAMED_KEY = r"/[A-Za-z0-9_$@][A-Za-z0-9_$@.-]*/"
+_NEEDS_AN_ESCAPE = r"/(?s:.*)['\\\x00-\x1F\x7F](?s:.*)/"
+# Text in which no bare quote is followed by what follows an argument.
+_ENDS_ONCE = r"/'([^'\\]|\\(?s:.)|'+([^',)\\]|\\(?s:.)))*'+/"
+_LONGEST_COUNTED = 1000  # under `&`, compiling takes 20 microseconds for each character
+_UNNAMED_KEY = r"""/[^\s'"=(),\[\]{}][^'"=(),\n]*/"""
 _LONGEST = 2**31  # llguidance counts in 32 bits
 
 
-class PythonScalars(Scalars):
+class PythonScalars(ArgumentScalars):
     """Each value can be spelled as in JSON, and most as in Python too."""
-
-    def one_of(self, values: list[Any]) -> str:
-        texts = (text for value in values for text in (spelled(value), _in_python(value)))
-        return self._grammar.leaf(" | ".join(dict.fromkeys(map(literal, texts))))
 
     def any_key(self, shape: Shape) -> str:
         if shape.rules.keys() == {"not values"}:
@@ -38,10 +38,21 @@ class PythonScalars(Scalars):
         return self.write(shape)
 
     def _string(self, shape: Shape) -> str:
+        if shape["not values"] and not shape["pattern"]:  # any other text, escapes and all
+            return super()._string(shape)
         is_empty = shape.most is not None and shape.least > shape.most
         if is_empty or shape.rules.keys() - {"typed", "least", "most"}:
             return self._grammar.rule(super()._string(shape), *self._single_quoted(shape))
-        return self._grammar.leaf(" | ".join(_any_text(shape, quote) for quote in "'\""))
+        return self._grammar.leaf(" | ".join(self._any_text(shape, quote) for quote in "'\""))
+
+    def _any_text(self, shape: Shape, quote: str) -> str:
+        return _any_text(shape, quote, barred=quote)
+
+    def _spellings(self, value: Any) -> list[str]:
+        if not isinstance(value, str):
+            return super()._spellings(value)
+        single = spelled(value)[1:-1].replace('\\"', '"').replace("'", "\\'")
+        return [spelled(value), f"'{single}'", repr(value)]
 
     def _single_quoted(self, shape: Shape) -> list[str]:
         """Rules are checked on the text as it is written, so it can have no escapes.
@@ -49,7 +60,7 @@ class PythonScalars(Scalars):
         If a pattern allows a character that needs one, a model that had opened a single quote
         could not write it. It is held to double quotes instead.
         """
-        if shape["pattern"] and self._meeting(shape, f"~{_NEEDS_NO_ESCAPE}"):
+        if shape["pattern"] and self._meeting(shape.without("least", "most"), _NEEDS_AN_ESCAPE):
             return []
         text = self._meeting(shape, _NEEDS_NO_ESCAPE)
         return [self._grammar.leaf(f'''"'" ({text}) "'"''')] if text else []
@@ -60,11 +71,33 @@ class PythonScalars(Scalars):
         return None if text is None or self._probe.fault(f'({text}) "."') else text
 
 
-class KeywordArguments(Objects):
-    """What stands between a call's parentheses. `value` writes with PythonScalars."""
+class KeywordValues(PythonScalars):
+    """LFM2.5's template puts single quotes around an argument, and escapes nothing: `a='it's'`.
+
+    So there a quote ends the string only before a comma or a parenthesis.
+    """
+
+    def _any_text(self, shape: Shape, quote: str) -> str:
+        if quote != "'":
+            return super()._any_text(shape, quote)
+        if (shape.most or shape.least) <= _LONGEST_COUNTED:
+            return f"{_any_text(shape, quote, barred='')} & {_ENDS_ONCE}"
+        # A bare quote and the character after it count as one, so only half the length is sure.
+        half = "" if shape.most is None else min(shape.most, _LONGEST) // 2
+        with_quotes = rf"/'([^'\\]|{_ESCAPE}|'[^',)\\]){{{shape.least},{half}}}'/"
+        is_sure = shape.most is None or shape.most >= 2 * shape.least
+        return " | ".join([super()._any_text(shape, quote), *[with_quotes] * is_sure])
+
+    def _spellings(self, value: Any) -> list[str]:
+        is_clear = isinstance(value, str) and not re.search(r"\\|'[,)]", value)
+        return [*super()._spellings(value), *[f"'{value}'"] * is_clear]
+
+
+class KeywordArguments(UnorderedObjects):
+    """What stands between a call's parentheses. `value` writes with KeywordValues."""
 
     def __init__(self, grammar: Productions, narrow: Narrow, value: Callable[[Nodes], str]) -> None:
-        super().__init__(grammar, narrow, _Keywords(grammar, narrow.probe), value, arguments=True)
+        super().__init__(grammar, narrow, _Keywords(grammar, narrow.probe), value)
 
     def _enclosed(self, members: str) -> str:
         return members
@@ -84,15 +117,10 @@ class _Keywords(PythonScalars):
         )
 
 
-def _any_text(shape: Shape, quote: str) -> str:
-    character = rf"[^{quote}\\{_CONTROLS}]|{_ESCAPE}"
+def _any_text(shape: Shape, quote: str, barred: str) -> str:
+    """Python refuses a bare line break in a string, but templates print one, so models learn to."""
+    character = rf"[^{barred}\\]|{_ESCAPE}"
     if shape.most is None and not shape.least:
         return f"/{quote}({character}|{_NO_ESCAPE})*{quote}/"
     most = "" if shape.most is None else min(shape.most, _LONGEST)
     return f"/{quote}({character}){{{shape.least},{most}}}{quote}/"
-
-
-def _in_python(value: Any) -> str:
-    if isinstance(value, str):
-        return "'" + spelled(value)[1:-1].replace('\\"', '"').replace("'", "\\'") + "'"
-    return str(value) if value is None or isinstance(value, bool) else spelled(value)

@@ -1,23 +1,26 @@
 """Gemma's notation: JSON with bare keys, and with unescaped strings between two marks."""
 
-import re
 from typing import Any
 
+from kvrelay.prompt.grammar.calls.bare_values import bare_key
 from kvrelay.prompt.grammar.calls.unescaped import Unescaped
 from kvrelay.prompt.grammar.schema.probing import Probe
-from kvrelay.prompt.grammar.schema.productions import Productions, literal
+from kvrelay.prompt.grammar.schema.productions import COLON, Productions, literal
 from kvrelay.prompt.grammar.schema.shapes import Shape
 
-# The parser reads a bare key up to its colon. Any other key is written as a string.
-_BARE_KEY = "[A-Za-z0-9_$@][A-Za-z0-9_$@. -]*"
+# A key that the schema does not name ends at its first colon. Any other is written as a string.
+_UNNAMED_KEY = r"""/[^\s:,{}\[\]<"'][^:,{}\n]*/"""
 
 
 class QuotedScalars(Unescaped):
-    """`quote_id` is the mark's token, if that is a special one."""
+    """If the mark `is_special`, the whole grammar must have a rule `quote` for its token."""
 
-    def __init__(self, grammar: Productions, probe: Probe, quote: str, quote_id: int | None):
+    colon = ""  # it is a part of each key, so that the lexer can tell `a:` from `a:b:`
+
+    def __init__(self, grammar: Productions, probe: Probe, quote: str, is_special: bool):
         super().__init__(grammar, probe, quote)
-        self._quote_id = quote_id
+        self._is_special = is_special
+        self._bare_key = bare_key(quote.encode())
 
     def one_of(self, values: list[Any]) -> str:
         texts = [literal(value) for value in values if isinstance(value, str)]
@@ -26,21 +29,24 @@ class QuotedScalars(Unescaped):
         return self._grammar.rule(*options, *([super().one_of(others)] if others else []))
 
     def key(self, name: str) -> str:
-        return self._grammar.leaf(literal(name)) if _is_bare(name) else self.one_of([name])
+        quoted = f"{self.one_of([name])} {COLON}"
+        return self._grammar.rule(self._bare(literal(name)) if self._is_bare(name) else quoted)
 
     def any_key(self, shape: Shape) -> str:
-        bare = self._text(shape, self._grammar.leaf, f"/{_BARE_KEY}/")
-        return self._grammar.rule(bare, self._string(shape))
+        bare = self._text(shape, self._bare, _UNNAMED_KEY)
+        return self._grammar.rule(bare, f"{self._string(shape)} {COLON}")
+
+    def _is_bare(self, name: str) -> bool:
+        found = self._bare_key.match(f"{name}:{{".encode())
+        return found is not None and found[0] == f"{name}:".encode() and name[0] not in " <]}"
+
+    def _bare(self, key: str) -> str:
+        return self._grammar.leaf(f"({key}) /: ?/")
 
     def _string(self, shape: Shape) -> str:
         return self._text(shape, self._quoted)
 
     def _quoted(self, text: str) -> str:
-        if self._quote_id is None:  # one terminal, or the lexer would take the mark for text
+        if not self._is_special:  # one terminal, or the lexer would take the mark for text
             return self._grammar.lazy_leaf(f"{literal(self._end)} ({text}) {literal(self._end)}")
-        quote = f"<[{self._quote_id}]>"
-        return self._grammar.rule(f"{quote} {self._grammar.leaf(text)} {quote}")
-
-
-def _is_bare(name: str) -> bool:
-    return re.fullmatch(_BARE_KEY, re.sub(r"\w", "a", name)) is not None
+        return self._grammar.rule(f"quote {self._grammar.leaf(text)} quote")

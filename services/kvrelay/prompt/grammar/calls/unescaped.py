@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from kvrelay.prompt.grammar.calls.values import ArgumentScalars
 from kvrelay.prompt.grammar.schema.patterns import unquoted
 from kvrelay.prompt.grammar.schema.probing import Probe
 from kvrelay.prompt.grammar.schema.productions import Productions, literal
-from kvrelay.prompt.grammar.schema.scalars import Scalars
 from kvrelay.prompt.grammar.schema.shapes import Shape
 from kvrelay.prompt.grammar.schema.strings import formats
 
@@ -16,8 +16,8 @@ _TIME = rf"{_HOUR}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOUR})"
 _COUNT = "[0-9]{1,9}"
 _CLOCK_SPAN = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
 _DAY_SPAN = f"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
-_LABEL = "[a-zA-Z0-9](-?[a-zA-Z0-9]){0,23}"
-_HOST = rf"{_LABEL}(\.{_LABEL}){{0,4}}"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_HOST = rf"{_LABEL}(\.{_LABEL})*"
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _HEX = "[0-9a-fA-F]"
 _GROUPS = f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,%d}})?"
@@ -28,7 +28,7 @@ _FORMATS = {
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
     "duration": f"P({_COUNT}W|{_DAY_SPAN}({_CLOCK_SPAN})?|{_CLOCK_SPAN})",
-    "email": rf"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@{_HOST}\.[a-zA-Z]{{2,24}}",
+    "email": rf"[a-zA-Z0-9_%'+-]+(\.[a-zA-Z0-9_%'+-]+)*@{_HOST}\.[a-zA-Z]{{2,24}}",
     "hostname": _HOST,
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
     "ipv6": "|".join(
@@ -43,7 +43,7 @@ _FORMATS = {
 }
 
 
-class Unescaped(Scalars):
+class Unescaped(ArgumentScalars):
     """A base for notations whose strings cannot hold their `end`."""
 
     def __init__(self, grammar: Productions, probe: Probe, end: str) -> None:
@@ -71,8 +71,16 @@ class Unescaped(Scalars):
 
 
 def without(mark: str) -> str:
-    """Lark for any text that does not hold `mark`."""
-    return f"~(/(?s:.*)/ {literal(mark)} /(?s:.*)/)"
+    """Lark for any text that does not hold `mark`, whose first character is in it only once.
+
+    It is spelled out, since under `~` the lexer would try every length that a maxLength allows
+    before it saw that the mark rules a text out.
+    """
+    first, *rest = (rf"\x{ord(character):02x}" for character in mark)
+    after = f"([^{first}{rest[-1]}][^{first}]*)?"
+    for character in reversed(rest[:-1]):
+        after = f"([^{first}{character}][^{first}]*|{character}{after})?"
+    return f"/[^{first}]*({first}{after})*/"
 
 
 def expression(shape: Shape, narrowing: str) -> str | None:
@@ -86,6 +94,7 @@ def _parts(shape: Shape) -> list[str] | None:
     patterns = [*shape["pattern"]]
     for part in formats(shape):
         patterns += [f"^({_FORMATS[part['format']]})$"] if "format" in part else []
+        patterns += ["^.{1,253}$"] if part.get("format") == "hostname" else []
         patterns += [part["pattern"]] if "pattern" in part else []
     found = [unquoted(pattern) for pattern in patterns]
     excluded = [unquoted(pattern, wide=True) for pattern in shape["not pattern"]]

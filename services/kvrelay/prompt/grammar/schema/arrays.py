@@ -9,7 +9,7 @@ from kvrelay.prompt.grammar.schema.productions import COMMA, Productions, repeat
 from kvrelay.prompt.grammar.schema.scalars import Scalars
 from kvrelay.prompt.grammar.schema.shapes import Shape
 
-_MAX_UNIQUE = 64  # the bits in a rule's parameter
+MAX_UNIQUE = 64  # the bits in a rule's parameter
 
 
 class Arrays:
@@ -24,6 +24,8 @@ class Arrays:
     def write(self, shape: Shape) -> str:
         if shape.most is not None and shape.least > shape.most:
             return self._grammar.impossible("its minItems is above its maxItems")
+        if shape["contains"]:
+            return self._containing(shape)
         if shape.most == 0:
             return '"[" "]"'
         fixed = max((len(items.first) for items in shape["items"]), default=0)
@@ -33,6 +35,12 @@ class Arrays:
         if not shape.least:
             self._grammar.add(array, '"[" "]"', unless_refused=items)
         return array
+
+    def _containing(self, shape: Shape) -> str:
+        """One item that matches, anywhere. `Narrow` has no such shapes: it puts that item first."""
+        [(schema, _, _)] = shape["contains"]
+        item, match = self._value(shape.item(0)), self._value((*shape.item(0), schema))
+        return self._grammar.rule(f'"[" ({item} {COMMA})* {match} ({COMMA} {item})* "]"')
 
     def _items(self, shape: Shape, fixed: int) -> str:
         """One item or more. The first `fixed` have schemas of their own."""
@@ -56,14 +64,14 @@ class Arrays:
     def _unique(self, shape: Shape, fixed: int) -> str:
         """The rules' parameter has a bit for each value that has been written."""
         values = None if fixed else self._listed(shape.item(0))
-        if values is None or len(values) > _MAX_UNIQUE:
+        if values is None or len(values) > MAX_UNIQUE:
             return self._grammar.refused(
-                f"uniqueItems can be enforced only on an enum of up to {_MAX_UNIQUE} values; "
+                f"uniqueItems can be enforced only on an enum of up to {MAX_UNIQUE} values; "
                 "remove it (in Pydantic, use a list for a set) and drop repeats afterwards"
             )
         if len(values) < max(shape.least, 1):
             return self._grammar.impossible("its enum has too few values for uniqueItems")
-        most = min(len(values), shape.most or _MAX_UNIQUE)
+        most = min(len(values), shape.most or MAX_UNIQUE)
         item = self._grammar.rule(has_parameter=True)
         rest = self._grammar.rule(
             f'"" %if bit_count_ge(_, {shape.least})',

@@ -21,7 +21,7 @@ _MAX_NESTING = 100  # of schemas that apply to one value
 _MAX_CASES = 8  # kept where conditions multiply: the parser follows all of them at once
 _PROOF_DEPTH = 4
 _MAX_CONTAINS = 100
-_ADVICE = {
+ADVICE = {
     "oneOf": "oneOf has branches that cannot be kept apart; use anyOf, or give each a const tag",
     "not": "not cannot be enforced here; say what is allowed instead",
     "if": "if cannot be enforced here; write its cases as an anyOf",
@@ -35,11 +35,14 @@ def too_complex() -> InvalidRequestError:
 
 
 class _Expansion:
-    def __init__(self, probe: Probe) -> None:
+    """Unless it is `lenient`, a malformed keyword raises InvalidRequestError."""
+
+    def __init__(self, probe: Probe, lenient: bool = False) -> None:
         self.probe = probe
+        self._lenient = lenient
         self._shapes: dict[Nodes, list[Shape]] = {}
         self._open: set[int] = set()
-        self._steps = 0
+        self.steps = 0
 
     def shapes(self, schemas: Nodes) -> list[Shape]:
         if schemas not in self._shapes:
@@ -64,14 +67,15 @@ class _Expansion:
         return [(n, it) for n, branch in numbered for it in self.apply([shape], (branch,), depth)]
 
     def spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > _MAX_STEPS:
+        self.steps += steps
+        if self.steps > _MAX_STEPS:
             raise too_complex()
 
     def _apply_rule(self, shapes: list[Shape], rule: Rule, depth: int) -> list[Shape]:
         if rule.name == "kinds":
             return [shape.add("typed", True) for shape in shapes if shape.kind in rule.value]
-        if rule.name == "malformed" and any(rule.kind in (None, shape.kind) for shape in shapes):
+        is_fatal = rule.name == "malformed" and not self._lenient
+        if is_fatal and any(rule.kind in (None, shape.kind) for shape in shapes):
             raise InvalidRequestError(f"the JSON Schema is malformed: {rule.value}")
         if rule.name in ("any", "one", "cases", "not", "rather"):
             return self._choose(shapes, rule, depth)
@@ -90,8 +94,8 @@ class _Expansion:
 
 
 class Wide(_Expansion):
-    def __init__(self, probe: Probe) -> None:
-        super().__init__(probe)
+    def __init__(self, probe: Probe, lenient: bool) -> None:
+        super().__init__(probe, lenient)
         self._empty: dict[tuple[Nodes, int], bool] = {}
 
     def apart(self, shape: Shape, schema: Node) -> bool:
@@ -146,9 +150,9 @@ class Wide(_Expansion):
 class Narrow(_Expansion):
     """A shape that cannot be enforced is kept, with a `refusal` that says why."""
 
-    def __init__(self, probe: Probe) -> None:
-        super().__init__(probe)
-        self._wide = Wide(probe)
+    def __init__(self, probe: Probe, lenient: bool = False) -> None:
+        super().__init__(probe, lenient)
+        self._wide = Wide(probe, lenient)
         # The same nodes must come back each time, or a recursive schema would never close.
         self._ways = cache(ways_to_fail)
         self._ways_by = cache(ways_to_fail_by)
@@ -176,8 +180,24 @@ class Narrow(_Expansion):
                 split = (self._exactly_one(shape, rule.value, depth) for shape in shapes)
                 return [shape for some in split for shape in some] + refused
             case "not":
-                return _split(shapes, lambda shape: self._without(shape, rule, depth)) + refused
-        return _split(shapes, lambda shape: self._cases(shape, rule.value, depth)) + refused
+                failing = self._split(shapes, rule, lambda it: self._without(it, rule, depth))
+                return failing + refused
+        return self._split(shapes, rule, lambda it: self._cases(it, rule.value, depth)) + refused
+
+    def _split(
+        self, shapes: list[Shape], rule: Rule, cases: Callable[[Shape], Iterator[Shape]]
+    ) -> list[Shape]:
+        """Each shape's first few cases, or else the reason that it has none."""
+        crowd, result = Counter(shape.kind for shape in shapes), []
+        for shape in shapes:
+            usable: list[Shape] = []
+            refused: list[Shape] = []
+            for case in cases(shape):
+                (refused if case["refusal"] else usable).append(case)
+                if len(usable) >= max(1, _MAX_CASES // crowd[shape.kind]):
+                    break
+            result += usable or refused[:1]
+        return result
 
     def _cases(self, shape: Shape, cases: Nodes | list[Node], depth: int) -> Iterator[Shape]:
         for case in cases:
@@ -188,14 +208,14 @@ class Narrow(_Expansion):
             )
 
     def _without(self, shape: Shape, rule: Rule, depth: int) -> Iterator[Shape]:
-        keyword, schema = rule.value
+        keyword, schema = rule.keyword, rule.value
         if self._wide.apart(shape, schema):
             yield shape
             return
         yield from self._cases(shape, self._ways(schema, keyword), depth)
         for name in shape.named:
             yield from self._cases(shape, self._ways_by(name, schema, keyword), depth)
-        yield shape.add("refusal", _ADVICE[keyword])
+        yield shape.add("refusal", ADVICE[keyword])
 
     def _exactly_one(self, shape: Shape, branches: Nodes, depth: int) -> list[Shape]:
         """Each branch, less whatever it shares with another."""
@@ -214,23 +234,11 @@ class Narrow(_Expansion):
             if tags and not all(self._wide.apart(found, other) for other in others):
                 result.append(found.add("required", (tags[0],)))
             else:
-                alone = node(*(opposite("oneOf", other) for other in others))
-                result += self.apply([found], (alone,), depth)
+                result += self._alone(found, list(others), depth)
         return result
 
-
-def _split(shapes: list[Shape], cases: Callable[[Shape], Iterator[Shape]]) -> list[Shape]:
-    """Each shape's first few cases, or else the reason that it has none."""
-    crowd, result = Counter(shape.kind for shape in shapes), []
-    for shape in shapes:
-        usable: list[Shape] = []
-        refused: list[Shape] = []
-        for case in cases(shape):
-            (refused if case["refusal"] else usable).append(case)
-            if len(usable) >= max(1, _MAX_CASES // crowd[shape.kind]):
-                break
-        result += usable or refused[:1]
-    return result
+    def _alone(self, shape: Shape, others: list[Node], depth: int) -> list[Shape]:
+        return self.apply([shape], (node(*(opposite("oneOf", other) for other in others)),), depth)
 
 
 def _containing(shape: Shape, schema: Node, least: int, most: int | None) -> Shape:

@@ -16,6 +16,22 @@ from kvrelay.prompt.grammar.schema.nodes import (
 )
 
 _Ways = Iterator[list[Rule]]
+_ALL_WAYS_KNOWN = frozenset(
+    {"kinds", "all", "any", "cases", "rather", "not", "tag", "values", "pattern", "integer"}
+    | {"minimum", "maximum", "least", "most", "required"}
+)
+
+
+def can_negate(schema: Node, kind: str) -> bool:
+    """Whether `ways_to_fail` leaves out none of the ways for values of this kind."""
+    return all(_has_all_ways(rule) for rule in schema.rules if rule.kind in (None, kind))
+
+
+def _has_all_ways(rule: Rule) -> bool:
+    if rule.name in ("members", "items"):
+        covers_the_rest = rule.value.others and rule.value.others.rules
+        return not covers_the_rest and not (rule.name == "members" and rule.value.patterned)
+    return rule.name in _ALL_WAYS_KNOWN
 
 
 def ways_to_fail(schema: Node, keyword: str) -> list[Node]:
@@ -32,7 +48,7 @@ def ways_to_fail_by(name: str, schema: Node, keyword: str) -> list[Node]:
     """The ways that a property gives, which the schema leaves to `additionalProperties`."""
     return [
         node(required(name), member(name, opposite(keyword, value.others)))
-        for rule, value, _ in schema.rules
+        for rule, value, *_ in schema.rules
         if rule == "members" and value.others and name not in value.named and not value.patterned
     ]
 
@@ -48,11 +64,11 @@ def _of_schemas(rule: Rule, keyword: str) -> _Ways:
         case "rather":
             yield [opposite(keyword, rule.value[1])]
         case "not":
-            yield [Rule("all", (rule.value[1],))]
+            yield [Rule("all", (rule.value,))]
 
 
 def _of_values(rule: Rule, keyword: str) -> _Ways:
-    name, value, kind = rule
+    name, value, kind, _ = rule
     match name:
         case "values" | "pattern":
             yield [Rule(f"not {name}", value, kind)]

@@ -9,18 +9,26 @@ KINDS = ("null", "boolean", "number", "string", "array", "object")
 
 
 class Rule(NamedTuple):
-    """A rule with a `kind` says nothing about values of other kinds."""
+    """A rule with a `kind` says nothing about values of other kinds.
+
+    `keyword` is the one to blame if it cannot be enforced.
+    """
 
     name: str
     value: Any
     kind: str | None = None
+    keyword: str = ""
 
 
 class Node:
-    """Rules are read on first use, so a node may refer to itself, and one never used is free."""
+    """Rules are read on first use, so a node may refer to itself, and one never used is free.
 
-    def __init__(self, read: Callable[[], Iterable[Rule]]) -> None:
+    `source` is the part of the user's JSON that it was read from, if any.
+    """
+
+    def __init__(self, read: Callable[[], Iterable[Rule]], source: Any = None) -> None:
         self._read = read
+        self.source = source
 
     @cached_property
     def rules(self) -> tuple[Rule, ...]:
@@ -37,6 +45,7 @@ class Members:
     named: dict[str, Node]
     patterned: dict[str, Node]
     others: Node | None = None
+    is_declared: bool = True  # and not just spoken of by another rule
 
 
 @dataclass(frozen=True)
@@ -64,12 +73,16 @@ def required(name: str) -> Rule:
 
 
 def member(name: str, *rules: Rule) -> Rule:
-    return Rule("members", Members({name: node(*rules)}, {}), "object")
+    return Rule("members", Members({name: node(*rules)}, {}, is_declared=False), "object")
 
 
 def opposite(keyword: str, schema: Node) -> Rule:
-    """`keyword` is the one to blame if this cannot be enforced."""
-    return Rule("not", (keyword, schema))
+    return Rule("not", schema, keyword=keyword)
+
+
+def left(keyword: str, reason: str) -> Rule:
+    """Stands for a rule that is left to a tool to check."""
+    return Rule("left", reason, keyword=keyword)
 
 
 def kind_of(value: Any) -> str:

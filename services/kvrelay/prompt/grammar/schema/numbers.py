@@ -11,6 +11,7 @@ from kvrelay.prompt.grammar.schema.probing import embedded
 from kvrelay.prompt.grammar.schema.shapes import Shape
 
 _EXPONENT = "([eE][+-]?([01]?[0-9]?[0-9]|2[0-7][0-9]))?"  # below 280, so that a double holds it
+_DECADES = [(power, float(f"1e{power}"), float(f"1e{power + 1}")) for power in range(-279, 280)]
 _NOT_WHOLE = r"/-?[0-9]{1,9}\.[0-9]{0,5}[1-9]/"  # short enough not to be rounded to an integer
 _LARGEST_MULTIPLE = 10**18  # llguidance works with 64-bit bounds
 
@@ -28,6 +29,35 @@ def number_ranges(shape: Shape) -> list[str]:
     parts = [low.add("maximum", Bound(gap, True)) for low, gap in zip(lows, gaps, strict=False)]
     write = _multiples if shape["multiple"] else _range
     return [lark for part in [*parts, lows[-1]] for lark in write(part)]
+
+
+def with_exponents(shape: Shape) -> list[str]:
+    """Numbers such as 2.5e-05 between the shape's bounds, for each power of ten that fits whole.
+
+    Python writes only the very small and very large so. A range without those gets none.
+    """
+    low, high = shape.low, shape.high
+    if not (low or high) or shape.rules.keys() - {"typed", "minimum", "maximum"}:
+        return []
+    mantissa, found = rf"/[1-9](\.[0-9]{{1,{limits.MAX_NUMBER_DIGITS}}})?[eE]/", []
+    mirrored = [end and Bound(-end.value, end.exclusive) for end in (high, low)]
+    for sign, (least, most) in (("", (low, high)), ('"-" ', mirrored)):
+        powers = [
+            power
+            for power, start, stop in _DECADES
+            if (not least or start > least.value or (start == least.value and not least.exclusive))
+            and (not most or stop < most.value or (stop == most.value and not most.exclusive))
+        ]
+        if powers and (powers[0] < -4 or powers[-1] > 15):
+            down = _between(max(-powers[-1], 1), -powers[0], 0)
+            up = _between(max(powers[0], 0), powers[-1], 0)
+            exponents = [
+                f"/{mark}0?/ (/0|[1-9][0-9]{{0,2}}/ & {digits})"
+                for mark, digits in (("-", down), (r"\+?", up))
+                if digits
+            ]
+            found.append(f"{sign}{mantissa} ({' | '.join(exponents)})")
+    return found
 
 
 def _multiples(shape: Shape) -> Iterator[str]:

@@ -4,20 +4,15 @@ from collections.abc import Callable, Iterator
 
 from kvrelay.prompt.grammar.schema.expansion import Narrow
 from kvrelay.prompt.grammar.schema.nodes import Nodes
-from kvrelay.prompt.grammar.schema.productions import COLON, COMMA, Productions, repeated
+from kvrelay.prompt.grammar.schema.productions import COMMA, Productions, repeated
 from kvrelay.prompt.grammar.schema.scalars import Scalars
 from kvrelay.prompt.grammar.schema.shapes import Shape
 
-_BITS = 64  # in a rule's parameter
+BITS = 64  # in a rule's parameter
 _Counted = dict[int, str]  # for each number of properties, the rule that writes so many
 
 
 class Objects:
-    """A tool's `arguments` differ in two ways. A schema that names properties and is silent on
-    others gets no others, since a tool has no use for them. And the names can come in any order,
-    since a model that has passed one over could otherwise never write it.
-    """
-
     comma = COMMA
 
     def __init__(
@@ -26,41 +21,22 @@ class Objects:
         narrow: Narrow,
         scalars: Scalars,
         value: Callable[[Nodes], str],
-        arguments: bool = False,
     ) -> None:
-        self._arguments = arguments
         self._grammar = grammar
         self._narrow = narrow
         self._scalars = scalars
         self._value = value
 
-    def write_any(self, shapes: list[Shape]) -> str:
-        """A rule for an object of any one of the shapes."""
-        start = self._grammar.rule()
-        for shape in shapes:
-            refusal = shape["refusal"]
-            self._grammar.add(
-                start, self._grammar.refused(refusal[0]) if refusal else self.write(shape)
-            )
-        return start
-
     def write(self, shape: Shape) -> str:
         least, most, required = shape.least, shape.most, shape.required
         if most is not None and max(least, len(required)) > most:
             return self._grammar.impossible("it needs more properties than its maxProperties")
-        keys = [key for key in self._narrow.shapes(shape["names"]) if key.kind == "string"]
-        listed = [name for key in keys for name in self._scalars.values(key) or ()]
-        names = shape.named | dict.fromkeys(listed)
+        keys, names = self._keys(shape)
         members = [
             {1: self._member(shape, name, keys)} | ({} if name in required else {0: ""})
             for name in names
         ]
-        is_closed = self._arguments and _names_all(shape)
-        open_keys = [key for key in keys if key.listed is None and not is_closed]
-        others = list(self._others(shape, open_keys, names))
-        is_uncounted = most is None and least <= len(required)
-        if self._arguments and is_uncounted and 0 < len(names) <= _BITS:
-            return self._in_any_order(members, others)
+        others = list(self._others(shape, [key for key in keys if key.listed is None], names))
         result = self._grammar.rule()
         # Without a maximum, counting can stop at the minimum.
         counted = self._join(members, max(least, 1) if most is None else len(names))
@@ -72,39 +48,28 @@ class Objects:
                 self._grammar.add(result, self._enclosed(self._joined(named, rest)))
         return result
 
+    def _keys(self, shape: Shape) -> tuple[list[Shape], dict[str, None]]:
+        """The shapes that its keys can have, and all the keys that it names or lists."""
+        keys = [key for key in self._narrow.shapes(shape["names"]) if key.kind == "string"]
+        listed = [name for key in keys for name in self._scalars.values(key) or ()]
+        return keys, shape.named | dict.fromkeys(listed)
+
     def _enclosed(self, members: str) -> str:
         return f'"{{" {members} "}}"'
 
     def _pair(self, key: str, name: str | None, schemas: Nodes) -> str:
         """`key` is the rule for the `name`, or for all the keys that the schema does not name."""
-        return f"{key} {COLON} {self._value(schemas)}"
+        return f"{key} {self._scalars.colon} {self._value(schemas)}"
 
     def _joined(self, first: str, second: str) -> str:
         return f"{first} {self.comma} {second}" if first and second else first or second
-
-    def _in_any_order(self, members: list[_Counted], others: list[tuple[Shape, Nodes]]) -> str:
-        """The rule's parameter has a bit for each member that is written, the required first."""
-        required = [each[1] for each in members if 0 not in each]
-        rest, first = self._grammar.rule(has_parameter=True), self._grammar.rule()
-        if required:
-            self._grammar.add(rest, f'"" %if is_ones([0:{len(required)}])', also=required)
-        else:
-            self._grammar.add(rest, "")
-            self._grammar.add(first, "")
-        for bit, member in enumerate([*required, *(each[1] for each in members if 0 in each)]):
-            self._grammar.add(first, f"{member} {rest}::{1 << bit:#x}")
-            more = f"{self.comma} {member} {rest}::set_bit({bit}) %if bit_clear({bit})"
-            self._grammar.add(rest, more)
-        if others:
-            other = self._some(others, 1, 1)
-            self._grammar.add(first, f"{other} {rest}::0x0")
-            self._grammar.add(rest, f"{self.comma} {other} {rest}::_")
-        return self._grammar.rule(self._enclosed(first))
 
     def _member(self, shape: Shape, name: str, keys: list[Shape]) -> str:
         if any(self._scalars.allows(key, name) for key in keys):
             schemas = shape.member(name, self._narrow.probe)
             pair = self._pair(self._scalars.key(name), name, schemas)
+        elif all(key.fits(name, self._narrow.probe) is False for key in keys):
+            pair = self._grammar.impossible("propertyNames does not allow this name")
         else:
             pair = self._grammar.refused("propertyNames may not allow this name; change either")
         return self._grammar.rule(pair, place=name)
@@ -170,8 +135,8 @@ class Objects:
     def _groups(self, others: list[tuple[Shape, Nodes]], end: str) -> list[list[str]]:
         """Members by their key's first or last character. All beyond ASCII are in one group."""
         groups = []
-        for group in range(_BITS):
-            codes = "".join(rf"\x{code:02x}" for code in range(group, 128, _BITS))
+        for group in range(BITS):
+            codes = "".join(rf"\x{code:02x}" for code in range(group, 128, BITS))
             character = f"[{codes}]" if group else rf"[{codes}[^\x00-\x7f]]"
             test = f'/"{character}.+/' if end == "first" else f'/.+{character}"/'
             keys = [
@@ -186,12 +151,3 @@ class Objects:
             ]
             groups += [members] if members else []
         return groups
-
-
-def _names_all(shape: Shape) -> bool:
-    is_silent = not any(rule.others or rule.patterned for rule in shape["members"])
-    return (
-        is_silent
-        and any(rule.named for rule in shape["members"])
-        and shape.least <= len(shape.named)
-    )

@@ -1,6 +1,7 @@
 """Asks llguidance about small grammars. Its regexes take linear time, as Python's do not."""
 
 import json
+import random
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,11 @@ from kvrelay.prompt.grammar.schema.patterns import reading
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+_STEPS_FOR_A_PROBE = 200
+# A twentieth of what the grammar of calls may spend on one mask, over a far smaller vocabulary.
+_TRIAL_FUEL = 500_000
+_TRIAL_BYTES = 48
 
 
 def embedded(schema: dict[str, Any]) -> str:
@@ -23,6 +29,12 @@ class Probe:
     def __init__(self) -> None:
         self._compiled: dict[str, LLMatcher] = {}
         self._found: dict[tuple[str, str], bool | None] = {}
+        self._cheap: dict[str, bool] = {}
+
+    @property
+    def work(self) -> int:
+        """What it has cost, in steps of an expansion."""
+        return _STEPS_FOR_A_PROBE * (len(self._compiled) + 4 * len(self._cheap))
 
     def fault(self, lark: str) -> str:
         """Why the expression cannot be used or allows nothing. Empty if it is sound."""
@@ -49,6 +61,27 @@ class Probe:
         keys = dict.fromkeys((reading(pattern, wide=True) for pattern in patterns), False)
         schema = {"type": "object", "patternProperties": keys, "additionalProperties": False}
         return len(keys) == len(patterns) and not self.fault(embedded(schema))
+
+    def is_cheap(self, grammar: str, hints: str) -> bool:
+        """Whether masks stay cheap along one text, which favours the characters of `hints`.
+
+        Some patterns, such as `a.{25}$`, have states past counting. The cost is llguidance's own
+        count of its work, so the answer is the same on every machine.
+        """
+        from llguidance import LLMatcher, LLParserLimits
+
+        if grammar not in self._cheap:
+            limits = LLParserLimits(step_lexer_fuel=_TRIAL_FUEL, precompute_large_lexemes=False)
+            matcher = LLMatcher(self._bytes, grammar, log_level=0, limits=limits)
+            chance, favoured = random.Random(0), set(filter(str.isalnum, hints))
+            for _ in range(_TRIAL_BYTES):
+                mask = matcher.compute_logit_bias()
+                if not (allowed := [chr(byte) for byte in range(255) if mask[byte]]):
+                    break
+                likely = [it for it in allowed if it in favoured and chance.random() < 0.8]
+                matcher.consume_token(ord(chance.choice(likely or allowed)))
+            self._cheap[grammar] = not matcher.is_error()
+        return self._cheap[grammar]
 
     @cached_property
     def _bytes(self) -> "LLTokenizer":

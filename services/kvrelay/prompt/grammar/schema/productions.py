@@ -3,14 +3,17 @@
 import json
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 
 from kvrelay.core.errors import InvalidRequestError, shorten
 
 # Given free whitespace, a small model can fill its whole budget with it.
-COMMA, COLON = "/, ?/", "/: ?/"
+_SEPARATORS = {"comma": "/, ?/", "colon": "/: ?/"}
+COMMA, COLON = _SEPARATORS
+_STEPS_FOR_AN_OPTION = 8
 _RULE = re.compile(r"\br\d+\b")
 
 
@@ -31,15 +34,29 @@ class _Rule:
 
 
 class Productions:
-    """The user's text goes only into leaves, so the rules that an option needs can be read off."""
+    """The user's text goes only into leaves, so the rules that an option needs can be read off.
 
-    def __init__(self) -> None:
+    A grammar can be a part of a `whole`, whose leaves it shares and whose names it avoids.
+    """
+
+    def __init__(self, whole: "Productions | None" = None) -> None:
         self._rules: dict[str, _Rule] = {}
-        self._leaves: dict[str, str] = {}
+        self._leaves: dict[str, str] = whole._leaves if whole else {}
+        self._numbers: Iterator[int] = whole._numbers if whole else count()
+        self._known_live: set[str] | None = None
+
+    @property
+    def work(self) -> int:
+        """What it has cost, in steps of an expansion."""
+        return _STEPS_FOR_AN_OPTION * sum(len(rule.options) for rule in self._rules.values())
+
+    @property
+    def leaves(self) -> int:
+        return len(self._leaves)
 
     def rule(self, *options: str, place: str | None = None, has_parameter: bool = False) -> str:
         """`place` is the property that the rule stands for, to name in an error."""
-        name = f"r{len(self._rules)}"
+        name = f"r{next(self._numbers)}"
         self._rules[name] = _Rule(place, has_parameter)
         for option in options:
             self.add(name, option)
@@ -54,6 +71,7 @@ class Productions:
         """
         needs = tuple(dict.fromkeys([*_RULE.findall(text), *also]))
         self._rules[rule].options.append(_Option(text or '""', needs, unless_refused))
+        self._known_live = None
 
     def refused(self, cause: str) -> str:
         """A rule for values that exist, but that no grammar here can describe."""
@@ -68,26 +86,43 @@ class Productions:
 
     def leaf(self, lark: str) -> str:
         """The name of a terminal, or of an embedded grammar."""
-        prefix = "j" if lark.startswith("%") else "T"
+        prefix = "j" if lark.startswith("%") else "t"
         return self._leaves.setdefault(lark, f"{prefix}{len(self._leaves)}")
 
     def lazy_leaf(self, lark: str) -> str:
         """A terminal that ends at its first match, so the lexer never asks if it could go on."""
         return self._leaves.setdefault(lark, f"z{len(self._leaves)}")
 
-    def text(self, start: str) -> str:
-        """Raises InvalidRequestError if nothing can be written."""
-        lines = {
-            name + "::_" * (name != "start" and self._rules[name].has_parameter): body
-            for name, body in self._inlined(self._bodies(start, self._prune(start))).items()
+    def is_live(self, rule: str) -> bool:
+        """Whether it can be written to its end."""
+        if self._known_live is None:
+            self._known_live = self._live()
+        return rule in self._known_live
+
+    def require_no_refusal(self) -> None:
+        if cause := next((rule.refusal for rule in self._rules.values() if rule.refusal), None):
+            raise InvalidRequestError(f"the JSON Schema cannot be used: {cause}")
+
+    def lines(self, start: str, name: str = "start") -> dict[str, str]:
+        """The rules in use, from `start` under a new name. Raises InvalidRequestError."""
+        return {
+            rule + "::_" * (rule != name and self._rules[rule].has_parameter): body
+            for rule, body in self._inlined(self._bodies(start, name, self._prune(start))).items()
         }
-        used = set(re.findall(r"\b[jTz]\d+\b", " ".join(lines.values())))
+
+    def text(self, lines: dict[str, str]) -> str:
+        """Lark for the lines, of this grammar or of its parts, and for the leaves that they use."""
+        lines = lines | _SEPARATORS
+        used = set(re.findall(r"\b[jtz]\d+\b", " ".join(lines.values())))
         for lark, name in self._leaves.items():
-            if name in used:
+            if name in used and name.startswith("t"):
+                # Each use of a terminal would take one of llguidance's 65,000 symbols.
+                lines |= {name: name.upper(), name.upper(): lark}
+            elif name in used:
                 lines[f"{name}[lazy]" if name.startswith("z") else name] = lark
         return "\n".join(f"{name}: {text}" for name, text in lines.items())
 
-    def _bodies(self, start: str, live: set[str]) -> dict[str, list[str]]:
+    def _bodies(self, start: str, head: str, live: set[str]) -> dict[str, list[str]]:
         """The live options of the rules in use, less the rules that only name another."""
 
         def options(name: str) -> list[str]:
@@ -99,7 +134,7 @@ class Productions:
             return target(texts[0]) if len(texts) == 1 and texts[0] in self._rules else name
 
         queue = [target(start)]
-        bodies = {"start": queue.copy()}
+        bodies = {head: queue.copy()}
         for name in queue:
             if name not in bodies:
                 bodies[name] = [_RULE.sub(lambda it: target(it[0]), text) for text in options(name)]

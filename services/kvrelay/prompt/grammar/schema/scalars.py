@@ -7,10 +7,11 @@ from typing import Any
 from kvrelay.core.errors import shorten
 from kvrelay.prompt.grammar.schema.numbers import number_ranges, spelling
 from kvrelay.prompt.grammar.schema.probing import Probe, embedded, string_like
-from kvrelay.prompt.grammar.schema.productions import Productions, literal
+from kvrelay.prompt.grammar.schema.productions import COLON, Productions, literal
 from kvrelay.prompt.grammar.schema.shapes import Shape
 from kvrelay.prompt.grammar.schema.strings import (
     built_in_formats,
+    is_empty,
     quoted,
     string_terminal,
     string_value,
@@ -19,6 +20,8 @@ from kvrelay.prompt.grammar.schema.strings import (
 
 class Scalars:
     """As JSON has them. Other notations change how strings and keys are written."""
+
+    colon = COLON
 
     def __init__(self, grammar: Productions, probe: Probe) -> None:
         self._grammar = grammar
@@ -41,7 +44,8 @@ class Scalars:
         return is_formatted and not shape["refusal"] and shape.fits(value, self._probe) is True
 
     def one_of(self, values: list[Any]) -> str:
-        return self._grammar.leaf(" | ".join(dict.fromkeys(literal(spelled(it)) for it in values)))
+        texts = dict.fromkeys(text for value in values for text in self._spellings(value))
+        return self._grammar.leaf(" | ".join(map(literal, texts)))
 
     def key(self, name: str) -> str:
         return self.one_of([name])
@@ -55,12 +59,19 @@ class Scalars:
         """The keys between double quotes, as an expression that `&` can narrow."""
         return string_terminal(shape)
 
+    def _spellings(self, value: Any) -> list[str]:
+        return [spelled(value)]
+
+    def _ranges(self, shape: Shape) -> list[str]:
+        ranges = number_ranges(shape)
+        if shape["multiple"] or shape["not integer"]:
+            return [lark for lark in ranges if not self._probe.fault(lark)]
+        return ranges
+
     def _number(self, shape: Shape) -> str:
         if shape["multiple"] and shape["not integer"]:
             return self._grammar.refused("multipleOf cannot be enforced without integers; drop it")
-        ranges = number_ranges(shape)
-        if shape["multiple"] or shape["not integer"]:
-            ranges = [lark for lark in ranges if not self._probe.fault(lark)]
+        ranges = self._ranges(shape)
         if not ranges and shape["multiple"]:
             return self._grammar.refused("multipleOf is too fine or fits no bounds; change either")
         if not ranges:
@@ -79,7 +90,7 @@ class Scalars:
         return self._no_string(shape, fault)
 
     def _no_string(self, shape: Shape, fault: str) -> str:
-        if "is empty" in fault and "Unable" not in fault:
+        if is_empty(fault):
             return self._unusable(shape, "no string meets its pattern, format and length")
         return self._unusable(shape, None)
 

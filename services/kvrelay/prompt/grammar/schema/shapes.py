@@ -21,6 +21,9 @@ class Shape:
     def add(self, name: str, *values: Any) -> "Shape":
         return Shape(self.kind, self.rules | {name: self[name] + values}) if values else self
 
+    def without(self, *names: str) -> "Shape":
+        return Shape(self.kind, {name: it for name, it in self.rules.items() if name not in names})
+
     @property
     def least(self) -> int:
         """The fewest characters, items or properties."""

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from kvrelay.prompt.grammar.schema.patterns import PLAIN_CHARACTER, in_quotes, reading
-from kvrelay.prompt.grammar.schema.probing import embedded
+from kvrelay.prompt.grammar.schema.probing import Probe, embedded
 from kvrelay.prompt.grammar.schema.productions import literal
 from kvrelay.prompt.grammar.schema.shapes import Shape
 
@@ -41,6 +41,8 @@ _STAND_INS: dict[str, dict[str, str]] = {
     "ipvanyaddress": {"format": "ipv4"},
     "fraction": {"pattern": "^-?[0-9]{1,20}(/[1-9][0-9]{0,19})?$"},
 }
+# Their stand-ins leave out values that are in common use.
+PARTLY_KNOWN = frozenset({"iri", "iri-reference", "idn-email", "idn-hostname", "ipvanyaddress"})
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DAY = f"({_LEAP_YEAR}-02-29|{_YEAR}-(02-([01][0-9]|2[0-8])|(0[013-9]|1[0-9])-[0-9]{{2}}))"
@@ -81,6 +83,18 @@ def string_terminal(shape: Shape) -> str | None:
     if excluded:
         parts.append(f"~({' | '.join(map(literal, excluded))})")
     return " & ".join(parts)
+
+
+def needs_no_escapes(shape: Shape, probe: Probe) -> bool:
+    """Whether it is certain that the shape's patterns allow only text that is written as it is."""
+    patterns = (*map(reading, shape["pattern"]), r'["\\\n\r\t]')
+    lark = embedded({"type": "string", "allOf": [{"pattern": pattern} for pattern in patterns]})
+    return is_empty(probe.fault(lark))
+
+
+def is_empty(fault: str) -> bool:
+    """Whether llguidance found no string to meet an expression, as against giving up on it."""
+    return ("is empty" in fault and "Unable" not in fault) or fault.startswith("NoExtension")
 
 
 def quoted(text: str) -> str:

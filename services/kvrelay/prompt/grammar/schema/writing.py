@@ -10,22 +10,27 @@ from kvrelay.prompt.grammar.schema.shapes import Shape
 
 
 class Writer:
-    """Several can write into one grammar. `arguments` is as in Objects."""
+    """Several can write into one grammar. An `inner` one writes this one's arrays and objects."""
+
+    objects = Objects
 
     def __init__(
-        self, grammar: Productions, narrow: Narrow, scalars: Scalars, arguments: bool = False
+        self, grammar: Productions, narrow: Narrow, scalars: Scalars, inner: "Writer | None" = None
     ) -> None:
         self._grammar = grammar
         self._narrow = narrow
         self._scalars = scalars
         self._arrays = Arrays(grammar, narrow, scalars, self.value)
-        self._objects = Objects(grammar, narrow, scalars, self.value, arguments)
+        self._objects = self.objects(grammar, narrow, scalars, self.value)
+        self._inner = inner
         self._rules: dict[Nodes, str] = {}
         self._pending: list[Nodes] = []
 
     def finish(self) -> None:
         while self._pending:
             self._define(self._pending.pop())
+        if self._inner:
+            self._inner.finish()
 
     def value(self, schemas: Nodes) -> str:
         """The rule is defined only by `finish`, so recursion in the schema needs none here."""
@@ -59,13 +64,14 @@ class Writer:
     def _shape(self, shape: Shape) -> str:
         if shape["refusal"]:
             return self._grammar.refused(shape["refusal"][0])
-        writers = {"array": self._arrays.write, "object": self._objects.write}
+        inner = self._inner or self
+        writers = {"array": inner._arrays.write, "object": inner._objects.write}
         return writers.get(shape.kind, self._scalars.write)(shape)
 
 
 def _target(schema: Node) -> Node:
     """What a bare `$ref` points to, so that all of its uses share one rule."""
     match schema.rules:
-        case [("all", [target], _)]:
+        case [("all", [target], *_)]:
             return target
     return schema
