@@ -144,6 +144,7 @@ class Prompter:
         max_tokens = self.max_tokens(request, len(prompt))
         for rules in rules_of(request.constraint, calls):
             self.grammars.check(rules, request.tenant)
+        calls = calls and self.grammars.fitted(calls, request.tenant)
         eos_ids = () if request.ignore_eos else self.eos_ids
         return Job(
             prompt,
