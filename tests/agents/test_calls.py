@@ -9,6 +9,7 @@ from benchmarks.schemas import fault
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import FinishReason
 from kvrelay.core.sampling import Constraint
+from kvrelay.prompt.tools.checks import written_name
 from tests.agents.answers import ask, babbling, cut_anew, generate, read, wanting
 from tests.agents.dialects import ALL_DIALECTS, DIALECTS, speaker
 from tests.prompt.test_random_schemas import invented
@@ -268,7 +269,6 @@ def test_an_id_follows_from_the_seed_and_the_prompt():
     [
         (ask({f"t{n}": {} for n in range(4097)}), "4097 tools; the limit is 4096"),
         (ask({"big": {"description": "a" * 10**6}}), "the limit is 1000000"),
-        (ask({"a b": {}}), "the tool 'a b': a name consists of"),
         (ask({"a" * 129: {}}), "the limit is 128"),
         (ask(TOOLS, names=("other",)), "tool_choice names 'other'"),
         (ask({}, "required"), "has no tools"),
@@ -278,3 +278,11 @@ def test_an_id_follows_from_the_seed_and_the_prompt():
 def test_bad_tools_are_refused(asked, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         speaker("qwen3").prompter.resolve(asked)
+
+
+def test_a_call_of_a_stand_in_name_reaches_the_client_under_the_tools_own():
+    prompter, name = speaker("qwen3").prompter, "search (web)"
+    text = _TAGGED % (written_name(name), "{}")
+    answer = generate(prompter, ask({name: {}}), wanting(prompter, text))
+    assert written_name(name) != name and answer.calls == [(name, {})]
+    assert [call[1] for call in answer.joined()[2]] == [name]

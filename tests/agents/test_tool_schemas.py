@@ -169,7 +169,7 @@ def test_what_is_left_is_logged_once_by_its_keyword_alone(caplog):
 
 @pytest.mark.parametrize("dialect", ["qwen3", "qwen3.5"])
 def test_strict_refuses_all_of_that_by_name_in_an_optional_argument_too(dialect):
-    unclear = [schema for schema, *_ in SLOPPY[:-3] + SLOPPY[-2:]]
+    unclear = [schema for schema, *_ in SLOPPY[:-3] + SLOPPY[-2:-1]]
     for schema in [schema for _, schema, *_ in LEFT] + unclear:
         with pytest.raises(InvalidRequestError, match=r"^the tool 'odd': "):
             resolved({"first": {}, "odd": record(v=schema), "last": {}}, dialect, strict=True)

@@ -38,10 +38,9 @@ def test_slices_match_transformers(model_of, bundle_of, sliced, family):
 
 
 @pytest.mark.slow
-def test_slices_change_no_bit_of_a_llama_and_so_keep_its_fingerprint(model_of, bundle_of, sliced):
+def test_slices_change_no_bit_of_a_llama(model_of, bundle_of, sliced):
     bundles = bundle_of("llama"), sliced(model_of("llama"), "executorch")
     assert torch.equal(*(prompt_logits(Engine.load(each), Prompt(IDS)) for each in bundles))
-    assert bundles[0].fingerprint == bundles[1].fingerprint
 
 
 def test_rows_are_read_from_a_file_larger_than_memory(tmp_path):

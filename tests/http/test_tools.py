@@ -66,7 +66,7 @@ def test_a_call_that_runs_out_of_tokens_is_no_call(sdk):
     [
         ({"tool_choice": "required"}, "tool"),
         ({"tools": [{"name": "f"}], "tool_choice": {"type": "function", "name": "g"}}, "'g'"),
-        ({"tools": [{"name": "f", "parameters": {"type": "sandwich"}}]}, "'f'"),
+        ({"tools": [{"name": "f", "parameters": {"type": "sandwich"}, "strict": True}]}, "'f'"),
     ],
 )
 def test_what_the_core_refuses_is_a_status_even_in_a_stream(sdk, fields, words):

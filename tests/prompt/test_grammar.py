@@ -184,7 +184,7 @@ def test_a_schema_at_the_depth_limit_works(kit_of):
         (schema({"$ref": "#"}), "JSON Schema"),
         (schema({"type": "integer", "minimum": 5, "maximum": 1}), "minimum"),
         (schema({"type": "text" * 20_000}), "type"),
-        (schema({"const": "\ud83d"}), "surrogate"),
+        (Constraint("json_schema", ('{"const": "\ud83d"}',)), "surrogate"),
         (schema({"maximum": float("nan")}), "NaN"),
         (schema(False), "must be an object"),
         (Constraint("json_schema", ("{",)), "not valid JSON"),

@@ -33,10 +33,10 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
-          # The limit has room for the 1 GiB of prompts and images that a gateway may hold.
+          # The limit has room for the prompts, uploads and PDFs that a gateway may hold at once.
           resources:
             requests: {cpu: 500m, memory: 512Mi}
-            limits: {memory: 2Gi}
+            limits: {memory: 4Gi}
           # Not the gRPC check: that fails while no decode worker is ready, and a restart of the
           # gateway would not mend it.
           livenessProbe:

@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 from array import array
+from dataclasses import replace
 from functools import partial
 
 from kvrelay.core.job import FinishReason, Job, Token
@@ -15,6 +16,7 @@ from kvrelay.output.text_stream import TextStream
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.prompt.stages import Piece, Stage, Stages, specials_of
 from kvrelay.prompt.tokenizer.spelling import SPECIAL, spell_token
+from kvrelay.prompt.tools.checks import given_names
 from kvrelay.prompt.tools.formats import format_named
 
 _UP_TO_THE_CALLS = (Stage.START, Stage.THOUGHT, Stage.GAP, Stage.TEXT)
@@ -37,6 +39,7 @@ class AnswerReader:
         self._thought = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._has_thought = False
         self._calls = _call_parser(prompter, job)
+        self._names = given_names(request.input.tools) if isinstance(request.input, Chat) else {}
         new_turn = isinstance(request.input, Chat) and not request.input.continue_final_message
         self._text = TextStream(
             prompter.tokenizer,
@@ -71,9 +74,11 @@ class AnswerReader:
         self.finish_reason = token.finish_reason
         if self._calls is None or self._stages.stage is not Stage.CALLS:
             return delta
-        calls = self._calls.push(_joined(pieces, Stage.CALLS))
+        pushed = self._calls.push(_joined(pieces, Stage.CALLS))
+        calls = [call._replace(name=self._names.get(call.name, call.name)) for call in pushed]
         if token.finish_reason:
-            self.tool_calls = self._calls.whole_calls(token.finish_reason is FinishReason.STOP)
+            whole = self._calls.whole_calls(token.finish_reason is FinishReason.STOP)
+            self.tool_calls = tuple(replace(call, name=self._names[call.name]) for call in whole)
             if token.finish_reason is FinishReason.STOP and self.tool_calls:
                 self.finish_reason = FinishReason.TOOL_CALLS
         return delta._replace(tool_calls=tuple(calls))

@@ -6,12 +6,15 @@ from typing import Any, NoReturn
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.prompt.json_text import without_half_pairs
 
 
 def parse_schema(text: str) -> dict[str, Any]:
     """Parse the schema. Depth counts every object and array in its JSON."""
     try:
-        schema = json.loads(text, parse_constant=_not_finite, parse_float=_finite)
+        schema = json.loads(
+            without_half_pairs(text), parse_constant=_not_finite, parse_float=_finite
+        )
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -29,9 +32,9 @@ def parse_schema(text: str) -> dict[str, Any]:
 def parse_leniently(text: str) -> dict[str, Any]:
     """As JavaScript would mend it: null for infinity, and U+FFFD for half a surrogate pair."""
     try:
-        schema = json.loads(text, parse_constant=lambda _: None, parse_float=_finite_or_none)
-        mended = json.dumps(schema, ensure_ascii=False).encode("utf-16", "surrogatepass")
-        schema = json.loads(mended.decode("utf-16", "replace"))
+        schema = json.loads(
+            without_half_pairs(text), parse_constant=lambda _: None, parse_float=_finite_or_none
+        )
     except (RecursionError, ValueError):
         schema = None
     if not isinstance(schema, dict):

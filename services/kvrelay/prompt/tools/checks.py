@@ -38,7 +38,7 @@ def check_tools(tools: Sequence[Tool]) -> None:
             require_unicode(tool.description, "its description")
             require_unicode(tool.parameters, "its JSON Schema")
             if tool.parameters and tool.strict:
-                parse_schema(without_half_pairs(tool.parameters))
+                parse_schema(tool.parameters)
             elif tool.parameters:
                 _require_json(tool.parameters)
 
