@@ -269,7 +269,7 @@ def test_an_id_follows_from_the_seed_and_the_prompt():
     [
         (ask({f"t{n}": {} for n in range(4097)}), "4097 tools; the limit is 4096"),
         (ask({"big": {"description": "a" * 10**6}}), "the limit is 1000000"),
-        (ask({"a" * 129: {}}), "the limit is 128"),
+        (ask({"a" * 513: {}}), "the limit is 512"),
         (ask(TOOLS, names=("other",)), "tool_choice names 'other'"),
         (ask({}, "required"), "has no tools"),
         (ask(TOOLS, ignore_eos=True), "ignore_eos"),

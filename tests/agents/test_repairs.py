@@ -270,3 +270,28 @@ def test_a_context_that_ends_in_a_call_holds_what_its_result_will_follow(name):
     _, held = History(Prompt(())).plus(replace(chat, messages=chat.messages[:-1]), (), prompter)
     assert prompter.prompt(chat).token_ids[: len(held)] == held.token_ids
     assert "[1]" in prompter.tokenizer.decode(held.token_ids)  # from the call's arguments
+
+
+@pytest.mark.parametrize("name", STRICT)
+def test_results_stay_with_calls_that_came_in_answers_of_their_own(name):
+    asked = [
+        Message("assistant", (), tool_calls=(ToolCall(id * 9, "f", f'{{"at": "{place}"}}'),))
+        for id, place in (("a", "Bergen"), ("b", "Oslo"))
+    ]
+    found = [Message("tool", (it,), tool_call_id=id * 9) for id, it in (("a", "1.4"), ("b", "0.3"))]
+    for results in found, found[::-1]:
+        text = text_on(name, HI, *asked, *results, tools=TOOLS)
+        assert text.index("Bergen") < text.index("Oslo") and text.index("1.4") < text.index("0.3")
+
+
+@pytest.mark.parametrize("name", STRICT)
+def test_an_earlier_call_may_have_any_name(name):
+    asked = Message("assistant", (), tool_calls=(ToolCall("a" * 9, "tide<|channel|>x", "{}"),))
+    found = Message("tool", ("1.4",), tool_call_id="a" * 9)
+    assert "tide_channel_x" in text_on(name, HI, asked, found, tools=TOOLS)
+
+
+def test_a_closing_marker_on_its_own_line_ends_a_thought_only_under_inline_reasoning():
+    history = HI, says("assistant", "It ends with:\n</think>\n\nand so on."), says("user", "More")
+    assert "It ends with:" in text_on("qwen3.5", *history)
+    assert "It ends with:" not in text_on("qwen3.5", *history, inline_reasoning=True)

@@ -112,8 +112,10 @@ def test_an_answer_that_quotes_the_end_of_a_thought_is_seen_whole(dialect, answe
 def test_an_inline_thought_is_still_a_thought(name, answer):
     prompter, reference = speaker(STRICT[name])
     for after in (), (THANKS,):
-        chat = Chat((HI, says("assistant", answer), *after))
-        in_parts = Chat((HI, Message("assistant", (answer[:4], answer[4:])), *after))
+        chat = Chat((HI, says("assistant", answer), *after), inline_reasoning=name == "qwen3.5")
+        in_parts = replace(
+            chat, messages=(HI, Message("assistant", (answer[:4], answer[4:])), *after)
+        )
         ids = prompter.prompt(chat).token_ids
         assert list(ids) == reference_ids(reference, chat, prompter.tool_format)
         assert prompter.prompt(in_parts).token_ids == ids

@@ -290,3 +290,9 @@ def test_no_mixture_of_keywords_loses_a_valid_value(dialect):
     ]
     assert sum(len(written) for _, written, _ in cases) > 80
     assert misjudged(dialect, cases) == []
+
+
+@each_notation
+def test_arguments_of_two_branches_can_be_given_together(dialect):
+    listener = Listener(dialect, {"f": {"anyOf": [record(b=WHOLE), record(c=TEXT)]}})
+    assert listener.takes({"b": 1, "c": "x"}) and not listener.takes({"d": 1})

@@ -210,7 +210,7 @@ TOO_MANY = limits.MAX_TOOLS + 1
     ("route", "fields", "words"),
     [
         (chat, {"tools": [{"type": "custom", "custom": {}}]}, "tools[0].custom.name is required"),
-        (chat, {"tools": [flat(F)]}, "'name' is not supported in tools[0]"),
+        (chat, {"tools": [flat(F)]}, "a tool needs a function or custom"),
         (chat, {"tools": [nested({})]}, "tools[0].function.name is required"),
         (chat, {"tools": [nested(F)] * TOO_MANY}, "4097 tools; the limit is 4096"),
         (chat, {"tool_choice": "always"}, "tool_choice must be auto, none, required or"),

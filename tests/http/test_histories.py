@@ -44,8 +44,13 @@ def names(route, **fields):
 @pytest.mark.parametrize("role", ["system", "user", "assistant"])
 def test_each_text_part_starts_a_line(route, role):
     (turn,) = read(route, [{"role": role, "content": [text("Total: 1"), text("2 items")]}])
-    cited = route is message and role == "assistant"
-    assert "".join(turn.parts) == ("Total: 12 items" if cited else "Total: 1\n2 items")
+    assert "".join(turn.parts) == "Total: 1\n2 items"
+
+
+def test_citations_cut_an_answer_in_mid_sentence():
+    cited = text("is green") | {"citations": [{"type": "char_location"}]}
+    (turn,) = read(message, [{"role": "assistant", "content": [text("Grass "), cited, text(".")]}])
+    assert "".join(turn.parts) == "Grass is green."
 
 
 @on_every_api
@@ -244,3 +249,45 @@ def test_a_hosted_tools_blocks_are_a_call_and_its_result():
         Message("tool", ('{"type":"web_search_result","title":"Tides"}',), tool_call_id="s"),
         Message("assistant", ("High.",)),
     )
+
+
+def result_on(route, content):
+    turn = {"role": "tool", "tool_call_id": "a", "content": content}
+    if route is response:
+        turn = {"type": "function_call_output", "call_id": "a", "output": content}
+    elif route is message:
+        turn = {"role": "user", "content": [{"type": "tool_result", "content": content}]}
+    return read(route, [turn])[0].parts
+
+
+@on_every_api
+@pytest.mark.parametrize(
+    "data",
+    [
+        *({"a": 1}, 1.4, True, ["a", "b"], [{"id": 7, "text": "hello"}]),
+        *([{"type": "file", "name": "a.txt"}], [{"type": "json", "json": {"a": 1}}]),
+    ],
+)
+def test_a_result_that_is_data_is_shown_whole(route, data):
+    assert json.loads("".join(result_on(route, data))) == data
+
+
+@on_every_api
+def test_a_result_as_an_mcp_server_gives_it(route):
+    content = [
+        {"type": "text", "text": None},
+        {"type": "resource", "resource": {"uri": "n.txt", "text": "7319"}},
+        {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+        {"type": "audio", "data": "AAAA"},
+    ]
+    resource, picture, note = result_on(route, content)
+    assert resource == '<document name="n.txt">\n7319\n</document>'
+    assert picture.data == bytes(3) and note.startswith("[Left out") and "AAAA" not in note
+
+
+@on_every_api
+def test_a_tools_labels_are_passed_over_but_not_a_misnamed_schema(route):
+    labels = {"title": "Tide", "annotations": {"readOnlyHint": True}}
+    assert offered(route, tools=[tool(route, **labels)]) == offered(route, tools=[tool(route)])
+    with pytest.raises(InvalidRequestError, match="inputSchema"):
+        route(tools=[tool(route, schema=None, inputSchema=OBJECT)])

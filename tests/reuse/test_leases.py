@@ -103,12 +103,12 @@ async def test_an_answer_that_could_not_be_kept_is_not_lost_and_nor_is_the_lease
     await stack.start()
     async with stack.client.context(text(70)) as context:
         with monkeypatch.context() as patch:
-            patch.setattr(limits, "MAX_CONTEXTS", 0)
+            patch.setattr(limits, "MAX_LEASED_BYTES", 0)
             answer = await context.generate(keep=True, max_tokens=3, ignore_eos=True)
             with pytest.raises(OverloadedError, match="release one"):
                 await context.generate()
             assert stack.decode[0].metric("contexts") == 1
-            patch.setattr(limits, "MAX_CONTEXTS", 1)
+            patch.setattr(limits, "MAX_LEASED_BYTES", 200)
             again = await context.generate(max_tokens=1)
         assert (len(answer.token_ids), again.stats.prompt_tokens, context.position) == (3, 73, 73)
     assert not stack.decode[0].metric("contexts")

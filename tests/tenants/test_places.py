@@ -4,15 +4,21 @@ import asyncio
 import itertools
 import threading
 from collections import Counter
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrelay.client import OverloadedError
+from kvrelay.core import limits
 from kvrelay.core.fairness import has_bytes, has_room
 from kvrelay.core.lanes import Lanes
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.gateway.admission import Admission
+from kvrelay.gateway.refusals import TooManyRequestsError
+from kvrelay.rpc.callers import caller_scope
 from tests.engine.test_scheduler import CONFIG, run_step, submit
 from tests.workers.fleet import text, until
 
@@ -135,3 +141,48 @@ def test_keys_that_fight_over_a_tight_pool_all_finish(requests):
         if len(done := done | {sequence.arrival for sequence in finished}) == len(requests):
             break
     assert (len(done), scheduler.allocator.in_use) == (len(requests), 0)
+
+
+def test_a_prompt_that_needs_the_whole_pool_does_not_hold_up_small_ones_of_other_keys():
+    scheduler = Scheduler(CONFIG, 32, EngineSettings())
+    stream = submit(scheduler, 150, 0, max_tokens=1000, caller=B)
+    whole = submit(scheduler, 31 * 64, 1, token=2, caller=A)
+    small = [submit(scheduler, 10, 2, token=3, caller=key) for key in (B, C)]
+    assert scheduler.running == [stream, *small] and scheduler.waiting == [whole]
+    assert not run_step(scheduler)[0].preempted
+
+
+def test_a_crowd_counts_its_requests_that_wait_for_blocks():
+    scheduler = Scheduler(CONFIG, 70, EngineSettings(prefix_cache=False))
+    for arrival in range(60):
+        submit(scheduler, 2000, arrival, caller=A)
+    submit(scheduler, 1, 60, max_tokens=5, caller=B)
+    assert sum(count for _, count in run_step(scheduler)[0].work) == 1 + 8
+
+
+async def test_a_context_grows_at_the_limit_beside_another_keys_extra_lease(tenants, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CONTEXTS", 1)
+    a, b, _ = await tenants()
+    async with a.context(text(70)) as ours, b.context(text(70)):
+        assert await ours.extend(text(2)) == 72
+
+
+async def test_two_keys_cannot_keep_a_third_from_its_share_of_leased_bytes(tenants, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LEASED_BYTES", 6 * 150)
+    counts = Counter()
+    for key, client in zip("abc", await tenants(), strict=True):
+        with suppress(OverloadedError):
+            while True:
+                await client.context(text(70)).__aenter__()
+                counts[key] += 1
+    assert counts == {"a": 6, "b": 3, "c": 2}
+
+
+async def test_a_key_that_is_refused_a_place_ends_no_upload_of_another(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CROWDED_UPLOAD_SECONDS", 0)
+    admission = Admission(2, 1000)
+    async with AsyncExitStack() as held:
+        with caller_scope(None, "b"):
+            await held.enter_async_context(admission.upload())
+        with caller_scope(None, "a"), admission.place(0), pytest.raises(TooManyRequestsError):
+            held.enter_context(admission.place(0))

@@ -42,7 +42,8 @@ def as_tool(source: ToolSource) -> Tool:
     function = source.get("function", source)
     if unknown := function.keys() - {"type", "name", "description", "parameters", "strict"}:
         raise ValueError(f"a tool has name, description and parameters, not {min(unknown)!r:.40}")
-    return Tool(function["name"], function.get("description") or "", function.get("parameters"))
+    description, strict = function.get("description") or "", function.get("strict") is True
+    return Tool(function["name"], description, function.get("parameters"), strict)
 
 
 def _content(source: Mapping[str, Any]) -> str | list[str | Image]:
@@ -53,7 +54,11 @@ def _content(source: Mapping[str, Any]) -> str | list[str | Image]:
         return content
     if isinstance(content, list | tuple):
         parts = [_part(part) for part in content]
-        return _on_lines(parts) if is_result else parts
+        return (
+            _on_lines(parts)
+            if is_result or any(isinstance(it, Mapping) for it in content)
+            else parts
+        )
     if is_result and isinstance(content, Mapping):
         return json_text(content)
     if is_result and isinstance(content, int | float):
@@ -62,7 +67,7 @@ def _content(source: Mapping[str, Any]) -> str | list[str | Image]:
 
 
 def _on_lines(parts: list[str | Image]) -> list[str | Image]:
-    """As over HTTP, so that the results "1" and "2" do not read as "12"."""
+    """As over HTTP, so that the parts "1" and "2" do not read as "12"."""
     parts = [part for part in parts if part]
     return [
         f"\n{part}" if at and isinstance(part, str) and isinstance(parts[at - 1], str) else part

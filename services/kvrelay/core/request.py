@@ -46,6 +46,7 @@ class Chat:
 
     `chat_template_kwargs` are further variables for the model's template, as JSON values.
     A `reasoning_effort` of "none" switches reasoning off, and any other switches it on.
+    `inline_reasoning` says that the earlier answers have their thoughts in their text.
     """
 
     messages: tuple[Message, ...]
@@ -53,6 +54,7 @@ class Chat:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     tools: tuple[Tool, ...] = ()
     reasoning_effort: Effort | None = None
+    inline_reasoning: bool = False
 
 
 class SharedPrompt:

@@ -8,7 +8,7 @@ from prometheus_client import Gauge
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, NotFoundError, OverloadedError
-from kvrelay.core.fairness import has_bytes, has_room
+from kvrelay.core.fairness import equal_share, has_bytes, has_room, is_key
 from kvrelay.rpc.calls import Context
 from kvrelay.rpc.errors import status_of
 from kvrelay.rpc.strict import refuse_unknown_fields
@@ -47,13 +47,10 @@ class LeaseServicer:
             if not 1 <= request.seconds <= limits.MAX_LEASE_SECONDS:
                 raise InvalidRequestError(f"a lease cannot last {request.seconds} seconds")
             history, keys = request.history, self._engine.worth_keeping(list(request.block_keys))
-            size = request.trial_bytes or len(history)
-            swaps = self._lack(request.owner, size) is not None
-            if swaps and (lack := self._lack(request.owner, size, without=request.replaces)):
-                raise OverloadedError(lack)
+            ending = self._room_for(request, request.trial_bytes or len(history))
             if not request.HasField("trial_bytes"):
-                if swaps:
-                    self._end(request.replaces)
+                for name in ending:
+                    self._end(name)
                 self._end(request.name)
                 expiry = self._expire(request.name, request.seconds)
                 lease = _Lease(request.owner, history, keys, request.seconds, expiry)
@@ -75,19 +72,31 @@ class LeaseServicer:
         self._end(request.name)
         return pb.EndLeaseResponse()
 
-    def _lack(self, owner: str, size: int, without: bytes = b"") -> str | None:
-        """The limit that one more lease would pass, with the lease named `without` gone."""
-        counts: Counter[str] = Counter()
+    def _room_for(self, request: pb.GrantLeaseRequest, size: int) -> list[bytes]:
+        """The leases that must end for this one. Raises OverloadedError if none may."""
+        owner, most, ending = request.owner, limits.MAX_LEASED_BYTES, []
+        left = dict(self._leases)
         held: Counter[str] = Counter()
-        for name, lease in self._leases.items():
-            if name != without:
-                counts[lease.owner] += 1
-                held[lease.owner] += len(lease.history)
-        if not has_room(counts, owner, limits.MAX_CONTEXTS):
-            return f"{limits.MAX_CONTEXTS} contexts"
-        if not has_bytes(held, owner, size, limits.MAX_LEASED_BYTES):
-            return f"{limits.MAX_LEASED_BYTES} bytes of contexts"
-        return None
+        for lease in left.values():
+            held[lease.owner] += len(lease.history)
+
+        def end(name: bytes) -> None:
+            lease = left.pop(name)
+            held[lease.owner] -= len(lease.history)
+            ending.append(name)
+
+        has_place = has_room(Counter(it.owner for it in left.values()), owner, limits.MAX_CONTEXTS)
+        if request.replaces in left and not (has_place and has_bytes(held, owner, size, most)):
+            end(request.replaces)
+        elif not has_place:
+            raise OverloadedError(f"{limits.MAX_CONTEXTS} contexts")
+        # Unlike an upload's, a lease's bytes would not come free by themselves for a day.
+        while not has_bytes(held, owner, size, most):
+            if not is_key(owner) or held[owner] + size > equal_share(most, held, owner):
+                raise OverloadedError(f"{most} bytes of contexts")
+            ((greediest, _),) = held.most_common(1)
+            end(next(name for name, lease in left.items() if lease.owner == greediest))
+        return ending
 
     def _expire(self, name: bytes, seconds: int) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(seconds, self._end, name)

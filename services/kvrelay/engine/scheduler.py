@@ -109,12 +109,15 @@ class Scheduler:
         return admitted
 
     def admit(self) -> list[Sequence]:
-        """Every sequence that fits, in turn. None goes ahead of one that is overdue or owed."""
+        """Every sequence that fits, in turn. None goes ahead of one that is overdue."""
         if not (self._worth_trying and self.waiting):
             return []
         admitted = []
         callers, shares = Counter(sequence.caller for sequence in self.running), self._shares()
+        owed = None
         for sequence in shares.turns():
+            if owed and not shares.may_pass(sequence, self._needs(sequence)[0], owed):
+                continue
             if has_room(callers, sequence.caller, self._settings.max_running):
                 if self._reserve(sequence):
                     self.waiting.remove(sequence)
@@ -122,8 +125,10 @@ class Scheduler:
                     admitted.append(sequence)
                     callers[sequence.caller] += 1
                     shares.add(sequence)
-                elif sequence is self._overdue() or self._is_owed(sequence, shares):
+                elif sequence is self._overdue():
                     break
+                elif not owed and self._is_owed(sequence, shares):
+                    owed = sequence
         self._worth_trying = False
         return admitted
 
@@ -269,7 +274,10 @@ class Scheduler:
     def _plan_work(self, plan: Plan, decoding: list[Sequence], prompts: list[Sequence]) -> None:
         """A key with a crowd of requests gets a small part of each step that it shares."""
         chunk, spare_rows = self._settings.chunk_size, self._settings.spare_rows
-        crowds, part = crowding_keys(decoding + prompts, spare_rows), -(-chunk // _CROWD_PART)
+        crowds, part = (
+            crowding_keys(decoding + prompts, self.waiting, spare_rows),
+            -(-chunk // _CROWD_PART),
+        )
         if crowds and all(sequence.caller in crowds for sequence in decoding):
             decoding = sorted(decoding, key=lambda sequence: sequence.last_step)[:part]
         for sequence in decoding_turns(decoding, spare_rows // 4 if crowds else spare_rows):
@@ -388,7 +396,9 @@ class Scheduler:
 
         shares = self._shares()
         if self._is_owed(first := shares.turns()[0], shares):
-            preempt_for(first, shares.surplus())
+            surplus, (fresh, hits) = list(shares.surplus()), self._needs(first)
+            if self.allocator.can_allocate(fresh - sum(len(s.held_blocks) for s in surplus), hits):
+                preempt_for(first, surplus)
         if oldest := self._overdue():
             younger = (s for s in self.running[::-1] if s.arrival > oldest.arrival)
             preempt_for(

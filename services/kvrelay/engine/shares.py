@@ -15,6 +15,7 @@ class Shares:
         keys = set(filter(is_key, {sequence.caller for sequence in running + waiting}))
         self._keys = keys if len(keys) > 1 else set()
         self._share = total // max(len(keys), 1)
+        self._queued = Counter(sequence.caller for sequence in waiting)
         self._held: Counter[str] = Counter()
         for sequence in running if self._keys else ():
             self.add(sequence)
@@ -26,13 +27,17 @@ class Shares:
         """The waiting sequences: first those of the key that holds least, and then oldest first."""
         if not self._keys:
             return list(self._waiting)
-        queued = Counter(sequence.caller for sequence in self._waiting)
-        return sorted(self._waiting, key=lambda s: (self._held[s.caller], queued[s.caller]))
+        return sorted(self._waiting, key=lambda s: (self._held[s.caller], self._queued[s.caller]))
 
     def is_owed(self, sequence: Sequence, blocks: int) -> bool:
         """Whether its key would be within its share with that many more. One request always is."""
         held = self._held[sequence.caller]
         return sequence.caller in self._keys and (not held or held + blocks <= self._share)
+
+    def may_pass(self, sequence: Sequence, blocks: int, owed: Sequence) -> bool:
+        """Ahead of one that is owed goes only one within its share, from no longer a queue."""
+        is_within = self._held[sequence.caller] + blocks <= self._share
+        return is_within and self._queued[sequence.caller] <= self._queued[owed.caller]
 
     def surplus(self) -> Iterator[Sequence]:
         """Those that take a key past its share, youngest first. Its oldest is never among them."""

@@ -21,12 +21,13 @@ def decoding_turns(sequences: list[Sequence], spare_rows: int) -> list[Sequence]
     return [sequence for sequence in sequences if sequence in chosen]
 
 
-def crowding_keys(sequences: list[Sequence], spare_rows: int) -> set[str]:
-    """The API keys that have over `spare_rows` more requests than another key has."""
-    counts = Counter(sequence.caller for sequence in sequences)
-    keys = {caller: count for caller, count in counts.items() if is_key(caller)}
-    most = min(keys.values(), default=0) + spare_rows
-    return {key for key, count in keys.items() if count > most}
+def crowding_keys(ready: list[Sequence], waiting: list[Sequence], spare_rows: int) -> set[str]:
+    """The API keys in a step that have over `spare_rows` more requests than another in it."""
+    if len(keys := set(filter(is_key, {sequence.caller for sequence in ready}))) < 2:
+        return set()
+    counts = Counter(sequence.caller for sequence in ready + waiting)
+    most = min(counts[key] for key in keys) + spare_rows
+    return {key for key in keys if counts[key] > most}
 
 
 def rows_to_spare(sequences: list[Sequence], spare_rows: int) -> int | None:

@@ -48,5 +48,6 @@ def refuse_ambiguous(model: str, folder: Path, file_names: Collection[str]) -> N
         alone = f"run `hf download {model} --exclude 'adapter_*' --local-dir DIR`, and give DIR"
     raise ModelError(
         f"{model} is ambiguous: it holds both whole weights and an adapter. If the weights have "
-        f"the adapter merged in, {alone}. If they lack it, add --base {shlex.quote(model)}"
+        f"the adapter merged in, {alone}. If they lack it, on serve, run or export "
+        f"add --base {shlex.quote(model)}"
     )

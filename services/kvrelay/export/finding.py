@@ -47,7 +47,7 @@ def blaming_the_base(adapter: Location) -> Iterator[None]:
     except ModelError as error:
         raise ModelError(
             f"{adapter.model} is an adapter whose base cannot be used: {error}. "
-            "Name the id or folder to serve it on with --base MODEL"
+            "On serve, run or export, name the id or folder of its base with --base MODEL"
         ) from error
 
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 from kvrelay.core import limits
 from kvrelay.core.fairness import has_bytes, has_room
 from kvrelay.gateway.refusals import NoMemoryError, SlowUploadError, TooManyRequestsError
-from kvrelay.rpc.callers import current_caller
+from kvrelay.rpc.callers import current_caller, current_key
 
 
 class Admission:
@@ -19,7 +19,7 @@ class Admission:
         self._small_bytes = min(limits.MAX_SMALL_REQUEST_BYTES, max_bytes // max_requests)
         self._bytes: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
-        self._uploads: dict[asyncio.Timeout, float] = {}  # when each began, oldest first
+        self._uploads: dict[asyncio.Timeout, tuple[str, float]] = {}  # key and start, oldest first
         self.active = 0
 
     @contextmanager
@@ -58,7 +58,7 @@ class Admission:
         try:
             with self.place(0):
                 async with limit:
-                    self._uploads[limit] = began
+                    self._uploads[limit] = current_key(), began
                     yield
         except TimeoutError:
             waited = time.monotonic() - began
@@ -67,7 +67,8 @@ class Admission:
             self._uploads.pop(limit, None)
 
     def _end_a_slow_upload(self) -> bool:
-        limit, began = next(iter(self._uploads.items()), (None, 0.0))
+        ours = ((it, began) for it, (key, began) in self._uploads.items() if key == current_key())
+        limit, began = next(ours, (None, 0.0))
         if (
             limit is None
             or limit.expired()

@@ -254,7 +254,10 @@ class Prompter:
         return tuple(token for token in tokens[: self.context] if token < self.vocab_size)
 
     def _prompt_of(self, request: Request) -> Prompt:
-        prompt = self.prompt(request.input, request.cache_salt, tenant=request.tenant)
+        input = request.input
+        if request.inline_reasoning and isinstance(input, Chat):
+            input = replace(input, inline_reasoning=True)
+        prompt = self.prompt(input, request.cache_salt, tenant=request.tenant)
         prompt = replace(prompt, tenant=request.tenant)
         if isinstance(request.input, str):  # which may be tokenized, though not answered
             self.check_no_image_token(prompt.token_ids)

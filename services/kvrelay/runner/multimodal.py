@@ -1,6 +1,7 @@
 """The runner for text, token ids and images, of which the other two are special cases."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from enum import StrEnum
 from os import PathLike, fspath
 from pathlib import Path
@@ -177,7 +178,7 @@ class MultimodalRunner(Runner):
         if isinstance(inputs, Chat):
             if config.num_bos or config.num_eos or start_pos:
                 raise InvalidRequestError("a Chat starts at position 0, with its template's tokens")
-            prompt = self.prompter.prompt(inputs, tenant="")
+            prompt = self.prompter.prompt(replace(inputs, inline_reasoning=True), tenant="")
             return prompt, self.prompter.tokenizer.decode(prompt.token_ids)
         parts, history = parts_of(inputs), self._conversation.history
         earlier = history if start_pos is None else cut(history, start_pos, "start_pos", "runner")

@@ -1,7 +1,6 @@
 """`kvrelay credentials`: an API key and a cluster secret, for a cluster that has none yet."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +15,7 @@ _FILES = {"api-keys": "--api-key-file", "cluster-secret": "--cluster-secret-file
 def command(folder: Annotated[Path, typer.Argument(help="Where the two files go.")]) -> None:
     """Write a random API key and a cluster secret, each to a file that only you can read.
 
-    A file that is there already stays as it is.
+    A file that holds something already stays as it is.
 
     \b
     Examples:
@@ -25,8 +24,9 @@ def command(folder: Annotated[Path, typer.Argument(help="Where the two files go.
     with writing_to(folder):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         for name, flag in _FILES.items():
-            with suppress(FileExistsError), open(folder / name, "x", opener=_private) as file:
-                print(fresh_secret(), file=file)
+            with open(folder / name, "a", opener=_private) as file:
+                if not file.tell():  # it is new, or a full disk left it empty
+                    print(fresh_secret(), file=file)
             print(flag, folder / name)
 
 

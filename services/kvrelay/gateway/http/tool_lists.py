@@ -16,6 +16,9 @@ _ANY_ARGUMENTS = '{"type":"object","additionalProperties":true}'
 Schema = dict[str, Any] | Any
 Strict = Annotated[bool, BeforeValidator(lambda given: given is True)]
 
+# Where APIs keep the schema of a tool's arguments.
+SCHEMA_NAMES = ("input_schema", "inputSchema", "parameters")
+
 
 def schema_text(parameters: Any, name: str = "a tool's schema") -> str:
     """Converters leave a schema as JSON text, or as something that says nothing of arguments."""

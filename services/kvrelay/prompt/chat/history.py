@@ -62,6 +62,7 @@ def _prepared(chat: Chat, habits: Habits, show: Show) -> Chat:
     messages = tuple(_with_names_written(chat))
     if habits.results_in_turn:
         messages = tuple(_results_after_calls(_merged(messages, "assistant"), habits))
+    messages = tuple(_results_beside_calls(messages))
     messages = tuple(_results_in_order(messages, every_call=habits.results_in_turn))
     if not habits.keeps_late_system:
         messages = tuple(_late_system_as_user(messages, habits))
@@ -77,9 +78,10 @@ def _prepared(chat: Chat, habits: Habits, show: Show) -> Chat:
 
 
 def _with_names_written(chat: Chat) -> Iterator[Message]:
-    names = {"": _NO_NAME} | {tool.name: written_name(tool.name) for tool in chat.tools}
     for message in chat.messages:
-        calls = tuple(replace(it, name=names.get(it.name, it.name)) for it in message.tool_calls)
+        calls = tuple(
+            replace(it, name=written_name(it.name or _NO_NAME)) for it in message.tool_calls
+        )
         yield replace(message, tool_calls=calls) if calls else message
 
 
@@ -94,6 +96,25 @@ def _exchanges(messages: Iterable[Message]) -> Iterator[tuple[list[Message], lis
         else:
             following.append(message)
     yield answer, following
+
+
+def _results_beside_calls(messages: Iterable[Message]) -> Iterator[Message]:
+    """Where several answers stand in a row, each is followed by the results of its own calls."""
+    answers: list[Message] = []
+    for answer, following in _exchanges(messages):
+        answers += answer
+        if not following:
+            continue
+        for earlier in answers[:-1]:
+            yield earlier
+            for call in earlier.tool_calls:
+                results = (it for it in following if it.role == "tool")
+                if result := next((it for it in results if it.tool_call_id == call.id), None):
+                    following.remove(result)
+                    yield result
+        yield from (*answers[-1:], *following)
+        answers = []
+    yield from answers
 
 
 def _results_in_order(messages: Iterable[Message], every_call: bool) -> Iterator[Message]:

@@ -93,10 +93,11 @@ class ChatTemplate:
         """With the tags that the model itself wrote into its answers told from their text."""
         messages = list(chat.messages)
         if thought := self._renderer.thought:
-            mark, is_opened = thoughts.with_thought_marked, self.habits.opens_thoughts
-            messages = [
-                mark(it, thought, is_opened) if it.role == "assistant" else it for it in messages
-            ]
+            for at, message in enumerate(messages):
+                is_continued = chat.continue_final_message and at == len(messages) - 1
+                is_opened = self.habits.opens_thoughts and (chat.inline_reasoning or is_continued)
+                if message.role == "assistant":
+                    messages[at] = thoughts.with_thought_marked(message, thought, is_opened)
         if chat.continue_final_message and messages[-1].role == "assistant":
             messages[-1] = self._with_calls_marked(messages[-1])
         return replace(chat, messages=tuple(messages))

@@ -33,7 +33,7 @@ def inline_thought_of(template: str) -> Thought | None:
 def with_thought_marked(answer: Message, thought: Thought, is_opened: bool) -> Message:
     """Tells the markers of a thought that opens the text from those that the text only quotes.
 
-    `is_opened` says that the template opens each thought, so that an answer only closes it.
+    `is_opened` says that the template opened a thought which the text holds, and only closes.
     """
     texts = [*takewhile(lambda part: type(part) is str, answer.parts)]
     inside, closing, after = "".join(map(str, texts)).partition(thought.closing)

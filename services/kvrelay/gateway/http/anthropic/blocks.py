@@ -23,6 +23,7 @@ from kvrelay.gateway.http.messages import (
     Written,
     parts_of,
 )
+from kvrelay.gateway.http.results import result_content
 
 # Such a block in the wrong place is its sender's mistake, and no file that a note can stand for.
 _PLACED = ("tool_use", "tool_result", "tool_addition", "tool_removal")
@@ -54,6 +55,7 @@ def _wrap_text(content: Any) -> Any:
 class Text(Part):
     type: Literal["text"]
     text: str
+    citations: Any = None
 
     def pieces(self, image_numbers: Iterator[int]) -> Iterable[Piece]:
         return [self.text]
@@ -176,7 +178,9 @@ class ToolReference(Part):
         return [f"The tool {self.tool_name} can now be called."]
 
 
-ResultContent: Any = content_of(Text, Picture, Document, SearchResult, ToolReference)
+ResultContent: Any = result_content(
+    content_of(Text, Picture, Document, SearchResult, ToolReference)
+)
 
 
 class ToolResult(Notes):

@@ -1,15 +1,15 @@
 """A request's `tools` and `tool_choice`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.tools import Tool, ToolChoice
-from kvrelay.gateway.http.fields import Fields, Notes, by_type
+from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, by_type
 from kvrelay.gateway.http.json_text import json_text
-from kvrelay.gateway.http.tool_lists import Schema, Strict, count_first, schema_text
+from kvrelay.gateway.http.tool_lists import SCHEMA_NAMES, Schema, Strict, count_first, schema_text
 
 _SEARCH = "tool_search_tool"
 # How the types of the tools that Anthropic itself runs begin. Most end in a date.
@@ -36,7 +36,8 @@ class HostedTool(Notes):
     name: str = ""
 
 
-class CustomTool(Fields):
+class CustomTool(Notes):
+    other_names: ClassVar[OtherNames] = {"input_schema": SCHEMA_NAMES}
     # Arguments are always streamed as they come.
     harmless = frozenset({"type", "allowed_callers", "cache_control", "eager_input_streaming"})
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from kvrelay.core import limits
 from kvrelay.core.errors import shorten
-from kvrelay.core.request import Message
+from kvrelay.core.request import Image, Message
 from kvrelay.gateway.http.anthropic import blocks
 from kvrelay.gateway.http.anthropic.blocks import content_of
 from kvrelay.gateway.http.attachments import settled
@@ -62,12 +62,19 @@ class AssistantTurn(MessageFields):
 
 
 def _answer(content: Sequence[Any], image_numbers: Iterator[int]) -> Message:
-    """Its texts join with nothing between: citations cut an answer in mid-sentence."""
-    said = (block for block in _only(Part, content) if not isinstance(block, Thought))
+    """Each text starts a line, but beside one with citations, which cut it in mid-sentence."""
+    parts: list[str | Image] = []
+    was_cited = False
+    for block in (block for block in _only(Part, content) if not isinstance(block, Thought)):
+        is_cited = bool(getattr(block, "citations", None))
+        for part in parts_of([block], image_numbers):
+            starts_line = parts and not (is_cited or was_cited) and isinstance(part, str)
+            parts.append(f"\n{part}" if starts_line else part)
+        was_cited = is_cited
     thoughts = (block.thought() for block in _only(blocks.Thinking | Thought, content))
     return Message(
         "assistant",
-        tuple(part for block in said for part in parts_of([block], image_numbers)),
+        tuple(parts),
         "\n".join(filter(None, thoughts)),
         tuple(block.call() for block in _only(blocks.ToolUse, content)),
     )

@@ -24,7 +24,8 @@ from kvrelay.gateway.http.openai.free_text import InputReader
 from kvrelay.gateway.http.openai.options import PromptLogprobs
 from kvrelay.gateway.http.openai.parts import CallPart, ChatPart
 from kvrelay.gateway.http.openai.replies import json_logprob
-from kvrelay.gateway.http.openai.tools import ChatTool, ChatToolCall, Hosted
+from kvrelay.gateway.http.openai.tools import ChatTool, ChatToolCall, Custom, Hosted
+from kvrelay.gateway.http.results import result_content
 from kvrelay.gateway.http.tool_lists import count_first
 from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob, ToolCallDelta
 from kvrelay.prompt.checks import check_length
@@ -34,6 +35,10 @@ def _wrap_part(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+_Parts = Annotated[list[ChatPart], Field(fail_fast=True), BeforeValidator(_wrap_part)]
+_Result: Any = result_content(_Parts)
+
+
 class ChatMessage(MessageFields):
     # Agent frameworks name every speaker, and the supported models' templates print no names. The
     # SDKs put the other two on the messages that they return, which users then send back.
@@ -41,9 +46,7 @@ class ChatMessage(MessageFields):
     other_names: ClassVar[OtherNames] = {"content": RESULT_NAMES}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[ChatPart], Field(fail_fast=True), BeforeValidator(_wrap_part)] = Field(
-        default_factory=list
-    )
+    content: _Parts = Field(default_factory=list)
     # What the assistant said, when it declined.
     refusal: str = ""
     # DeepSeek's and llama.cpp's name, and vLLM's. Whatever is no text there is a note.
@@ -72,6 +75,15 @@ class ChatMessage(MessageFields):
             calls = tuple(call.call() for call in self.tool_calls)
             return replace(message, reasoning=thought, tool_calls=calls)
         return replace(message, tool_call_id=self.tool_call_id) if self.role == "tool" else message
+
+
+class _ToolMessage(ChatMessage):
+    content: _Result = Field(default_factory=list)
+
+
+def _by_role(given: Any) -> ChatMessage:
+    is_result = isinstance(given, dict) and given.get("role") == "tool"
+    return (_ToolMessage if is_result else ChatMessage).model_validate(given)
 
 
 def _count_first(messages: Any) -> Any:
@@ -106,7 +118,11 @@ class ChatBody(ChatOptions, PromptLogprobs):
     }
     lacking = ChatOptions.lacking | {"audio", "web_search_options"}
 
-    messages: Annotated[list[ChatMessage], Field(fail_fast=True), BeforeValidator(_count_first)]
+    messages: Annotated[
+        list[Annotated[ChatMessage, PlainValidator(_by_role)]],
+        Field(fail_fast=True),
+        BeforeValidator(_count_first),
+    ]
     tools: Annotated[list[ChatTool], Field(fail_fast=True), BeforeValidator(count_first)] = Field(
         default_factory=list
     )
@@ -132,8 +148,9 @@ class ChatBody(ChatOptions, PromptLogprobs):
         return [replace(request, prediction=self.prediction) for request in requests]
 
     def free_text_tools(self) -> set[str]:
-        tools = (tool for tool in self.tools if not isinstance(tool, Hosted))
-        return {tool.custom.name for tool in tools if tool.custom and not tool.function}
+        tools = (it.function or it.custom for it in self.tools if not isinstance(it, Hosted))
+        last = {tool.name: tool for tool in tools if tool}
+        return {name for name, tool in last.items() if isinstance(tool, Custom)}
 
 
 class ChatShape:

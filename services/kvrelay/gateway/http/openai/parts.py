@@ -25,6 +25,8 @@ class Detailed(Fields):
 
 
 class ImageUrl(Detailed):
+    harmless = frozenset({"format"})  # LiteLLM's media type, which the bytes give anyway
+
     url: str
 
     def pieces(self, image_numbers: Iterator[int]) -> Iterable[Piece]:
@@ -61,7 +63,7 @@ def _wrap_url(value: Any) -> Any:
 
 
 class _TextOrImage(Part):
-    harmless = frozenset({"cache_control", "prompt_cache_breakpoint", "uuid"})
+    harmless = frozenset({"cache_control", "id", "prompt_cache_breakpoint", "uuid"})
     lacking = frozenset({"audio_url", "file", "image_embeds", "input_audio", "video_url"})
 
     type: Literal["text", "image_url", "input_text", "output_text", "refusal"]

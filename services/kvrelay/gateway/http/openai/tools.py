@@ -13,7 +13,7 @@ from kvrelay.gateway.http.errors import BadFieldError
 from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, SwitchedOff, by_type
 from kvrelay.gateway.http.messages import ARGUMENT_NAMES, Written
 from kvrelay.gateway.http.openai.free_text import Format, arguments_for, free_text_tool
-from kvrelay.gateway.http.tool_lists import Schema, Strict, schema_text
+from kvrelay.gateway.http.tool_lists import SCHEMA_NAMES, Schema, Strict, schema_text
 
 # How the types of the tools that OpenAI itself runs begin. Many end in a date.
 _HOSTED = (
@@ -36,7 +36,10 @@ def tool_by_type(kinds: Mapping[str, type[Fields]]) -> Any:
     return by_type("a tool", kinds, "function", lambda kind: Hosted if is_hosted(kind) else None)
 
 
-class _Definition(Fields):
+class _Definition(Notes):
+    """Labels such as an MCP tool's `title` and `annotations` are its client's notes."""
+
+    other_names: ClassVar[OtherNames] = {"parameters": SCHEMA_NAMES}
     # A result's schema is the client's affair, and so is running a call in the background.
     harmless = frozenset({"async", "cache_control", "output_schema", "type"})
     switched_off: ClassVar[SwitchedOff] = {
@@ -63,7 +66,7 @@ class Custom(_Definition):
         return free_text_tool(self.name, self.description, self.format)
 
 
-class _ChatTool(Fields):
+class _ChatTool(Notes):
     """A chat has no way to find a deferred tool, so it is offered like any other."""
 
     harmless = Function.harmless | {"defer_loading"}

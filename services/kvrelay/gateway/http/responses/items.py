@@ -27,6 +27,7 @@ from kvrelay.gateway.http.responses import built_in
 from kvrelay.gateway.http.responses.formats import TextOptions
 from kvrelay.gateway.http.responses.parts import Content, Text
 from kvrelay.gateway.http.responses.tools import Tools, offered
+from kvrelay.gateway.http.results import result_content
 from kvrelay.prompt.checks import check_length
 
 
@@ -164,19 +165,13 @@ class _HostedCall(_Exchanged):
             yield self._result((as_text(self.result or missing, "a tool's result"),))
 
 
-def _as_parts(output: Any) -> Any:
-    """A result that is neither text nor parts, as a shell's is, is shown as JSON."""
-    entries = output if isinstance(output, list) else [output]
-    parts = all(isinstance(each, dict) and each.keys() & {"type", "text"} for each in entries)
-    if parts and (isinstance(output, list) or output.get("type") == "computer_screenshot"):
-        return entries
-    return as_text(output, "a tool's result")
+_Output: Any = result_content(Content)
 
 
 class _Result(_Exchanged):
     other_names: ClassVar[OtherNames] = {"output": RESULT_NAMES}
 
-    output: Annotated[Content, BeforeValidator(_as_parts)] = Field(default_factory=list)
+    output: _Output = Field(default_factory=list)
 
     def messages(self, image_numbers: Iterator[int]) -> Iterable[Message]:
         yield self._result(parts_of(self.output, image_numbers))

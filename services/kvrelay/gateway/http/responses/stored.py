@@ -84,9 +84,11 @@ class StoredResponses:
         found = await self._find({stem: id for id, (stem, _) in places.items()}) if ids else {}
         items: dict[str, bytes] = {}
         for id, (stem, index) in places.items():
-            if index >= len(found[stem].output):
+            # A stream announces a call that is then cut short, and so is not in its response.
+            output = [*found[stem].output, b'{"type":"reasoning"}']
+            if index >= len(output):
                 raise _not_found(id)
-            items[id] = found[stem].output[index]
+            items[id] = output[index]
         size = sum(len(items[id]) for id in ids)
         check_length("the input", size, "bytes of referenced items", limits.MAX_REFERENCED_BYTES)
         return items

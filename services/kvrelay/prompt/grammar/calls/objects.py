@@ -1,5 +1,6 @@
 """Rules for the objects in a call's arguments."""
 
+from kvrelay.prompt.grammar.schema.nodes import Members, node
 from kvrelay.prompt.grammar.schema.objects import BITS, Objects
 from kvrelay.prompt.grammar.schema.shapes import Shape
 
@@ -15,8 +16,10 @@ class UnorderedObjects(Objects):
         If it names properties and is silent on others it gets no others, since a tool has no use
         for them. Further in, an object is as often a map, and is open as JSON Schema has it.
         """
-        meant = (shape for shape in shapes if not shape["contrived"])
-        return self._grammar.rule(*(self.write(it, is_closed=_names_all(it)) for it in meant))
+        meant = [shape for shape in shapes if not shape["contrived"]]
+        names = dict.fromkeys(name for shape in meant for name in shape.named)
+        rules = (self.write(_naming(it, names), is_closed=_names_all(it)) for it in meant)
+        return self._grammar.rule(*rules)
 
     def write(self, shape: Shape, is_closed: bool = False) -> str:
         """The rules' parameter has a flag for each member that is written, the required first.
@@ -57,6 +60,12 @@ class UnorderedObjects(Objects):
         if not required and not shape.least:
             grammar.add(result, self._enclosed(""))
         return result
+
+
+def _naming(shape: Shape, names: dict[str, None]) -> Shape:
+    """One branch of an anyOf is not closed to the arguments that another branch names."""
+    others = {name: node() for name in names if name not in shape.named}
+    return shape.add("members", Members(others, {})) if others and _names_all(shape) else shape
 
 
 def _names_all(shape: Shape) -> bool:
