@@ -112,7 +112,7 @@ def test_a_crowd_gets_a_small_part_of_each_step_of_another_key(length):
         steps.append(sum(count for sequence, count in plan.work if sequence.caller == A))
 
     assert len(steps) <= 5 + 19  # alone, its prompt would take four steps
-    assert min(steps) > 0 and max(steps) <= 32
+    assert min(steps) > 0 and max(steps[:5]) <= 8 + 32 and max(steps[5:]) <= 2 + 8
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

@@ -31,7 +31,9 @@ PATIENCE = 4
 _MAX_READING = 4
 _READING_SECONDS = 1.0
 _SHARING_SECONDS = 600  # for so long after its last request, a key has a share of the cache
-# Beside another key, a crowd's prompts get this part of each chunk, or of the steps for images.
+_CROWD_SIZE = 4  # times `spare_rows`: a key with that many more requests than another is a crowd
+# Beside another key, a crowd's prompts get this part of a chunk. Its images get this part of the
+# steps, as do its prompts while its answers wait for rows.
 _CROWD_PART = 16
 _GREAT_DEPTH = 65_536  # past it chunks shrink in step with depth, or one would pass for a hang
 
@@ -274,12 +276,12 @@ class Scheduler:
     def _plan_work(self, plan: Plan, decoding: list[Sequence], prompts: list[Sequence]) -> None:
         """A key with a crowd of requests gets a small part of each step that it shares."""
         chunk, spare_rows = self._settings.chunk_size, self._settings.spare_rows
-        crowds, part = (
-            crowding_keys(decoding + prompts, self.waiting, spare_rows),
-            -(-chunk // _CROWD_PART),
-        )
+        crowds = crowding_keys(decoding + prompts, self.waiting, _CROWD_SIZE * spare_rows)
+        part = -(-chunk // _CROWD_PART)
         if crowds and all(sequence.caller in crowds for sequence in decoding):
+            # The others have only prompts, which a longer step slows far less than an answer.
             decoding = sorted(decoding, key=lambda sequence: sequence.last_step)[:part]
+            part *= 4
         for sequence in decoding_turns(decoding, spare_rows // 4 if crowds else spare_rows):
             sequence.last_step = self._steps
             plan.work.append((sequence, 1))
@@ -287,7 +289,9 @@ class Scheduler:
         budget = max(chunk - len(plan.work), (chunk + 1) // 2)
         theirs = [sequence for sequence in prompts if sequence.caller in crowds]
         if self._steps % _CROWD_PART:
-            theirs = [sequence for sequence in theirs if not sequence.needs_images]
+            # A new answer of theirs would only join those that wait for a row.
+            is_rationed = len(plan.work) < len(decoding)
+            theirs = [] if is_rationed else [s for s in theirs if not s.needs_images]
         if theirs:
             budget = max(budget - part, 1)
             self._plan_prompts(plan, prompt_turns(theirs, self.cost), part)

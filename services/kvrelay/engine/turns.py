@@ -21,12 +21,12 @@ def decoding_turns(sequences: list[Sequence], spare_rows: int) -> list[Sequence]
     return [sequence for sequence in sequences if sequence in chosen]
 
 
-def crowding_keys(ready: list[Sequence], waiting: list[Sequence], spare_rows: int) -> set[str]:
-    """The API keys in a step that have over `spare_rows` more requests than another in it."""
+def crowding_keys(ready: list[Sequence], waiting: list[Sequence], margin: int) -> set[str]:
+    """The API keys in a step that have over `margin` more requests than another in it."""
     if len(keys := set(filter(is_key, {sequence.caller for sequence in ready}))) < 2:
         return set()
     counts = Counter(sequence.caller for sequence in ready + waiting)
-    most = min(counts[key] for key in keys) + spare_rows
+    most = min(counts[key] for key in keys) + margin
     return {key for key in keys if counts[key] > most}
 
 
