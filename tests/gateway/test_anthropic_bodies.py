@@ -166,7 +166,7 @@ def picture(**source):
     ("messages", "fields", "cause"),
     [
         ([], {"max_tokens": None}, "max_tokens is required"),
-        ([], {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_20250124'"),
+        ([], {"tools": [{"type": "computer_20250124", "name": "c"}]}, "'computer_20250124'"),
         ([], {"tools": [tool("f", allowed_callers=["code_execution"])]}, "allowed_callers"),
         ([], {"tools": [{"input_schema": {}}]}, r"tools\[0\].name is required"),
         ([], {"tools": [tool("f")] * 4097}, "4097 tools; the limit is 4096"),

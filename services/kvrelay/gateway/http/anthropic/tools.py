@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.tools import Tool, ToolChoice
+from kvrelay.gateway.http.anthropic.built_in import DEFINITIONS
 from kvrelay.gateway.http.fields import Fields, Notes, OtherNames, by_type
 from kvrelay.gateway.http.json_text import json_text
 from kvrelay.gateway.http.tool_lists import SCHEMA_NAMES, Schema, Strict, count_first, schema_text
@@ -16,13 +17,15 @@ _SEARCH = "tool_search_tool"
 _HOSTED = ("advisor", "code_execution", "mcp_toolset", "wait", "web_fetch", "web_search", _SEARCH)
 
 
-def _refuse_built_in(tool: Any) -> Any:
+def _define_built_in(tool: Any) -> Any:
     if not isinstance(tool, dict) or str(tool.get("type")).startswith(_HOSTED):
         return tool
+    if definition := DEFINITIONS.get(str(tool.get("type"))):
+        tool = tool | definition | {"type": "custom"}
     if tool.get("type") not in (None, "custom"):
         raise ValueError(
-            f"a tool of type {shorten(tool['type'])} is not supported; the server defines no "
-            f"tools, so give each one a name and an input_schema, and no type"
+            f"a tool of type {shorten(tool['type'])} is not supported; give it a name and an "
+            f"input_schema, and no type"
         )
     if isinstance(callers := tool.get("allowed_callers"), list) and "direct" not in callers:
         raise ValueError('allowed_callers must include "direct", since the server runs no code')
@@ -58,7 +61,7 @@ class CustomTool(Notes):
 _Tool = Annotated[
     CustomTool | HostedTool,
     by_type("a tool", {"custom": CustomTool}, "custom", lambda kind: HostedTool),
-    BeforeValidator(_refuse_built_in),
+    BeforeValidator(_define_built_in),
 ]
 Tools = Annotated[list[_Tool], Field(fail_fast=True), BeforeValidator(count_first)]
 
