@@ -152,6 +152,7 @@ def _freeze(cluster, load, service):
         wait_until(lambda: load.has_ended(load.released), "its clients to go elsewhere", 900)
     else:
         wait_until(lambda: cluster.status()[service.name].state == "down", "the freeze to be seen")
+    assert service.alive, f"{service.name} died unbidden, with status {service.process.returncode}"
     service.thaw()
 
 

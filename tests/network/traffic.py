@@ -19,17 +19,17 @@ KEY = "a-key"
 class Traffic:
     """`answers` are the gRPC ones so far. All of them share one connection."""
 
-    def __init__(self, ip):
+    def __init__(self, ip, port=50051, http_port=8000):
         self.answers = []
         self.http_answers = 0
-        self._client = Client(f"{ip}:50051", timeout=PATIENCE, api_key=KEY)
+        self._client = Client(f"{ip}:{port}", timeout=PATIENCE, api_key=KEY)
         self._http = httpx.Client(
-            base_url=f"http://{ip}:8000",
+            base_url=f"http://{ip}:{http_port}",
             timeout=PATIENCE,
             trust_env=False,
             headers={"x-api-key": KEY},
         )
-        self._requests = make_requests(2 * _STREAMS, seed=1, images=True)
+        self._requests = make_requests([160] * 2 * _STREAMS, seed=1, images=True)
         self._salts = map(str, itertools.count())
         self._stop = threading.Event()
 
@@ -79,9 +79,7 @@ class Traffic:
 
     def _ask(self, request):
         # A fresh salt, so that every prompt is cold and needs a prefill worker.
-        with request.send(self._client, next(self._salts)) as stream:
-            list(stream)
-        return stream.answer
+        return request.send(self._client, next(self._salts), on_delta=lambda: None)
 
     def _ask_http(self):
         body = {"model": "any", "prompt": "The river", "seed": 1, "max_tokens": 200}
