@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -42,6 +43,15 @@ thread = threading.Thread(target=lambda: [][0])
 thread.start()
 thread.join()
 1 / 0
+"""
+CRASHING = """
+import ctypes, resource
+from kvrelay.rpc.logs import configure_logging
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+configure_logging("test", "info", "{format}")
+def bad_kernel():
+    ctypes.string_at(0)
+bad_kernel()
 """
 
 
@@ -111,6 +121,12 @@ def test_everything_that_python_writes_is_a_json_object_on_one_line():
     assert "IndexError" in thread["traceback"]
     assert "ZeroDivisionError" in fatal["traceback"]
     assert done.returncode == 1
+
+
+@pytest.mark.parametrize("format", ["text", "json"])
+def test_a_crash_in_native_code_says_where_it_was(format):
+    done = python(CRASHING.format(format=format), {"PYTHONFAULTHANDLER": ""})
+    assert (done.returncode, "in bad_kernel" in done.stderr) == (-signal.SIGSEGV, True)
 
 
 @pytest.mark.parametrize(

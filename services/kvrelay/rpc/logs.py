@@ -1,5 +1,6 @@
 """Logging, with one id that follows a request through every service."""
 
+import faulthandler
 import logging
 import re
 import secrets
@@ -53,6 +54,7 @@ def configure_logging(service: str, level: str = "info", format: str = "text") -
         record.service, record.request_id = service, request_id()
         return True
 
+    faulthandler.enable()  # or a crash in native code would leave no line at all
     handler = logging.StreamHandler()
     handler.addFilter(label)
     layout = "%(asctime)s %(levelname)s %(service)s [%(request_id)s] %(message)s"
