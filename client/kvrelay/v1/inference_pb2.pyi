@@ -1795,6 +1795,7 @@ class WorkerInfo(_message.Message):
     NUMERICS_FIELD_NUMBER: _builtins.int
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     CONTEXTS_FIELD_NUMBER: _builtins.int
+    KV_DTYPE_FIELD_NUMBER: _builtins.int
     role: Global___WorkerRole.ValueType
     """What it does."""
     name: _builtins.str
@@ -1821,6 +1822,8 @@ class WorkerInfo(_message.Message):
     """The most positions that it holds of one request. 0 if unknown."""
     contexts: _builtins.int
     """The contexts that it keeps."""
+    kv_dtype: _builtins.str
+    """The type of its KV: "int8" or "float16". Empty means float16."""
     def __init__(
         self,
         *,
@@ -1837,10 +1840,11 @@ class WorkerInfo(_message.Message):
         numerics: _builtins.str = ...,
         context_length: _builtins.int = ...,
         contexts: _builtins.int = ...,
+        kv_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "context_length", b"context_length", "contexts", b"contexts", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_total", b"kv_blocks_total", "name", b"name", "numerics", b"numerics", "pid", b"pid", "reason", b"reason", "role", b"role", "state", b"state", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "context_length", b"context_length", "contexts", b"contexts", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "name", b"name", "numerics", b"numerics", "pid", b"pid", "reason", b"reason", "role", b"role", "state", b"state", "waiting_requests", b"waiting_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13kvrelay/v1/kv.proto\x12\nkvrelay.v1\"k\n\x0b\x46ingerprint\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x14\n\x0cquantization\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\ttokenizer\x18\x04 \x01(\t\x12\x11\n\tkv_layout\x18\x05 \x01(\t\"t\n\x08KvHeader\x12,\n\x0b\x66ingerprint\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x18\n\x10\x63\x61\x63hed_positions\x18\x03 \x01(\r\x12\x10\n\x08numerics\x18\x04 \x01(\t\"V\n\x07KvChunk\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x06\"\x82\x01\n\tKvTrailer\x12\x11\n\tstart_pos\x18\x01 \x01(\r\x12\x0e\n\x06hidden\x18\x02 \x01(\x0c\x12\x12\n\ncross_mask\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x12\x12\n\ncompute_ms\x18\x05 \x01(\x01\x12\x18\n\x10\x63\x61\x63hed_positions\x18\x06 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13kvrelay/v1/kv.proto\x12\nkvrelay.v1\"k\n\x0b\x46ingerprint\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x14\n\x0cquantization\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\ttokenizer\x18\x04 \x01(\t\x12\x11\n\tkv_layout\x18\x05 \x01(\t\"\x86\x01\n\x08KvHeader\x12,\n\x0b\x66ingerprint\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x18\n\x10\x63\x61\x63hed_positions\x18\x03 \x01(\r\x12\x10\n\x08numerics\x18\x04 \x01(\t\x12\x10\n\x08kv_dtype\x18\x05 \x01(\t\"V\n\x07KvChunk\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x06\"\x82\x01\n\tKvTrailer\x12\x11\n\tstart_pos\x18\x01 \x01(\r\x12\x0e\n\x06hidden\x18\x02 \x01(\x0c\x12\x12\n\ncross_mask\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x12\x12\n\ncompute_ms\x18\x05 \x01(\x01\x12\x18\n\x10\x63\x61\x63hed_positions\x18\x06 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FINGERPRINT']._serialized_start=35
   _globals['_FINGERPRINT']._serialized_end=142
-  _globals['_KVHEADER']._serialized_start=144
-  _globals['_KVHEADER']._serialized_end=260
-  _globals['_KVCHUNK']._serialized_start=262
-  _globals['_KVCHUNK']._serialized_end=348
-  _globals['_KVTRAILER']._serialized_start=351
-  _globals['_KVTRAILER']._serialized_end=481
+  _globals['_KVHEADER']._serialized_start=145
+  _globals['_KVHEADER']._serialized_end=279
+  _globals['_KVCHUNK']._serialized_start=281
+  _globals['_KVCHUNK']._serialized_end=367
+  _globals['_KVTRAILER']._serialized_start=370
+  _globals['_KVTRAILER']._serialized_end=500
 # @@protoc_insertion_point(module_scope)

@@ -36,7 +36,7 @@ class Fingerprint(_message.Message):
     tokenizer: _builtins.str
     """A digest of the tokenizer and the prompt settings."""
     kv_layout: _builtins.str
-    """The shape and type of a KV block."""
+    """The shape of a KV block. It says float16 whatever type a worker keeps."""
     def __init__(
         self,
         *,
@@ -64,12 +64,15 @@ class KvHeader(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     CACHED_POSITIONS_FIELD_NUMBER: _builtins.int
     NUMERICS_FIELD_NUMBER: _builtins.int
+    KV_DTYPE_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     """The name of the prefill worker."""
     cached_positions: _builtins.int
     """Positions that it found in its own cache."""
     numerics: _builtins.str
     """As in WorkerInfo. A decode worker keeps KV that was rounded differently off its disk."""
+    kv_dtype: _builtins.str
+    """As in WorkerInfo. A decode worker refuses KV of another type than its own."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint:
         """The model that computes the KV."""
@@ -81,10 +84,11 @@ class KvHeader(_message.Message):
         worker: _builtins.str = ...,
         cached_positions: _builtins.int = ...,
         numerics: _builtins.str = ...,
+        kv_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_positions", b"cached_positions", "fingerprint", b"fingerprint", "numerics", b"numerics", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_positions", b"cached_positions", "fingerprint", b"fingerprint", "kv_dtype", b"kv_dtype", "numerics", b"numerics", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -110,7 +114,7 @@ class KvChunk(_message.Message):
     count: _builtins.int
     """The number of positions."""
     data: _builtins.bytes
-    """Little-endian float16 for KV, and float32 for a state."""
+    """KV of the header's type, or float32 for a state. Little-endian."""
     checksum: _builtins.int
     """XXH3 of the fields above, seeded with the prompt."""
     def __init__(

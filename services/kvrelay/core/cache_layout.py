@@ -30,6 +30,17 @@ def blocks_for(positions: int) -> int:
     return -(-positions // BLOCK_SIZE)
 
 
+class KVDType(StrEnum):
+    """The type in which keys and values are kept."""
+
+    INT8 = "int8"
+    FLOAT16 = "float16"
+
+    def position_bytes(self, head_dim: int) -> int:
+        """Of one KV head's key and value. In int8, each has a float32 scale."""
+        return 2 * (head_dim + 4) if self is KVDType.INT8 else 2 * 2 * head_dim
+
+
 class KVShape(NamedTuple):
     """Layers that each keep `heads` keys and values of `size` channels for a position."""
 
@@ -68,23 +79,27 @@ class CacheLayout:
     """A decoder's groups, and the sizes that follow from its layers.
 
     Given a `context`, sliding windows get groups of their own if that saves memory at that length.
-    Without one, all self-attention layers are one full group. That is `TextConfig.cache`, and the
-    layout of KV files.
+    Without one, all self-attention layers are one full group. That is the layout of KV files,
+    and in float16 it is `TextConfig.cache`.
 
     `full`, `windows` and `attention` (the two together) are ranges of indices into `groups`.
     `cross` and `recurrent` are an index or None.
     """
 
-    def __init__(self, layers: Sequence[Layer], context: int | None = None) -> None:
+    def __init__(self, layers: Sequence[Layer], dtype: KVDType, context: int | None = None) -> None:
+        self.dtype = dtype
         self._attention = {i: it for i, it in enumerate(layers) if isinstance(it, AttentionLayer)}
         self._recurrent = [layer for layer in layers if isinstance(layer, RecurrentLayer)]
         whole = self._group(i for i, it in self._attention.items() if it.kv_from in (None, i))
         self.shapes = whole.shapes
         self.position_bytes = whole.slot_bytes  # of every layer together
+        # A model's config is refused unless a unit of state fits a float16 block.
+        is_small = dtype is KVDType.INT8 and BLOCK_SIZE * whole.slot_bytes < self.unit_bytes
+        self._widest_slot = whole.slot_bytes * (1 + is_small)
         has_cross = any(isinstance(layer, CrossAttentionLayer) for layer in layers)
 
         split = self._split(context) if context and not has_cross else None
-        slot_bytes, groups = split or (whole.slot_bytes, [whole])
+        slot_bytes, groups = split or (self._widest_slot, [whole])
         self.block_bytes = BLOCK_SIZE * slot_bytes
         self.attention = range(len(groups))
         self.full = range(sum(group.kind is GroupKind.FULL for group in groups))
@@ -102,7 +117,7 @@ class CacheLayout:
     @property
     def units_in_a_block(self) -> int:
         """Recurrent state lies in blocks of the pool as float32, and no unit spans two blocks."""
-        return BLOCK_SIZE * self.position_bytes // self._unit_bytes
+        return BLOCK_SIZE * self._widest_slot // self.unit_bytes if self._recurrent else 0
 
     @cached_property
     def state_blocks(self) -> int:
@@ -114,15 +129,16 @@ class CacheLayout:
         """The layout's name in fingerprints. Stored bundles and KV files hold this string."""
         shapes = (f"{len(layers)}x{heads}x{size}" for layers, heads, size in self.shapes)
         state = f":state{self.state_blocks}" if self.state_blocks else ""
-        return f"v1:float16:{'+'.join(shapes)}:block{BLOCK_SIZE}{state}"
+        return f"v1:{self.dtype}:{'+'.join(shapes)}:block{BLOCK_SIZE}{state}"
 
     @property
     def _units(self) -> int:
         return sum(layer.units for layer in self._recurrent)
 
     @property
-    def _unit_bytes(self) -> int:
-        return 4 * self._recurrent[0].state_size // self._recurrent[0].units
+    def unit_bytes(self) -> int:
+        """Of recurrent state: one head's, or one strip of a convolution's."""
+        return next((4 * it.state_size // it.units for it in self._recurrent), 0)
 
     def _split(self, context: int) -> tuple[int, list[CacheGroup]] | None:
         """A slot's bytes and the groups, full ones first. None if windows would save nothing."""
@@ -132,11 +148,11 @@ class CacheLayout:
         sizes = [self._layer_bytes(index) for own in by_window.values() for index in own]
         least = max(sizes)
         if self._recurrent:  # a block holds the same units in every layout
-            state_bytes = min(self._units, self.units_in_a_block) * self._unit_bytes
-            least = max(least, state_bytes // BLOCK_SIZE)
+            state_bytes = min(self._units, self.units_in_a_block) * self.unit_bytes
+            least = max(least, -(-state_bytes // BLOCK_SIZE))
         options = {
             size: [it for window, own in by_window.items() for it in self._pack(own, window, size)]
-            for size in range(sum(sizes), least - 1, -math.gcd(*sizes))
+            for size in range(self._widest_slot, least - 1, -math.gcd(*sizes))
         }
 
         def typical_bytes(size: int) -> int:
@@ -147,7 +163,7 @@ class CacheLayout:
         size = max(size for size in options if typical_bytes(size) <= allowed)
         last = blocks_for(context)
         blocks = sum(last - group.first_block(last - 1) for group in options[size])
-        return (size, options[size]) if blocks * size < last * self.position_bytes else None
+        return (size, options[size]) if blocks * size < last * self._widest_slot else None
 
     def _layers_by_window(self, context: int) -> dict[int, list[int]]:
         """The layers that keep KV, by the widest window that reads it. 0, for none, comes first."""
@@ -184,6 +200,6 @@ class CacheLayout:
         return CacheGroup(GroupKind.FULL, size, shapes)
 
     def _layer_bytes(self, index: int) -> int:
-        """One position's key and value in float16."""
+        """One position's keys and values."""
         heads = self._attention[index].heads
-        return 2 * 2 * heads.kv * heads.size
+        return heads.kv * self.dtype.position_bytes(heads.size)

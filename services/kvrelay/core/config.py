@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from kvrelay.core.cache_layout import CacheLayout
+from kvrelay.core.cache_layout import CacheLayout, KVDType
 from kvrelay.core.errors import InvalidRequestError, ModelError, shorten
 from kvrelay.core.layers import (
     AttentionLayer,
@@ -143,7 +143,8 @@ class TextConfig:
 
     @cached_property
     def cache(self) -> CacheLayout:
-        return CacheLayout(self.layers)
+        """The layout that names the model in fingerprints. An engine's pool has its own."""
+        return CacheLayout(self.layers, KVDType.FLOAT16)
 
 
 def has_own_input(config: TextConfig, index: int) -> bool:

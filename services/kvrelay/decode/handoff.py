@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import grpc
 
 from kvrelay.core.block_keys import shared_blocks
-from kvrelay.core.cache_layout import BLOCK_SIZE
-from kvrelay.core.errors import DamagedKVError, KvrelayError, MismatchError
+from kvrelay.core.cache_layout import BLOCK_SIZE, KVDType
+from kvrelay.core.errors import DamagedKVError, KvrelayError, MismatchError, shorten
 from kvrelay.core.job import Prompt
 from kvrelay.decode.dialer import Dialer
 from kvrelay.engine.async_engine import AsyncEngine
@@ -125,6 +125,11 @@ class Handoff:
         self._worker.fingerprint.require_same(theirs, "the prefill worker")
 
         cache = self._worker.cache
+        if (dtype := header.kv_dtype or KVDType.FLOAT16) != cache.layout.dtype:
+            raise MismatchError(
+                f"the prefill worker keeps its KV in {shorten(dtype)}, not {cache.layout.dtype}; "
+                "start both workers with the same --kv-dtype"
+            )
         lacking = cache.handoff_slots(sequence, sequence.num_cached_tokens)
         decoder = KVDecoder(prompt, cache.layout.groups, lacking)
         self._engine.expect_kv(sequence)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.config import ModelConfig, TextConfig
 from kvrelay.core.fairness import is_key
 from kvrelay.engine.cache.manager import CacheManager
@@ -25,7 +26,8 @@ _CROWD_SIZE = 4  # times `spare_rows`: a key with that many more requests than a
 _CROWD_PART = 16
 _GREAT_DEPTH = 65_536  # past it chunks shrink in step with depth, or one would pass for a hang
 
-_ATTENTION_SLOWNESS = 3  # how many int8 multiply-adds take as long as one in float32
+# How many multiply-adds of a matmul take as long as one of attention.
+_ATTENTION_SLOWNESS = {KVDType.INT8: 1, KVDType.FLOAT16: 3}
 _RANKING_COST = 1024  # of normalizing and ranking one logit, in int8 multiply-adds
 _LEAST_EVEN_DEPTH = 1024  # for any model small enough to have less, a step is short anyway
 
@@ -55,7 +57,7 @@ class Batcher:
         clock: Callable[[], float],
     ) -> None:
         self._vision, self._cache, self._settings = config.vision, cache, settings
-        self._even_depth = _even_depth(config.text)
+        self._even_depth = _even_depth(config.text, cache.layout.dtype)
         self._scoring_cost = _scoring_cost(config.text)
         self._clock = clock
         self._steps = 0
@@ -247,9 +249,9 @@ def _charge(served: Sequence, work: int, prompts: list[Sequence]) -> None:
             sequence.patience -= work
 
 
-def _even_depth(text: TextConfig) -> float:
+def _even_depth(text: TextConfig, dtype: KVDType) -> float:
     """The position at which a row's attention takes as long as its linear layers."""
-    attention = 2 * text.query_channels * _ATTENTION_SLOWNESS
+    attention = 2 * text.query_channels * _ATTENTION_SLOWNESS[dtype]
     return max(sum(text.layer_weights) / attention, _LEAST_EVEN_DEPTH)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvrelay.core import limits
 from kvrelay.core.bundle import PACKED_WEIGHTS, TABLES, Bundle
-from kvrelay.core.cache_layout import BLOCK_SIZE, CacheLayout, GroupKind, blocks_for
+from kvrelay.core.cache_layout import BLOCK_SIZE, CacheLayout, GroupKind, KVDType, blocks_for
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.errors import ModelError
 from kvrelay.core.resources import usable_memory
@@ -45,7 +45,8 @@ class Footprint:
 
     def __init__(self, config: ModelConfig, settings: EngineSettings) -> None:
         text = config.text
-        self.layout = CacheLayout(text.layers, text.context if settings.free_windows else None)
+        context = text.context if settings.free_windows else None
+        self.layout = CacheLayout(text.layers, settings.kv_dtype or KVDType.INT8, context)
         # A window group holds its window and a chunk, which need not begin with a block.
         self.chunk_blocks = blocks_for(settings.chunk_size) + 1
         self._config = config
@@ -93,7 +94,7 @@ def cross_blocks(config: ModelConfig, images: int) -> int:
 
 def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
     """Raises ModelError for a pool that holds nothing, or less than --max-seq-length asked for."""
-    footprint = Footprint(bundle.config, settings)
+    footprint = Footprint(bundle.config, settings.for_bundle(bundle))
     if settings.kv_cache_bytes is not None:
         return _within_pool(bundle, footprint, settings.kv_cache_bytes)
     context, reason = _within_memory(bundle, footprint, settings)
@@ -103,9 +104,10 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
     return Capacity(context, max(largest, usual), reason, usual_blocks=usual)
 
 
-def pool_bytes(bundle: Bundle, context: int, images: int) -> int:
+def pool_bytes(bundle: Bundle, context: int, images: int, dtype: KVDType | None = None) -> int:
     """The size of a pool that keeps every position of one sequence, with its images and state."""
-    return Footprint(bundle.config, EngineSettings(free_windows=False)).size(context, images)
+    settings = EngineSettings(free_windows=False, kv_dtype=dtype).for_bundle(bundle)
+    return Footprint(bundle.config, settings).size(context, images)
 
 
 def draft_capacity(draft: Bundle) -> tuple[int, int]:

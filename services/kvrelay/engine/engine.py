@@ -89,9 +89,9 @@ class Engine:
     """Not thread-safe. Add a sequence to `scheduler`, set its status, and call `step`."""
 
     def __init__(self, bundle: Bundle, backend: Backend, settings: EngineSettings) -> None:
-        config = bundle.config
+        config, settings = bundle.config, settings.for_bundle(bundle)
         self.bundle = bundle
-        self.numerics = backend.numerics
+        self.numerics = f"{backend.numerics} kv-{settings.kv_dtype}"
         self.counters = Counters()
         self.plan = SchedulerOutput()  # of the step under way
         capacity = choose_capacity(bundle, settings)
@@ -104,10 +104,10 @@ class Engine:
             message_ends=_message_ends(bundle) if self.layout.needs_checkpoints else (),
         )
         self.scheduler = Scheduler(config, self.cache, settings)
-        self.decoder = Decoder(config, backend, self.pool)
+        self.decoder = Decoder(config, backend, self.pool, settings.threads or usable_cores())
         self.background = BackgroundTasks()
         self.images = ImagePrefiller(
-            bundle, backend, self.decoder.cross, settings.prefix_cache, self.background
+            bundle, backend, self.decoder, settings.prefix_cache, self.background
         )
         self.text = TextPrefiller(config.text, self.layout, self.decoder, self.images)
         self.tokens = TokenGenerator(lambda: self.grammars, self.context)
@@ -330,8 +330,8 @@ def _draft_model(target: Bundle, settings: EngineSettings) -> DraftModel | None:
     draft = Bundle.open(Path(settings.draft_model))
     require_same_tokens(target, draft)
     draft.verify()
-    backend = load_backend(draft, settings.threads or usable_cores())
-    return DraftModel(draft, backend, target.config.text.vocab_size)
+    threads = settings.threads or usable_cores()
+    return DraftModel(draft, load_backend(draft, threads), target.config.text.vocab_size, threads)
 
 
 def _pending_positions(scheduler: Scheduler, held: list[Sequence]) -> int:

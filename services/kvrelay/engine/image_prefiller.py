@@ -14,7 +14,8 @@ from kvrelay.engine.background import BackgroundTasks
 from kvrelay.engine.capacity import tile_slots
 from kvrelay.engine.sequence import Sequence
 from kvrelay.models.backend import Backend
-from kvrelay.models.cross_attention import CrossAttention, mask_at
+from kvrelay.models.cross_attention import mask_at
+from kvrelay.models.decoder import Decoder
 from kvrelay.models.families import family_named
 from kvrelay.models.rope import mrope_position_ids
 from kvrelay.models.vision.tower import ImageFeatures
@@ -49,12 +50,12 @@ class ImagePrefiller:
         self,
         bundle: Bundle,
         backend: Backend,
-        cross: CrossAttention | None,
+        decoder: Decoder,
         cache: bool,
         background: BackgroundTasks,
     ) -> None:
         self._config = bundle.config
-        self._cross = cross
+        self._cross = decoder.cross
         self._background = background
         # The newest image's features are kept even if they alone are over the limit.
         self._cache: LRUCache[_Key, ImageFeatures] = LRUCache(
@@ -66,7 +67,8 @@ class ImagePrefiller:
         vision = family_named(bundle.config.family).vision
         self._vision = None
         if vision and bundle.config.vision:
-            self._vision = Tiler.load(bundle.prompt_folder), vision.tower(bundle.config, backend)
+            tower = vision.tower(bundle.config, backend, decoder.attention)
+            self._vision = Tiler.load(bundle.prompt_folder), tower
         self.images_encoded = 0
 
     def warm(self) -> None:

@@ -1,8 +1,10 @@
 """How much an engine may use and hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kvrelay.core.bundle import BackendName, Bundle
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.errors import InvalidRequestError
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
@@ -17,6 +19,7 @@ class EngineSettings:
     `workers_on_host` share the memory that bounds a default pool, and with it the context.
     `draft_model` is the folder of a bundle, which is used only where the engine speculates.
     Without `free_windows`, layers with a sliding window keep KV for every position.
+    `kv_dtype` defaults to int8, except on the backends that quantize nothing; see `for_bundle`.
     """
 
     threads: int | None = None
@@ -30,6 +33,7 @@ class EngineSettings:
     speculate: bool = True
     draft_model: Path | None = None
     free_windows: bool = True
+    kv_dtype: KVDType | None = None
 
     def __post_init__(self) -> None:
         least = dict.fromkeys(("threads", "max_running", "chunk_size", "workers_on_host"), 1)
@@ -38,3 +42,9 @@ class EngineSettings:
             value = getattr(self, name)
             if value is not None and value < bound:
                 raise InvalidRequestError(f"{name} must be at least {bound}, not {value}")
+
+    def for_bundle(self, bundle: Bundle) -> "EngineSettings":
+        """With the KV type decided. Unquantized backends are for matching transformers closely."""
+        is_quantized = bundle.backend is BackendName.EXECUTORCH
+        usual = KVDType.INT8 if is_quantized else KVDType.FLOAT16
+        return replace(self, kv_dtype=self.kv_dtype or usual)

@@ -5,23 +5,47 @@ import math
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvrelay.core.cache_layout import BLOCK_SIZE
+from kvrelay.core.cache_layout import BLOCK_SIZE, KVDType
 from kvrelay.core.layers import Heads, QueryGrowth
 from kvrelay.kernels.attention_kernel import (
     OF_A_BATCH,
     QUERIES_PER_TASK,
+    SPAN,
+    TOKENS_PER_STORE,
     AttentionCall,
-    attend,
-    store,
+    result_width,
 )
 from kvrelay.kernels.memory import empty_rows
 from kvrelay.kernels.threads import ParallelFor
+
+# A run is cut into its spans if one of its tasks would be over this part of a thread's work.
+_LARGEST_SHARE = 1 / 8
+
+
+class AttentionKernel(NamedTuple):
+    """How attention is run: over which type of KV, and on which threads."""
+
+    dtype: KVDType
+    parallel_for: ParallelFor
+    threads: int = 1
+
+    @property
+    def tasks(self) -> Any:
+        """The module with the type's `store` and `attend`. Importing it compiles them."""
+        return import_module(f"kvrelay.kernels.attention_{self.dtype}")
+
+    def storage(self, heads: Heads, slabs: int) -> NDArray[np.uint8]:
+        """Room for one layer's KV, outside any pool."""
+        size = heads.kv * BLOCK_SIZE * self.dtype.position_bytes(heads.size)
+        # torch aligns to a cache line and NumPy does not, which would split most vector loads.
+        return torch.empty(slabs, size, dtype=torch.uint8, device="cpu").numpy()
 
 
 @dataclass(frozen=True)
@@ -62,7 +86,7 @@ class HeadWeights:
 class Attention:
     """Rows are the runs' tokens in order. A row's result does not depend on the other rows.
 
-    `storage` is contiguous float16 that divides into slabs; `attention_kernel` has their layout.
+    `storage` is contiguous, and divides into slabs. A layer's part of a block begins at a slab.
     By default a slab is as large as this layer's share of a block. `rope` has a row for each
     position, or with `rope_by_token` for each of the tokens. `rope_starts` gives each run's row for
     position 0, where that is not the first.
@@ -71,31 +95,32 @@ class Attention:
     def __init__(
         self,
         heads: Heads,
-        storage: NDArray[np.float16],
+        storage: NDArray[np.uint8],
         runs: Sequence[Run],
-        parallel_for: ParallelFor,
+        kernel: AttentionKernel,
         rope: NDArray[np.float32] | None = None,
         *,
         window: int | None = None,
         query_growth: QueryGrowth | None = None,
-        slab_size: int | None = None,
+        slab_bytes: int | None = None,
         rope_by_token: bool = False,
         rope_starts: Sequence[int] = (),
     ) -> None:
-        arrays: dict[str, NDArray[Any]] = _plan(heads, runs)
+        arrays: dict[str, NDArray[Any]] = _plan(heads, runs, window, kernel.threads)
         positions = arrays["positions"]
         arrays["rope_rows"] = np.arange(len(positions)) if rope_by_token else positions
         if any(rope_starts):
             arrays["rope_rows"] = positions + np.repeat(rope_starts, [run.count for run in runs])
         if query_growth:
             arrays["query_gains"] = _query_gains(query_growth, positions.tolist())
-        layer_size = 2 * heads.kv * heads.size * BLOCK_SIZE
-        slab_size = slab_size or layer_size
-        self._heads = heads
-        self._parallel_for = parallel_for
-        self._tokens = len(positions)
-        self._tasks = len(arrays["tasks"]) // 3
-        one_task_each = self._tasks == len(runs) * heads.kv and all(r.count for r in runs)
+        head_bytes = BLOCK_SIZE * kernel.dtype.position_bytes(heads.size)
+        layer_bytes = heads.kv * head_bytes
+        slab_bytes = slab_bytes or layer_bytes
+        self._heads, self._parallel_for = heads, kernel.parallel_for
+        self._kernel = kernel.tasks
+        self._tokens, self._tasks = len(positions), len(arrays["arrivals"])
+        self._store_tasks = heads.kv * -(-self._tokens // TOKENS_PER_STORE)
+        longest = max(run.count for run in runs) * heads.queries // heads.kv
         self._out = empty_rows(self._tokens, heads.queries * heads.size)
         self._kept_alive = (arrays, storage, rope)
         self._call = AttentionCall(
@@ -104,17 +129,18 @@ class Attention:
             head_dim=heads.size,
             window=window or 0,
             slabs=storage.ctypes.data,
-            slab_size=slab_size,
+            slab_bytes=slab_bytes,
+            head_bytes=head_bytes,
             rope=0 if rope is None else rope.ctypes.data,
             rope_dim=0 if rope is None else rope.shape[1],
             tokens=self._tokens,
             task_count=self._tasks,
-            store_tasks=0 if one_task_each else heads.kv,
+            store_tasks=self._store_tasks * (longest > QUERIES_PER_TASK),
             out=self._out.data_ptr(),
             **{name: array.ctypes.data for name, array in arrays.items()},
         )
         self._address = ctypes.addressof(self._call)
-        self._first_slabs = (storage.size - layer_size) // slab_size + 1  # where a layer can begin
+        self._first_slabs = (storage.nbytes - layer_bytes) // slab_bytes + 1  # that can begin one
         self._use_tables(arrays["block_tables"])
         if rope is not None and arrays["rope_rows"].max() >= len(rope):
             raise IndexError("a position lies past the end of the context")
@@ -141,15 +167,15 @@ class Attention:
     def store(self, rows: torch.Tensor, layer: int = 0) -> None:
         """Write the keys and values with which each row ends, into each slab plus `layer`."""
         self._point_at(rows, layer, 2 * self._heads.kv)
-        self._parallel_for(store.address, self._address, self._heads.kv)
+        self._parallel_for(self._kernel.store.address, self._address, self._store_tasks)
 
     def store_and_attend(self, rows: torch.Tensor, layer: int = 0) -> torch.Tensor:
         """Store, then attend. The runs must be of different sequences. Short ones take one pass."""
         if self._call.store_tasks:
             self.store(rows, layer)
         self._point_at(rows, layer, self._heads.queries + 2 * self._heads.kv)
-        self._call.bias, self._call.stores = 0, 1
-        self._parallel_for(attend.address, self._address, self._tasks)
+        self._call.shown, self._call.stores = 0, 1
+        self._parallel_for(self._kernel.attend.address, self._address, self._tasks)
         return self._out
 
     def attend(
@@ -160,10 +186,12 @@ class Attention:
         `hidden_keys` has an entry for each visible key, and is true for those to leave out.
         """
         self._point_at(rows, layer, self._heads.queries)
-        bias = None if hidden_keys is None else np.where(hidden_keys, -np.inf, 0).astype(np.float32)
-        self._call.bias = 0 if bias is None else bias.ctypes.data
-        self._call.stores = 0
-        self._parallel_for(attend.address, self._address, self._tasks)
+        self._call.shown = self._call.stores = 0
+        if hidden_keys is not None:
+            is_shown = np.pad(~hidden_keys, (0, -len(hidden_keys) % BLOCK_SIZE))
+            shown = np.packbits(is_shown, bitorder="little")
+            self._call.shown = shown.ctypes.data
+        self._parallel_for(self._kernel.attend.address, self._address, self._tasks)
         return self._out
 
     def batch_fields(self, tokens: int, last_layer: int) -> NDArray[np.int64]:
@@ -197,33 +225,39 @@ def _query_gains(growth: QueryGrowth, positions: list[int]) -> NDArray[np.float3
     return np.array(gains, np.float32)
 
 
-def _plan(heads: Heads, runs: Sequence[Run]) -> dict[str, NDArray[np.int64]]:
+def _plan(
+    heads: Heads, runs: Sequence[Run], window: int | None, threads: int
+) -> dict[str, NDArray[Any]]:
+    """The arrays of `AttentionCall` that say who attends to what, and in which tasks."""
     positions: list[int] = []
     visible: list[int] = []
-    table_starts: list[int] = []
     tables: list[int] = []
-    tasks: list[int] = []
     group = heads.queries // heads.kv
+    entries, work = [], 0
     for run in runs:
         stop = run.start + run.count
+        seen = range(run.start + 1, stop + 1) if run.visible is None else [run.visible] * run.count
         if max(stop if run.visible is None else run.visible, 1) > len(run.slabs) * BLOCK_SIZE:
             raise IndexError("a sequence has more positions than its blocks hold")
-        queries = range(len(positions) * group, (len(positions) + run.count) * group)
-        for head in range(heads.kv):
-            for first in queries[::QUERIES_PER_TASK]:
-                tasks += (head, first, min(QUERIES_PER_TASK, queries.stop - first))
+        if run.count:
+            first = max(seen[0] - window, 0) // SPAN if window else 0
+            spans = -(-seen[-1] // SPAN) - first
+            entries.append((len(positions), len(tables), first, spans, run.count * group))
+            work += heads.kv * spans * run.count * group
         positions += range(run.start, stop)
-        if run.visible is None:
-            visible += range(run.start + 1, stop + 1)
-        else:
-            visible += [run.visible] * run.count
-        table_starts += [len(tables)] * run.count
+        visible += seen
         tables += run.slabs
-    lists = {
-        "positions": positions,
-        "visible": visible,
-        "table_starts": table_starts,
-        "block_tables": tables,
-        "tasks": tasks,
+    rows, tasks, partials = [], 0, 0
+    for token, table, first, spans, queries in entries:
+        each = min(queries, QUERIES_PER_TASK)
+        is_large = threads > 1 and each * spans > _LARGEST_SHARE * work / threads
+        parts = max(spans, 1) if is_large else 1
+        rows.append((token, tasks, table, first, parts, partials))
+        tasks += (own := heads.kv * -(-queries // QUERIES_PER_TASK) * parts)
+        partials += own * each * (parts > 1)
+    rows.append((len(positions), tasks, 0, 0, 0, 0))
+    lists = {"positions": positions, "visible": visible, "block_tables": tables, "runs": rows}
+    return {name: np.array(values, np.int64) for name, values in lists.items()} | {
+        "partials": np.empty((partials, result_width(heads.size)), np.float32),
+        "arrivals": np.zeros(tasks, np.int64),
     }
-    return {name: np.array(values, np.int64) for name, values in lists.items()}

@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.core.layers import AttentionLayer
-from kvrelay.kernels.attention import Attention, HeadWeights
-from kvrelay.kernels.attention_kernel import AttentionCall, attend, store
+from kvrelay.kernels.attention import Attention, AttentionKernel, HeadWeights
+from kvrelay.kernels.attention_kernel import AttentionCall
 from kvrelay.kernels.memory import empty_rows
-from kvrelay.kernels.program import MAX_ROWS, Program
+from kvrelay.kernels.program import MAX_ROWS, Program, RowCount
 from kvrelay.kernels.recurrence import Recurrence, RecurrentWeights
 from kvrelay.kernels.recurrent_kernel import RecurrentCall
 from kvrelay.kernels.stages import Stage, Stages
-from kvrelay.kernels.threads import ParallelFor
 
 # The residual takes turns between the first two, since a layer reads one as it writes the other.
 _RESIDUAL, _OTHER_RESIDUAL, _MIXER_INPUT, _MIXER_OUTPUT = range(4)
@@ -64,9 +63,10 @@ class Chain:
     token mixer. Otherwise its outputs are the new residual and, maybe, the next mixer's input.
     """
 
-    def __init__(self, programs: Sequence[Program], parallel_for: ParallelFor) -> None:
+    def __init__(self, programs: Sequence[Program], kernel: AttentionKernel) -> None:
         self.residual = Buffer(_RESIDUAL, programs[0].input_widths[0])
-        self._parallel_for, self._threads = parallel_for, programs[0].threads
+        self._parallel_for, self._threads = kernel.parallel_for, programs[0].threads
+        self._tasks = kernel.tasks
         widest = max(width for it in programs for width in (*it.input_widths, *it.output_widths))
         self._buffers = empty_rows(4, MAX_ROWS * widest).numpy()  # which torch aligns
         self._addresses = [each.ctypes.data for each in self._buffers]
@@ -74,7 +74,7 @@ class Chain:
         self._recurrence = _Calls(RecurrentCall, len(programs), *self._addresses[_MIXER_INPUT:])
         self._last_slabs: dict[int, int] = {}  # of each kind of attention
         self._kept_alive: list[object] = [*programs]
-        self._count = np.zeros(1, np.int64)
+        self._count = RowCount()
         self._linked: list[Stage] = []
 
     def call(self, program: Program, *inputs: Buffer) -> list[Buffer]:
@@ -84,7 +84,7 @@ class Chain:
             numbers.insert(0, _RESIDUAL + _OTHER_RESIDUAL - inputs[0].number)
         outputs = list(map(Buffer, numbers, program.output_widths))
         reads, writes = ([self._addresses[it.number] for it in each] for each in (inputs, outputs))
-        self._linked += program.stages(self._count.ctypes.data, reads, writes)
+        self._linked += program.stages(self._count, reads, writes)
         return outputs
 
     def attend(
@@ -96,8 +96,8 @@ class Chain:
         call = AttentionCall(layer=slab, row_size=rows.width, stores=stores, **fields)
         address = self._attention.add(call, kind)
         if stores:
-            self._link(store.address, address, AttentionCall.store_tasks)
-        self._link(attend.address, address, AttentionCall.task_count)
+            self._link(self._tasks.store.address, address, AttentionCall.store_tasks)
+        self._link(self._tasks.attend.address, address, AttentionCall.task_count)
         self._last_slabs[kind] = max(slab, self._last_slabs.get(kind, 0))
         self._kept_alive.append(weights)
         return Buffer(_MIXER_OUTPUT, layer.result_width)
@@ -118,7 +118,7 @@ class Chain:
         """Run up to MAX_ROWS rows. The next run overwrites the results."""
         if (count := residual.shape[0]) > MAX_ROWS:
             raise ValueError(f"a chain cannot take {count} rows")
-        self._count[0] = count
+        self._count.set(count)
 
         def view(buffer: Buffer) -> np.ndarray:
             return self._buffers[buffer.number, : count * buffer.width].reshape(count, -1)

@@ -31,7 +31,7 @@ from kvrelay.kernels.llvm import (
     variable,
 )
 from kvrelay.kernels.recurrent_kernel import CHANNELS, convolve, run_unit
-from kvrelay.kernels.simd import scale, sum_of_squares
+from kvrelay.kernels.simd import scale, sum_of_products
 
 _TOKENS_AT_ONCE = 16
 _LENGTH_EPS = 1e-6
@@ -116,7 +116,7 @@ def _prepare(call: Any, unit: int, history: int, token: int, target: int) -> Non
     _silu(width, target)
     for part in range(2):
         vector = target + 4 * part * size
-        squared = (sum_of_squares(vector, size) + _LENGTH_EPS) * (1 if part else size)
+        squared = (sum_of_products(vector, vector, size) + _LENGTH_EPS) * (1 if part else size)
         scale(size, vector, vector, np.float32(1 / math.sqrt(squared)))
 
 
@@ -151,7 +151,7 @@ def _run_head(
     for token in range(count):
         out = results + 4 * token * call.out_size
         gates = call.rows + 4 * ((first + token) * call.row_size + call.channels + head * size)
-        factor = 1 / math.sqrt(sum_of_squares(out, size) / size + call.eps)
+        factor = 1 / math.sqrt(sum_of_products(out, out, size) / size + call.eps)
         _times_silu(size, out, gates, np.float32(factor))
 
 

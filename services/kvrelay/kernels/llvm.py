@@ -77,10 +77,31 @@ def room_for(builder: Any, size: Any) -> Any:
     return builder.ptrtoint(room, I64)
 
 
+@inlined(types.int64, types.int64, types.int64)
+def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
+    """Add to an int64, and return what it was."""
+    return builder.atomic_rmw("add", at(builder, address, I64, 0), amount, "acq_rel")
+
+
 @contextmanager
 def loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
     with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
         yield index
+
+
+def cover(
+    builder: Any, width: Any, steps: tuple[int, ...], emit: Callable[[Any, int], None]
+) -> None:
+    """Emit code for (first, step) over a width, in the longest of the steps that still fits."""
+    done = variable(builder, I64(0))
+    for step in steps:
+        with loop(builder, builder.load(done), builder.sub(width, I64(step - 1)), step) as first:
+            emit(first, step)
+            builder.store(builder.add(first, I64(step)), done)
+
+
+def moved(builder: Any, address: Any, index: Any, step: Any) -> Any:
+    return builder.add(address, builder.mul(index, I64(step) if isinstance(step, int) else step))
 
 
 def variable(builder: Any, value: Any) -> Any:
@@ -146,16 +167,34 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def exp2(builder: Any, x: Any) -> Any:
-    """2^x to about 3e-6, for x below 127. It is exactly 0 below -80."""
+def most(builder: Any, how: str, a: Any, b: Any) -> Any:
+    """`how` is "smax" or "umax", for int32 lanes."""
+    return call(builder, f"llvm.{how}.v{a.type.count}i32", a.type, [a, b])
+
+
+def rounded(builder: Any, values: Any, factor: Any) -> Any:
+    """values * factor, as the nearest int32."""
+    rounder = like(values, ROUNDER)
+    shifted = fma(builder, values, factor, rounder)
+    return builder.sub(viewed(builder, shifted, I32), viewed(builder, rounder, I32))
+
+
+def butterfly(builder: Any, x: Any, distance: int) -> Any:
+    """One round of the fast Hadamard transform."""
+    lanes = range(x.type.count)
+    signs = x.type([-1.0 if lane & distance else 1.0 for lane in lanes])
+    return fma(builder, x, signs, picked(builder, x, [lane ^ distance for lane in lanes]))
+
+
+def exp2(builder: Any, x: Any, degree: int = 5) -> Any:
+    """2^x for x below 127, to 3e-6, or 8e-4 at degree 3. It is exactly 1 at 0, and 0 below -80."""
     rounder = like(x, ROUNDER + 127)
     shifted = builder.fadd(x, rounder)
     fraction = builder.fsub(x, builder.fsub(shifted, rounder))
-    series = like(x, math.log(2) ** 5 / 120)
-    for power in range(4, -1, -1):
-        series = fma(
-            builder, series, fraction, like(x, math.log(2) ** power / math.factorial(power))
-        )
+    terms = [like(x, math.log(2) ** power / math.factorial(power)) for power in range(degree + 1)]
+    series = terms.pop()
+    for term in reversed(terms):
+        series = fma(builder, series, fraction, term)
     whole = viewed(builder, shifted, I32)
     value = builder.fmul(series, builder.bitcast(builder.shl(whole, like(whole, 23)), x.type))
     return builder.select(builder.fcmp_ordered("<", x, like(x, -80.0)), like(x, 0.0), value)

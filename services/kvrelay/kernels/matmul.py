@@ -30,6 +30,7 @@ from kvrelay.kernels.llvm import (
     like,
     load,
     loop,
+    moved,
     picked,
     prefetch,
     room_for,
@@ -46,6 +47,7 @@ from kvrelay.kernels.program import (
     QUANTIZED,
     ROW_SCALES,
     ROW_SUMS,
+    ROWS_PER_TASK,
     STEP,
     row_address,
 )
@@ -87,8 +89,8 @@ def _sum_bytes(builder: Any, bits: Any, k_blocks: Any, panel: Any, sums: Any) ->
 def _widen(builder: Any, k_blocks: Any, panel: Any, target: Any) -> None:
     """Write a panel of four bits as one of eight."""
     with loop(builder, I64(0), k_blocks, 1) as block:
-        source = _moved(builder, panel, block, K_BLOCK_BYTES[4])
-        wide = _moved(builder, target, block, K_BLOCK_BYTES[8])
+        source = moved(builder, panel, block, K_BLOCK_BYTES[4])
+        wide = moved(builder, target, block, K_BLOCK_BYTES[8])
         for half, vector in product(range(K_BLOCK // GROUP), range(NR // _LANES)):
             for quad, pairs in enumerate(_Group(builder, 4, source, half, I64(0)).bytes(vector)):
                 index = (half * _QUADS + quad) * NR + vector * _LANES
@@ -123,10 +125,6 @@ def _vectors(rows: int) -> int:
     return NR // _LANES if rows <= 2 else 2
 
 
-def _moved(builder: Any, address: Any, index: Any, step: Any) -> Any:
-    return builder.add(address, builder.mul(index, I64(step) if isinstance(step, int) else step))
-
-
 def _passes(builder: Any, bits: Any, rows: int, *arguments: Any) -> None:
     for kind in K_BLOCK_BYTES:
         with (
@@ -141,19 +139,19 @@ def _pass(builder: Any, bits: int, rows: int, column: Any, *arguments: Any) -> N
     zeros = constant(I32, _LANES, 0)
     totals = [[variable(builder, zeros) for _ in range(_vectors(rows))] for _ in range(rows)]
     # Each pass prefetches its share of a block, and spreads that over the groups.
-    ahead = _moved(builder, ahead, column, K_BLOCK_BYTES[bits] // NR)
+    ahead = moved(builder, ahead, column, K_BLOCK_BYTES[bits] // NR)
     lines = range(0, K_BLOCK_BYTES[bits] * _vectors(rows) * _LANES // NR, CACHE_LINE)
     middle = len(lines) // 2
     with loop(builder, I64(0), k_blocks, 1) as block:
         for half, share in enumerate((lines[:middle], lines[middle:])):
             for line in share:
-                prefetch(builder, at(builder, _moved(builder, ahead, block, ahead_step), I8, line))
+                prefetch(builder, at(builder, moved(builder, ahead, block, ahead_step), I8, line))
             index = builder.add(builder.mul(block, I64(K_BLOCK // GROUP)), I64(half))
             group = _Group(
-                *(builder, bits, _moved(builder, panel, block, K_BLOCK_BYTES[bits]), half, column),
+                *(builder, bits, moved(builder, panel, block, K_BLOCK_BYTES[bits]), half, column),
                 *(
-                    _moved(builder, inputs_at, index, rows * GROUP),
-                    _moved(builder, group_sums, index, rows * 4),
+                    moved(builder, inputs_at, index, rows * GROUP),
+                    moved(builder, group_sums, index, rows * 4),
                 ),
             )
             (_add_by_nibbles if BY_NIBBLES else _add_by_bytes)(builder, group, totals)
@@ -278,24 +276,26 @@ def sum_panel(arguments: Any, index: int) -> None:
 
 
 @task
-def multiply_panel(arguments: Any, index: int) -> None:
+def multiply_panel(arguments: Any, item: int) -> None:
     step = carray(arguments, 1, STEP)[0]
+    row_block, index = divmod(item, step.panels)
     frame, starts, k_blocks = integers_at(step.frame), integers_at(step.starts), step.k_blocks
-    count = integers_at(frame[COUNT])[0]
+    start = row_block * ROWS_PER_TASK
+    stop = min(integers_at(frame[COUNT])[0], start + ROWS_PER_TASK)
     panel, size = step.data + starts[index], starts[index + 1] - starts[index]
     bits = 8 if size == k_blocks * _WIDE_BLOCK else 4
     depth, column = k_blocks * K_BLOCK, index * NR
     scales, biases = step.scales + 4 * column, step.biases + 4 * column
     byte_sums = step.byte_sums + 4 * column
     # One tile of MR rows reads the panel as it arrives. Several each fetch a share of the next.
-    tiles = (count + MR - 1) // MR
+    tiles = (stop - start + MR - 1) // MR
     ahead, ahead_step = panel + (size if tiles > 1 else _BYTES_AHEAD), size // (k_blocks * tiles)
     if bits == 4 and tiles >= _TILES_TO_WIDEN and not BY_NIBBLES:
         bits, packed, panel = 8, panel, room_for(k_blocks * _WIDE_BLOCK)
         _widen(k_blocks, packed, panel)
     sums = room_for(4 * MR * NR)
-    for first in range(0, count, MR):
-        rows = min(MR, count - first)
+    for first in range(start, stop, MR):
+        rows = min(MR, stop - first)
         inputs = frame[QUANTIZED] + first * depth
         group_sums = frame[GROUP_SUMS] + 4 * first * depth // GROUP
         _microkernel(bits, rows, k_blocks, panel, inputs, group_sums, sums, ahead, ahead_step)

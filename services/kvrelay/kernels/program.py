@@ -16,7 +16,8 @@ from kvrelay.kernels.packed import K_BLOCK, padded
 from kvrelay.kernels.stages import Stage, Stages
 from kvrelay.kernels.threads import ParallelFor
 
-MAX_ROWS = 128  # in one native call
+MAX_ROWS = 2048  # in one native call. Room for rows that are never used costs no memory
+ROWS_PER_TASK = 128  # of a matmul, few enough that their bytes stay in the L2 cache
 _LEAST_MAPPING = 128 * HUGE_PAGE
 
 # A *frame* is an int64 array of addresses. It begins with these, and the slots follow.
@@ -56,6 +57,18 @@ STEP = np.dtype([*((name, np.int64) for name in _STEP_FIELDS), ("eps", np.float6
 @njit(inline="always")
 def row_address(frame: Any, slot: int, row: int, width: int, column: int = 0) -> int:
     return frame[SLOTS + slot] + 4 * (row * width + column) if slot else 0
+
+
+class RowCount:
+    """Two int64 that native code reads: how many rows there are, and how many of ROWS_PER_TASK."""
+
+    def __init__(self) -> None:
+        self._values = np.zeros(2, np.int64)
+        self.rows = self._values.ctypes.data
+        self.row_blocks = self.rows + 8
+
+    def set(self, rows: int) -> None:
+        self._values[:] = rows, -(-rows // ROWS_PER_TASK)
 
 
 class Workspace:
@@ -105,8 +118,8 @@ class Program:
         self._steps, self._frame = steps, frame
         self._places = [SLOTS + slot for slot in (*inputs, *outputs)]
         self._kept_alive = [workspace, *kept_alive]
-        self._count = np.zeros(1, np.int64)
-        stages = self._bound(frame, self._count.ctypes.data)
+        self._count = RowCount()
+        stages = self._bound(frame, self._count)
         self._stages = Stages(stages, workspace.parallel_for, self.threads)
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -117,28 +130,28 @@ class Program:
         held = [_padded_rows(x, count, n) for x, n in zip(inputs, self.input_widths, strict=True)]
         outputs = [empty_rows(count, padded(width)) for width in self.output_widths]
         self._frame[self._places] = [each.data_ptr() for each in (*held, *outputs)]
-        self._count[0] = count
+        self._count.set(count)
         self._stages.run()
         return [
             rows[:, :width].contiguous() if width % K_BLOCK else rows
             for rows, width in zip(outputs, self.output_widths, strict=True)
         ]
 
-    def stages(self, count: int, inputs: Sequence[int], outputs: Sequence[int]) -> list[Stage]:
-        """Takes addresses: of an int64 that will hold the number of rows, and of float32 rows."""
+    def stages(self, count: RowCount, inputs: Sequence[int], outputs: Sequence[int]) -> list[Stage]:
+        """`inputs` and `outputs` are the addresses of float32 rows."""
         frame = self._frame.copy()
         frame[self._places] = [*inputs, *outputs]
         return self._bound(frame, count)
 
-    def _bound(self, frame: NDArray[np.int64], count: int) -> list[Stage]:
-        """A matmul has a task for each panel, and any other step one for each row."""
+    def _bound(self, frame: NDArray[np.int64], count: RowCount) -> list[Stage]:
+        """A matmul has a task for each panel and block of rows, and any other step for each row."""
         steps = self._steps.copy()
-        steps["frame"], frame[COUNT] = frame.ctypes.data, count
+        steps["frame"], frame[COUNT] = frame.ctypes.data, count.rows
         self._kept_alive += [steps, frame]
         stages = []
         for index, step in enumerate(steps):
-            items = steps["panels"][index:].ctypes.data if step["panels"] else count
-            stages.append(Stage(step["task"], steps[index:].ctypes.data, items))
+            items = (count.row_blocks, step["panels"]) if step["panels"] else (count.rows, 1)
+            stages.append(Stage(step["task"], steps[index:].ctypes.data, *items))
         return stages
 
 

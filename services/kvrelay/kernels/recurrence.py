@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay.core.cache_layout import CacheLayout
 from kvrelay.core.config import TextConfig
 from kvrelay.core.layers import DeltaNetLayer, RecurrentLayer
 from kvrelay.kernels.memory import empty_rows
@@ -50,7 +51,6 @@ class RecurrentWeights:
         self.call = RecurrentCall(
             units=layer.units,
             unit_size=layer.state_size // layer.units,
-            units_in_a_block=config.cache.units_in_a_block,
             channels=layer.channels,
             taps=layer.taps,
             row_size=layer.row_width,
@@ -70,23 +70,25 @@ class Recurrence:
     def __init__(
         self,
         config: TextConfig,
-        pool: NDArray[np.float16],
+        layout: CacheLayout,
+        pool: NDArray[np.uint8],
         runs: Sequence[StateRun],
         parallel_for: ParallelFor,
     ) -> None:
         layer = next(iter(config.recurrent_layers.values()))
         blocks = np.array([run.blocks for run in runs], np.int64)
-        if blocks.shape != (len(runs), config.cache.state_blocks):
-            raise IndexError(f"a sequence's state needs {config.cache.state_blocks} blocks")
+        if blocks.shape != (len(runs), layout.state_blocks):
+            raise IndexError(f"a sequence's state needs {layout.state_blocks} blocks")
         if blocks.min() < 0 or blocks.max() >= len(pool):
             raise IndexError("a block lies outside the KV storage")
         entries, tokens = np.zeros(len(runs), RUN), 0
         for index, run in enumerate(runs):
             kept, saved = _kept(run, len(config.recurrent_layers), layer.row_width)
-            entries[index] = tokens, run.count, kept, index * config.cache.state_blocks, saved
+            entries[index] = tokens, run.count, kept, index * layout.state_blocks, saved
             tokens += run.count
         addresses = pool.ctypes.data + blocks * pool.strides[0]
-        self._fields = entries.ctypes.data, addresses.ctypes.data, len(runs) * layer.units
+        tasks = len(runs) * layer.units
+        self._fields = entries.ctypes.data, addresses.ctypes.data, tasks, layout.units_in_a_block
         self._kept_alive = entries, addresses, pool, runs
         self._shape = tokens, layer.row_width
         self._out = empty_rows(tokens, layer.result_width)
@@ -97,7 +99,7 @@ class Recurrence:
         if not (rows.shape == self._shape and rows.dtype is torch.float32 and rows.is_contiguous()):
             raise ValueError(f"a recurrence cannot take {rows.dtype} rows of shape {rows.shape}")
         call = weights.call
-        call.runs, call.blocks, call.task_count = self._fields
+        call.runs, call.blocks, call.task_count, call.units_in_a_block = self._fields
         call.rows, call.out = rows.data_ptr(), self._out.data_ptr()
         self._parallel_for(weights.task, ctypes.addressof(call), call.task_count)
         return self._out

@@ -32,11 +32,11 @@ OF_A_BATCH = (
     "runs",  # RUN [run]
     "blocks",  # int64: the address of each block of each run's state
     "task_count",  # one for each unit of each run
+    "units_in_a_block",
 )
 _OF_A_MODEL = (
     "units",  # of one layer
     "unit_size",  # in floats
-    "units_in_a_block",
     "channels",  # that are convolved
     "taps",
     "key_size",

@@ -18,10 +18,9 @@ from kvrelay.kernels.llvm import (
     I8,
     I32,
     I64,
-    ROUNDER,
     at,
+    butterfly,
     by_sigmoid,
-    call,
     constant,
     floats_at,
     fma,
@@ -31,13 +30,13 @@ from kvrelay.kernels.llvm import (
     like,
     load,
     loop,
-    picked,
+    most,
     room_for,
+    rounded,
     splat,
     store,
     task,
     variable,
-    viewed,
 )
 from kvrelay.kernels.matmul import BY_NIBBLES, MR
 from kvrelay.kernels.packed import GROUP, K_BLOCK
@@ -50,7 +49,7 @@ from kvrelay.kernels.program import (
     STEP,
     row_address,
 )
-from kvrelay.kernels.simd import sum_of_squares
+from kvrelay.kernels.simd import sum_of_products
 
 # The numbers a, b, p, q and r of sigmoid(a x + b x^3) (p x + q) + r.
 Activation = tuple[float, float, float, float, float]
@@ -92,7 +91,7 @@ def _transform(builder: Any, *arguments: Any) -> None:
             builder.store(builder.fadd(builder.load(value), read(plus)), value)
         for distance in (1 << power for power in range(K_BLOCK.bit_length() - 1)):
             with _if_above(builder, hadamard, distance):
-                builder.store(_butterfly(builder, builder.load(value), distance), value)
+                builder.store(butterfly(builder, builder.load(value), distance), value)
         store(builder, builder.load(value), at(builder, target, F32, index))
 
 
@@ -108,11 +107,11 @@ def _quantize(builder: Any, *arguments: Any) -> Any:
     # 254 steps, since rounding the two ends can make them 255.
     scale = builder.fadd(builder.fdiv(builder.fsub(high, low), F32(254)), F32(1e-30))
     factor = splat(builder, builder.fdiv(F32(1), scale), GROUP)
-    top = _whole(builder, splat(builder, high, GROUP), factor)
+    top = rounded(builder, splat(builder, high, GROUP), factor)
     shift = builder.sub(top, like(top, 127))
     total = variable(builder, constant(I32, GROUP, 0))
     with loop(builder, I64(0), width, GROUP) as index:
-        whole = _whole(builder, load(builder, at(builder, source, F32, index), GROUP), factor)
+        whole = rounded(builder, load(builder, at(builder, source, F32, index), GROUP), factor)
         builder.store(builder.add(builder.load(total), whole), total)
         small, place = builder.sub(whole, shift), builder.mul(index, rows)
         store(builder, builder.trunc(small, ir.VectorType(I8, GROUP)), at(builder, tile, I8, place))
@@ -131,18 +130,12 @@ def _extremes(builder: Any, width: Any, source: Any) -> list[Any]:
     found = {how: variable(builder, constant(I32, K_BLOCK, bits)) for how, bits in starts.items()}
     with loop(builder, I64(0), width, K_BLOCK) as index:
         bits = load(builder, at(builder, source, I32, index), K_BLOCK)
-        for how, most in found.items():
-            builder.store(_most(builder, how, builder.load(most), bits), most)
+        for how, best in found.items():
+            builder.store(most(builder, how, builder.load(best), bits), best)
     return [
-        builder.bitcast(fold(builder, builder.load(most), partial(_most, builder, how)), F32)
-        for how, most in found.items()
+        builder.bitcast(fold(builder, builder.load(best), partial(most, builder, how)), F32)
+        for how, best in found.items()
     ]
-
-
-def _whole(builder: Any, values: Any, factor: Any) -> Any:
-    rounder = like(values, ROUNDER)
-    shifted = fma(builder, values, factor, rounder)
-    return builder.sub(viewed(builder, shifted, I32), viewed(builder, rounder, I32))
 
 
 @contextmanager
@@ -151,20 +144,11 @@ def _if_above(builder: Any, value: Any, least: int) -> Iterator[None]:
         yield
 
 
-def _most(builder: Any, how: str, a: Any, b: Any) -> Any:
-    return call(builder, f"llvm.{how}.v{a.type.count}i32", a.type, [a, b])
-
-
 def _activated(builder: Any, x: Any, activation: Any) -> Any:
     numbers = (builder.load(at(builder, activation, F32, index)) for index in range(5))
     a, b, p, q, r = (splat(builder, number, K_BLOCK) for number in numbers)
     inner = builder.fmul(x, fma(builder, builder.fmul(x, x), b, a))
     return builder.fadd(by_sigmoid(builder, fma(builder, x, p, q), inner), r)
-
-
-def _butterfly(builder: Any, x: Any, distance: int) -> Any:
-    signs = x.type([-1.0 if lane & distance else 1.0 for lane in range(K_BLOCK)])
-    return fma(builder, x, signs, picked(builder, x, [lane ^ distance for lane in range(K_BLOCK)]))
 
 
 @task
@@ -177,7 +161,7 @@ def transform_row(arguments: Any, row: int) -> None:
     target = room_for(4 * width) if step.quantizes else row_address(frame, step.target, row, width)
     factor = 1 / math.sqrt(max(step.hadamard, 1))
     if step.norm:
-        factor /= math.sqrt(sum_of_squares(source, width) / step.norm + step.eps)
+        factor /= math.sqrt(sum_of_products(source, source, width) / step.norm + step.eps)
     activation, gain = step.activation, step.gain
     _transform(width, source, activation, times, gain, plus, step.hadamard, target, factor)
     if step.quantizes:

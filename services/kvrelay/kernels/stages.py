@@ -1,8 +1,9 @@
 """Runs many stages of work in one call of a `ParallelFor`, with a barrier after each.
 
 Each thread starts on its own range of a stage's items, so that it reads memory in order, and then
-steals from the other threads' ranges. It waits only for items that another thread has begun, so any
-number of the threads may be late, or be run one after another.
+steals from the next thread's. While the stage stays unfinished it tries one more range now and
+then. So a stage usually costs a thread the same however many threads there are, and yet any number
+of them may be late, or be run one after another.
 """
 
 from collections.abc import Sequence
@@ -12,18 +13,30 @@ import numpy as np
 from llvmlite import ir
 from numba import carray, njit, types
 
-from kvrelay.kernels.llvm import CACHE_LINE, I32, I64, at, call, inlined, integers_at, task
+from kvrelay.kernels.llvm import (
+    CACHE_LINE,
+    I32,
+    I64,
+    at,
+    atomic_add,
+    call,
+    inlined,
+    integers_at,
+    task,
+)
 from kvrelay.kernels.threads import ParallelFor
 
+_SPINS_BEFORE_STEALING = 1 << 9  # about as long as reading a cursor from another core's cache
 _SPINS_BEFORE_YIELDING = 1 << 14  # a few microseconds
 
 
 class Stage(NamedTuple):
-    """Three addresses: a task, its arguments, and an int64 that says how many items it has."""
+    """The addresses of a task, its arguments and an int64. It has `times` that many items."""
 
     task: int
     arguments: int
     items: int
+    times: int = 1
 
 
 class Stages:
@@ -43,11 +56,6 @@ class Stages:
         self._parallel_for(_run.address, self._address, self._threads)
 
 
-@inlined(types.int64, types.int64, types.int64)
-def _add(builder: Any, address: Any, amount: Any) -> Any:
-    return builder.atomic_rmw("add", at(builder, address, I64, 0), amount, "acq_rel")
-
-
 @inlined(types.int64, types.int64)
 def _read(builder: Any, address: Any) -> Any:
     return builder.load_atomic(at(builder, address, I64, 0), "acquire", 8)
@@ -64,22 +72,28 @@ def _do(builder: Any, function: Any, arguments: Any, item: Any) -> None:
     builder.call(builder.inttoptr(function, pointer), [arguments, item])
 
 
+@njit(inline="always")
+def _drain(stage: Any, items: int, counters: int, threads: int, owner: int) -> int:
+    """Do what is left of one thread's range, and return how many items that was."""
+    first, stop = items * owner // threads, items * (owner + 1) // threads
+    cursor, done = counters + owner * CACHE_LINE, 0
+    while first + _read(cursor) < stop:
+        item = first + atomic_add(cursor, 1)
+        if item < stop:
+            _do(stage[0], stage[1], item)
+            done += 1
+    return done
+
+
 @njit(error_model="numpy")
 def _take_part(stage: Any, counters: int, threads: int, thread: int) -> None:
-    items, done = integers_at(stage[2])[0], 0
-    for turn in range(threads):
-        owner = (thread + turn) % threads
-        first, stop = items * owner // threads, items * (owner + 1) // threads
-        cursor = counters + owner * CACHE_LINE
-        while first + _read(cursor) < stop:
-            item = first + _add(cursor, 1)
-            if item < stop:
-                _do(stage[0], stage[1], item)
-                done += 1
-    total, spins = counters + threads * CACHE_LINE, 0
-    if done:
-        _add(total, done)
+    items, total = integers_at(stage[2])[0] * stage[3], counters + threads * CACHE_LINE
+    turn = spins = 0
     while _read(total) < items:
+        if turn < threads and (turn < 2 or spins >= _SPINS_BEFORE_STEALING):
+            if done := _drain(stage, items, counters, threads, (thread + turn) % threads):
+                atomic_add(total, done)
+            turn, spins = turn + 1, 0
         spins += 1
         if spins > _SPINS_BEFORE_YIELDING:  # the other thread may be waiting for this core
             _yield_core()
@@ -90,4 +104,4 @@ def _run(arguments: Any, thread: int) -> None:
     count, threads, stages, counters = carray(arguments, 4, np.int64)
     for index in range(count):
         own = counters + index * (threads + 1) * CACHE_LINE
-        _take_part(integers_at(stages + 8 * 3 * index), own, threads, thread)
+        _take_part(integers_at(stages + 8 * 4 * index), own, threads, thread)

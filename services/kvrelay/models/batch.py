@@ -16,9 +16,8 @@ from torch import Tensor
 from kvrelay.core.cache_layout import BLOCK_SIZE, blocks_for
 from kvrelay.core.config import TextConfig
 from kvrelay.core.layers import AttentionLayer, Heads, QueryGrowth, Rotary
-from kvrelay.kernels.attention import Attention, HeadWeights, Run
+from kvrelay.kernels.attention import Attention, AttentionKernel, HeadWeights, Run
 from kvrelay.kernels.recurrence import Recurrence, RecurrentWeights, StateRun
-from kvrelay.kernels.threads import ParallelFor
 from kvrelay.kv.pool import KVPool
 from kvrelay.models.rope import RopeTable
 
@@ -100,8 +99,8 @@ class _Kind(NamedTuple):
 
 
 class BatchPlanner:
-    def __init__(self, text: TextConfig, pool: KVPool, parallel_for: ParallelFor) -> None:
-        self._text, self._pool, self._parallel_for = text, pool, parallel_for
+    def __init__(self, text: TextConfig, pool: KVPool, kernel: AttentionKernel) -> None:
+        self._text, self._pool, self._kernel = text, pool, kernel
         # Each pair of a kind, by its index, and a group has one plan.
         kinds: dict[_Kind, int] = {}
         self._pair_of: dict[int, tuple[int, int]] = {}
@@ -138,8 +137,7 @@ class BatchPlanner:
 
     def plan_replay(self, state: Sequence[int], count: int) -> Plans:
         """Plan to advance one recurrent state by `count` saved inputs."""
-        runs = [StateRun(state, count)]
-        return Plans((), Recurrence(self._text, self._pool.data, runs, self._parallel_for))
+        return Plans((), self._recurrence([StateRun(state, count)]))
 
     def narrow(
         self, batch: Batch, mixer: LoadedAttention | RecurrentWeights, rows: Tensor
@@ -171,11 +169,11 @@ class BatchPlanner:
             pairs = zip(segments, tables, strict=True)
             runs = [Run(slabs, each.start, len(each.token_ids)) for each, slabs in pairs]
             by_kind[index] = Attention(
-                *(kind.heads, pool.data, runs, self._parallel_for),
+                *(kind.heads, pool.data, runs, self._kernel),
                 **(_rope_arguments(rope, segments, position_ids) if rope else {}),
                 window=kind.window,
                 query_growth=kind.query_growth,
-                slab_size=pool.slab_size,
+                slab_bytes=pool.slab_bytes,
             )
             plans.append(by_kind[index])
         return plans
@@ -194,7 +192,11 @@ class BatchPlanner:
             if not each.start:
                 self._pool.data[list(each.block_tables[group])] = 0
             runs.append(StateRun(each.block_tables[group], len(each.token_ids), each.replay_inputs))
-        return Recurrence(self._text, self._pool.data, runs, self._parallel_for)
+        return self._recurrence(runs)
+
+    def _recurrence(self, runs: Sequence[StateRun]) -> Recurrence:
+        pool = self._pool
+        return Recurrence(self._text, pool.layout, pool.data, runs, self._kernel.parallel_for)
 
 
 def _rope_arguments(

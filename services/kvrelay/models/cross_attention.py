@@ -14,7 +14,7 @@ from torch import Tensor
 from kvrelay.core.cache_layout import blocks_for
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.layers import CrossAttentionLayer
-from kvrelay.kernels.attention import Attention, Run
+from kvrelay.kernels.attention import Attention, AttentionKernel, Run
 from kvrelay.kv.pool import KVPool
 from kvrelay.models.backend import Backend
 from kvrelay.models.batch import BatchSegment, CrossView
@@ -39,7 +39,9 @@ def mask_at(position: int, images: Sequence[tuple[int, int]], max_tiles: int) ->
 class CrossAttention:
     """Every cross layer of a decoder, each known by its index in the stack."""
 
-    def __init__(self, config: ModelConfig, backend: Backend, pool: KVPool) -> None:
+    def __init__(
+        self, config: ModelConfig, backend: Backend, pool: KVPool, kernel: AttentionKernel
+    ) -> None:
         text = config.text
         self._indices = text.cross_layers
         own = {i: it for i, it in enumerate(text.layers) if isinstance(it, CrossAttentionLayer)}
@@ -49,7 +51,7 @@ class CrossAttention:
         self._eps = text.norm_eps
         self._tile_keys = config.vision.positions_per_tile if config.vision else 0
         self._pool = pool
-        self._parallel_for = backend.parallel_for
+        self._kernel = kernel
         self._queries = {i: backend.piece(f"text.{i}.in") for i in self._indices}
         self._finish = {i: backend.piece(f"text.{i}.out") for i in self._indices}
         self._image_kv = {i: backend.piece(f"text.{i}.image_kv") for i in self._indices}
@@ -100,7 +102,7 @@ class CrossAttention:
         )
 
     def _attention(self, index: int, run: Run) -> Attention:
-        return Attention(self._heads[index], self._pool.data, [run], self._parallel_for)
+        return Attention(self._heads[index], self._pool.data, [run], self._kernel)
 
     def _slabs(self, index: int, blocks: Sequence[int], keys: int) -> list[int]:
         first = self._indices.index(index) * blocks_for(keys)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.config import ModelConfig, has_own_input, head_names
 from kvrelay.core.layers import AttentionLayer, Layer
-from kvrelay.kernels.attention import HeadWeights
+from kvrelay.kernels.attention import AttentionKernel, HeadWeights
 from kvrelay.kernels.chain import Buffer, Chain
 from kvrelay.kernels.program import MAX_ROWS, Program
 from kvrelay.kernels.recurrence import RecurrentWeights
@@ -18,6 +19,7 @@ from kvrelay.models.backend import Backend, PieceFunction
 from kvrelay.models.batch import Batch, BatchPlanner, BatchSegment, LoadedAttention
 from kvrelay.models.cross_attention import CrossAttention
 from kvrelay.models.decoder_parts import EMBEDDINGS, LAYER_EMBEDDINGS, layer_tables
+from kvrelay.models.key_balance import key_gains
 
 Rows = TypeVar("Rows")
 
@@ -83,7 +85,7 @@ class _LinkedSteps(Chain):
         return residual, self.attend(rows, own, mixer.kind, mixer.slab, mixer.head_weights)
 
 
-def _chain_of(layers: Sequence[_Layer], backend: Backend) -> tuple[Chain | None, int]:
+def _chain_of(layers: Sequence[_Layer], kernel: AttentionKernel) -> tuple[Chain | None, int]:
     """Chain as many of the first layers as have only native pieces with no third input."""
 
     def fits(piece: object) -> bool:
@@ -91,7 +93,7 @@ def _chain_of(layers: Sequence[_Layer], backend: Backend) -> tuple[Chain | None,
 
     if not (layers := list(takewhile(lambda layer: all(map(fits, layer.pieces)), layers))):
         return None, 0
-    chain = _LinkedSteps([each for it in layers for each in it.pieces], backend.parallel_for)
+    chain = _LinkedSteps([each for it in layers for each in it.pieces], kernel)
     values: Sequence[Buffer] = [chain.residual]
     for layer in layers:
         values = layer.forward(chain, *values)
@@ -102,14 +104,18 @@ def _chain_of(layers: Sequence[_Layer], backend: Backend) -> tuple[Chain | None,
 class Decoder:
     """Runs the backend's pieces, with what each layer's description says between them."""
 
-    def __init__(self, config: ModelConfig, backend: Backend, pool: KVPool) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend, pool: KVPool, threads: int) -> None:
         self._text = text = config.text
-        self._planner = BatchPlanner(text, pool, backend.parallel_for)
+        self.attention = AttentionKernel(pool.layout.dtype, backend.parallel_for, threads)
+        self.key_gains: dict[int, Tensor] = {}  # of the layers whose keys int8 balances
+        self._planner = BatchPlanner(text, pool, self.attention)
         self._embeddings = backend.table(EMBEDDINGS)
         has_more = text.layer_embedding_size
         self._layer_embeddings = backend.table(LAYER_EMBEDDINGS) if has_more else None
         self._head = [backend.piece(name) for name in head_names(text)]
-        self.cross = CrossAttention(config, backend, pool) if text.cross_layers else None
+        self.cross = (
+            CrossAttention(config, backend, pool, self.attention) if text.cross_layers else None
+        )
         own = {i: each for i, each in enumerate(text.layers) if isinstance(each, AttentionLayer)}
         plain = not any(layer_tables(text, i) or it.value_norm or it.gates for i, it in own.items())
         self._layers = {
@@ -127,7 +133,7 @@ class Decoder:
         is_final = last > max(text.cross_layers, default=-1) and last >= text.injected_layers
         self._last_for_all_rows = last if is_final else None
         leading = range(min((last, *text.cross_layers)))
-        self._chain, self._chained = _chain_of([self._layers[i] for i in leading], backend)
+        self._chain, self._chained = _chain_of([self._layers[i] for i in leading], self.attention)
 
     @property
     def embedding_rows(self) -> int:
@@ -179,6 +185,12 @@ class Decoder:
         tables = {field: backend.table(name) for field, name in layer_tables(text, index).items()}
         if not isinstance(layer, AttentionLayer):
             return RecurrentWeights(text, index, **tables)
+        if {"query_norm", "key_norm"} <= tables.keys():
+            if (source := text.kv_source(index)) == index:
+                self.key_gains[index] = key_gains(layer, **tables)
+            if self.attention.dtype is KVDType.INT8:
+                tables["query_norm"] = tables["query_norm"] / self.key_gains[source]
+                tables["key_norm"] = tables["key_norm"] * self.key_gains[source]
         weights = HeadWeights(layer.heads, text.norm_eps, layer.value_norm, layer.gates, **tables)
         return self._planner.load(index, None if plain else weights)
 

@@ -91,6 +91,7 @@ class PrefillServicer:
             worker=self._worker.name,
             cached_positions=sequence.num_cached_tokens,
             numerics=self._worker.numerics,
+            kv_dtype=self._worker.cache.layout.dtype,
         )
         return PrefillResponse(header=header).SerializeToString()
 

@@ -6,12 +6,14 @@ from dataclasses import replace
 from kvrelay.backends.loading import load_backend
 from kvrelay.core import limits
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.cache_layout import BLOCK_SIZE, CacheLayout
 from kvrelay.core.errors import KvrelayError
 from kvrelay.core.job import Job, Token
 from kvrelay.engine.capacity import pool_bytes
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.sequence import SequenceStatus
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.models.kv_conversion import write_converted
 from kvrelay.models.vision.tower import ImageFeatures
 from kvrelay.runner.kv_file import KVState
 from kvrelay.runner.session import BackendFactory, Session
@@ -33,7 +35,7 @@ class EngineSession(Session):
             settings = replace(settings, prefix_cache=True)  # a state goes back by its snapshots
         else:
             # It overwrites positions when it goes back, so its blocks must not be shared.
-            size = pool_bytes(bundle, context, limits.MAX_IMAGES)
+            size = pool_bytes(bundle, context, limits.MAX_IMAGES, settings.kv_dtype)
             settings = replace(settings, kv_cache_bytes=size, prefix_cache=False)
         self.engine = Engine.load(bundle, settings, backend or load_backend)
         self.kv_cache = kv_cache
@@ -64,24 +66,33 @@ class EngineSession(Session):
         sequence, pool = self.sequence, self.engine.pool
         slots = self.engine.cache.handoff_slots(sequence, held=0)
         contents = {
-            group.kind: bytes(pool.read(index, sequence.block_tables[index], 0, len(slots[index])))
-            for index, group in enumerate(pool.layout.groups)
-            if slots[index]
+            group.kind: pool.gather(index, sequence.block_tables[index], 0, len(own)).tobytes()
+            for index, (group, own) in enumerate(zip(pool.layout.groups, slots, strict=True))
+            if own
         }
-        return KVState(sequence.job.prompt, self.engine.result(sequence), contents)
+        return KVState(
+            sequence.job.prompt, self.engine.result(sequence), contents, pool.layout.dtype
+        )
 
     def restore(self, state: KVState) -> None:
         """Replace the sequence. A state that does not fit is refused before anything changes."""
         engine, job = self.engine, Job(state.prompt)
         trial = engine.sequence(job)
         engine.check_result(trial, state.result)
-        groups, slots = engine.layout.groups, engine.cache.handoff_slots(trial, held=0)
-        pairs = zip(groups, slots, strict=True)
-        state.check_sizes({group.kind: len(own) * group.slot_bytes for group, own in pairs})
+        saved = CacheLayout(engine.bundle.config.text.layers, state.dtype)
+        slots = list(map(len, engine.cache.handoff_slots(trial, held=0)))
+        if saved.recurrent is not None:
+            slots[saved.recurrent] = saved.state_blocks * BLOCK_SIZE
+        pairs = zip(saved.groups, slots, strict=True)
+        state.check_sizes({group.kind: count * group.slot_bytes for group, count in pairs})
         self._begin(job, reusable=0)
-        for index, group in enumerate(groups):
-            if data := state.contents.get(group.kind):
-                engine.pool.write(index, self.sequence.block_tables[index], 0, data)
+        for index, group in enumerate(saved.groups):
+            data, table = state.contents.get(group.kind), self.sequence.block_tables[index]
+            if data and saved.dtype is engine.layout.dtype:
+                engine.pool.scatter(index, table, 0, data)
+            elif data:
+                kernel, gains = engine.decoder.attention, engine.decoder.key_gains
+                write_converted(engine.pool, kernel, gains, saved, index, table, data)
         engine.accept(self.sequence, state.result)
 
     def _begin(self, job: Job, reusable: int) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from kvrelay.core.cache_layout import GroupKind
+from kvrelay.core.cache_layout import GroupKind, KVDType
 from kvrelay.core.errors import DamagedKVError, MismatchError, shorten
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.job import PlacedImage, PrefillResult, Prompt, TokenRange
@@ -21,7 +21,7 @@ from kvrelay.core.request import Detail, Image
 from kvrelay.hub.cache_entries import bundle_with
 
 FORMAT = "kvrelay-kv"
-FORMAT_VERSION = 2  # of a file with a recurrent state. Any other is written as 1
+FORMAT_VERSION = 3  # of int8 KV. float16 is written as 2 with a recurrent state, and else as 1
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -35,6 +35,7 @@ class KVState:
     prompt: Prompt
     result: PrefillResult
     contents: dict[GroupKind, bytes]  # a runner's layout has at most one group of each kind
+    dtype: KVDType
 
     def check_sizes(self, expected: dict[GroupKind, int]) -> None:
         for kind, name in _TENSOR_NAMES.items():
@@ -45,12 +46,13 @@ class KVState:
 
 def write_kv_file(path: Path, state: KVState, fingerprint: Fingerprint) -> None:
     """A reader finds the old file or the whole new one, even after a power cut."""
-    images = state.prompt.images
+    images, is_int8 = state.prompt.images, state.dtype is KVDType.INT8
+    stored_as = np.uint8 if is_int8 else np.float16
     tensors: Tensors = {
         "token_ids": np.array(state.prompt.token_ids, np.int32),
-        "kv": np.frombuffer(state.contents[GroupKind.FULL], np.float16),
+        "kv": np.frombuffer(state.contents[GroupKind.FULL], stored_as),
         "hidden": np.frombuffer(state.result.hidden, np.float32),
-        "cross_kv": np.frombuffer(state.contents.get(GroupKind.CROSS, b""), np.float16),
+        "cross_kv": np.frombuffer(state.contents.get(GroupKind.CROSS, b""), stored_as),
         "cross_mask": np.frombuffer(state.result.cross_mask, np.uint8),
         **{f"image.{i}": np.frombuffer(each.image.data, np.uint8) for i, each in enumerate(images)},
     }
@@ -58,7 +60,7 @@ def write_kv_file(path: Path, state: KVState, fingerprint: Fingerprint) -> None:
         tensors["state"] = np.frombuffer(recurrent, np.uint8)
     metadata = {
         "format": FORMAT,
-        "format_version": str(FORMAT_VERSION if recurrent else 1),
+        "format_version": str(FORMAT_VERSION if is_int8 else 2 if recurrent else 1),
         "fingerprint": json.dumps(asdict(fingerprint)),
         "position": str(state.result.start_pos),
         "images": json.dumps([{"detail": i.image.detail, "spans": i.spans} for i in images]),
@@ -139,4 +141,5 @@ def _state(metadata: dict[str, str], tensors: Tensors) -> KVState:
         Prompt(tuple(map(int, tensors["token_ids"])), images),
         PrefillResult(int(metadata["position"]), hidden, mask),
         {kind: tensors[name].tobytes() for kind, name in _TENSOR_NAMES.items() if name in tensors},
+        KVDType.INT8 if int(metadata["format_version"]) >= 3 else KVDType.FLOAT16,
     )

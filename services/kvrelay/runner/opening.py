@@ -93,6 +93,8 @@ class ModelSpec:
             if getattr(self.export, name):
                 flag = name.replace("_", "-")
                 raise ModelError(f"{path} is a finished program, so --{flag} cannot apply")
+        if self.engine.kv_dtype:
+            raise ModelError(f"{path} is a finished program, so --kv-dtype cannot apply")
         if self.draft_model:
             raise ModelError(f"{path} is a finished program, so --draft-model cannot apply")
         self.export.check()

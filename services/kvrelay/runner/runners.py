@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvrelay.core.bundle import BackendName, Kernels
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.errors import DamagedKVError, InvalidRequestError, ModelError, shorten
 from kvrelay.core.job import Job, Prompt
 from kvrelay.core.request import Chat, Image
@@ -51,6 +52,7 @@ class MultimodalRunner(Runner):
         threads: int | None = None,
         chunk_size: int = EngineSettings.chunk_size,
         kv_cache: bool | None = None,
+        kv_dtype: str | None = None,
         max_seq_length: int | None = None,
         params: PathName | None = None,
         metadata: Mapping[str, Any] | None = None,
@@ -83,7 +85,11 @@ class MultimodalRunner(Runner):
             raise InvalidRequestError(f"speculate must be True or False, not {shorten(speculate)}")
         # A runner can go back to any position and save every one, so it keeps all their KV.
         engine = EngineSettings(
-            threads, chunk_size=chunk_size, speculate=speculate, free_windows=False
+            threads,
+            chunk_size=chunk_size,
+            speculate=speculate,
+            free_windows=False,
+            kv_dtype=_choice("kv_dtype", KVDType, kv_dtype),
         )
         draft = None if draft_model is None else fspath(draft_model)
         template = None if chat_template is None else Path(chat_template)

@@ -88,6 +88,7 @@ class WorkerServer:
             kv_blocks_in_use=status.blocks_in_use,
             kv_blocks_total=status.blocks_total,
             numerics=self.numerics,
+            kv_dtype=self.cache.layout.dtype,
             context_length=self._context,
             contexts=len(self.leases),
         )

@@ -9,7 +9,7 @@ from kvrelay.cli.options.export import ExportFlags
 from kvrelay.cli.options.flags import with_option_groups
 from kvrelay.cli.options.generation import ConversationOptions, GenerationOptions, PromptArgument
 from kvrelay.cli.options.server import Backend, ChatTemplateFile
-from kvrelay.cli.options.worker import SpeculationOptions
+from kvrelay.cli.options.worker import KVType, SpeculationOptions
 from kvrelay.core.errors import InvalidRequestError
 
 
@@ -82,6 +82,7 @@ def run(
             show_default="on, if the model has one",
         ),
     ] = None,
+    kv_dtype: KVType = None,
 ) -> None:
     """Answer one prompt in this process, with no server.
 
@@ -108,6 +109,7 @@ def run(
         keywords.pop("tokenizer"),
         threads=threads,
         kv_cache=kv_cache,
+        kv_dtype=kv_dtype,
         chat_template=chat_template,
         speculate=speculation.enabled,
         draft_model=speculation.draft_model,

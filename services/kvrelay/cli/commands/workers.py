@@ -172,6 +172,7 @@ def _run_worker(
     engine_settings = EngineSettings(
         threads=options.threads,
         kv_cache_bytes=options.kv_cache_size,
+        kv_dtype=options.kv_dtype,
         max_running=options.max_running,
         max_waiting=options.max_waiting,
         chunk_size=options.chunk_size,

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from kvrelay.cli.options.flags import flag, parse_size, seconds_flag
 from kvrelay.cli.options.server import Backend
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.rpc.settings import StartupError
 from kvrelay.worker.settings import DiskSettings, WorkerSettings
@@ -29,6 +30,15 @@ WorkersOnHost = Annotated[
         "workers-on-host",
         "How many workers share this host's or container's memory, which bounds the context.",
         min=1,
+    ),
+]
+
+KVType = Annotated[
+    KVDType | None,
+    flag(
+        "kv-dtype",
+        "The type of the KV cache. float16 takes twice the memory, and is slower on long prompts.",
+        show_default="int8; float16 on the eager and exported backends",
     ),
 ]
 
@@ -72,6 +82,7 @@ class EngineOptions:
             show_default="up to 1GB, or one context as far as memory allows",
         ),
     ] = None
+    kv_dtype: KVType = None
     max_running: Annotated[int, flag("max-running", "The most requests in one batch.", min=1)] = (
         EngineSettings.max_running
     )

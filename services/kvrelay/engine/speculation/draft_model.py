@@ -9,9 +9,10 @@ import numpy as np
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.cache_layout import blocks_for
-from kvrelay.engine.capacity import draft_capacity
+from kvrelay.engine.capacity import Footprint, draft_capacity
 from kvrelay.engine.sampler import Row
 from kvrelay.engine.sequence import Sequence
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.speculation.drafters import Guess
 from kvrelay.engine.speculation.step_costs import Timing
 from kvrelay.kv.pool import KVPool
@@ -47,15 +48,17 @@ class DraftModel:
     Nothing is given back: a new answer takes the slot that has gone unused for longest.
     """
 
-    def __init__(self, bundle: Bundle, backend: Backend, vocab_size: int) -> None:
+    def __init__(self, bundle: Bundle, backend: Backend, vocab_size: int, threads: int) -> None:
         self.window, slots = draft_capacity(bundle)
         self.timing = Timing()  # of one guess
-        state = bundle.config.text.cache.state_blocks
+        settings = EngineSettings(free_windows=False).for_bundle(bundle)
+        layout = Footprint(bundle.config, settings).layout
+        state = layout.state_blocks
         edges = list(accumulate([blocks_for(self.window), state, state] * slots, initial=0))
         parts = [range(*pair) for pair in pairwise(edges)]
         self.slots = list(map(_Slot, parts[0::3], parts[1::3], parts[2::3]))
-        self._pool = KVPool(bundle.config.text.cache, edges[-1])
-        self._decoder = Decoder(bundle.config, backend, self._pool)
+        self._pool = KVPool(layout, edges[-1])
+        self._decoder = Decoder(bundle.config, backend, self._pool, threads)
         self._vocab_size = vocab_size
         self._long_rope = self.window > bundle.config.text.rope_switch
 

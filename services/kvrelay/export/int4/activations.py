@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.core.cache_layout import BLOCK_SIZE, blocks_for
+from kvrelay.core.cache_layout import KVDType, blocks_for
 from kvrelay.core.config import TextConfig
 from kvrelay.core.layers import AttentionLayer
 from kvrelay.export.int4.windows import Window
 from kvrelay.export.quantization import to_int8
 from kvrelay.export.tensor_files import Table
-from kvrelay.kernels.attention import Attention, HeadWeights, Run
+from kvrelay.kernels.attention import Attention, AttentionKernel, HeadWeights, Run
 from kvrelay.kernels.builder import linear_program
 from kvrelay.kernels.packed import PackedMatrix
 from kvrelay.kernels.program import Program, Workspace
@@ -39,7 +39,7 @@ class _Batch:
     token_rows: Tensor  # each token's place among the distinct ones
     x: Tensor
     attended: Tensor | None = None
-    pools: dict[int, NDArray[np.float16]] = field(default_factory=dict)
+    pools: dict[int, NDArray[np.uint8]] = field(default_factory=dict)
 
 
 class CalibrationActivations:
@@ -100,22 +100,21 @@ class CalibrationActivations:
     def _recur(self, index: int, batch: _Batch, rows: Tensor) -> Tensor:
         """A new pool is zeros, as a state begins. Only this layer's part of it is touched."""
         config, size = self._config, self._config.cache.state_blocks
-        pool = np.zeros((size * len(batch.runs), config.cache.block_bytes // 2), np.float16)
+        pool = np.zeros((size * len(batch.runs), config.cache.block_bytes), np.uint8)
         runs = [
             StateRun(range(i * size, (i + 1) * size), r.count) for i, r in enumerate(batch.runs)
         ]
         weights = RecurrentWeights(config, index, **self._tables_of(index))
-        return Recurrence(config, pool, runs, self._parallel_for).mix(rows, weights)
+        return Recurrence(config, config.cache, pool, runs, self._parallel_for).mix(rows, weights)
 
     def _attend(self, index: int, batch: _Batch, rows: Tensor) -> Tensor:
         config, source = self._config, self._config.kv_source(index)
         layer = config.layers[index]
         assert isinstance(layer, AttentionLayer)
+        kernel = AttentionKernel(KVDType.FLOAT16, self._parallel_for)
         if source == index:
             blocks = sum(len(run.slabs) for run in batch.runs)
-            batch.pools[index] = np.empty(
-                (blocks, 2, layer.heads.kv, layer.heads.size, BLOCK_SIZE), np.float16
-            )
+            batch.pools[index] = kernel.storage(layer.heads, blocks)
         pool, stop = batch.pools[source], max(run.count for run in batch.runs)
         rope, starts = None, []
         if layer.rotary:
@@ -123,7 +122,7 @@ class CalibrationActivations:
             starts = [table.long_start * (run.count > config.rope_switch) for run in batch.runs]
             rope = table.up_to(max(starts) + stop)
         attention = Attention(
-            *(layer.heads, pool, batch.runs, self._parallel_for),
+            *(layer.heads, pool, batch.runs, kernel),
             rope=rope,
             rope_starts=starts,
             window=layer.window,

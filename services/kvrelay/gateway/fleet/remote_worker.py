@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import grpc
 
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.errors import MismatchError, shorten
 from kvrelay.core.version import VERSION
 from kvrelay.gateway.settings import GatewaySettings
@@ -109,6 +110,10 @@ class RemoteWorker:
     @property
     def numerics(self) -> str:
         return self._info.numerics
+
+    @property
+    def kv_dtype(self) -> str:
+        return self._info.kv_dtype or KVDType.FLOAT16
 
     @property
     def active(self) -> int:

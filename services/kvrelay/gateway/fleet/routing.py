@@ -138,6 +138,7 @@ def choose(
         return min(workers, key=order)
 
     decode = best(decoders, decode_cost)
+    prefillers = [worker for worker in prefillers if worker.kv_dtype == decode.kv_dtype]
     if not prefillers:
         return Route(decode, None, 0, found.hashes)
     prefill = best(prefillers, prefill_cost)

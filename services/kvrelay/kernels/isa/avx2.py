@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from kvrelay.kernels.isa.portable import Portable
-from kvrelay.kernels.llvm import I8, I16, I32, call, viewed
+from kvrelay.kernels.llvm import I8, I16, I32, call, like, viewed
 
 
 class Avx2(Portable):
@@ -15,10 +15,23 @@ class Avx2(Portable):
 
     def __init__(self, vnni: bool) -> None:
         self.name += "+vnni" * vnni
-        # vpmaddubsw saturates on whole bytes, so without VNNI each nibble is multiplied apart.
+        # vpmaddubsw saturates on whole bytes. So without VNNI, the matmul multiplies each nibble
+        # apart, and attention widens the even and the odd bytes to two planes of int16.
         self.by_nibbles = not vnni
+        self.planes = 1 if vnni else 2
+
+    def split(self, builder: Any, quads: Any, signed: bool) -> list[Any]:
+        if self.planes == 1:
+            return [quads]
+        words = viewed(builder, quads, I16)
+        shift, eight = builder.ashr if signed else builder.lshr, like(words, 8)
+        halves = shift(builder.shl(words, eight), eight), shift(words, eight)
+        return [viewed(builder, each, I32) for each in halves]
 
     def dot(self, builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
+        if self.planes == 2:
+            words = (viewed(builder, each, I16) for each in (weights, inputs))
+            return builder.add(total, self.multiply_words(builder, *words))
         operands = [total, viewed(builder, weights, I8), viewed(builder, inputs, I8)]
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", total.type, operands)
 

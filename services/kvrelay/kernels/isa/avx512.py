@@ -12,6 +12,7 @@ class Avx512(Avx2):
     def __init__(self, vnni: bool) -> None:
         super().__init__(vnni)
         self.mr = 8 if vnni else 4
+        self.attention_rows = (6 if vnni else 4, 2, 1)
 
     def attention_columns(self, rows: int) -> int:
         return 64

@@ -12,15 +12,21 @@ class Portable:
     name = "portable"
     lanes = 8  # int32 sums in one vector register
     mr = 4  # rows that the matmul takes at once, few enough that their sums stay in registers
-    # True if `dot` is not used, and the matmul calls `multiply_bytes` and `multiply_words`.
+    # True if the matmul does not use `dot`, but `multiply_bytes` and `multiply_words`.
     by_nibbles = False
+    planes = 1  # how many vectors `split` makes of one
+    attention_rows: tuple[int, ...] = (4, 1)  # the heights of the tiles of integer attention
 
     def attention_columns(self, rows: int) -> int:
-        """The widest float32 tile of this many rows whose sums stay in registers."""
+        """The widest tile of this many rows whose sums stay in registers."""
         return 32 if rows <= 3 else 16
 
+    def split(self, builder: Any, quads: Any, signed: bool) -> list[Any]:
+        """Turn int32 lanes of four bytes into the planes that `dot` takes, one after another."""
+        return [quads]
+
     def dot(self, builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
-        """To each int32 lane, add its four unsigned weight bytes times its four signed inputs."""
+        """To each int32 lane, add its unsigned weights times its signed inputs, of one plane."""
         weights = viewed(builder, weights, I32)
         for shift in range(0, 32, 8):
             weight = builder.and_(builder.lshr(weights, like(total, shift)), like(total, 255))

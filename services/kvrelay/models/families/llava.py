@@ -9,6 +9,7 @@ from PIL.Image import Resampling
 from kvrelay.core.config import ModelConfig, VisionConfig, require_supported
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.core.prompt_settings import ImageSettings
+from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.families import llama
@@ -102,12 +103,12 @@ def tower_parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
 
 
 class LlavaTower:
-    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend, kernel: AttentionKernel) -> None:
         self._config = config.require_vision()
         self._embed = backend.piece("vision.patches")
         self._positions = backend.table("vision.positions")
         self._norm = backend.table("vision.norm")
-        self._encoder = Encoder("vision", self._config.layers, self._config, backend)
+        self._encoder = Encoder("vision", self._config.layers, self._config, backend, kernel)
         self._widen = backend.piece("vision.widen")
         self._connect = backend.piece("vision.connector")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvrelay.core.config import ModelConfig, VisionConfig
 from kvrelay.core.prompt_settings import ImageSettings
+from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.families import llama
@@ -72,11 +73,11 @@ def _connector(checkpoint: Checkpoint) -> Affine:
 
 
 class SmolVlmTower:
-    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend, kernel: AttentionKernel) -> None:
         self._config = config.require_vision()
         self._embed = backend.piece("vision.patches")
         self._positions = backend.table("vision.positions")
-        self._encoder = Encoder("vision", self._config.layers, self._config, backend)
+        self._encoder = Encoder("vision", self._config.layers, self._config, backend, kernel)
         self._connect = backend.piece("vision.connector")
 
     def encode(self, tiles: Tiles) -> Generator[None, None, ImageFeatures]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from kvrelay.core.cache_layout import BLOCK_SIZE, blocks_for
 from kvrelay.core.config import VisionConfig, require_supported
 from kvrelay.core.layers import Heads
-from kvrelay.kernels.attention import Attention, Run
+from kvrelay.kernels.attention import Attention, AttentionKernel, Run
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece, stacked
@@ -104,9 +104,16 @@ def patches(tile: NDArray[np.float32], size: int) -> Tensor:
 class Encoder:
     """Runs the pieces of `encoder_parts` on a rotated residual. Every row attends to all."""
 
-    def __init__(self, name: str, layers: int, config: VisionConfig, backend: Backend) -> None:
+    def __init__(
+        self,
+        name: str,
+        layers: int,
+        config: VisionConfig,
+        backend: Backend,
+        kernel: AttentionKernel,
+    ) -> None:
         self._heads = _heads(config)
-        self._parallel_for = backend.parallel_for
+        self._kernel = kernel
         self._project = backend.piece(f"{name}.in")
         self._layers = [backend.piece(f"{name}.{index}") for index in range(layers)]
 
@@ -117,10 +124,10 @@ class Encoder:
 
         The tap -1 is x itself. The last `padding` rows do not attend to one another.
         """
-        slabs, storage = _kv_storage(x)
+        slabs, storage = self._kv_storage(x)
         real = len(x) - padding
         runs = [Run(slabs, 0, real, visible=len(x)), Run(slabs, real, padding, visible=real)]
-        attention = Attention(self._heads, storage, runs, self._parallel_for)
+        attention = Attention(self._heads, storage, runs, self._kernel)
         qkv, tapped = self._project(x), {-1: x}
         for index, finish in enumerate(self._layers):
             attention.store(qkv[0])
@@ -135,11 +142,11 @@ class Encoder:
 
         Yields None before each slice, and the layer's index after its last. `rope` has x's rows.
         """
-        slabs, storage = _kv_storage(x)
+        slabs, storage = self._kv_storage(x)
         size = min(max(_PAIRS_IN_A_SLICE // len(x), BLOCK_SIZE), _MOST_ROWS_IN_A_SLICE)
         parts = [slice(first, min(first + size, len(x))) for first in range(0, len(x), size)]
         runs = [Run(slabs, each.start, each.stop - each.start, visible=len(x)) for each in parts]
-        plans = [Attention(self._heads, storage, [run], self._parallel_for, rope) for run in runs]
+        plans = [Attention(self._heads, storage, [run], self._kernel, rope) for run in runs]
         qkv = x.new_empty(len(x), 3 * x.shape[1])
         for part in parts:
             yield None
@@ -154,12 +161,10 @@ class Encoder:
                     qkv[part] = following[0]
             yield index
 
-
-def _kv_storage(x: Tensor) -> tuple[range, NDArray[np.float16]]:
-    """The slabs and the memory for one layer's keys and values, which every layer reuses."""
-    slabs = range(blocks_for(len(x)))
-    # torch aligns to a cache line and NumPy does not, which would split every other vector load.
-    return slabs, x.new_empty(len(slabs), 2, x.shape[1], BLOCK_SIZE, dtype=torch.float16).numpy()
+    def _kv_storage(self, x: Tensor) -> tuple[range, NDArray[np.uint8]]:
+        """The slabs and the memory for one layer's keys and values, which every layer reuses."""
+        slabs = range(blocks_for(len(x)))
+        return slabs, self._kernel.storage(self._heads, len(slabs))
 
 
 # A CLIP-style tower puts a class token before each tile's patches, and applies LayerNorm to the

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from kvrelay.core.config import ModelConfig, VisionConfig, require_supported
 from kvrelay.core.errors import ModelError, shorten
+from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece
@@ -113,15 +114,17 @@ def _connector(checkpoint: Checkpoint, config: ModelConfig) -> Affine:
 
 
 class MllamaTower:
-    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend, kernel: AttentionKernel) -> None:
         self._config = vision = config.require_vision()
         self._embed = backend.piece("vision.patches")
         self._positions = backend.table("vision.positions")
         self._norm = backend.table("vision.norm")
-        self._local = Encoder("vision", vision.layers, vision, backend)
+        self._local = Encoder("vision", vision.layers, vision, backend, kernel)
         self._global_norm = backend.table("vision.global.norm")
         self._global_positions = backend.table("vision.global.positions")
-        self._global = Encoder("vision.global", vision.options["global_layers"], vision, backend)
+        self._global = Encoder(
+            "vision.global", vision.options["global_layers"], vision, backend, kernel
+        )
         self._connect = backend.piece("vision.connector")
 
     def encode(self, tiles: Tiles) -> Generator[None, None, ImageFeatures]:

@@ -18,6 +18,7 @@ from kvrelay.core.config import ModelConfig, VisionConfig, require_supported
 from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import Heads
 from kvrelay.core.prompt_settings import ImageSettings
+from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece
@@ -115,12 +116,12 @@ def _merger_parts(checkpoint: Checkpoint, source: str, name: str, config: ModelC
 class QwenTower:
     """Its rows are the patches of the first position, then of the second, and so on."""
 
-    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend, kernel: AttentionKernel) -> None:
         self._config = vision = config.require_vision()
         self._merge = vision.tile_size // vision.patch_size
         self._embed = backend.piece("vision.patches")
         self._positions = backend.table("vision.positions")
-        self._encoder = Encoder("vision", vision.layers, vision, backend)
+        self._encoder = Encoder("vision", vision.layers, vision, backend, kernel)
         self._mergers = [
             [backend.piece(f"vision.merger.{number}.{part}") for part in ("up", "down")]
             for number in range(1 + len(vision.options["tapped"]))

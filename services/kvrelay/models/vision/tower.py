@@ -12,6 +12,7 @@ from kvrelay.core.config import ModelConfig, VisionConfig
 from kvrelay.core.errors import ModelError
 from kvrelay.core.files import read_json
 from kvrelay.core.prompt_settings import ImageSettings
+from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Parts
@@ -99,5 +100,5 @@ class Vision:
     read_images: ImageReader
     parts: Callable[[Checkpoint, ModelConfig], Parts]
     piece_count: Callable[[VisionConfig], int]
-    tower: Callable[[ModelConfig, Backend], VisionTower]
+    tower: Callable[[ModelConfig, Backend, AttentionKernel], VisionTower]
     decoder_family: str | None = None

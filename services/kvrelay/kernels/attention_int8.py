@@ -1,0 +1,351 @@
+"""Attention in integers over 8-bit keys and values. See `attention_kernel.py` for the whole.
+
+`int8_heads.py` rounds the queries, keys and values. Here the softmax weights become unsigned bytes,
+with a scale for each block. Both products are then exact in int32, whichever instructions compute
+them.
+
+A value's scale joins its key's score as a logarithm. One maximum then serves both the softmax and
+the rounding of its weights.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+
+from kvrelay.core.cache_layout import BLOCK_SIZE
+from kvrelay.kernels.attention_kernel import (
+    SPAN_BLOCKS,
+    TOP,
+    TOTAL,
+    attend_task,
+    store_task,
+)
+from kvrelay.kernels.int8_heads import (
+    QUERY_HEADER,
+    QUERY_SCALE,
+    QUERY_START,
+    SCALES_BYTES,
+    SLOT_QUADS,
+    inverse_scales,
+    prepare_query,
+    restore_result,
+    write_position,
+)
+from kvrelay.kernels.isa import ISA
+from kvrelay.kernels.llvm import (
+    CACHE_LINE,
+    F32,
+    I8,
+    I32,
+    I64,
+    at,
+    constant,
+    cover,
+    exp2,
+    fma,
+    fold,
+    inlined,
+    integers_at,
+    larger,
+    like,
+    load,
+    loop,
+    moved,
+    picked,
+    prefetch,
+    room_for,
+    splat,
+    task,
+    variable,
+    viewed,
+)
+from kvrelay.kernels.llvm import store as store_vector
+from kvrelay.kernels.simd import LANES, LOWEST_SCORE, NARROWEST_TILE
+
+# The left side of a product is kept as the ISA's planes, in rows of 16 quads for each plane.
+_PLANE_BYTES = 4 * SLOT_QUADS
+_WEIGHTS_BYTES = ISA.planes * _PLANE_BYTES
+
+
+def _multiply(
+    builder: Any,
+    shape: tuple[Any, Any, Any],
+    left: tuple[Any, Any, Any],
+    right: tuple[Any, Any, Any],
+    finish: Callable[[Any, Any, Any], None],
+    start: Callable[[Any], Any] | None = None,
+) -> None:
+    """Multiply bytes, and emit `finish(row, first column, int32 sums)` for each vector.
+
+    `shape` is (rows, quads, columns), and the columns are rounded up to whole vectors. `left` is
+    (address, bytes to the next row, bytes to the next plane). `right` is int32 [quads][columns],
+    given as (address, columns, the address of one to prefetch). With `start`, which gives a row's
+    first sum, the right side is the unsigned one. Otherwise the left is.
+    """
+    (rows, quads, columns), (first_row, row_bytes, plane_bytes) = shape, left
+    matrix, stride, ahead = right
+
+    def tile(first: Any, count: int, column: Any, width: int) -> None:
+        own = [builder.add(first, I64(row)) for row in range(count)]
+        places = [builder.add(column, I64(lane)) for lane in range(0, width, ISA.lanes)]
+        zeros = [splat(builder, start(row) if start else I32(0), ISA.lanes) for row in own]
+        sums = [[variable(builder, zero) for _ in places] for zero in zeros]
+        with loop(builder, I64(0), quads, 1) as quad:
+            indices = [moved(builder, place, quad, stride) for place in places]
+            for index in indices[:: CACHE_LINE // (4 * ISA.lanes)]:
+                prefetch(builder, at(builder, ahead, I32, index))
+            stored = (load(builder, at(builder, matrix, I32, i), ISA.lanes) for i in indices)
+            split = [ISA.split(builder, each, signed=not start) for each in stored]
+            for plane, vectors in enumerate(zip(*split, strict=True)):
+                for row, totals in zip(own, sums, strict=True):
+                    address = moved(builder, first_row, row, row_bytes)
+                    pointer = at(builder, moved(builder, address, plane_bytes, plane), I32, quad)
+                    ours = splat(builder, builder.load(pointer), ISA.lanes)
+                    for total, theirs in zip(totals, vectors, strict=True):
+                        pair = (theirs, ours) if start else (ours, theirs)
+                        builder.store(ISA.dot(builder, builder.load(total), *pair), total)
+        for row, totals in zip(own, sums, strict=True):
+            for place, total in zip(places, totals, strict=True):
+                finish(row, place, builder.load(total))
+
+    def strip(first: Any, count: int) -> None:
+        widths = (ISA.attention_columns(count), *(() if start else (ISA.lanes,)))
+        whole = builder.add(columns, I64(ISA.lanes - NARROWEST_TILE))
+        cover(builder, whole, widths, partial(tile, first, count))
+
+    cover(builder, rows, ISA.attention_rows, strip)
+
+
+@inlined(types.void, *[types.int64] * 7)
+def _score(builder: Any, *arguments: Any) -> None:
+    """QK for one block, plus the values' log scales, into float32 `scores[count, 64]`.
+
+    Takes (count, head_dim, queries, bytes to the next query, head's address, ahead, scores).
+    `ahead` is where the bytes to prefetch begin.
+    """
+    count, size, queries, query_bytes, head, ahead, scores = arguments
+    scales = moved(builder, head, size, BLOCK_SIZE)
+    keys = builder.add(scales, I64(2 * SCALES_BYTES))
+
+    def header(row: Any, element: Any, index: int) -> Any:
+        return builder.load(at(builder, moved(builder, queries, row, query_bytes), element, index))
+
+    def finish(row: Any, column: Any, sums: Any) -> None:
+        lanes = sums.type.count
+        scale, logs = (
+            load(builder, at(builder, builder.add(scales, I64(offset)), F32, column), lanes)
+            for offset in (0, SCALES_BYTES)
+        )
+        scale = builder.fmul(scale, splat(builder, header(row, F32, QUERY_SCALE), lanes))
+        value = fma(builder, builder.sitofp(sums, scale.type), scale, logs)
+        store_vector(
+            builder, value, at(builder, scores, F32, moved(builder, column, row, BLOCK_SIZE))
+        )
+
+    _multiply(
+        builder,
+        (count, builder.udiv(size, I64(4)), I64(BLOCK_SIZE)),
+        (builder.add(queries, I64(QUERY_HEADER)), query_bytes, size),
+        (keys, BLOCK_SIZE, ahead),
+        finish,
+        lambda row: header(row, I32, QUERY_START),
+    )
+
+
+@inlined(types.void, *[types.int64] * 7)
+def _weigh(builder: Any, *arguments: Any) -> None:
+    """One block's softmax for each query, against that block's own maximum.
+
+    Takes (count, scores, value log scales, masks, tops, weights, totals). `masks` is 0, or has an
+    int64 for each query with a bit for each key that it sees. Each query gets its maximum in `tops`
+    [count, SPAN_BLOCKS], its bytes in `weights`, and its sum in the 16 lanes of `totals`.
+    """
+    count, scores, logs, masks, tops, weights, totals = arguments
+    inverses = inverse_scales(builder, load(builder, at(builder, logs, F32, 0), BLOCK_SIZE))
+
+    def place(address: Any, row: Any, stride: int) -> Any:
+        return at(builder, address, F32, builder.mul(row, I64(stride)))
+
+    def quarters(vector: Any) -> list[Any]:
+        return [
+            picked(builder, vector, [*range(i, i + SLOT_QUADS)]) for i in range(0, 64, SLOT_QUADS)
+        ]
+
+    has_masks = builder.icmp_signed("!=", masks, I64(0))
+    # Assigned, not added to: the rest of a block can hold any stale bits.
+    with builder.if_then(has_masks), loop(builder, I64(0), count, 1) as row:
+        bits = builder.load(at(builder, masks, I64, row))
+        is_seen = builder.bitcast(bits, ir.VectorType(ir.IntType(1), BLOCK_SIZE))
+        own = load(builder, place(scores, row, BLOCK_SIZE), BLOCK_SIZE)
+        masked = builder.select(is_seen, own, like(own, -math.inf))
+        store_vector(builder, masked, place(scores, row, BLOCK_SIZE))
+    # A stale scale gets a weight of 0, which it must not turn into NaN.
+    is_finite = builder.fcmp_ordered("<", inverses, like(inverses, math.inf))
+    is_finite = builder.and_(is_finite, builder.fcmp_ordered(">", inverses, like(inverses, 0.0)))
+    inverses = quarters(builder.select(is_finite, inverses, like(inverses, 0.0)))
+
+    with loop(builder, I64(0), count, 1) as row:
+        a, b, c, d = quarters(load(builder, place(scores, row, BLOCK_SIZE), BLOCK_SIZE))
+        both = larger(builder, larger(builder, a, b), larger(builder, c, d))
+        top = larger(builder, fold(builder, both, partial(larger, builder)), F32(LOWEST_SCORE))
+        builder.store(top, place(tops, row, SPAN_BLOCKS))
+    with loop(builder, I64(0), count, 1) as row:
+        top = splat(builder, builder.load(place(tops, row, SPAN_BLOCKS)), SLOT_QUADS)
+        total, quads = like(top, 0.0), constant(I32, SLOT_QUADS, 0)
+        own = quarters(load(builder, place(scores, row, BLOCK_SIZE), BLOCK_SIZE))
+        for byte, (part, inverse) in enumerate(zip(own, inverses, strict=True)):
+            powers = exp2(builder, builder.fsub(part, top), degree=3)
+            total = fma(builder, powers, inverse, total)
+            # The byte ends up as the lowest bits, under an exponent that the shift pushes out.
+            bits = viewed(builder, fma(builder, powers, like(top, 255.0), like(top, 2.0**23)), I32)
+            bits = (
+                builder.shl(bits, like(bits, 8 * byte))
+                if byte
+                else builder.and_(bits, like(bits, 255))
+            )
+            quads = builder.or_(quads, bits)
+        store_vector(builder, total, place(totals, row, SLOT_QUADS))
+        for index, plane in enumerate(ISA.split(builder, quads, signed=False)):
+            target = moved(builder, weights, row, _WEIGHTS_BYTES)
+            store_vector(builder, plane, at(builder, target, I32, index * SLOT_QUADS))
+
+
+@inlined(types.void, *[types.int64] * 8)
+def _share(builder: Any, *arguments: Any) -> None:
+    """Begin one query's result, and turn its blocks' `tops` into the factors of their bytes.
+
+    Takes (first, stop, tops, biases, totals, bytes to the next block's, result, its width). The
+    blocks from `first` to `stop` of the span are in use.
+    """
+    first, stop, tops, biases, totals, totals_bytes, result, width = arguments
+    numbers = ir.VectorType(I64, SPAN_BLOCKS)([*range(SPAN_BLOCKS)])
+    is_used = builder.and_(
+        builder.icmp_signed(">=", numbers, splat(builder, first, SPAN_BLOCKS)),
+        builder.icmp_signed("<", numbers, splat(builder, stop, SPAN_BLOCKS)),
+    )
+    own, bias = (load(builder, at(builder, each, F32, 0), SPAN_BLOCKS) for each in (tops, biases))
+    own = builder.select(is_used, builder.fadd(own, bias), like(own, LOWEST_SCORE))
+    top = fold(builder, own, partial(larger, builder))
+    shares = exp2(builder, builder.fsub(own, splat(builder, top, SPAN_BLOCKS)))
+    store_vector(builder, shares, at(builder, tops, F32, 0))
+    total = variable(builder, constant(F32, SLOT_QUADS, 0.0))
+    with loop(builder, first, stop, 1) as block:
+        share = splat(builder, builder.load(at(builder, tops, F32, block)), SLOT_QUADS)
+        part = load(
+            builder, at(builder, moved(builder, totals, block, totals_bytes), F32, 0), SLOT_QUADS
+        )
+        builder.store(fma(builder, part, share, builder.load(total)), total)
+    store_vector(builder, builder.fmul(shares, like(shares, 1 / 255)), at(builder, tops, F32, 0))
+    with loop(builder, I64(0), width, LANES) as index:
+        store_vector(builder, constant(F32, LANES, 0.0), at(builder, result, F32, index))
+    end = moved(builder, result, width, 4)
+    builder.store(top, at(builder, end, F32, TOP))
+    builder.store(fold(builder, builder.load(total), builder.fadd), at(builder, end, F32, TOTAL))
+
+
+@inlined(types.void, *[types.int64] * 8)
+def _add_values(builder: Any, *arguments: Any) -> None:
+    """PV for one block. A last vector that is too long ends in a result's padding.
+
+    Takes (count, head_dim, weights, shares, head's address, ahead, results, their width).
+    """
+    count, size, weights, shares, head, ahead, results, width = arguments
+
+    def finish(row: Any, column: Any, sums: Any) -> None:
+        share = builder.load(at(builder, shares, F32, builder.mul(row, I64(SPAN_BLOCKS))))
+        place = at(builder, results, F32, moved(builder, column, row, width))
+        before = load(builder, place, sums.type.count)
+        factor = splat(builder, share, sums.type.count)
+        store_vector(
+            builder, fma(builder, builder.sitofp(sums, before.type), factor, before), place
+        )
+
+    left = weights, _WEIGHTS_BYTES, I64(_PLANE_BYTES)
+    _multiply(builder, (count, I64(SLOT_QUADS), size), left, (head, size, ahead), finish)
+
+
+@inlined(types.void, types.int64)
+def _prefetch_scales(builder: Any, scales: Any) -> None:
+    for line in range(0, 2 * SCALES_BYTES, CACHE_LINE):
+        prefetch(builder, at(builder, scales, I8, line))
+
+
+@njit(inline="always")
+def _bits_below(count: int) -> int:
+    return -1 if count >= BLOCK_SIZE else (1 << max(count, 0)) - 1
+
+
+@njit
+def _attend_span(
+    call: Any,
+    count: int,
+    queries: int,
+    seen: int,
+    start: int,
+    stop: int,
+    blocks: int,
+    biases: int,
+    results: int,
+    width: int,
+) -> None:
+    size, heads, length = call.head_dim, integers_at(blocks), stop - start
+    first, bounds = start % SPAN_BLOCKS, integers_at(seen)
+    scales = size * BLOCK_SIZE
+    keys = scales + 2 * SCALES_BYTES
+    scores, masks = room_for(4 * count * BLOCK_SIZE), room_for(8 * count)
+    tops = room_for(4 * count * SPAN_BLOCKS)
+    weights_bytes, totals_bytes = count * _WEIGHTS_BYTES, count * 4 * SLOT_QUADS
+    weights, totals = room_for(SPAN_BLOCKS * weights_bytes), room_for(SPAN_BLOCKS * totals_bytes)
+
+    # Memory is read as the span's keys and then its values, and prefetched two steps ahead.
+    for i in range(length):
+        if i + 2 < length:
+            ahead = heads[i + 2] + keys
+            _prefetch_scales(heads[i + 2] + scales)
+        else:
+            ahead = heads[max(i + 2 - length, 0) % length]
+        _score(count, size, queries, 4 * width, heads[i], ahead, scores)
+        base, own = (start + i) * BLOCK_SIZE, first + i
+        is_whole = bounds[2 * count - 2] <= base <= bounds[1] - BLOCK_SIZE and call.shown == 0
+        for row in range(0 if is_whole else count):
+            mask = _bits_below(bounds[2 * row + 1] - base) & ~_bits_below(bounds[2 * row] - base)
+            integers_at(masks)[row] = mask & (
+                integers_at(call.shown)[start + i] if call.shown else -1
+            )
+        logs = heads[i] + scales + SCALES_BYTES
+        _weigh(
+            count,
+            scores,
+            logs,
+            0 if is_whole else masks,
+            tops + 4 * own,
+            weights + own * weights_bytes,
+            totals + own * totals_bytes,
+        )
+    for row in range(count):
+        offset, result = 4 * row * SPAN_BLOCKS, results + 4 * row * width
+        own = totals + 4 * row * SLOT_QUADS
+        _share(
+            first, first + length, tops + offset, biases + offset, own, totals_bytes, result, width
+        )
+    for i in range(length):
+        ahead = heads[i + 2]
+        if i + 2 >= length:
+            _prefetch_scales(ahead + scales)
+            ahead += keys
+        own = weights + (first + i) * weights_bytes
+        _add_values(count, size, own, tops + 4 * (first + i), heads[i], ahead, results, width)
+
+
+@task
+def store(arguments: Any, index: int) -> None:
+    store_task(arguments, index, write_position)
+
+
+@task
+def attend(arguments: Any, index: int) -> None:
+    attend_task(arguments, index, write_position, prepare_query, _attend_span, restore_result)
