@@ -72,7 +72,7 @@ def _do(builder: Any, function: Any, arguments: Any, item: Any) -> None:
     builder.call(builder.inttoptr(function, pointer), [arguments, item])
 
 
-@njit(inline="always")
+@njit(error_model="numpy")
 def _drain(stage: Any, items: int, counters: int, threads: int, owner: int) -> int:
     """Do what is left of one thread's range, and return how many items that was."""
     first, stop = items * owner // threads, items * (owner + 1) // threads
@@ -91,7 +91,8 @@ def _take_part(stage: Any, counters: int, threads: int, thread: int) -> None:
     turn = spins = 0
     while _read(total) < items:
         if turn < threads and (turn < 2 or spins >= _SPINS_BEFORE_STEALING):
-            if done := _drain(stage, items, counters, threads, (thread + turn) % threads):
+            done = _drain(stage, items, counters, threads, (thread + turn) % threads)
+            if done:
                 atomic_add(total, done)
             turn, spins = turn + 1, 0
         spins += 1
