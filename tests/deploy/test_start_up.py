@@ -9,13 +9,18 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
+from filelock import FileLock
 from numba.core import caching
 from numba.core.registry import cpu_target
 
 from kvrelay.backends import executorch_runtime
+from kvrelay.cli.start_up import compile_ahead
+from kvrelay.core import turns
 from kvrelay.core.errors import ModelError
 from kvrelay.core.job import Job, Prompt
 from kvrelay.engine.engine import Engine
@@ -60,7 +65,65 @@ def start(tmp_path, monkeypatch):
 
 
 def cached(tmp_path):
-    return sorted(path for path in (tmp_path / "numba").rglob("*") if path.is_file())
+    files = (path for path in (tmp_path / "numba").rglob("*") if path.is_file())
+    return sorted(path for path in files if path.suffix != ".lock")
+
+
+def test_a_kernel_that_another_process_is_compiling_is_waited_for_only_when_needed(start, tmp_path):
+    start()
+    (file,) = cached(tmp_path)
+    compiled = file.read_bytes()
+    file.unlink()
+    with ThreadPoolExecutor(1) as thread, FileLock(f"{file}.lock"):
+        kernel = task(sys.modules["tiny"].add_one)
+        assert not file.exists()
+        address = thread.submit(lambda: kernel.address)
+        file.write_bytes(compiled)
+    run_in_turn(address.result(), ctypes.addressof(count := ctypes.c_int64()), 3)
+    assert (count.value, kernel.cache_hits) == (3, 1)
+
+
+def test_a_kernel_is_compiled_here_if_the_other_process_dies_or_is_stopped(
+    start, tmp_path, monkeypatch
+):
+    start()
+    (file,) = cached(tmp_path)
+    file.unlink()
+    hold = "import fcntl, sys; fcntl.flock(f := open(sys.argv[1]), 2); print(flush=True); input()"
+    command = [sys.executable, "-c", hold, f"{file}.lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with monkeypatch.context() as patch:
+            patch.setattr(turns, "_PATIENCE_SECONDS", 0)
+            assert (start(), start()) == (False, True)
+        file.unlink()
+        kernel = task(sys.modules["tiny"].add_one)
+        other.kill()
+    assert not file.exists() and kernel.address and file.exists()
+
+
+@pytest.mark.parametrize(
+    ("backend", "kernels", "busy_cores", "is_cached", "children"),
+    [
+        ("executorch", None, 1, False, 1),
+        ("executorch", "native", 2, False, 0),
+        ("executorch", "native", 1, True, 0),
+        ("executorch", "xnnpack", 1, False, 0),
+        ("eager", None, 1, False, 0),
+    ],
+)
+def test_a_child_compiles_ahead_only_where_that_helps(
+    tmp_path, monkeypatch, backend, kernels, busy_cores, is_cached, children
+):
+    importlib.import_module("kvrelay.kernels.matmul")  # which leaves it in the usual cache
+    if not is_cached:
+        monkeypatch.setattr(caching.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("kvrelay.core.resources.usable_cores", lambda: 2)
+    monkeypatch.setattr(subprocess, "Popen", popen := Mock())
+    compile_ahead(backend, kernels, busy_cores)
+    assert [call.args[0][-1] for call in popen.call_args_list] == [
+        "import kvrelay.kernels.matmul"
+    ] * children
 
 
 def test_a_damaged_kernel_is_compiled_again(start, tmp_path):
@@ -162,6 +225,14 @@ def test_a_gateway_refuses_a_changed_prompt_folder(bundle_of, tmp_path):
     command = [*KVRELAY, "gateway", tmp_path / "copy", "--port=0", "--decode=127.0.0.1:1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert "is damaged: prompt/settings.json does not match its checksum" in done.stderr
+
+
+@pytest.mark.parametrize(("sent", "announcements"), [(b"", 0), (b"\n", 1)])
+def test_a_held_gateway_serves_only_once_it_is_released(bundle_of, sent, announcements):
+    command = [*KVRELAY, "gateway", bundle_of("llama").path, "--port=0", "--decode=127.0.0.1:1"]
+    command += ["--supervised", "--held"]
+    done = subprocess.run(command, input=sent, capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout.count(b'"pid"')) == (0, announcements)
 
 
 def test_an_export_ends_when_its_parent_is_killed(model_of, tmp_path, monkeypatch):

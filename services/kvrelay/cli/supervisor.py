@@ -42,6 +42,10 @@ class Child:
 
     async def start(self) -> None:
         """Return once it is ready, or raise StartupError if it exits first."""
+        await self.spawn()
+        await self.release()
+
+    async def spawn(self) -> None:
         self._process = await asyncio.create_subprocess_exec(
             # -P: a folder named kvrelay in the working directory must not shadow the package.
             *(sys.executable, "-P", "-m", "kvrelay.cli", *self._arguments, "--supervised"),
@@ -52,7 +56,12 @@ class Child:
             # Ctrl-C then reaches only the supervisor, which stops the gateway before the workers.
             start_new_session=True,
         )
-        assert self._process.stdout is not None
+
+    async def release(self) -> None:
+        """The rest of `start`. A child that was given --held opens its ports only now."""
+        assert self._process and self._process.stdin and self._process.stdout
+        if "--held" in self._arguments:
+            self._process.stdin.write(b"\n")
         async for line in self._process.stdout:
             if line.startswith(b'{"pid"'):
                 self.announced = json.loads(line)
@@ -138,12 +147,13 @@ async def supervise(workers: Sequence[Child], gateway: Child, settings: ServerSe
 async def _run(workers: Sequence[Child], gateway: Child, settings: ServerSettings) -> None:
     try:
         async with asyncio.TaskGroup() as tasks:
+            await gateway.spawn()  # it loads while the workers do
             await asyncio.wait([tasks.create_task(worker.start()) for worker in workers])
             for worker in workers:
                 tasks.create_task(worker.keep_running())
                 tasks.create_task(kill_when_broken(worker, settings.secret))
             # Last, so that an open port means that requests will be answered.
-            await gateway.start()
+            await gateway.release()
             tasks.create_task(gateway.keep_running())
             tasks.create_task(kill_when_frozen(gateway))
             _announce(gateway.announced, settings)

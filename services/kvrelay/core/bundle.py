@@ -16,6 +16,7 @@ from kvrelay.core.files import write_file
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.old_manifests import check_old_manifest, upgraded_pieces
 from kvrelay.core.stored_config import read_config, write_config
+from kvrelay.core.verified_files import has_digest
 
 FORMAT_VERSION = 6  # which export writes. Every earlier one is read too
 _FIRST_WITH_CHECKSUM = 5
@@ -152,9 +153,12 @@ class Bundle:
         write_file(self.path / MANIFEST, json.dumps(manifest, indent=1).encode())
 
     def verify(self, folder: str = "") -> None:
-        """Check the digest of every file, or of those in one folder, before they are trusted."""
+        """Check the digest of every file, or of those in one folder, before they are trusted.
+
+        A file that has matched before, and has not changed since, is not read again.
+        """
         for name, record in self.files.items():
-            if name.startswith(folder) and FileRecord.of(self.path / name) != record:
+            if name.startswith(folder) and not has_digest(self.path / name, record.sha256):
                 raise self._damaged(f"{name} does not match its checksum")
 
     @contextmanager

@@ -21,10 +21,11 @@ from torch import Tensor
 
 from kvrelay.backends.executorch import load_program
 from kvrelay.backends.executorch_runtime import start_threads
+from kvrelay.core.cache_folder import cache_folder
 from kvrelay.core.files import write_file, writing_to
 from kvrelay.core.resources import usable_cores
 from kvrelay.export.quantization import Int8Scheme
-from kvrelay.hub.bundle_cache import RECIPE_VERSION, cache_folder, lock_for, why_unwritable
+from kvrelay.hub.bundle_cache import RECIPE_VERSION, lock_for, why_unwritable
 from kvrelay.models.backend import PieceFunction
 from kvrelay.models.pieces import Piece
 

@@ -23,6 +23,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from kvrelay.core.bundle import BackendName, Bundle, Kernels, is_bundle, refuse_stock_program
+from kvrelay.core.cache_folder import cache_folder
 from kvrelay.core.errors import ModelError
 from kvrelay.core.files import read_json, writing_to
 from kvrelay.core.prompt_settings import VOCABULARY_FILES, PromptSettings
@@ -162,12 +163,6 @@ def _require_writable(model: str, folder: Path) -> None:
             "set KVRELAY_CACHE to another folder, or give a bundle from: kvrelay export MODEL "
             "--out DIR"
         )
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("KVRELAY_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
 
 
 def why_unwritable(folder: Path) -> str | None:

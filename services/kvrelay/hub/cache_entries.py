@@ -15,10 +15,11 @@ from pathlib import Path
 from filelock import Timeout
 
 from kvrelay.core.bundle import MANIFEST, BackendName, Bundle
+from kvrelay.core.cache_folder import cache_folder
 from kvrelay.core.errors import BundleError, ModelError, shorten
 from kvrelay.core.files import read_json
 from kvrelay.core.fingerprint import Fingerprint
-from kvrelay.hub.bundle_cache import beside, cache_folder, lock_for, short_name, why_outdated
+from kvrelay.hub.bundle_cache import beside, lock_for, short_name, why_outdated
 
 BUNDLES, PROGRAMS = "bundles", "programs"
 

@@ -13,11 +13,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from kvrelay.kernels.cpu import require_half_floats
-from kvrelay.kernels.kernel_cache import kernel_cache
+from kvrelay.kernels.kernel_cache import CachedCallback
 
 F16, F32 = ir.HalfType(), ir.FloatType()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -30,10 +29,7 @@ def task(function: Callable[[Any, int], None]) -> Any:
     """Compile a C callback for a `ParallelFor`, or load it from the kernel cache."""
     require_half_floats()
     signature = (types.voidptr, types.intp), types.void
-    callback: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
-    callback._cache = kernel_cache(function)
-    callback.compile()
-    return callback
+    return CachedCallback(function, signature, {"error_model": "numpy"})
 
 
 def inlined(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:

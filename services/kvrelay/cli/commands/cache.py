@@ -43,8 +43,8 @@ def list_command(
       kvrelay cache list
       kvrelay cache list --json
     """
+    from kvrelay.core.cache_folder import cache_folder
     from kvrelay.hub import cache_entries
-    from kvrelay.hub.bundle_cache import cache_folder
 
     bundles, programs = cache_entries.bundles(), cache_entries.programs()
     total = _total([*bundles, *programs])

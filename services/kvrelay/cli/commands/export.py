@@ -14,6 +14,7 @@ import typer
 from kvrelay.cli.options.export import ExportFlags
 from kvrelay.cli.options.flags import with_option_groups
 from kvrelay.cli.options.server import Backend
+from kvrelay.cli.start_up import compile_ahead
 from kvrelay.core.bundle import Bundle, is_bundle, refuse_stock_program
 from kvrelay.core.errors import KvrelayError, ModelError
 from kvrelay.hub.options import ExportOptions, ExportWarning
@@ -99,6 +100,7 @@ def _export(model: str, out: Path, options: ExportOptions, keep_existing: bool) 
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not (keep_existing and is_bundle(out)):
         find_model(model, options)  # to refuse what it can before the slow imports
+        compile_ahead(options.backend, options.kernels)  # export runs each piece to check it
     from kvrelay.cli.terminal.export_progress import export_progress
     from kvrelay.export.exporter import export_bundle
 

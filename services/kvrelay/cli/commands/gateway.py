@@ -1,10 +1,14 @@
 """`kvrelay gateway`: the public API, in front of workers that run elsewhere."""
 
+import os
 import re
 import resource
+import sys
 from contextlib import suppress
+from importlib import import_module
 from typing import Annotated, Any
 
+import typer
 from typer.core import TyperCommand
 
 from kvrelay.cli.options.flags import flag, port_flag, with_option_groups
@@ -17,6 +21,7 @@ from kvrelay.cli.options.server import (
     Port,
     exit_on_signals,
 )
+from kvrelay.cli.start_up import lasting_imports
 from kvrelay.core.bundle import DEFAULT_MODEL, PROMPT_FOLDER
 
 _ADDRESS_HELP = "workers: HOST:PORT for one, or dns:///NAME:PORT for every address of a name."
@@ -51,6 +56,8 @@ def command(
     listen: ListenOptions,
     options: GatewayOptions,
     cluster: ClusterOptions,
+    # For `serve`: load, and then open no port until a byte comes on standard input.
+    held: Annotated[bool, typer.Option("--held", hidden=True)] = False,
 ) -> None:
     """Serve the public API, and route requests to prefill and decode workers.
 
@@ -63,15 +70,19 @@ def command(
         --prefill dns:///prefill:50061 --decode dns:///decode:50071
     """
     exit_on_signals()
-    import asyncio
+    with lasting_imports():
+        import asyncio
 
-    from kvrelay.gateway.fleet.pools import WorkerAddress
-    from kvrelay.gateway.service import GatewayPlan, run_gateway
-    from kvrelay.hub.bundle_cache import resolve_bundle
-    from kvrelay.prompt.prompter import Prompter
-    from kvrelay.rpc.logs import configure_logging
-    from kvrelay.rpc.settings import require_free
-    from kvrelay.rpc.tracing_export import exporting_traces
+        from kvrelay.gateway.fleet.pools import WorkerAddress
+        from kvrelay.gateway.service import GatewayPlan, run_gateway
+        from kvrelay.hub.bundle_cache import resolve_bundle
+        from kvrelay.prompt.prompter import Prompter
+        from kvrelay.rpc.logs import configure_logging
+        from kvrelay.rpc.settings import require_free
+        from kvrelay.rpc.tracing_export import exporting_traces
+
+        if http_port is not None:  # the service would import it only after the wait below
+            import_module("kvrelay.gateway.http.server")
 
     def targets(values: list[str]) -> list[WorkerAddress]:
         return [WorkerAddress.parse(text.strip()) for value in values for text in value.split(",")]
@@ -94,6 +105,8 @@ def command(
     bundle = resolve_bundle(model, backend)
     bundle.verify(PROMPT_FOLDER)  # the only files that a gateway reads
     prompter = Prompter.from_bundle(bundle, chat_template=template, sampling_overrides=overrides)
+    if held and not os.read(sys.stdin.fileno(), 1):
+        return  # the supervisor has gone
     with exporting_traces("gateway"):
         asyncio.run(run_gateway(bundle, prompter, plan))
 

@@ -123,7 +123,7 @@ def command(
             **vars(listen) | {"ready_file": None, "supervised": None},
             **vars(options),
         )
-        arguments = ["gateway", bundle, *routes, *public]
+        arguments = ["gateway", bundle, *routes, *public, "--held"]
         gateway = Child("gateway", arguments, _environment(secret, KEYS_VARIABLE))
         asyncio.run(supervise(workers, gateway, replace(settings, secret=ClusterSecret.of(secret))))
 

@@ -21,6 +21,7 @@ from kvrelay.cli.options.worker import (
     SpeculationOptions,
     WorkersOnHost,
 )
+from kvrelay.cli.start_up import compile_ahead, lasting_imports
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import shorten
 from kvrelay.engine.settings import EngineSettings
@@ -70,8 +71,10 @@ def prefill(
     from kvrelay.hub.bundle_cache import resolve_bundle
 
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
-    from kvrelay.prefill.servicer import prefill_worker
-    from kvrelay.rpc.tracing_export import exporting_traces
+    with lasting_imports():
+        compile_ahead(bundle.backend, bundle.kernels, workers_on_host)
+        from kvrelay.prefill.servicer import prefill_worker
+        from kvrelay.rpc.tracing_export import exporting_traces
 
     with exporting_traces("prefill", settings.name):
         _run_worker(prefill_worker, bundle, engine, settings, workers_on_host)
@@ -106,8 +109,10 @@ def decode(
 
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     draft = resolve_draft_model(speculation.draft_model, bundle, speculation.enabled)
-    from kvrelay.decode.servicer import decode_worker
-    from kvrelay.rpc.tracing_export import exporting_traces
+    with lasting_imports():
+        compile_ahead(bundle.backend, bundle.kernels, workers_on_host)
+        from kvrelay.decode.servicer import decode_worker
+        from kvrelay.rpc.tracing_export import exporting_traces
 
     worker = partial(decode_worker, handoff=handoff)
     with exporting_traces("decode", settings.name):
