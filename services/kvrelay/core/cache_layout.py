@@ -37,8 +37,8 @@ class KVDType(StrEnum):
     FLOAT16 = "float16"
 
     def position_bytes(self, head_dim: int) -> int:
-        """Of one KV head's key and value. In int8, each has a float32 scale."""
-        return 2 * (head_dim + 4) if self is KVDType.INT8 else 2 * 2 * head_dim
+        """Of one KV head's key and value. In int8, their scales take eight bytes."""
+        return 2 * head_dim + 8 if self is KVDType.INT8 else 2 * 2 * head_dim
 
 
 class KVShape(NamedTuple):

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvrelay.core.cache_layout import BLOCK_SIZE, KVDType
+from kvrelay.core.cache_layout import BLOCK_SIZE, KVDType, blocks_for
 from kvrelay.core.layers import Heads, QueryGrowth
 from kvrelay.kernels.attention_kernel import (
     OF_A_BATCH,
     QUERIES_PER_TASK,
     SPAN,
-    TOKENS_PER_STORE,
     AttentionCall,
     result_width,
 )
@@ -119,7 +118,7 @@ class Attention:
         self._heads, self._parallel_for = heads, kernel.parallel_for
         self._kernel = kernel.tasks
         self._tokens, self._tasks = len(positions), len(arrays["arrivals"])
-        self._store_tasks = heads.kv * -(-self._tokens // TOKENS_PER_STORE)
+        self._store_tasks = heads.kv * blocks_for(self._tokens)
         longest = max(run.count for run in runs) * heads.queries // heads.kv
         self._out = empty_rows(self._tokens, heads.queries * heads.size)
         self._kept_alive = (arrays, storage, rope)

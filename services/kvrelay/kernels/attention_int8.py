@@ -25,10 +25,12 @@ from kvrelay.kernels.attention_kernel import (
     store_task,
 )
 from kvrelay.kernels.int8_heads import (
+    KEYS,
+    LOGS,
     QUERY_HEADER,
     QUERY_SCALE,
     QUERY_START,
-    SCALES_BYTES,
+    SHARES,
     SLOT_QUADS,
     inverse_scales,
     prepare_query,
@@ -38,6 +40,7 @@ from kvrelay.kernels.int8_heads import (
 from kvrelay.kernels.isa import ISA
 from kvrelay.kernels.llvm import (
     CACHE_LINE,
+    F16,
     F32,
     I8,
     I32,
@@ -121,82 +124,90 @@ def _multiply(
 
 
 @inlined(types.void, *[types.int64] * 7)
-def _score(builder: Any, *arguments: Any) -> None:
-    """QK for one block, plus the values' log scales, into float32 `scores[count, 64]`.
+def _multiply_keys(builder: Any, *arguments: Any) -> None:
+    """QK for one block, into int32 `sums[count, 64]`.
 
-    Takes (count, head_dim, queries, bytes to the next query, head's address, ahead, scores).
-    `ahead` is where the bytes to prefetch begin.
+    Takes (count, head_dim, queries, bytes to the next query, keys, bytes to prefetch, sums).
     """
-    count, size, queries, query_bytes, head, ahead, scores = arguments
-    scales = moved(builder, head, size, BLOCK_SIZE)
-    keys = builder.add(scales, I64(2 * SCALES_BYTES))
+    count, size, queries, query_bytes, keys, ahead, sums = arguments
 
-    def header(row: Any, element: Any, index: int) -> Any:
-        return builder.load(at(builder, moved(builder, queries, row, query_bytes), element, index))
-
-    def finish(row: Any, column: Any, sums: Any) -> None:
-        lanes = sums.type.count
-        scale, logs = (
-            load(builder, at(builder, builder.add(scales, I64(offset)), F32, column), lanes)
-            for offset in (0, SCALES_BYTES)
-        )
-        scale = builder.fmul(scale, splat(builder, header(row, F32, QUERY_SCALE), lanes))
-        value = fma(builder, builder.sitofp(sums, scale.type), scale, logs)
-        store_vector(
-            builder, value, at(builder, scores, F32, moved(builder, column, row, BLOCK_SIZE))
+    def start(row: Any) -> Any:
+        return builder.load(
+            at(builder, moved(builder, queries, row, query_bytes), I32, QUERY_START)
         )
 
-    _multiply(
-        builder,
-        (count, builder.udiv(size, I64(4)), I64(BLOCK_SIZE)),
-        (builder.add(queries, I64(QUERY_HEADER)), query_bytes, size),
-        (keys, BLOCK_SIZE, ahead),
-        finish,
-        lambda row: header(row, I32, QUERY_START),
-    )
+    def finish(row: Any, column: Any, own: Any) -> None:
+        store_vector(builder, own, at(builder, sums, I32, moved(builder, column, row, BLOCK_SIZE)))
+
+    shape = count, builder.udiv(size, I64(4)), I64(BLOCK_SIZE)
+    left = builder.add(queries, I64(QUERY_HEADER)), query_bytes, size
+    _multiply(builder, shape, left, (keys, BLOCK_SIZE, ahead), finish, start)
+
+
+def _row(builder: Any, address: Any, row: Any, width: int) -> Any:
+    return at(builder, address, F32, builder.mul(row, I64(width)))
+
+
+def _quarters(builder: Any, vector: Any) -> list[Any]:
+    starts = range(0, BLOCK_SIZE, SLOT_QUADS)
+    return [picked(builder, vector, [*range(start, start + SLOT_QUADS)]) for start in starts]
+
+
+def _widened(builder: Any, scales: Any, part: int) -> Any:
+    halves = load(builder, at(builder, scales, F16, part // 2), BLOCK_SIZE)
+    return builder.fpext(halves, ir.VectorType(F32, BLOCK_SIZE))
 
 
 @inlined(types.void, *[types.int64] * 7)
+def _score(builder: Any, *arguments: Any) -> None:
+    """Turn one block's sums into float32 scores plus the values' log scales, in place.
+
+    Takes (count, queries, bytes to the next query, key scales, masks, sums, tops). `masks` is 0, or
+    has an int64 for each query, with a bit for each key that it sees. Each query gets its maximum
+    in `tops[count, SPAN_BLOCKS]`.
+    """
+    count, queries, query_bytes, scales, masks, sums, tops = arguments
+    key_scales = load(builder, at(builder, scales, F32, 0), BLOCK_SIZE)
+    shares, logs = (_widened(builder, scales, part) for part in (SHARES, LOGS))
+
+    def emit(is_masked: bool) -> None:
+        with loop(builder, I64(0), count, 1) as row:
+            place = _row(builder, sums, row, BLOCK_SIZE)
+            whole = viewed(builder, load(builder, place, BLOCK_SIZE), I32)
+            own = builder.fmul(builder.sitofp(whole, logs.type), key_scales)
+            own = fma(builder, shares, picked(builder, own, [0] * BLOCK_SIZE), own)
+            scale = at(builder, moved(builder, queries, row, query_bytes), F32, QUERY_SCALE)
+            own = fma(builder, own, splat(builder, builder.load(scale), BLOCK_SIZE), logs)
+            if is_masked:  # assigned, not added to: the rest of a block can hold any stale bits
+                bits = builder.load(at(builder, masks, I64, row))
+                is_seen = builder.bitcast(bits, ir.VectorType(ir.IntType(1), BLOCK_SIZE))
+                own = builder.select(is_seen, own, like(own, -math.inf))
+            store_vector(builder, own, place)
+            top = larger(builder, fold(builder, own, partial(larger, builder)), F32(LOWEST_SCORE))
+            builder.store(top, _row(builder, tops, row, SPAN_BLOCKS))
+
+    with builder.if_else(builder.icmp_signed("==", masks, I64(0))) as branches:
+        for is_masked, branch in zip((False, True), branches, strict=True):
+            with branch:
+                emit(is_masked)
+
+
+@inlined(types.void, *[types.int64] * 6)
 def _weigh(builder: Any, *arguments: Any) -> None:
     """One block's softmax for each query, against that block's own maximum.
 
-    Takes (count, scores, value log scales, masks, tops, weights, totals). `masks` is 0, or has an
-    int64 for each query with a bit for each key that it sees. Each query gets its maximum in `tops`
-    [count, SPAN_BLOCKS], its bytes in `weights`, and its sum in the 16 lanes of `totals`.
+    Takes (count, key scales, scores, tops, weights, totals). Each query gets its bytes in
+    `weights`, and its sum in the 16 lanes of `totals`.
     """
-    count, scores, logs, masks, tops, weights, totals = arguments
-    inverses = inverse_scales(builder, load(builder, at(builder, logs, F32, 0), BLOCK_SIZE))
-
-    def place(address: Any, row: Any, stride: int) -> Any:
-        return at(builder, address, F32, builder.mul(row, I64(stride)))
-
-    def quarters(vector: Any) -> list[Any]:
-        return [
-            picked(builder, vector, [*range(i, i + SLOT_QUADS)]) for i in range(0, 64, SLOT_QUADS)
-        ]
-
-    has_masks = builder.icmp_signed("!=", masks, I64(0))
-    # Assigned, not added to: the rest of a block can hold any stale bits.
-    with builder.if_then(has_masks), loop(builder, I64(0), count, 1) as row:
-        bits = builder.load(at(builder, masks, I64, row))
-        is_seen = builder.bitcast(bits, ir.VectorType(ir.IntType(1), BLOCK_SIZE))
-        own = load(builder, place(scores, row, BLOCK_SIZE), BLOCK_SIZE)
-        masked = builder.select(is_seen, own, like(own, -math.inf))
-        store_vector(builder, masked, place(scores, row, BLOCK_SIZE))
+    count, scales, scores, tops, weights, totals = arguments
+    inverses = inverse_scales(builder, _widened(builder, scales, LOGS))
     # A stale scale gets a weight of 0, which it must not turn into NaN.
-    is_finite = builder.fcmp_ordered("<", inverses, like(inverses, math.inf))
-    is_finite = builder.and_(is_finite, builder.fcmp_ordered(">", inverses, like(inverses, 0.0)))
-    inverses = quarters(builder.select(is_finite, inverses, like(inverses, 0.0)))
-
+    is_finite = builder.fcmp_ordered("==", builder.fsub(inverses, inverses), like(inverses, 0.0))
+    inverses = _quarters(builder, builder.select(is_finite, inverses, like(inverses, 0.0)))
     with loop(builder, I64(0), count, 1) as row:
-        a, b, c, d = quarters(load(builder, place(scores, row, BLOCK_SIZE), BLOCK_SIZE))
-        both = larger(builder, larger(builder, a, b), larger(builder, c, d))
-        top = larger(builder, fold(builder, both, partial(larger, builder)), F32(LOWEST_SCORE))
-        builder.store(top, place(tops, row, SPAN_BLOCKS))
-    with loop(builder, I64(0), count, 1) as row:
-        top = splat(builder, builder.load(place(tops, row, SPAN_BLOCKS)), SLOT_QUADS)
+        top = splat(builder, builder.load(_row(builder, tops, row, SPAN_BLOCKS)), SLOT_QUADS)
         total, quads = like(top, 0.0), constant(I32, SLOT_QUADS, 0)
-        own = quarters(load(builder, place(scores, row, BLOCK_SIZE), BLOCK_SIZE))
+        own = _quarters(builder, load(builder, _row(builder, scores, row, BLOCK_SIZE), BLOCK_SIZE))
         for byte, (part, inverse) in enumerate(zip(own, inverses, strict=True)):
             powers = exp2(builder, builder.fsub(part, top), degree=3)
             total = fma(builder, powers, inverse, total)
@@ -208,7 +219,7 @@ def _weigh(builder: Any, *arguments: Any) -> None:
                 else builder.and_(bits, like(bits, 255))
             )
             quads = builder.or_(quads, bits)
-        store_vector(builder, total, place(totals, row, SLOT_QUADS))
+        store_vector(builder, total, _row(builder, totals, row, SLOT_QUADS))
         for index, plane in enumerate(ISA.split(builder, quads, signed=False)):
             target = moved(builder, weights, row, _WEIGHTS_BYTES)
             store_vector(builder, plane, at(builder, target, I32, index * SLOT_QUADS))
@@ -270,7 +281,7 @@ def _add_values(builder: Any, *arguments: Any) -> None:
 
 @inlined(types.void, types.int64)
 def _prefetch_scales(builder: Any, scales: Any) -> None:
-    for line in range(0, 2 * SCALES_BYTES, CACHE_LINE):
+    for line in range(0, KEYS, CACHE_LINE):
         prefetch(builder, at(builder, scales, I8, line))
 
 
@@ -295,7 +306,7 @@ def _attend_span(
     size, heads, length = call.head_dim, integers_at(blocks), stop - start
     first, bounds = start % SPAN_BLOCKS, integers_at(seen)
     scales = size * BLOCK_SIZE
-    keys = scales + 2 * SCALES_BYTES
+    keys = scales + KEYS
     scores, masks = room_for(4 * count * BLOCK_SIZE), room_for(8 * count)
     tops = room_for(4 * count * SPAN_BLOCKS)
     weights_bytes, totals_bytes = count * _WEIGHTS_BYTES, count * 4 * SLOT_QUADS
@@ -308,7 +319,7 @@ def _attend_span(
             _prefetch_scales(heads[i + 2] + scales)
         else:
             ahead = heads[max(i + 2 - length, 0) % length]
-        _score(count, size, queries, 4 * width, heads[i], ahead, scores)
+        _multiply_keys(count, size, queries, 4 * width, heads[i] + keys, ahead, scores)
         base, own = (start + i) * BLOCK_SIZE, first + i
         is_whole = bounds[2 * count - 2] <= base <= bounds[1] - BLOCK_SIZE and call.shown == 0
         for row in range(0 if is_whole else count):
@@ -316,16 +327,10 @@ def _attend_span(
             integers_at(masks)[row] = mask & (
                 integers_at(call.shown)[start + i] if call.shown else -1
             )
-        logs = heads[i] + scales + SCALES_BYTES
-        _weigh(
-            count,
-            scores,
-            logs,
-            0 if is_whole else masks,
-            tops + 4 * own,
-            weights + own * weights_bytes,
-            totals + own * totals_bytes,
-        )
+        own_scales, own_tops = heads[i] + scales, tops + 4 * own
+        _score(count, queries, 4 * width, own_scales, 0 if is_whole else masks, scores, own_tops)
+        own_weights, own_totals = weights + own * weights_bytes, totals + own * totals_bytes
+        _weigh(count, own_scales, scores, own_tops, own_weights, own_totals)
     for row in range(count):
         offset, result = 4 * row * SPAN_BLOCKS, results + 4 * row * width
         own = totals + 4 * row * SLOT_QUADS

@@ -37,7 +37,6 @@ from kvrelay.kernels.simd import (
 SPAN_BLOCKS = 8
 SPAN = SPAN_BLOCKS * BLOCK_SIZE
 QUERIES_PER_TASK = 24  # they share each block while it is in the L1 cache
-TOKENS_PER_STORE = 64
 HADAMARD_SIZES = (64, 32, 16, 8)  # for int8, a head is cut into the largest of these that fit
 
 OF_A_BATCH = (
@@ -186,9 +185,12 @@ def _store_token(call: Any, table: int, token: int, head: int, room: int, write:
 def store_task(arguments: Any, index: int, write: Any) -> None:
     """`write(head_dim, key, value, head's address, slot)` stores one position of one KV head."""
     call = carray(arguments, 1, CALL)[0]
-    head, piece = divmod(index, -(-call.tokens // TOKENS_PER_STORE))
+    head, piece = divmod(index, -(-call.tokens // BLOCK_SIZE))
     room, number = room_for(8 * call.head_dim), 0
-    for token in range(piece * TOKENS_PER_STORE, min((piece + 1) * TOKENS_PER_STORE, call.tokens)):
+    for token in range(piece * BLOCK_SIZE, min((piece + 2) * BLOCK_SIZE, call.tokens)):
+        # All the tokens of a block fall to one task.
+        if max(token - integers_at(call.positions)[token] % BLOCK_SIZE, 0) // BLOCK_SIZE != piece:
+            continue
         while _run(call, number + 1).token <= token:
             number += 1
         _store_token(call, _run(call, number).table, token, head, room, write)
@@ -318,7 +320,7 @@ def attend_task(
             table, own, at = run.table, head, block
             if block >= stop:
                 table, own = _run(call, then[0]).table, then[1]
-                at = min(then[4] + block - max(stop, low), then[5] - 1)
+                at = min(then[4] + block - max(stop, low), max(then[5] - 1, 0))
             integers_at(blocks)[block - low] = head_address(call, table, at, own)
         if call.key_bias != 0:
             _score_biases(call, last_token, head, low, high, count, queries, biases)

@@ -1,13 +1,16 @@
 """Rounds one head's queries, keys and values to int8, for `attention_int8.py`.
 
 Each goes through a Hadamard matrix, which spreads its outliers (QuaRot, Ashkboos et al. 2024), and
-then gets a scale of its own. So a position's bytes do not depend on its neighbours.
+then gets a scale of its own. Neighbouring keys are much alike, so a key is stored as a multiple of
+its block's first key, the *anchor*, and only the rest of it is rounded. That about halves the
+error. No position's bytes depend on a later position, or on how its block was filled.
 
 One KV head's part of a block is below. A dot-product instruction takes a *quad* of four bytes.
 
     values             int8 [16][head_dim][4]; the quad in row j has slots j, j + 16, j + 32, j + 48
     key scales         float32 [64]
-    value log scales   float32 [64], to base 2
+    anchor shares      float16 [64]: the multiples of the anchor; 0 for the anchor itself
+    value log scales   float16 [64], to base 2
     keys, plus 128     uint8 [head_dim / 4][64][4]; a quad has four consecutive channels
 """
 
@@ -25,6 +28,7 @@ from kvrelay.kernels.attention_kernel import (
 )
 from kvrelay.kernels.isa import ISA
 from kvrelay.kernels.llvm import (
+    F16,
     F32,
     I8,
     I32,
@@ -34,6 +38,7 @@ from kvrelay.kernels.llvm import (
     constant,
     cover,
     exp2,
+    floats_at,
     fold,
     inlined,
     like,
@@ -48,10 +53,12 @@ from kvrelay.kernels.llvm import (
     viewed,
 )
 from kvrelay.kernels.llvm import store as store_vector
-from kvrelay.kernels.simd import NARROWEST_TILE
+from kvrelay.kernels.simd import NARROWEST_TILE, sum_of_products
 
 SLOT_QUADS = BLOCK_SIZE // 4  # of slots
-SCALES_BYTES = 4 * BLOCK_SIZE
+# Where the parts after the values begin, in bytes from the key scales.
+SHARES, LOGS, KEYS = (size * BLOCK_SIZE for size in (4, 6, 8))
+_MOST_SHARE = 1024.0  # an anchor that is far shorter than a key is no help
 _LEAST_VALUE_SCALE = 2.0**-30  # far enough from the limits of `exp2`
 # A prepared query begins with its scale, and with what the keys' 128 takes from each product.
 QUERY_SCALE, QUERY_START, QUERY_HEADER = 0, 1, 8
@@ -111,12 +118,33 @@ def inverse_scales(builder: Any, logs: Any) -> Any:
     return exp2(builder, builder.fneg(logs))
 
 
+def _scales(builder: Any, size: Any, head: Any, part: int = 0) -> Any:
+    return builder.add(moved(builder, head, size, BLOCK_SIZE), I64(part))
+
+
+@inlined(types.void, *[types.int64] * 3)
+def _read_anchor(builder: Any, size: Any, head: Any, target: Any) -> None:
+    scale = splat(builder, builder.load(at(builder, _scales(builder, size, head), F32, 0)), 4)
+    with loop(builder, I64(0), size, 4) as first:
+        row = moved(builder, _scales(builder, size, head, KEYS), first, BLOCK_SIZE)
+        stored = builder.uitofp(load(builder, at(builder, row, I8, 0), 4), scale.type)
+        value = builder.fmul(builder.fsub(stored, like(stored, 128.0)), scale)
+        store_vector(builder, value, at(builder, target, F32, first))
+
+
+@inlined(types.float32, *[types.int64] * 3, types.float32)
+def _write_share(builder: Any, size: Any, head: Any, slot: Any, share: Any) -> Any:
+    """Returns it as it was stored."""
+    half = builder.fptrunc(share, F16)
+    builder.store(half, at(builder, _scales(builder, size, head, SHARES), F16, slot))
+    return builder.fpext(half, F32)
+
+
 @inlined(types.void, *[types.int64] * 4, types.float32)
 def _write_key(builder: Any, size: Any, key: Any, head: Any, slot: Any, largest: Any) -> None:
-    scales = moved(builder, head, size, BLOCK_SIZE)
-    keys = moved(builder, builder.add(scales, I64(2 * SCALES_BYTES)), slot, 4)
+    keys = moved(builder, _scales(builder, size, head, KEYS), slot, 4)
     scale, inverse = _scale_of(builder, largest)
-    builder.store(scale, at(builder, scales, F32, slot))
+    builder.store(scale, at(builder, _scales(builder, size, head), F32, slot))
 
     def emit(first: Any, whole: Any) -> None:
         quads = _as_quads(builder, builder.add(whole, like(whole, 128)))
@@ -130,35 +158,51 @@ def _write_key(builder: Any, size: Any, key: Any, head: Any, slot: Any, largest:
 @inlined(types.void, *[types.int64] * 4, types.float32)
 def _write_value(builder: Any, size: Any, value: Any, head: Any, slot: Any, largest: Any) -> None:
     scale = builder.fadd(builder.fdiv(largest, F32(127)), F32(_LEAST_VALUE_SCALE))
-    log = _log2_from_above(builder, scale)
-    logs = builder.add(moved(builder, head, size, BLOCK_SIZE), I64(SCALES_BYTES))
-    builder.store(log, at(builder, logs, F32, slot))
-    inverse = builder.extract_element(inverse_scales(builder, splat(builder, log, 4)), I32(0))
-    row = builder.mul(builder.urem(slot, I64(SLOT_QUADS)), size)
-    start = moved(builder, builder.add(head, builder.udiv(slot, I64(SLOT_QUADS))), row, 4)
+    log = builder.fptrunc(_log2_from_above(builder, scale), F16)
+    builder.store(log, at(builder, _scales(builder, size, head, LOGS), F16, slot))
+    inverse = inverse_scales(builder, splat(builder, builder.fpext(log, F32), 4))
+    row = moved(builder, head, builder.mul(builder.urem(slot, I64(SLOT_QUADS)), size), 4)
+    byte = builder.trunc(builder.udiv(slot, I64(SLOT_QUADS)), I32)
+    shift = splat(builder, builder.mul(byte, I32(8)), NARROWEST_TILE)
+    ours = builder.shl(like(shift, 255), shift)
 
     def emit(first: Any, whole: Any) -> None:
-        # Byte by byte, since another thread may be writing the other slots of these quads.
-        for lane in range(whole.type.count):
-            byte = builder.trunc(builder.extract_element(whole, I32(lane)), I8)
-            builder.store(byte, at(builder, moved(builder, start, first, 4), I8, 4 * lane))
+        place = at(builder, row, I32, first)
+        others = builder.and_(load(builder, place, NARROWEST_TILE), builder.not_(ours))
+        own = builder.and_(builder.shl(whole, shift), ours)
+        store_vector(builder, builder.or_(others, own), place)
 
-    _quantize(builder, size, value, inverse, emit)
+    _quantize(builder, size, value, builder.extract_element(inverse, I32(0)), emit)
 
 
 def _log2_from_above(builder: Any, x: Any) -> Any:
-    """At most 0.016 too high, and NaN unless x is finite. libm's own differs between systems."""
+    """A little high, so that it stays so as a float16 within ±32. NaN unless x is finite.
+
+    libm's own logarithm differs between systems.
+    """
     bits = builder.bitcast(x, I32)
     whole = builder.sitofp(builder.sub(builder.lshr(bits, I32(23)), I32(127)), F32)
     part = builder.fmul(builder.sitofp(builder.and_(bits, I32(2**23 - 1)), F32), F32(2.0**-23))
     bow = builder.fmul(builder.fmul(part, builder.fsub(F32(1), part)), F32(0.3466))
-    return reduce(builder.fadd, (whole, part, bow, F32(0.008), builder.fsub(x, x)))
+    return reduce(builder.fadd, (whole, part, bow, F32(0.02), builder.fsub(x, x)))
 
 
-@njit
+@njit(error_model="numpy")
 def write_position(size: int, key: int, value: int, head: int, slot: int) -> None:
-    _write_key(size, key, head, slot, _spread(size, key, key))
+    """One thread writes a block's positions, in order."""
     _write_value(size, value, head, slot, _spread(size, value, value))
+    largest = _spread(size, key, key)
+    _write_share(size, head, slot, 0.0)
+    if slot:
+        anchor = value  # which is no longer needed
+        _read_anchor(size, head, anchor)
+        share = sum_of_products(key, anchor, size) / sum_of_products(anchor, anchor, size)
+        if abs(share) < _MOST_SHARE:
+            share = _write_share(size, head, slot, share)
+            for i in range(size):
+                floats_at(key)[i] -= share * floats_at(anchor)[i]
+            largest = _largest(size, key)
+    _write_key(size, key, head, slot, largest)
 
 
 @inlined(types.void, *[types.int64] * 3, types.float32)

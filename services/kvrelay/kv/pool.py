@@ -22,6 +22,7 @@ Bytes = NDArray[np.uint8]
 _Views = Iterator[NDArray[Any]]
 
 _QUARTER = BLOCK_SIZE // 4  # an int8 block interleaves the values of its four quarters
+_SCALES = {"key_scales": "<f4", "anchor_shares": "<f2", "value_log_scales": "<f2"}
 
 
 class KVPool:
@@ -128,8 +129,7 @@ def gathered_type(shape: KVShape, dtype: KVDType, count: int) -> np.dtype[np.voi
         [
             ("keys", "u1", (heads, count, size)),
             ("values", "i1", (heads, count, size)),
-            ("key_scales", "<f4", (heads, count, 1)),
-            ("value_log_scales", "<f4", (heads, count, 1)),
+            *((name, kind, (heads, count, 1)) for name, kind in _SCALES.items()),
         ]
     )
 
@@ -153,8 +153,7 @@ def _by_slot(group: CacheGroup, dtype: KVDType, gathered: Bytes, count: int) -> 
         if dtype is KVDType.FLOAT16:
             yield from (own["keys"].swapaxes(2, 3), own["values"])
         else:
-            yield from (own["keys"].view("u4"), own["values"])
-            yield from (own["key_scales"], own["value_log_scales"])
+            yield from (own["keys"].view("u4"), own["values"], *(own[name] for name in _SCALES))
 
 
 def _by_quarter(group: CacheGroup, dtype: KVDType, block: Bytes) -> _Views:
@@ -168,10 +167,11 @@ def _by_quarter(group: CacheGroup, dtype: KVDType, block: Bytes) -> _Views:
         yield from map(quartered, _by_slot(group, dtype, block, BLOCK_SIZE))
         return
     for layers, heads, size in group.shapes:
-        fields = [("values", "i1", (_QUARTER, size, 4)), ("scales", "f4", (2, BLOCK_SIZE, 1))]
-        head = np.dtype([*fields, ("keys", "u4", (size // 4, BLOCK_SIZE))])
+        scales = ((name, kind, (BLOCK_SIZE, 1)) for name, kind in _SCALES.items())
+        keys = "keys", "u4", (size // 4, BLOCK_SIZE)
+        head = np.dtype([("values", "i1", (_QUARTER, size, 4)), *scales, keys])
         length = len(layers) * heads * head.itemsize
         own, block = block[:length].view(head).reshape(len(layers), heads), block[length:]
         yield quartered(own["keys"].swapaxes(2, 3))
         yield own["values"].transpose(0, 1, 4, 2, 3)
-        yield from (quartered(own["scales"][:, :, index]) for index in (0, 1))
+        yield from (quartered(own[name]) for name in _SCALES)

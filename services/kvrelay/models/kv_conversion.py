@@ -51,7 +51,9 @@ def _as_floats(layer: np.void, dtype: KVDType) -> tuple[Tensor, Tensor]:
     if dtype is KVDType.FLOAT16:
         return keys.transpose(1, 2), values
     keys = (keys - 128) * torch.tensor(layer["key_scales"])
-    values = values * torch.tensor(layer["value_log_scales"]).exp2()
+    anchors = keys[:, torch.arange(keys.shape[1]) // BLOCK_SIZE * BLOCK_SIZE]
+    keys += anchors * torch.tensor(layer["anchor_shares"])
+    values *= torch.tensor(layer["value_log_scales"]).float().exp2()
     hadamard = _hadamard(keys.shape[2])
     return keys @ hadamard, values @ hadamard
 
