@@ -5,9 +5,8 @@ outputs, which `packed.py` describes, and multiplies it by MR rows at a time. No
 index: `builder.py` builds every argument.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -55,6 +54,8 @@ from kvrelay.kernels.program import (
 MR, BY_NIBBLES = ISA.mr, ISA.by_nibbles
 _LANES = ISA.lanes  # outputs in a vector
 _QUADS = GROUP // 4
+_BLOCK_QUADS = K_BLOCK // 4
+_QUADS_IN_A_TURN = 2
 _BYTES_AHEAD = 8192
 _TILES_TO_WIDEN = 3  # from this many tiles of MR rows, unpacking a 4-bit panel once costs less
 _WIDE_BLOCK = K_BLOCK_BYTES[8]
@@ -88,12 +89,14 @@ def _sum_bytes(builder: Any, bits: Any, k_blocks: Any, panel: Any, sums: Any) ->
 @inlined(types.void, *[types.int64] * 3)
 def _widen(builder: Any, k_blocks: Any, panel: Any, target: Any) -> None:
     """Write a panel of four bits as one of eight."""
-    with loop(builder, I64(0), k_blocks, 1) as block:
-        source = moved(builder, panel, block, K_BLOCK_BYTES[4])
-        wide = moved(builder, target, block, K_BLOCK_BYTES[8])
-        for half, vector in product(range(K_BLOCK // GROUP), range(NR // _LANES)):
-            for quad, pairs in enumerate(_Group(builder, 4, source, half, I64(0)).bytes(vector)):
-                index = (half * _QUADS + quad) * NR + vector * _LANES
+    with loop(builder, I64(0), builder.mul(k_blocks, I64(_BLOCK_QUADS)), _QUADS) as first:
+        group, wide = (
+            _Group(builder, 4, panel, first, _QUADS, I64(0)),
+            moved(builder, target, first, 4 * NR),
+        )
+        for vector in range(NR // _LANES):
+            for quad, pairs in enumerate(group.bytes(vector)):
+                index = quad * NR + vector * _LANES
                 store(builder, viewed(builder, pairs, I32), at(builder, wide, I32, index))
 
 
@@ -138,23 +141,23 @@ def _pass(builder: Any, bits: int, rows: int, column: Any, *arguments: Any) -> N
     k_blocks, panel, inputs_at, group_sums, sums, ahead, ahead_step = arguments
     zeros = constant(I32, _LANES, 0)
     totals = [[variable(builder, zeros) for _ in range(_vectors(rows))] for _ in range(rows)]
-    # Each pass prefetches its share of a block, and spreads that over the groups.
-    ahead = moved(builder, ahead, column, K_BLOCK_BYTES[bits] // NR)
-    lines = range(0, K_BLOCK_BYTES[bits] * _vectors(rows) * _LANES // NR, CACHE_LINE)
-    middle = len(lines) // 2
-    with loop(builder, I64(0), k_blocks, 1) as block:
-        for half, share in enumerate((lines[:middle], lines[middle:])):
-            for line in share:
-                prefetch(builder, at(builder, moved(builder, ahead, block, ahead_step), I8, line))
-            index = builder.add(builder.mul(block, I64(K_BLOCK // GROUP)), I64(half))
-            group = _Group(
-                *(builder, bits, moved(builder, panel, block, K_BLOCK_BYTES[bits]), half, column),
-                *(
-                    moved(builder, inputs_at, index, rows * GROUP),
-                    moved(builder, group_sums, index, rows * 4),
-                ),
-            )
-            (_add_by_nibbles if BY_NIBBLES else _add_by_bytes)(builder, group, totals)
+    # A short loop reads memory in strides that the CPU's own prefetcher follows. With a whole K
+    # block in each turn, the arithmetic of 8 rows added to the time of reading, and did not hide.
+    quads = _QUADS_IN_A_TURN if bits == 8 and not BY_NIBBLES else _QUADS
+    turn_bytes = K_BLOCK_BYTES[bits] * quads // _BLOCK_QUADS
+    # Each pass prefetches its share of a turn's bytes.
+    ahead = moved(builder, ahead, column, turn_bytes // NR)
+    lines = range(0, turn_bytes * _vectors(rows) * _LANES // NR, CACHE_LINE)
+    with loop(builder, I64(0), builder.mul(k_blocks, I64(_BLOCK_QUADS)), quads) as quad:
+        start = builder.add(ahead, builder.udiv(builder.mul(quad, ahead_step), I64(_BLOCK_QUADS)))
+        index, within = builder.udiv(quad, I64(_QUADS)), builder.urem(quad, I64(_QUADS))
+        group = _Group(
+            *(builder, bits, panel, quad, quads, column),
+            moved(builder, moved(builder, inputs_at, index, rows * GROUP), within, 4),
+            moved(builder, group_sums, index, rows * 4),
+            [at(builder, start, I8, line) for line in lines],
+        )
+        (_add_by_nibbles if BY_NIBBLES else _add_by_bytes)(builder, group, totals)
     for row, vectors in enumerate(totals):
         for vector, total in enumerate(vectors):
             index = builder.add(column, I64(row * NR + vector * _LANES))
@@ -163,15 +166,25 @@ def _pass(builder: Any, bits: int, rows: int, column: Any, *arguments: Any) -> N
 
 @dataclass(frozen=True)
 class _Group:
-    """Loads one group's weights and inputs. Weights come as 16-bit lanes of two bytes."""
+    """Loads the weights and inputs of `quads` quads of one group, from quad `first` of a panel on.
+
+    Weights come as 16-bit lanes of two bytes.
+    """
 
     builder: Any
     bits: int
-    block: Any
-    half: int
+    panel: Any
+    first: Any
+    quads: int
     column: Any
     inputs_at: Any = None
     group_sums: Any = None
+    lines: Sequence[Any] = ()  # to prefetch
+
+    def prefetch(self, quad: int) -> None:
+        count = len(self.lines)
+        for line in self.lines[count * quad // self.quads : count * (quad + 1) // self.quads]:
+            prefetch(self.builder, line)
 
     def inputs(self, row: int, quad: int) -> Any:
         """Four of a row's bytes, in every lane."""
@@ -183,8 +196,8 @@ class _Group:
     def parameters(self, vector: int) -> tuple[Any, Any]:
         """The group scale in each 16 bits of an output's lane, and the offset in each byte."""
         builder = self.builder
-        index = builder.add(self.column, I64(self.half * NR + vector * _LANES))
-        packed = load(builder, at(builder, self.block, I8, index), _LANES)
+        index = builder.add(self.column, I64(vector * _LANES))
+        packed = load(builder, at(builder, self._in_block(NR), I8, index), _LANES)
         spread = viewed(builder, picked(builder, packed, [i // 4 for i in range(4 * _LANES)]), I16)
         low = builder.and_(spread, like(spread, 15))
         offset = builder.mul(self._nibbles(spread)[1], builder.sub(like(low, 16), low))
@@ -192,10 +205,12 @@ class _Group:
 
     def stored(self, vector: int) -> Iterator[Any]:
         """Each quad's bytes, or its codes."""
-        rows = _QUADS * self.bits // 8
-        first = (K_BLOCK // GROUP * NR if self.bits == 4 else 0) + self.half * rows * NR * 4
-        start = self.builder.add(self.block, self.builder.mul(self.column, I64(4)))
-        for row in range(rows):
+        if self.bits == 4:
+            first, start = K_BLOCK // GROUP * NR, self._in_block(NR * GROUP // 2)
+        else:
+            first, start = 0, moved(self.builder, self.panel, self.first, NR * 4)
+        start = moved(self.builder, start, self.column, 4)
+        for row in range(self.quads * self.bits // 8):
             index = (first + (row * NR + vector * _LANES) * 4) // 2
             pairs = load(self.builder, at(self.builder, start, I16, index), 2 * _LANES)
             yield from self._nibbles(pairs) if self.bits == 4 else [pairs]
@@ -216,6 +231,12 @@ class _Group:
             nibbles = (self._nibbles(each)[high] for each in self.stored(vector))
             yield nibbles, constant(I16, 2 * _LANES, 16**high)
 
+    def _in_block(self, group_bytes: int) -> Any:
+        """In a panel of four bits: the group's K block, plus these bytes for its second group."""
+        builder, index = self.builder, self.builder.udiv(self.first, I64(_QUADS))
+        block = moved(builder, self.panel, builder.udiv(index, I64(2)), K_BLOCK_BYTES[4])
+        return moved(builder, block, builder.urem(index, I64(2)), group_bytes)
+
     def _nibbles(self, pairs: Any) -> list[Any]:
         shifted = self.builder.lshr(pairs, like(pairs, 4))
         return [self.builder.and_(each, like(pairs, 0x0F0F)) for each in (pairs, shifted)]
@@ -228,6 +249,7 @@ class _Group:
 def _add_by_bytes(builder: Any, group: _Group, totals: list[list[Any]]) -> None:
     columns = range(len(totals[0]))
     for quad, weights in enumerate(zip(*map(group.bytes, columns), strict=True)):
+        group.prefetch(quad)
         for row, vectors in enumerate(totals):
             inputs = group.inputs(row, quad)
             for total, each in zip(vectors, weights, strict=True):
@@ -242,9 +264,11 @@ def _add_by_nibbles(builder: Any, group: _Group, totals: list[list[Any]]) -> Non
         builder.store(builder.add(builder.load(total), products), total)
 
     columns = range(len(totals[0]))
-    for planes in zip(*map(group.planes, columns), strict=True):
+    for plane, planes in enumerate(zip(*map(group.planes, columns), strict=True)):
         parts = [[constant(I16, 2 * _LANES, 0)] * len(columns) for _ in totals]
         for quad, weights in enumerate(zip(*(nibbles for nibbles, _ in planes), strict=True)):
+            if not plane:
+                group.prefetch(quad)
             for row, vectors in enumerate(parts):
                 inputs = viewed(builder, group.inputs(row, quad), I8)
                 for vector, each in enumerate(weights):
