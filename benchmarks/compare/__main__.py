@@ -52,17 +52,18 @@ def command(
     vision_model: str = DEFAULT_MODEL,
     large_model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     quality_model: Annotated[
-        str, Option(help="Whose int4 is scored, beside --large-model's.")
+        str, Option(help="Whose int4 is scored, beside --large-model's. Also for the kv rows.")
     ] = "ibm-granite/granite-4.0-350m",
     rows: Annotated[
         str | None,
         Option(
             help="With commas: rows, their first words, or the groups peers, targets, server, "
-            "extra, long and all.",
+            "extra, long, scorecard and all.",
             show_default="peers,targets; with --llama-server, the server's",
         ),
     ] = None,
     runs: Annotated[int, Option(min=1, help="Rounds of a row.")] = 5,
+    long_runs: Annotated[int, Option(min=1, help="Rounds of the row kv-speed.")] = 1,
     goodput_runs: Annotated[int, Option(min=1, help="Paired goodput searches.")] = 5,
     trial_requests: Annotated[int, Option(min=2, help="Requests in a goodput trial.")] = 10,
     max_trials: Annotated[int, Option(min=1, help="The most trials in a goodput search.")] = 6,
@@ -73,7 +74,8 @@ def command(
             min=0,
             max=1,
             help="To save time, stop measuring a peer where its first round gives less than this "
-            "share of the fastest peer's rate.",
+            "share of the fastest peer's rate. Below the square of it, its trial ends early too, "
+            "and stands for that round.",
         ),
     ] = 0,
     kvrelay_flags: Annotated[str, Option(help="More flags for kvrelay serve.")] = "",
@@ -103,6 +105,7 @@ def command(
         cores=_two_cores(),
         logs=out / "logs",
         runs=runs,
+        long_runs=long_runs,
         goodput_runs=goodput_runs,
         trial_requests=trial_requests,
         max_trials=max_trials,
@@ -138,9 +141,11 @@ def _two_cores() -> tuple[int, ...]:
 
 
 def _print_plan(rows: list[catalog.Row], setup: Setup) -> None:
-    minutes = {row.name: row.estimate(setup) / 60 for row in rows}
-    for name, value in {**minutes, "in all": sum(minutes.values())}.items():
-        print(f"{name:<20} about {value:4.1f} min", file=sys.stderr)
+    seconds = {row.name: (row.estimate(setup), row.trials if setup.tune else 0) for row in rows}
+    seconds["in all"] = sum(s for s, _ in seconds.values()), sum(s for _, s in seconds.values())
+    for name, (rounds, trials) in seconds.items():
+        more = f", and {trials / 60:.1f} for trials, the first time" if trials else ""
+        print(f"{name:<20} about {rounds / 60:4.1f} min{more}", file=sys.stderr)
 
 
 async def _measure(rows: list[catalog.Row], setup: Setup, file: Path) -> list[str]:

@@ -1,11 +1,12 @@
 """Every row, with the targets first, in an order that seldom restarts a cluster."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from benchmarks.compare.arena import Arena
+from benchmarks.compare.peers.peer import Shape, measures
 from benchmarks.compare.results import Line
 from benchmarks.compare.rows import (
     caches,
@@ -15,13 +16,16 @@ from benchmarks.compare.rows import (
     goodput,
     handoff,
     health,
+    kv_types,
     memory,
+    photo,
     recurrent,
     scaling,
     speculation,
     speed,
+    startup,
 )
-from benchmarks.compare.setup import BenchmarkError, Folder, Setup
+from benchmarks.compare.setup import BenchmarkError, Bits, Folder, Setup
 from kvrelay.core.errors import shorten
 
 Group = Literal["peers", "targets", "server", "extra", "long"]
@@ -33,6 +37,8 @@ HEADINGS: dict[Group, str] = {
     "extra": "On its own",
     "long": "The long rows",
 }
+# The headline figures, from several groups: short and long prompts, a photo, and starting up.
+_SCORECARD = {"int4-large", "int8-large", "context", "photo", "startup", "kv"}
 
 _LLAMA: tuple[Folder, ...] = ("--llama-cpp", "--llama-cpp-source")
 _PEERS: tuple[Folder, ...] = (*_LLAMA, "--ik-llama", "--openvino")
@@ -42,7 +48,8 @@ _PEERS: tuple[Folder, ...] = (*_LLAMA, "--ik-llama", "--openvino")
 class Row:
     """`once` and `each` are rough seconds on two recent cores: to set up, and for each run.
 
-    They leave out what is done only the first time: exports, the peers' models and their trials.
+    They leave out what is done only the first time: exports, the peers' models, and the `trials`
+    of the peers' settings. The rows against peers are reckoned with --drop-below 0.75.
     """
 
     name: str
@@ -51,11 +58,12 @@ class Row:
     needs: tuple[Folder, ...]
     once: float
     each: float
+    trials: float = 0
 
     def estimate(self, setup: Setup) -> float:
         if "goodput" in self.name:
             return self.once + self.each * setup.goodput_runs * setup.trial_requests
-        return self.once + self.each * setup.runs
+        return self.once + self.each * (setup.long_runs if self.name == "kv-speed" else setup.runs)
 
 
 def _speculation(task: str, once: float, each: float) -> Row:
@@ -63,15 +71,26 @@ def _speculation(task: str, once: float, each: float) -> Row:
     return Row(f"speculation-{task}", "targets", measure, (), once, each)
 
 
-_large = partial(engines.against_peers, size="large")
-_small = partial(engines.against_peers, size="small")
+def _engines(
+    size: Literal["large", "small"], bits: Bits, shapes: Sequence[Shape], *targets: float
+) -> Callable[[Arena], Awaitable[list[Line]]]:
+    """`targets`, if there are any, are in the order of the shapes' measures."""
+    goals = dict(zip(measures(shapes), targets, strict=bool(targets)))
+    return partial(engines.against_peers, size=size, bits=bits, shapes=shapes, targets=goals)
+
+
+_INT4_LARGE = _engines("large", 4, engines.SHORT_PROMPTS, 1.2, 1.3, 2.0)
+_INT8_LARGE = _engines("large", 8, engines.SHORT_PROMPTS, 1.1, 1.2, 1.3)
+_CONTEXT_LARGE = _engines("large", 4, [Shape(streams=1, prompt=1800, steps=24)], 1.4, 1.5)
+_CONTEXT_SMALL = _engines("small", 8, [Shape(streams=1, prompt=7000, steps=64)], 1.4, 1.6)
 
 ROWS = (
     Row("export", "targets", four_bits.export, (), 0, 0),
     Row("quality-large", "targets", partial(four_bits.quality, which="large"), _LLAMA, 40, 0),
     Row("quality-other", "targets", partial(four_bits.quality, which="other"), _LLAMA, 15, 0),
-    Row("int4-large", "peers", partial(_large, bits=4), _PEERS, 35, 45),
-    Row("int8-large", "peers", partial(_large, bits=8), _PEERS, 35, 55),
+    Row("int4-large", "peers", _INT4_LARGE, _PEERS, 35, 18, trials=140),
+    Row("context-large", "peers", _CONTEXT_LARGE, _PEERS, 15, 34, trials=190),
+    Row("int8-large", "peers", _INT8_LARGE, _PEERS, 40, 20, trials=160),
     _speculation("edit", 20, 10),
     _speculation("quote", 0, 8),
     _speculation("json", 0, 9),
@@ -80,12 +99,16 @@ ROWS = (
     _speculation("draft", 20, 11),
     Row("memory-int4", "targets", partial(memory.large_model, bits=4), (), 30, 0),
     Row("memory-int8", "targets", partial(memory.large_model, bits=8), (), 35, 0),
-    Row("int4-small", "peers", partial(_small, bits=4), _PEERS, 12, 9),
-    Row("int8-small", "peers", partial(_small, bits=8), _PEERS, 12, 9),
+    Row("startup", "targets", startup.first_answer, (), 10, 8),
+    Row("int4-small", "peers", _engines("small", 4, engines.SHORT_PROMPTS), _PEERS, 12, 6, 35),
+    Row("int8-small", "peers", _engines("small", 8, engines.SHORT_PROMPTS), _PEERS, 12, 6, 35),
+    Row("context-small", "peers", _CONTEXT_SMALL, _PEERS, 10, 24, trials=145),
+    Row("photo", "peers", photo.against_openvino, ("--openvino",), 40, 1.5),
     Row("recurrent-int8", "peers", recurrent.against_llama_cpp, _LLAMA, 20, 15),
     Row("recurrent-depth", "targets", recurrent.depth, (), 15, 12),
     Row("scale-tokens", "targets", scaling.tokens, (), 7, 5),
     Row("handoff", "targets", handoff.handoff, (), 13, 11),
+    Row("kv-speed", "targets", kv_types.speed, (), 10, 300),
     Row("prefill-1", "server", partial(speed.prefill, threads=1), _LLAMA, 16, 2.5),
     Row("decode-1", "server", partial(speed.one_stream, threads=1), _LLAMA, 8, 3.5),
     Row("streams-1", "server", partial(speed.eight_streams, threads=1), _LLAMA, 42, 18),
@@ -108,7 +131,7 @@ ROWS = (
 def select(names: str) -> list[Row]:
     """The rows that a list of names with commas stands for: of rows, groups, or first words."""
     wanted = {name.strip() for name in names.split(",")}
-    known = ["all", *HEADINGS, *(row.name for row in ROWS)]
+    known = ["all", *HEADINGS, "scorecard", *(row.name for row in ROWS)]
     if unknown := sorted(wanted.difference(*map(_names, ROWS))):
         raise BenchmarkError(f"no row is called {shorten(unknown[0])}; known: {', '.join(known)}")
     return [row for row in ROWS if wanted & _names(row)]
@@ -124,4 +147,6 @@ def require_folders(row: Row, setup: Setup) -> None:
 
 def _names(row: Row) -> set[str]:
     names = {"all", row.group, row.name, row.name.partition("-")[0]}
+    if names & _SCORECARD:
+        names.add("scorecard")
     return names | {"headline"} if row.group == "server" else names  # that group's other name

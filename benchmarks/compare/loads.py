@@ -25,8 +25,8 @@ def text(prompt_tokens: int, max_tokens: int, content: str) -> Query:
     return texts(1, prompt_tokens, max_tokens, content)[0]
 
 
-def image(max_tokens: int, content: str) -> Query:
-    workload = Workload("image", max_tokens=max_tokens, image_size=IMAGE_SIZE, logit_bias=_ONE_WORD)
+def image(max_tokens: int, content: str, size: tuple[int, int] = IMAGE_SIZE) -> Query:
+    workload = Workload("image", max_tokens=max_tokens, image_size=size, logit_bias=_ONE_WORD)
     return workload.queries(1, content=content)[0]
 
 

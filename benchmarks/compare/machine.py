@@ -18,7 +18,7 @@ _VECTOR_FLAGS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "a
 
 def describe(setup: Setup) -> dict[str, str]:
     facts = {
-        "CPU": f"{cpu_name(Path('/proc/cpuinfo').read_text())}, {len(setup.cores)} cores",
+        "CPU": f"{this_cpu()}, {len(setup.cores)} cores",
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "date": time.strftime("%Y-%m-%d"),
         **{name: version(name) for name in ("kvrelay", "executorch")},
@@ -35,6 +35,10 @@ def describe(setup: Setup) -> dict[str, str]:
         said = subprocess.run(command, capture_output=True, text=True)
         facts["OpenVINO GenAI"] = said.stdout.strip() or "unknown"
     return facts
+
+
+def this_cpu() -> str:
+    return cpu_name(Path("/proc/cpuinfo").read_text())
 
 
 def cpu_name(cpuinfo: str) -> str:

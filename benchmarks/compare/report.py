@@ -14,11 +14,20 @@ def markdown(rows: Mapping[str, RowResult]) -> str:
     for group, heading in catalog.HEADINGS.items():
         names = [row.name for row in catalog.select(group) if row.name in rows]
         if lines := [line for name in names for line in rows[name].lines]:
-            parts += [f"## {heading}", peers_table(lines) if lines[0].peers else table(lines)]
+            parts += [f"## {heading}", *_tables(lines)]
     machines = dict.fromkeys(_facts(row.machine) for row in rows.values())
     parts += ["## Machine", *machines, "## Settings"]
     parts += [f"`{name}`\n\n{_facts(row.notes)}" for name, row in rows.items() if row.notes]
     return "\n\n".join(parts) + "\n"
+
+
+def _tables(lines: list[Line]) -> list[str]:
+    """Lines share a table of peers only if they have the same unit and the same peers."""
+    alike: dict[tuple[str, ...], list[Line]] = {}
+    for line in lines:
+        columns = (line.unit, *(peer.name for peer in line.peers)) if line.peers else ()
+        alike.setdefault(columns, []).append(line)
+    return [peers_table(each) if columns else table(each) for columns, each in alike.items()]
 
 
 def table(lines: list[Line]) -> str:

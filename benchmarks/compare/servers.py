@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -98,8 +99,10 @@ class Server:
                 f"chunks; the row needs {query.max_tokens} of each"
             )
 
-    async def ask(self, query: Query, timing: RequestTiming | None = None) -> RequestTiming:
-        timing = await send(self, query, timing, timeout=PATIENCE)
+    async def ask(
+        self, query: Query, timing: RequestTiming | None = None, patience: float = PATIENCE
+    ) -> RequestTiming:
+        timing = await send(self, query, timing, timeout=patience)
         if timing.error:
             raise BenchmarkError(f"a request to {self.name} failed: {timing.error}")
         return timing
@@ -109,6 +112,7 @@ class Server:
 class Kvrelay(Server):
     client: AsyncClient
     address: str
+    launched: float = 0.0  # by `time.perf_counter`
 
 
 @asynccontextmanager
@@ -120,7 +124,7 @@ async def start_kvrelay(config: KvrelayConfig, setup: Setup) -> AsyncIterator[Kv
     flags += [*setup.kvrelay_flags, *config.flags]
     command = [sys.executable, "-m", "kvrelay.cli", "serve", config.model.name, *flags]
     command += ["--port=0", "--http-port=0", "--supervised"]
-    log = setup.logs / "kvrelay.log"
+    log, launched = setup.logs / "kvrelay.log", time.perf_counter()
     async with pinned(command, setup.cores[: config.cores], log) as process:
         assert process.stdout
         if not (line := await asyncio.to_thread(process.stdout.readline)):
@@ -128,7 +132,9 @@ async def start_kvrelay(config: KvrelayConfig, setup: Setup) -> AsyncIterator[Kv
         facts = json.loads(line)
         address, url = facts["address"], f"http://{_LOOPBACK}:{facts['http_port']}"
         async with open_openai(url) as target, AsyncClient(address, timeout=PATIENCE) as client:
-            yield Kvrelay(config.name, flags, target, client=client, address=address)
+            yield Kvrelay(
+                config.name, flags, target, client=client, address=address, launched=launched
+            )
 
 
 @asynccontextmanager

@@ -44,6 +44,7 @@ class Setup:
     cores: tuple[int, ...]
     logs: Path
     runs: int
+    long_runs: int
     goodput_runs: int
     trial_requests: int
     max_trials: int

@@ -158,6 +158,10 @@ def test_rows_merge_into_one_file_and_the_report_shows_losses(tmp_path):
 def test_rows_are_chosen_by_name_or_group():
     assert [row.name for row in catalog.select("long,image")] == ["image", "split-goodput", "large"]
     assert [row.name for row in catalog.select("int4")] == ["int4-large", "int4-small"]
+    assert {row.name for row in catalog.select("scorecard")} == {
+        *("int4-large", "int8-large", "context-large", "context-small"),
+        *("photo", "startup", "kv-speed"),
+    }
     with pytest.raises(BenchmarkError, match="no row is called 'imag'"):
         catalog.select("imag")
 

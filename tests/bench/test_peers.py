@@ -4,7 +4,7 @@ import os
 import struct
 import sys
 from contextlib import asynccontextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,10 +14,12 @@ from PIL import Image
 
 from benchmarks import divergence
 from benchmarks.compare import arena, machine, plots, processes, report, results, work
-from benchmarks.compare.peers import batched_bench, gguf, perplexity
-from benchmarks.compare.peers.peer import EIGHT, ONE, Peer, Shape
-from benchmarks.compare.rows import engines, speculation
+from benchmarks.compare.peers import batched_bench, gguf, openvino, perplexity
+from benchmarks.compare.peers.peer import EVERY_KIND, Peer, Shape
+from benchmarks.compare.rows import engines, kv_types, photo, speculation
+from benchmarks.compare.rows.engines import EIGHT, ONE, SHORT_PROMPTS
 from benchmarks.compare.setup import BenchmarkError, Model, Setup
+from kvrelay.bench.targets import RequestTiming
 from kvrelay.client import Delta
 
 BATCHED_BENCH = """
@@ -99,46 +101,136 @@ async def test_a_program_that_fails_leaves_nothing_to_be_taken_as_made(setup):
     assert not list(path.parent.iterdir())
 
 
-async def test_each_measure_runs_at_its_own_best_setting_and_the_trial_is_remembered(idle_arena):
-    speeds, ran = {"a": (9, 1, 2), "b": (3, 4, 5), "c": (0, 0, 6)}, []
+def peer_of(name, speeds, ran, kinds=None):
+    """`speeds` has each setting's prefill, one stream and eight streams. Runs are put in `ran`."""
 
     @asynccontextmanager
     async def open_at(setting):
         async def run(shape):
             ran.append(setting)
-            prefill, one, eight = speeds[setting]
-            if shape == EIGHT:
-                return {"eight streams": eight}
-            return {"prefill": prefill, "one stream": one}
+            rates = zip(("prefill", "one stream", "eight streams"), speeds[setting], strict=True)
+            return {measure: rate for measure, rate in rates if measure in shape.titles}
 
         yield run
 
-    peer = Peer("peer", {"a": (ONE, EIGHT), "b": (ONE, EIGHT), "c": (EIGHT,)}, open_at)
+    return Peer(name, dict.fromkeys(speeds, EVERY_KIND) | (kinds or {}), open_at)
+
+
+async def test_each_measure_runs_at_its_own_best_setting_and_the_trial_is_remembered(idle_arena):
+    speeds, ran = {"a": (9, 1, 2), "b": (3, 4, 5), "c": (0, 0, 6)}, []
+    peers = [peer_of("peer", speeds, ran, {"c": ("batch",)})]
     for _ in range(2):
         async with idle_arena.row():
-            turn = await engines.at_its_best(idle_arena, peer, Model("m"), 8, {})
-            assert await turn("", 0) == {"prefill": 9, "one stream": 4, "eight streams": 6}
+            turns = await engines.at_their_best(idle_arena, peers, Model("m"), 8, SHORT_PROMPTS)
+            assert await turns["peer"]("", 0) == {"prefill": 9, "one stream": 4, "eight streams": 6}
     assert "".join(ran) == "aabbc" + "abc" * 2
 
 
+async def test_another_prompt_length_or_cpu_has_a_trial_of_its_own(idle_arena, monkeypatch):
+    ran = []
+    peers = [peer_of("peer", dict.fromkeys("abc", (1, 1, 1)), ran, {"c": ("short",)})]
+    for cpu, shape in ("x", ONE), ("x", Shape(1, 7000, 24)), ("x", ONE), ("y", ONE):
+        monkeypatch.setattr(machine, "this_cpu", lambda cpu=cpu: cpu)
+        await engines.at_their_best(idle_arena, peers, Model("m"), 8, [shape])
+    assert "".join(ran) == "abc" + "ab" + "abc"
+
+
 async def test_a_peer_far_behind_is_spared_only_the_runs_where_it_is(idle_arena):
-    async def turn_of(name, prefill, one, eight):
-        @asynccontextmanager
-        async def open_at(setting):
-            async def run(shape):
-                return {"prefill": prefill, "one stream": one, "eight streams": eight}
-
-            yield run
-
-        peer = Peer(name, {"": (ONE, EIGHT)}, open_at)
-        return await engines.at_its_best(idle_arena, peer, Model("m"), 8, first_round)
-
-    first_round = {}
-    turns = {"b": await turn_of("b", 1, 5, 4), "c": await turn_of("c", 9, 9, 9)}
+    peers = [peer_of("b", {"": (1, 5, 4)}, []), peer_of("c", {"": (9, 9, 9)}, [])]
+    turns = await engines.at_their_best(idle_arena, peers, Model("m"), 8, SHORT_PROMPTS)
     rounds = await idle_arena.in_turn(turns)
     assert [len(figures) for figures in rounds["b"]] == [3, 2, 2]
     line = engines.against_fastest("eight", {"kvrelay": rounds["c"]} | rounds, "eight streams", 1)
     assert "| eight | 9 | 4 (one round) | **9** | 1x |" in report.peers_table([line])
+
+
+async def test_a_trial_ends_early_only_on_the_shape_where_the_peer_is_hopeless(idle_arena):
+    speeds, ran = {"a": (1, 1, 1), "b": (1, 3, 2), "c": (20, 20, 20)}, []
+    peers = [peer_of("slow", speeds, ran), peer_of("fast", {"": (9, 9, 9)}, [])]
+    turns = await engines.at_their_best(idle_arena, peers, Model("m"), 8, SHORT_PROMPTS)
+    rounds = await idle_arena.in_turn(turns)
+    contended = {"prefill": 20, "one stream": 20}
+    assert rounds["slow"] == [contended | {"eight streams": 2}, contended, contended]
+    assert "".join(ran) == "aabbc" + "ccc"
+
+    idle_arena.setup = replace(idle_arena.setup, drop_below=0)
+    turns = await engines.at_their_best(idle_arena, peers, Model("m"), 8, SHORT_PROMPTS)
+    assert (await turns["slow"]("", 0))["eight streams"] == 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "eight_bits"),
+    [
+        (batched_bench._LLAMA_CPP, "-ctk q8_0 -ctv q8_0"),
+        (batched_bench._IK_LLAMA, "-ctk q8_0 -ctv q8_0"),
+        (openvino._SETTINGS, "KV_CACHE_PRECISION=u8"),
+    ],
+)
+def test_the_settings_that_no_trial_skips_have_both_types_of_kv(settings, eight_bits):
+    first = list(settings.items())[:2]
+    assert {eight_bits in setting for setting, _ in first} == {True, False}
+    assert [kinds for _, kinds in first] == [EVERY_KIND] * 2
+
+
+@pytest.fixture
+def photos(idle_arena, monkeypatch):
+    """The pictures that each side saw. OpenVINO is fastest at its last setting."""
+    seen = SimpleNamespace(ours=[], theirs=[], their_tokens=80)
+
+    async def ask(query):
+        seen.ours.append(query.image)
+        return RequestTiming(0, [0.25], prompt_tokens=80)
+
+    async def kvrelays(config):
+        return [SimpleNamespace(ask=ask)]
+
+    async def first_token(setting, query):
+        seen.theirs.append(query.image)
+        return 0.5 if setting == openvino.PHOTO_SETTINGS[-1] else 1, seen.their_tokens
+
+    @asynccontextmanager
+    async def open_for_photos(setup, model):
+        yield first_token
+
+    idle_arena.setup = replace(idle_arena.setup, vision=Model("v"))
+    monkeypatch.setattr(idle_arena, "kvrelays", kvrelays)
+    monkeypatch.setattr(openvino, "open_for_photos", open_for_photos)
+    return seen
+
+
+async def test_both_sides_see_each_rounds_new_photo_and_it_has_its_own_table(idle_arena, photos):
+    lines = await photo.against_openvino(idle_arena)
+    assert photos.ours[-3:] == photos.theirs[-3:]
+    assert len(set(photos.ours)) == len(photos.ours)
+    rates = [engines.against_fastest("x", {"kvrelay": [{"x": 2}], "p": [{"x": 1}]}, "x", None)]
+    rows = {"photo": lines, "int8-large": rates}
+    text = report.markdown({name: results.RowResult(x, {}, {}, 1) for name, x in rows.items()})
+    assert "| Measure, in tokens/s | kvrelay | p | Ratio |" in text
+    assert "| Measure, in ms | kvrelay | OpenVINO | Ratio |" in text
+    assert "one tile | 250 | **500** | 2x lower | 2 to 2 | 3 | ≥ 1.5x | yes |" in text
+
+
+async def test_a_photos_prompt_of_another_length_stops_the_row(idle_arena, photos):
+    photos.their_tokens = 81
+    with pytest.raises(BenchmarkError, match="prompts differ in length"):
+        await photo.against_openvino(idle_arena)
+
+
+async def test_eight_bit_kv_is_timed_against_float16(idle_arena, monkeypatch):
+    def server(config):
+        slowness = {"--kv-dtype=int8": 1, "--kv-dtype=float16": 3}[config.flags[0]]
+
+        async def ask(query, patience):
+            return RequestTiming(0, [slowness * (1 + n) for n in range(query.max_tokens)])
+
+        return SimpleNamespace(ask=ask, flags=config.flags)
+
+    async def kvrelays(*configs):
+        return list(map(server, configs))
+
+    idle_arena.setup = replace(idle_arena.setup, quality=Model("q"), long_runs=1)
+    monkeypatch.setattr(idle_arena, "kvrelays", kvrelays)
+    assert [line.ratios for line in await kv_types.speed(idle_arena)] == [[3], [3]]
 
 
 def test_the_headline_is_against_the_peer_that_is_fastest_on_each_measure(tmp_path):

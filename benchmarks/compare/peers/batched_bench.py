@@ -10,25 +10,28 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.compare.peers import gguf
-from benchmarks.compare.peers.peer import EIGHT, ONE, Peer, Rates, Run, Shape, rates
+from benchmarks.compare.peers.peer import EVERY_KIND, Kind, Peer, Rates, Run, Shape
 from benchmarks.compare.processes import Command, output_of
 from benchmarks.compare.setup import BenchmarkError, Bits, Folder, Model, Setup
 
 _PROGRAM = "llama-batched-bench"
 _KV_PADDING = 256
 
-_LLAMA_CPP = {
-    "-fa on": (ONE, EIGHT),
-    "-fa off": (ONE, EIGHT),
-    "-fa on -ctk q8_0 -ctv q8_0": (ONE,),
-    "-fa on --kv-unified": (EIGHT,),
+_KV_8 = "-ctk q8_0 -ctv q8_0"
+_LLAMA_CPP: dict[str, tuple[Kind, ...]] = {
+    "-fa on": EVERY_KIND,
+    f"-fa on {_KV_8}": EVERY_KIND,
+    "-fa off": EVERY_KIND,
+    "-fa on --kv-unified": ("batch",),
 }
-# -rtr repacks the weights as they are loaded.
-_IK_LLAMA = {
-    "-rtr -fa on": (ONE, EIGHT),
-    "-rtr -fa off": (ONE, EIGHT),
-    "-rtr -fa on -ctk q8_0 -ctv q8_0": (ONE,),
-    "-fa on": (ONE,),
+# -rtr repacks the weights as they are loaded. Without it, ik_llama.cpp converts them for each large
+# batch, which only a prompt can gain from. Its flash attention pulls ahead as the context grows.
+_IK_LLAMA: dict[str, tuple[Kind, ...]] = {
+    "-rtr -fa on": EVERY_KIND,
+    f"-rtr -fa on {_KV_8}": EVERY_KIND,
+    "-rtr -fa off": ("short", "batch"),
+    "-fa on": ("short", "long"),
+    f"-fa on {_KV_8}": ("long",),
 }
 
 
@@ -46,7 +49,7 @@ def parse_rates(output: str, shape: Shape) -> Rates:
     for line in output.splitlines():
         cells = line.replace("|", " ").split()
         if line.startswith("|") and cells[:3] == wanted:
-            return rates(shape, float(cells[4]), float(cells[6]))
+            return shape.rates(float(cells[4]), float(cells[6]))
     raise BenchmarkError(f"{_PROGRAM} printed no times for {shape}")
 
 

@@ -12,6 +12,8 @@ import numpy as np
 import openvino
 import openvino_genai
 
+_WARM_UP_TOKENS = 512
+
 
 def seconds(pipeline: Any, streams: int, prompt: int, steps: int) -> dict[str, float]:
     ids = np.random.default_rng().integers(260, 380, (streams, prompt))
@@ -38,7 +40,7 @@ def main() -> None:
     for line in sys.stdin:
         shape = json.loads(line)
         if line not in seen:  # it compiles kernels for each new shape
-            seconds(pipeline, **shape | {"steps": 2})
+            seconds(pipeline, shape["streams"], min(shape["prompt"], _WARM_UP_TOKENS), steps=2)
             seen.add(line)
         print(json.dumps(seconds(pipeline, **shape)), flush=True)
 

@@ -1,11 +1,17 @@
-"""What is asked of every engine, and the trial that finds a peer's best settings."""
+"""What is asked of every engine."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from typing import Literal
 
-from benchmarks.compare import work
-from benchmarks.compare.setup import Bits, Model, Setup, progress
+# One stream after a short prompt, one after a long prompt, or several streams.
+Kind = Literal["short", "long", "batch"]
+EVERY_KIND: tuple[Kind, ...] = ("short", "long", "batch")
+_LONG_PROMPT = 1024
+
+# Tokens a second, by measure.
+Rates = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -16,53 +22,46 @@ class Shape:
     prompt: int
     steps: int
 
+    @property
+    def kind(self) -> Kind:
+        if self.streams > 1:
+            return "batch"
+        return "long" if self.prompt >= _LONG_PROMPT else "short"
 
-ONE = Shape(streams=1, prompt=512, steps=24)
-EIGHT = Shape(streams=8, prompt=32, steps=16)
-# The run that gives each measure.
-MEASURES = {"prefill": ONE, "one stream": ONE, "eight streams": EIGHT}
+    @property
+    def titles(self) -> dict[str, str]:
+        """Of the measures that a run gives."""
+        if self.streams > 1:
+            return {self._decode: f"{self._decode} in total"}
+        return {
+            "prefill": f"prefill of {self.prompt:,} tokens",
+            self._decode: f"{self._decode} at {self.prompt:,} context",
+        }
 
-# Tokens a second, by measure.
-Rates = dict[str, float]
+    def rates(self, prompt_seconds: float, step_seconds: float) -> Rates:
+        prefill = {"prefill": self.prompt / prompt_seconds} if self.streams == 1 else {}
+        return prefill | {self._decode: self.streams * self.steps / step_seconds}
+
+    @property
+    def _decode(self) -> str:
+        return {1: "one stream", 8: "eight streams"}.get(self.streams, f"{self.streams} streams")
+
+
 Run = Callable[[Shape], Awaitable[Rates]]
-
-
-def rates(shape: Shape, prompt_seconds: float, step_seconds: float) -> Rates:
-    decode = shape.streams * shape.steps / step_seconds
-    if shape == EIGHT:
-        return {"eight streams": decode}
-    return {"prefill": shape.prompt / prompt_seconds, "one stream": decode}
 
 
 @dataclass(frozen=True)
 class Peer:
-    """`settings` are those worth trying, each with the shapes that it might help."""
+    """`settings` are those worth trying, each with the kinds of shape that it might help.
+
+    The first two are its likeliest best with float16 KV and with 8-bit KV, for every kind.
+    """
 
     name: str
-    settings: Mapping[str, Sequence[Shape]]
+    settings: Mapping[str, Collection[Kind]]
     open: Callable[[str], AbstractAsyncContextManager[Run]]
 
 
-async def trial(setup: Setup, peer: Peer, model: Model, bits: Bits) -> dict[str, Rates]:
-    """The rates at each setting, from one run."""
-
-    async def compute() -> dict[str, Rates]:
-        tried: dict[str, Rates] = {setting: {} for setting in peer.settings}
-        for setting, shapes in peer.settings.items():
-            async with peer.open(setting) as run:
-                for shape in shapes:
-                    tried[setting] |= await run(shape)
-            shown = ", ".join(f"{name} {rate:.4g}" for name, rate in tried[setting].items())
-            progress(f"  trial of {peer.name} {setting}: {shown}")
-        return tried
-
-    path = work.place(setup, model, f"trial-{peer.name}-{bits}.json")
-    return await work.remembered(path, compute)
-
-
-def best_settings(tried: Mapping[str, Rates]) -> dict[str, str]:
-    """The fastest setting for each measure."""
-    return {
-        measure: max((each.get(measure, 0), setting) for setting, each in tried.items())[1]
-        for measure in MEASURES
-    }
+def measures(shapes: Iterable[Shape]) -> dict[str, Shape]:
+    """The run that gives each measure. No two of `shapes` may have as many streams."""
+    return {measure: shape for shape in shapes for measure in shape.titles}

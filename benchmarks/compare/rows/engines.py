@@ -1,60 +1,67 @@
 """Colocated kvrelay, through its servers, against the bare engines of three peers, on two threads.
 
-- Prefill is 512 tokens over the time to the first token. One stream is the next 24 tokens over
-  their time.
+- Prefill is the prompt's tokens over the time to the first token. One stream is the next 24 tokens
+  over their time, or the next 64 after the small model's long prompt.
 - Eight streams have a prompt of 32 tokens each. Their 16 steps are timed from when the last has its
   first token, so no prompt is being computed.
 - kvrelay's times are its HTTP client's. A peer's are those of its forward passes alone.
 - Each of a peer's measures is run at the setting that won that measure in its trial.
 - A measure's ratio is to the peer with the highest median, taken round by round. With
-  --drop-below, a peer that is far behind on a measure in the first round is spared the others.
+  --drop-below, a peer that is far behind on a measure in the first round is spared the others. One
+  that is hopelessly behind in its trial has that figure in place of its first round.
 """
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Literal
 
 from benchmarks.compare import loads
 from benchmarks.compare.arena import Arena, Figures, Turn
-from benchmarks.compare.peers import batched_bench, openvino
-from benchmarks.compare.peers.peer import EIGHT, MEASURES, ONE, Peer, best_settings, rates, trial
+from benchmarks.compare.peers import batched_bench, openvino, trials
+from benchmarks.compare.peers.peer import Peer, Shape, measures
 from benchmarks.compare.results import Goal, Line, Side
 from benchmarks.compare.servers import KvrelayConfig, Server
 from benchmarks.compare.setup import Bits, Model
 
-_TITLES = {
-    "prefill": f"prefill of {ONE.prompt} tokens",
-    "one stream": f"one stream at {ONE.prompt} context",
-    "eight streams": "eight streams in total",
-}
-# For the large model.
-_TARGETS = {
-    8: {"prefill": 1.1, "one stream": 1.3, "eight streams": 1.5},
-    4: {"prefill": 1.2, "one stream": 1.3, "eight streams": 1.6},
-}
+ONE = Shape(streams=1, prompt=512, steps=24)
+EIGHT = Shape(streams=8, prompt=32, steps=16)
+SHORT_PROMPTS = (ONE, EIGHT)
+
+# The least ratio, by measure.
+Targets = Mapping[str, float]
 
 
-async def against_peers(arena: Arena, size: Literal["large", "small"], bits: Bits) -> list[Line]:
+async def against_peers(
+    arena: Arena,
+    size: Literal["large", "small"],
+    bits: Bits,
+    shapes: Sequence[Shape],
+    targets: Targets,
+) -> list[Line]:
     setup = arena.setup
     model = setup.large if size == "large" else setup.text
     peers = [
         *await batched_bench.peers(setup, model, bits),
         await openvino.peer(setup, model, bits),
     ]
-    return await against(arena, model, bits, peers, _TARGETS[bits] if size == "large" else {})
+    return await against(arena, model, bits, peers, shapes, targets)
 
 
 async def against(
-    arena: Arena, model: Model, bits: Bits, peers: list[Peer], targets: dict[str, float]
+    arena: Arena,
+    model: Model,
+    bits: Bits,
+    peers: Sequence[Peer],
+    shapes: Sequence[Shape],
+    targets: Targets,
 ) -> list[Line]:
     (server,) = await arena.kvrelays(KvrelayConfig(model, threads=2, cores=2, bits=bits))
-    turns: dict[str, Turn] = {"kvrelay": partial(_our_turn, server)}
-    first_round: dict[str, Figures] = {}
-    for peer in peers:
-        turns[peer.name] = await at_its_best(arena, peer, model, bits, first_round)
-    rounds = await arena.in_turn(turns)
+    turns = await at_their_best(arena, peers, model, bits, shapes)
+    rounds = await arena.in_turn({"kvrelay": partial(_our_turn, server, shapes), **turns})
     return [
         against_fastest(f"{model.title}, int{bits}: {title}", rounds, measure, targets.get(measure))
-        for measure, title in _TITLES.items()
+        for shape in shapes
+        for measure, title in shape.titles.items()
     ]
 
 
@@ -70,25 +77,55 @@ def against_fastest(
     return Line(title, "tokens/s", ours, fastest, Goal(at_least=target), tuple(peers))
 
 
-async def _our_turn(server: Server, content: str, run: int) -> Figures:
-    one = await server.ask(loads.text(ONE.prompt, ONE.steps + 1, content))
-    # The first streams write a few tokens while the others' prompts are computed.
-    queries = loads.texts(EIGHT.streams, EIGHT.prompt, 8 * EIGHT.steps, content)
-    eight = await loads.decode_rate(server, queries, EIGHT.steps)
-    return rates(ONE, one.first_token, sum(one.gaps)) | {"eight streams": eight}
+async def _our_turn(server: Server, shapes: Sequence[Shape], content: str, run: int) -> Figures:
+    figures: Figures = {}
+    for shape in shapes:
+        if shape.streams == 1:
+            timing = await server.ask(loads.text(shape.prompt, shape.steps + 1, content))
+            figures |= shape.rates(timing.first_token, sum(timing.gaps))
+        else:
+            # The first streams write a few tokens while the others' prompts are computed.
+            queries = loads.texts(shape.streams, shape.prompt, 8 * shape.steps, content)
+            (measure,) = shape.titles
+            figures[measure] = await loads.decode_rate(server, queries, shape.steps)
+    return figures
 
 
-async def at_its_best(
-    arena: Arena, peer: Peer, model: Model, bits: Bits, first_round: dict[str, Figures]
+async def at_their_best(
+    arena: Arena, peers: Sequence[Peer], model: Model, bits: Bits, shapes: Sequence[Shape]
+) -> dict[str, Turn]:
+    tried = {}
+    if arena.setup.tune:
+        await arena.settle()
+        tried = await trials.hold(arena.setup, peers, model, bits, shapes)
+    first_round: dict[str, Figures] = {}
+    return {
+        peer.name: await _at_its_best(arena, peer, shapes, tried.get(peer.name), first_round)
+        for peer in peers
+    }
+
+
+async def _at_its_best(
+    arena: Arena,
+    peer: Peer,
+    shapes: Sequence[Shape],
+    trial: trials.Trial | None,
+    first_round: dict[str, Figures],
 ) -> Turn:
     """`first_round` is shared by all the peers, and each puts its own figures there."""
-    best = dict.fromkeys(MEASURES, next(iter(peer.settings)))
-    if arena.setup.tune:
-        tried = arena.notes[f"{peer.name} trials"] = await trial(arena.setup, peer, model, bits)
-        best = best_settings(tried)
+    shape_of = measures(shapes)
+    best = dict.fromkeys(shape_of, next(iter(peer.settings)))
+    spared: Figures = {}
+    if trial:
+        arena.notes[f"{peer.name} trials"] = trial.rates
+        best = {each: trial.best(each)[1] for each in shape_of}
+        spared = {each: trial.best(each)[0] for each in measures(trial.hopeless)}
     arena.notes[peer.name] = best
-    runs = {each: await arena.for_this_row(peer.open(each)) for each in set(best.values())}
-    sources = {measure: (best[measure], shape) for measure, shape in MEASURES.items()}
+    if spared:
+        arena.notes[f"{peer.name}, only in its trial"] = list(spared)
+    sources = {each: (best[each], shape) for each, shape in shape_of.items() if each not in spared}
+    settings = {setting for setting, _ in sources.values()}
+    runs = {each: await arena.for_this_row(peer.open(each)) for each in settings}
 
     def contends(measure: str) -> bool:
         fastest = max(figures[measure] for figures in first_round.values())
@@ -96,10 +133,9 @@ async def at_its_best(
 
     async def turn(content: str, run: int) -> Figures:
         # Two measures that share a setting and a shape come from one run.
-        needed = dict.fromkeys(sources[each] for each in MEASURES if not run or contends(each))
+        needed = dict.fromkeys(sources[each] for each in sources if not run or contends(each))
         done = {(setting, shape): await runs[setting](shape) for setting, shape in needed}
         figures = {each: done[source][each] for each, source in sources.items() if source in done}
-        first_round.setdefault(peer.name, figures)
-        return figures
+        return figures if run else first_round.setdefault(peer.name, figures | spared)
 
     return turn

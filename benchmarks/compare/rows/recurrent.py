@@ -23,7 +23,7 @@ _STEPS = 48
 async def against_llama_cpp(arena: Arena) -> list[Line]:
     model = await recurrent_model(arena.setup)
     llama_cpp, _ = await batched_bench.peers(arena.setup, model, 8)
-    return await engines.against(arena, model, 8, [llama_cpp], _TARGETS)
+    return await engines.against(arena, model, 8, [llama_cpp], engines.SHORT_PROMPTS, _TARGETS)
 
 
 async def depth(arena: Arena) -> list[Line]:
