@@ -16,6 +16,7 @@ from benchmarks.compare.rows import (
     goodput,
     handoff,
     health,
+    kv_error,
     kv_types,
     memory,
     photo,
@@ -125,6 +126,8 @@ ROWS = (
     Row("memory-vision", "extra", memory.vision_model, (), 24, 0),
     Row("scale-streams", "extra", scaling.streams, (), 7, 4),
     Row("large", "long", speed.large_model, _LLAMA, 70, 27),
+    # Last, because the engine's threads and memory stay in this process.
+    Row("kv-error", "targets", kv_error.added_kl, (), 240, 0),
 )
 
 

@@ -160,7 +160,7 @@ def test_rows_are_chosen_by_name_or_group():
     assert [row.name for row in catalog.select("int4")] == ["int4-large", "int4-small"]
     assert {row.name for row in catalog.select("scorecard")} == {
         *("int4-large", "int8-large", "context-large", "context-small"),
-        *("photo", "startup", "kv-speed"),
+        *("photo", "startup", "kv-speed", "kv-error"),
     }
     with pytest.raises(BenchmarkError, match="no row is called 'imag'"):
         catalog.select("imag")

@@ -16,7 +16,7 @@ from benchmarks import divergence
 from benchmarks.compare import arena, machine, plots, processes, report, results, work
 from benchmarks.compare.peers import batched_bench, gguf, openvino, perplexity
 from benchmarks.compare.peers.peer import EVERY_KIND, Peer, Shape
-from benchmarks.compare.rows import engines, kv_types, photo, speculation
+from benchmarks.compare.rows import engines, kv_error, kv_types, photo, speculation
 from benchmarks.compare.rows.engines import EIGHT, ONE, SHORT_PROMPTS
 from benchmarks.compare.setup import BenchmarkError, Model, Setup
 from kvrelay.bench.targets import RequestTiming
@@ -231,6 +231,20 @@ async def test_eight_bit_kv_is_timed_against_float16(idle_arena, monkeypatch):
     idle_arena.setup = replace(idle_arena.setup, quality=Model("q"), long_runs=1)
     monkeypatch.setattr(idle_arena, "kvrelays", kvrelays)
     assert [line.ratios for line in await kv_types.speed(idle_arena)] == [[3], [3]]
+
+
+async def test_each_models_added_kl_is_judged_at_both_lengths(idle_arena, monkeypatch):
+    def mean_kl(model, tokens):
+        return 0.002 if (model, tokens) == ("t", 16_000) else 0.0005
+
+    monkeypatch.setitem(sys.modules, "benchmarks.attention_error", SimpleNamespace(mean_kl=mean_kl))
+    models = {"quality": Model("q"), "text": Model("t"), "vision": Model("v")}
+    idle_arena.setup = replace(idle_arena.setup, **models)
+    lines = await kv_error.added_kl(idle_arena)
+    assert len(lines) == 6
+    assert [line.title for line in lines if not line.goal.met_by(line.ratio)] == [
+        "t: KL added by 8-bit attention at 16,000 tokens"
+    ]
 
 
 def test_the_headline_is_against_the_peer_that_is_fastest_on_each_measure(tmp_path):
