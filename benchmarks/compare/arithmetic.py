@@ -1,6 +1,7 @@
 """The least work that a model's shape allows."""
 
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.cache_layout import CacheLayout, KVDType
 from kvrelay.core.config import TextConfig
 
 
@@ -16,7 +17,7 @@ def weights_read(bundle: Bundle) -> int:
 
 
 def bytes_per_token(text: TextConfig, context: int) -> int:
-    """What one stream must read for a token: int8 layers and head, float16 KV and any state."""
+    """What one stream must read for a token: int8 layers, head and KV, and any state."""
     weights = sum(text.layer_weights) + text.vocab_size * text.hidden_size
     state = 4 * sum(layer.state_size for layer in text.recurrent_layers.values())
-    return weights + state + context * text.cache.position_bytes
+    return weights + state + context * CacheLayout(text.layers, KVDType.INT8).position_bytes

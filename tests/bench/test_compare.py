@@ -58,7 +58,9 @@ def test_the_arithmetic_of_smollm2_135m():
     layer = AttentionLayer(Heads(9, 3, 64), 1536, Rotary(1e5))
     text = TextConfig(576, 49152, 8192, 1e-5, (layer,) * 30)
     published, norms = 134_515_008, 61 * 576
-    assert arithmetic.bytes_per_token(text, context=2) == published - norms + 2 * 23_040
+    assert arithmetic.bytes_per_token(text, context=2) == published - norms + 2 * 30 * 3 * (
+        64 + 64 + 8
+    )
 
 
 @pytest.mark.parametrize(

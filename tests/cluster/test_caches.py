@@ -6,6 +6,7 @@ from PIL import Image as Pillow
 
 from kvrelay.client import Image
 from kvrelay.core.cache_layout import BLOCK_SIZE
+from kvrelay.engine.capacity import whole_layout
 from tests.support.pictures import encoded
 
 QUESTION = "What is in this picture? " * 30  # fills several blocks after the images
@@ -35,7 +36,7 @@ def test_only_the_blocks_that_the_decode_worker_lacks_are_sent(client, bundle):
 
     assert warm.logprobs == client.generate(longer, cache_salt="other", **OPTIONS).logprobs
     assert (warm.stats.prefill_worker, warm.stats.cached_tokens) == ("prefill-0", len(opening))
-    assert warm.stats.kv_bytes == 600 * bundle.config.text.cache.position_bytes
+    assert warm.stats.kv_bytes == 600 * whole_layout(bundle).position_bytes
 
 
 def test_a_short_suffix_after_a_hit_stays_on_the_decode_worker(client):

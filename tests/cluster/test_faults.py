@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.client import DeadlineExceededError, UnavailableError
+from kvrelay.engine.capacity import whole_layout
 from kvrelay.runner import GenerationConfig, TextLLMRunner
 from tests.support.cluster import PATIENT, TRIES, Cluster, Service, health, wait_until
 from tests.support.drafts import words_of
@@ -32,7 +33,7 @@ STATEFUL = {
 
 @pytest.fixture(scope="module")
 def processes(bundle, tmp_path_factory):
-    pool = ["--kv-cache-size", 40 * 64 * bundle.config.text.cache.position_bytes]
+    pool = ["--kv-cache-size", 40 * 64 * whole_layout(bundle).position_bytes]
     with Cluster(bundle.path, tmp_path_factory.mktemp("faults")) as cluster:
         yield cluster.start(
             decode=2, flags=["--drain-seconds", 0], decode_flags=pool, gateway_flags=PATIENT

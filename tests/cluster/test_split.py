@@ -6,6 +6,7 @@ import pytest
 
 from kvrelay.client import Image, InvalidRequestError
 from kvrelay.core.cache_layout import BLOCK_SIZE
+from kvrelay.engine.capacity import whole_layout
 from tests.support.pictures import encoded, noise
 
 CHUNK = 256
@@ -91,7 +92,7 @@ def test_the_decode_worker_computes_none_of_a_cold_prompt(cluster, bundle):
     stats = cluster.client.generate(range(20, 320), max_tokens=5, cache_salt="cold").stats
 
     assert computed() == [prefill + 300, decode]
-    assert stats.kv_bytes == 300 * bundle.config.text.cache.position_bytes
+    assert stats.kv_bytes == 300 * whole_layout(bundle).position_bytes
 
 
 def test_prompt_lengths_around_a_block_a_chunk_and_the_context(cluster, bundle):

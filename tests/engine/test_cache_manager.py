@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.core.block_keys import prompt_keys
-from kvrelay.core.cache_layout import BLOCK_SIZE, CacheLayout
+from kvrelay.core.cache_layout import BLOCK_SIZE, CacheLayout, KVDType
 from kvrelay.core.config import ModelConfig, TextConfig
 from kvrelay.core.job import AnswerStructure, Prompt
 from kvrelay.core.layers import AttentionLayer, ConvLayer, Heads
@@ -44,11 +44,11 @@ MISTRAL = config_of(window(512), window(512))
     ],
 )
 def test_layers_are_grouped_by_the_widest_window_that_reads_them(layers, groups):
-    layout = CacheLayout(layers, 32_768)
+    layout = CacheLayout(layers, KVDType.FLOAT16, 32_768)
     counts = [sum(len(shape.layers) for shape in group.shapes) for group in layout.groups]
     assert list(zip(counts, (it.window_blocks for it in layout.groups), strict=True)) == groups
     assert sum(group.slot_bytes for group in layout.groups) == layout.position_bytes
-    assert layout.kv_layout == CacheLayout(layers).kv_layout
+    assert layout.kv_layout == CacheLayout(layers, KVDType.FLOAT16).kv_layout
 
 
 SHAPES = {

@@ -10,7 +10,7 @@ from kvrelay.core import limits
 from kvrelay.core.bundle import PACKED_WEIGHTS, TABLES, FileRecord
 from kvrelay.core.errors import ModelError
 from kvrelay.engine import capacity
-from kvrelay.engine.capacity import cross_blocks
+from kvrelay.engine.capacity import cross_blocks, whole_layout
 from kvrelay.engine.settings import EngineSettings
 
 GIB = 1 << 30
@@ -125,7 +125,7 @@ def test_an_old_bundles_cap_is_not_called_the_models_own(bundle, choose):
 def test_a_context_leaves_images_up_to_half_of_the_pool(bundle_of, choose, images):
     bundle = with_context(bundle_of("mllama", "eager"), WHOLE)
     cross = cross_blocks(bundle.config, images)
-    chosen = choose(bundle, kv_cache_bytes=2 * cross * bundle.config.text.cache.block_bytes)
+    chosen = choose(bundle, kv_cache_bytes=2 * cross * whole_layout(bundle).block_bytes)
     kept = cross_blocks(bundle.config, min(images, limits.MAX_IMAGES))
     assert chosen.context // 64 + kept == chosen.blocks == 2 * cross
 

@@ -11,6 +11,7 @@ from kvrelay.core.job import Job, Prompt, TokenRange
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Sampling
 from kvrelay.engine.async_engine import MAX_UNREAD_TOKENS, AsyncEngine
+from kvrelay.engine.capacity import whole_layout
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.prompt.prompter import Prompter
@@ -71,7 +72,7 @@ async def test_one_row_of_nan_fails_one_request_and_not_the_batch(load):
     async with AsyncEngine(engine) as front, front.reserve(bad) as sequence:
         async for _ in front.prefill(sequence):
             pass
-        size = engine.bundle.config.text.cache.position_bytes
+        size = whole_layout(engine.bundle).position_bytes
         front.write_kv(sequence, 0, 0, np.full(size // 2, np.nan, np.float16).tobytes())
         beside = asyncio.create_task(answer(front, good))
         with pytest.raises(ComputeError):
@@ -133,7 +134,7 @@ def test_jobs_that_would_reach_out_of_bounds_are_refused(load):
 
 def test_a_small_pool_ends_the_same_answer_sooner(load):
     whole = load()
-    small = load(kv_cache_bytes=2 * 64 * whole.bundle.config.text.cache.position_bytes)
+    small = load(kv_cache_bytes=2 * 64 * whole_layout(whole.bundle).position_bytes)
     job = Job(Prompt(tuple(range(10, 130))), Sampling(seed=1), max_tokens=12)
 
     tokens = list(small.generate(job))

@@ -14,7 +14,7 @@ from kvrelay.core.block_keys import group_key
 from kvrelay.core.cache_layout import BLOCK_SIZE
 from kvrelay.core.job import AnswerStructure, Prompt, Token
 from kvrelay.engine.async_engine import AsyncEngine
-from kvrelay.engine.capacity import Footprint
+from kvrelay.engine.capacity import Footprint, whole_layout
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import SequenceStatus
 from kvrelay.engine.settings import EngineSettings
@@ -65,7 +65,10 @@ def keeping_everything(bundle):
 def needed_bytes(config, length):
     """What attention reads at that length, with no rounding to blocks."""
     layers = [config.text.layers[index] for index in config.text.kv_layers]
-    return sum(min(it.window or length, length) * 4 * it.heads.kv * it.heads.size for it in layers)
+    sizes = [it.heads.kv * (2 * it.heads.size + 8) for it in layers]  # bytes, and their scales
+    return sum(
+        min(it.window or length, length) * size for it, size in zip(layers, sizes, strict=True)
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -93,7 +96,7 @@ async def test_8000_tokens_take_little_more_than_their_windows_and_the_next_turn
     assert first.ids == tuple(answer) and first.started.kv_bytes <= 1.1 * needed
     second = await decode.ask(turn, prefill)
     assert second.ids == expected
-    assert second.started.kv_bytes == (8200 - 7936) * bundle.config.text.cache.position_bytes
+    assert second.started.kv_bytes == (8200 - 7936) * whole_layout(bundle).position_bytes
     assert prefill.status.prompt_positions == PROMPT + 8200 - 7872
 
 
@@ -110,7 +113,7 @@ def test_freeing_changes_no_token_chunked_cached_or_speculated(bundle):
     engines = [load(bundle, chunk_size=chunk, speculate=False) for chunk in (13, 500)]
     for engine in *engines, feed_drafts(load(bundle), answers, right=0.9):
         assert engine.layout.windows
-        engine.pool.data.fill(np.nan)  # which a read of a freed entry would spread
+        engine.pool.data.fill(0xFF)  # NaN, which a read of a freed entry would spread
         for job in jobs:
             got = [(token.id, token.logprobs) for token in engine.generate(job)]
             assert got == [(token.id, token.logprobs) for token in answers[job.prompt]]
@@ -201,7 +204,7 @@ async def test_an_agent_that_waits_for_anothers_handoff_caches_no_unfinished_blo
 async def test_a_handoff_takes_the_blocks_for_its_window_from_a_younger_request(bundle_of):
     """Both hit one window. The older moves on from it, which frees nothing in the full pool."""
     bundle = bundle_of("phi3")
-    engine = load(bundle, kv_cache_bytes=8 * bundle.config.text.cache.block_bytes)
+    engine = load(bundle, kv_cache_bytes=8 * whole_layout(bundle).block_bytes)
     list(engine.generate(job_of(text(330), 1)))
     async with (
         AsyncEngine(engine) as front,

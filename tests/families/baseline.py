@@ -22,8 +22,10 @@ def job(prompt, max_tokens=TOKENS):
     return Job(prompt, Sampling(seed=5), max_tokens, logprobs=1)
 
 
-def plain_engine(bundle, chunk_size):
-    settings = EngineSettings(chunk_size=chunk_size, prefix_cache=False, speculate=False)
+def plain_engine(bundle, chunk_size, kv_dtype=None):
+    settings = EngineSettings(
+        chunk_size=chunk_size, prefix_cache=False, speculate=False, kv_dtype=kv_dtype
+    )
     return Engine.load(bundle, settings)
 
 
@@ -34,8 +36,9 @@ class Baseline:
     about two pictures.
     """
 
-    def __init__(self, bundle, long_tokens):
-        self.bundle, self._engine = bundle, plain_engine(bundle, chunk_size=13)
+    def __init__(self, bundle, long_tokens, kv_dtype=None):
+        self.settings = EngineSettings(kv_dtype=kv_dtype)
+        self.bundle, self._engine = bundle, plain_engine(bundle, 13, kv_dtype)
         self.prompts, self._long_prompt, sent = TEXTS, Prompt(IDS[:150]), {"prompt": IDS[:150]}
         if bundle.config.vision:
             self._long_prompt = Prompter.from_bundle(bundle).prompt(question(QUESTION, *PICTURES))

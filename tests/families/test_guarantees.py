@@ -1,4 +1,4 @@
-"""Every family gives the same tokens by any route, all in the test's own process.
+"""Every family gives the same tokens by any route in either KV type, all in the test's own process.
 
 tests/cluster/test_families.py repeats the split and the failover with real processes.
 """
@@ -6,9 +6,11 @@ tests/cluster/test_families.py repeats the split and the failover with real proc
 import asyncio
 from contextlib import AsyncExitStack
 from functools import cache
+from itertools import product
 
 import pytest
 
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.engine.async_engine import AsyncEngine
 from kvrelay.engine.engine import Engine
 from tests.families.baseline import Baseline, job, plain_engine
@@ -34,8 +36,15 @@ def names():
 
 
 def on_every_bundle(is_quick):
-    cases = [pytest.param(it, marks=[] if is_quick(it) else pytest.mark.slow) for it in names()]
-    return pytest.mark.parametrize("name", cases)
+    """In float16, only one bundle for each kind of cache is among the quick tests."""
+
+    def case(name, dtype):
+        is_slow = not is_quick(name) or (dtype is KVDType.FLOAT16 and name not in QUICK_FAILOVERS)
+        return pytest.param(name, dtype, marks=[pytest.mark.slow] * is_slow)
+
+    return pytest.mark.parametrize(
+        ("name", "kv_dtype"), [case(*it) for it in product(names(), KVDType)]
+    )
 
 
 def needs_no_lowering(name):
@@ -45,18 +54,18 @@ def needs_no_lowering(name):
 @pytest.fixture(scope="module")
 def baseline_of(model_of, exported, int4_of):
     @cache
-    def baseline_of(name):
+    def baseline_of(name, kv_dtype):
         family, quantization, *text = name.split("-")
         if quantization == "int4":
-            return Baseline(int4_of(family, text_only=bool(text)), LONG_TOKENS)
-        return Baseline(exported(model_of(family), text_only=bool(text)), LONG_TOKENS)
+            return Baseline(int4_of(family, text_only=bool(text)), LONG_TOKENS, kv_dtype)
+        return Baseline(exported(model_of(family), text_only=bool(text)), LONG_TOKENS, kv_dtype)
 
     return baseline_of
 
 
 @pytest.fixture
-def baseline(baseline_of, name):
-    return baseline_of(name)
+def baseline(baseline_of, name, kv_dtype):
+    return baseline_of(name, kv_dtype)
 
 
 async def twice_together(engine, prompts):
@@ -74,14 +83,16 @@ async def twice_together(engine, prompts):
 @on_every_bundle(is_quick=needs_no_lowering)
 def test_any_chunk_size_gives_the_same_tokens(baseline):
     for chunk_size in 1, 64, 500:
-        engine = plain_engine(baseline.bundle, chunk_size)
+        engine = plain_engine(baseline.bundle, chunk_size, baseline.settings.kv_dtype)
         answers = [list(engine.generate(job(prompt))) for prompt in baseline.prompts]
         assert answers == baseline.answers, chunk_size
 
 
 @on_every_bundle(is_quick=needs_no_lowering)
 async def test_a_batch_and_the_prefix_cache_give_the_same_tokens(baseline):
-    (batched, cached), hits = await twice_together(Engine.load(baseline.bundle), baseline.prompts)
+    (batched, cached), hits = await twice_together(
+        Engine.load(baseline.bundle, baseline.settings), baseline.prompts
+    )
     assert batched == cached == baseline.answers
     assert hits > 0
 
@@ -89,7 +100,7 @@ async def test_a_batch_and_the_prefix_cache_give_the_same_tokens(baseline):
 @on_every_bundle(is_quick=needs_no_lowering)
 async def test_speculation_gives_the_same_tokens(baseline):
     answers = dict(zip(baseline.prompts, baseline.answers, strict=True))
-    engine = feed_drafts(Engine.load(baseline.bundle), answers, right=0.7)
+    engine = feed_drafts(Engine.load(baseline.bundle, baseline.settings), answers, right=0.7)
     (batched, cached), _ = await twice_together(engine, baseline.prompts)
     assert batched == cached == baseline.answers
     assert 0 < engine.counters.accepted_tokens < engine.counters.drafted_tokens
@@ -99,7 +110,7 @@ async def test_speculation_gives_the_same_tokens(baseline):
 async def test_the_split_and_a_failover_give_the_same_tokens(baseline):
     async with AsyncExitStack() as exits:
         stack = Stack(lambda *_: baseline.bundle, exits)
-        await stack.start(prefill=1, decode=2)
+        await stack.start(prefill=1, decode=2, kv_dtype=baseline.settings.kv_dtype)
         baseline.assert_relayed(await stack.client.generate(**baseline.short_request))
 
         for node in stack.decode:

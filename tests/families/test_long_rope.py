@@ -11,6 +11,7 @@ from kvrelay.core.errors import PreemptedError
 from kvrelay.core.job import Job, Prompt
 from kvrelay.core.sampling import Sampling
 from kvrelay.engine.async_engine import AsyncEngine
+from kvrelay.engine.capacity import whole_layout
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.kv.block_files import SUBFOLDER
@@ -152,7 +153,7 @@ async def test_batches_chunks_caches_and_drafts_change_no_token(bundle, alone, c
 async def test_in_a_full_pool_the_younger_answer_makes_room(bundle, alone):
     """The two share two blocks, which the one that switches first must replace."""
     older, younger = Prompt(IDS[:SWITCH]), Prompt(IDS[: SWITCH - 5])
-    engine = engine_of(bundle, kv_cache_bytes=4 * bundle.config.text.cache.block_bytes)
+    engine = engine_of(bundle, kv_cache_bytes=4 * whole_layout(bundle).block_bytes)
     list(engine.generate(replace(job(younger), max_tokens=1)))
     async with (
         AsyncEngine(engine) as front,

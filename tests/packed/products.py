@@ -3,10 +3,14 @@
 import ctypes
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import torch
 
+from kvrelay.core.cache_layout import KVDType
+from kvrelay.core.layers import Heads
+from kvrelay.kernels.attention import Attention, AttentionKernel, Run
 from kvrelay.kernels.builder import linear_program
 from kvrelay.kernels.isa import ISA
 from kvrelay.kernels.packed import GROUP, NR, ZERO_POINT, PackedMatrix, scales_and_offsets
@@ -45,7 +49,7 @@ def check_exact_products():
     for (outputs, inputs), fill in [*((shape, None) for shape in SHAPES), ((64, 1024), 255)]:
         matrix, whole = random_matrix(outputs, inputs, fill=fill)
         linear = linear_program(matrix, Workspace(run_in_turn, 2))
-        for count in (*range(1, 18), 131):
+        for count in (*range(1, 18), 131, 300):
             rows = random.integers(0, 255, (count, inputs))
             rows[:, :2] = 0, 254
             rows -= random.integers(0, 255, (count, 1))
@@ -56,5 +60,17 @@ def check_exact_products():
     return digest.hexdigest()
 
 
+def attention_digest():
+    """Of both KV types' results. Some heads round to the largest byte in every channel."""
+    digest, random = hashlib.sha256(), np.random.default_rng(2)
+    for dtype, heads in product(KVDType, (Heads(7, 1, 64), Heads(2, 2, 72), Heads(4, 2, 128))):
+        rows = random.normal(size=(600, (heads.queries + 2 * heads.kv) * heads.size))
+        rows[300:400] = np.arange(rows.shape[1]) % 64 == 0  # which the Hadamard matrix makes flat
+        kernel = AttentionKernel(dtype, run_in_turn)
+        plan = Attention(heads, kernel.storage(heads, 10), [Run(range(10), 0, 600)], kernel)
+        digest.update(plan.store_and_attend(torch.from_numpy(rows).float()).numpy().tobytes())
+    return digest.hexdigest()
+
+
 if __name__ == "__main__":
-    print(ISA.name, check_exact_products())
+    print(ISA.name, check_exact_products(), attention_digest())

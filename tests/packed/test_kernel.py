@@ -20,7 +20,13 @@ from kvrelay.kernels.threads import run_in_turn
 from kvrelay.models import blocks
 from kvrelay.models.pieces import Affine, Piece
 from kvrelay.models.torch_block import ACTIVATIONS
-from tests.packed.products import SHAPES, at_once, check_exact_products, random_matrix
+from tests.packed.products import (
+    SHAPES,
+    at_once,
+    attention_digest,
+    check_exact_products,
+    random_matrix,
+)
 
 AVX2 = "+avx,+avx2,+f16c,+fma"
 TARGETS = {
@@ -109,14 +115,14 @@ def test_products_are_exact():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
-def test_narrower_instruction_sets_give_the_same_products(name, tmp_path):
+def test_narrower_instruction_sets_give_the_same_products_and_attention(name, tmp_path):
     if not all(cpu.has(feature[1:]) for feature in TARGETS[name].split(",")):
         pytest.skip(f"this CPU cannot run {name}")
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[name]}
     environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.packed.products"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.stdout.split() == [name, check_exact_products()], done.stderr
+    assert done.stdout.split() == [name, check_exact_products(), attention_digest()], done.stderr
 
 
 @pytest.mark.parametrize("name", PIECES)

@@ -12,11 +12,12 @@ import torch
 from benchmarks.logits import prompt_logits
 from kvrelay.backends.loading import load_backend
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.errors import BundleError
 from kvrelay.core.job import Prompt
 from kvrelay.core.layers import Heads
 from kvrelay.engine.engine import Engine
-from kvrelay.kernels.attention import Attention, Run
+from kvrelay.kernels.attention import Attention, AttentionKernel, Run
 from kvrelay.kernels.recurrence import Recurrence, StateRun
 from kvrelay.kernels.threads import run_in_turn
 from kvrelay.models.batch import BatchSegment
@@ -41,11 +42,12 @@ def test_the_default_dtype_of_a_users_program_changes_nothing(name):
 
 def test_a_negative_block_is_refused():
     storage, rows = np.zeros((2, 2, 8, 64), np.float16), torch.zeros(1, 24)
-    plan = Attention(Heads(1, 1, 8), storage[1:], [Run([0], 0, 1)], run_in_turn)
+    kernel = AttentionKernel(KVDType.FLOAT16, run_in_turn)
+    plan = Attention(Heads(1, 1, 8), storage[1:], [Run([0], 0, 1)], kernel)
     with pytest.raises(IndexError):
         plan.with_slabs([-1]).store(rows)
     with pytest.raises(IndexError):
-        Attention(Heads(1, 1, 8), storage[1:], [Run([-1], 0, 1)], run_in_turn).store(rows)
+        Attention(Heads(1, 1, 8), storage[1:], [Run([-1], 0, 1)], kernel).store(rows)
 
 
 @pytest.mark.parametrize("change", [torch.Tensor.half, lambda saved: saved[:, :1].expand_as(saved)])
@@ -54,9 +56,9 @@ def test_a_draft_is_saved_only_where_it_fits(change):
     layers, blocks = list(text.recurrent_layers.values()), range(text.cache.state_blocks)
     pool = np.zeros((len(blocks), text.cache.block_bytes // 2), np.float16)
     saved = torch.zeros(len(layers), 2, layers[0].row_width)
-    Recurrence(text, pool, [StateRun(blocks, 3, saved)], run_in_turn)
+    Recurrence(text, text.cache, pool, [StateRun(blocks, 3, saved)], run_in_turn)
     with pytest.raises(ValueError, match="cannot save"):
-        Recurrence(text, pool, [StateRun(blocks, 3, change(saved))], run_in_turn)
+        Recurrence(text, text.cache, pool, [StateRun(blocks, 3, change(saved))], run_in_turn)
 
 
 def test_a_chain_keeps_its_programs_alive(bundle_of):

@@ -39,7 +39,9 @@ class Layer:
         self.states = [range(at, 3 * size, 3) for at in range(3)]
 
     def mix(self, rows, *runs, threads=run_in_turn):
-        return Recurrence(self.config, self.pool.data, runs, threads).mix(rows, self.weights)
+        return Recurrence(self.config, self.pool.layout, self.pool.data, runs, threads).mix(
+            rows, self.weights
+        )
 
     def whole(self):
         return self.mix(self.rows, StateRun(self.states[0], TOKENS))

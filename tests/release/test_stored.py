@@ -27,13 +27,14 @@ def assert_continues_as_released(runner, case):
     np.testing.assert_allclose(actual, case.results["logprobs"], atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("kv_dtype", [None, "float16"])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_a_released_bundle_and_its_kv_file_answer_as_they_did(case):
+def test_a_released_bundle_and_its_kv_file_answer_as_they_did(case, kv_dtype):
     fingerprint = Bundle.open(case.bundle).fingerprint
     assert asdict(fingerprint) == case.results["fingerprint"]
     assert fingerprint.digest == case.results["digest"]
 
-    runner = MultimodalRunner(case.bundle, threads=1)
+    runner = MultimodalRunner(case.bundle, threads=1, kv_dtype=kv_dtype)
     runner.prefill(case.chat)
     assert_continues_as_released(runner, case)
 

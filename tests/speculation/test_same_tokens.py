@@ -14,6 +14,7 @@ from kvrelay.core.job import AnswerStructure, Job, Prompt, Token, ToolCallSpec
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import Constraint, Sampling
 from kvrelay.engine.async_engine import MAX_UNREAD_TOKENS, AsyncEngine
+from kvrelay.engine.capacity import whole_layout
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sampler import Sampler
 from kvrelay.engine.sequence import SequenceStatus
@@ -65,7 +66,7 @@ def random_request(seed):
 
 
 def load(bundle, blocks=64, **settings):
-    pool = blocks * BLOCK_SIZE * bundle.config.text.cache.position_bytes
+    pool = blocks * BLOCK_SIZE * whole_layout(bundle).position_bytes
     return Engine.load(bundle, EngineSettings(threads=1, kv_cache_bytes=pool, **settings))
 
 

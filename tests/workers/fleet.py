@@ -15,6 +15,7 @@ from kvrelay.core.request import Detail, Image
 from kvrelay.core.sampling import Sampling
 from kvrelay.decode.servicer import decode_worker
 from kvrelay.engine.async_engine import AsyncEngine
+from kvrelay.engine.capacity import whole_layout
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.prefill.servicer import prefill_worker
@@ -176,7 +177,7 @@ class Fleet:
 
     @property
     def position_bytes(self):
-        return self.bundle.config.text.cache.position_bytes
+        return whole_layout(self.bundle).position_bytes
 
     def prompt(self, *parts):
         """A prompt of token ids and images."""
@@ -236,7 +237,9 @@ class Fleet:
 
     def engine(self, bundle=None, contexts=2, **settings):
         bundle = bundle or self.bundle
-        pool = int(contexts * CONTEXT) * bundle.config.text.cache.position_bytes
+        pool = (
+            int(contexts * CONTEXT) * whole_layout(bundle, settings.get("kv_dtype")).position_bytes
+        )
         defaults = EngineSettings(threads=1, kv_cache_bytes=pool, chunk_size=CHUNK)
         return Engine.load(bundle, replace(defaults, **settings))
 

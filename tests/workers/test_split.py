@@ -10,6 +10,7 @@ import pytest
 from kvrelay.core.cache_layout import BLOCK_SIZE
 from kvrelay.core.job import PrefillResult, Prompt
 from kvrelay.core.sampling import Constraint, Sampling
+from kvrelay.engine.capacity import whole_layout
 from kvrelay.rpc.kv_codec import KVEncoder
 from kvrelay.rpc.worker_messages import prompt_from_proto
 from kvrelay.v1 import inference_pb2
@@ -26,7 +27,7 @@ def resealed(fleet, change_kv=lambda chunk: chunk.data, **change_result):
         header, *chunks, last = events
         prompt = prompt_from_proto(request.prompt)
         data = (change_kv(event.chunk) for event in chunks)
-        encoder = KVEncoder(prompt, fleet.bundle.config.text.cache.groups, lambda *_: next(data))
+        encoder = KVEncoder(prompt, whole_layout(fleet.bundle).groups, lambda *_: next(data))
         yield header
         for chunk in (event.chunk for event in chunks):
             sent = encoder.chunks(chunk.group, chunk.start, chunk.start + chunk.count)

@@ -15,6 +15,7 @@ from benchmarks.compare.servers import KvrelayConfig
 from benchmarks.compare.setup import Bits, Model
 from kvrelay.core.bundle import PROMPT_FOLDER
 from kvrelay.core.cache_layout import BLOCK_SIZE
+from kvrelay.engine.capacity import whole_layout
 
 _OVERHEAD = 550e6
 
@@ -33,7 +34,7 @@ async def _memory(
     arena: Arena, model: Model, bits: Bits, positions: int, prompt: int
 ) -> list[Line]:
     bundle = await bundles.bundle_of(arena.setup, model, bits)
-    pool = positions * bundle.config.text.cache.position_bytes
+    pool = positions * whole_layout(bundle).position_bytes
     flags = (f"--kv-cache-size={pool}",)
     config = KvrelayConfig(model, 1, 2, split=True, flags=flags, bits=bits, speculate=True)
     (server,) = await arena.kvrelays(config)

@@ -104,6 +104,12 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
     return Capacity(context, max(largest, usual), reason, usual_blocks=usual)
 
 
+def whole_layout(bundle: Bundle, dtype: KVDType | None = None) -> CacheLayout:
+    """The layout of an engine that keeps every position. No other has larger blocks."""
+    settings = EngineSettings(free_windows=False, kv_dtype=dtype).for_bundle(bundle)
+    return Footprint(bundle.config, settings).layout
+
+
 def pool_bytes(bundle: Bundle, context: int, images: int, dtype: KVDType | None = None) -> int:
     """The size of a pool that keeps every position of one sequence, with its images and state."""
     settings = EngineSettings(free_windows=False, kv_dtype=dtype).for_bundle(bundle)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from kvrelay.backends.loading import load_backend
 from kvrelay.core import limits
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.cache_layout import BLOCK_SIZE, CacheLayout
+from kvrelay.core.cache_layout import BLOCK_SIZE
 from kvrelay.core.errors import KvrelayError
 from kvrelay.core.job import Job, Token
-from kvrelay.engine.capacity import pool_bytes
+from kvrelay.engine.capacity import pool_bytes, whole_layout
 from kvrelay.engine.engine import Engine, Event
 from kvrelay.engine.sequence import SequenceStatus
 from kvrelay.engine.settings import EngineSettings
@@ -79,7 +79,7 @@ class EngineSession(Session):
         engine, job = self.engine, Job(state.prompt)
         trial = engine.sequence(job)
         engine.check_result(trial, state.result)
-        saved = CacheLayout(engine.bundle.config.text.layers, state.dtype)
+        saved = whole_layout(engine.bundle, state.dtype)
         slots = list(map(len, engine.cache.handoff_slots(trial, held=0)))
         if saved.recurrent is not None:
             slots[saved.recurrent] = saved.state_blocks * BLOCK_SIZE

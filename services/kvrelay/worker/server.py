@@ -8,11 +8,12 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from importlib.metadata import version
 
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.cache_layout import BLOCK_SIZE
+from kvrelay.core.cache_layout import BLOCK_SIZE, KVDType
 from kvrelay.core.job import Job
 from kvrelay.core.version import VERSION
 from kvrelay.engine.async_engine import AsyncEngine
 from kvrelay.engine.cache.disk import DiskTier
+from kvrelay.engine.capacity import whole_layout
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Sequence
 from kvrelay.kv.block_files import NO_SPACE, SUBFOLDER, BlockFiles, file_bytes, make_private_folder
@@ -140,9 +141,9 @@ class WorkerServer:
                 await self.server.set_serving(True)
 
 
-def prepare_disk(bundle: Bundle, settings: DiskSettings) -> None:
+def prepare_disk(bundle: Bundle, settings: DiskSettings, dtype: KVDType | None = None) -> None:
     """Refuse settings that could never work. A disk that is only full may have room later."""
-    layout = bundle.config.text.cache  # no layout has larger blocks
+    layout = whole_layout(bundle, dtype)
     if settings.max_bytes < (least := file_bytes(layout.block_bytes) * (1 + layout.state_blocks)):
         what = "a block and a snapshot" if layout.state_blocks else "a block"
         raise StartupError(f"--kv-disk-size must hold {what} of this model: {least:,} bytes")

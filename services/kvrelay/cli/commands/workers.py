@@ -173,7 +173,7 @@ def _run_worker(
     from kvrelay.worker.server import prepare_disk
 
     if settings.disk:
-        prepare_disk(bundle, settings.disk)
+        prepare_disk(bundle, settings.disk, options.kv_dtype)
     engine_settings = EngineSettings(
         threads=options.threads,
         kv_cache_bytes=options.kv_cache_size,

@@ -9,10 +9,9 @@ import numpy as np
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.cache_layout import blocks_for
-from kvrelay.engine.capacity import Footprint, draft_capacity
+from kvrelay.engine.capacity import draft_capacity, whole_layout
 from kvrelay.engine.sampler import Row
 from kvrelay.engine.sequence import Sequence
-from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.speculation.drafters import Guess
 from kvrelay.engine.speculation.step_costs import Timing
 from kvrelay.kv.pool import KVPool
@@ -51,8 +50,7 @@ class DraftModel:
     def __init__(self, bundle: Bundle, backend: Backend, vocab_size: int, threads: int) -> None:
         self.window, slots = draft_capacity(bundle)
         self.timing = Timing()  # of one guess
-        settings = EngineSettings(free_windows=False).for_bundle(bundle)
-        layout = Footprint(bundle.config, settings).layout
+        layout = whole_layout(bundle)
         state = layout.state_blocks
         edges = list(accumulate([blocks_for(self.window), state, state] * slots, initial=0))
         parts = [range(*pair) for pair in pairwise(edges)]
