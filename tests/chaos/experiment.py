@@ -5,6 +5,7 @@ from contextlib import suppress
 import psutil
 
 from kvrelay.client import Client
+from kvrelay.engine.capacity import whole_layout
 from tests.chaos.faults import REQUESTS_PER_FAULT, disturb, long_lived, spacing
 from tests.chaos.load import Load
 from tests.chaos.report import Report
@@ -55,7 +56,7 @@ def run_chaos(bundle, folder, count, seed=0, say=print, tokens=160):
 def _start(bundle, folder):
     text = bundle.config.text
     # Small enough for the undisturbed run to touch all of it, or its pages would pass for a leak.
-    pool = max(text.context, 8192) * text.cache.position_bytes
+    pool = max(text.context, 8192) * whole_layout(bundle).position_bytes
     # Small chunks make a handoff long enough to hit, and a short drain has to move its streams.
     drain = ["--drain-seconds", 0.01]
     flags = ["--kv-cache-size", pool, "--chunk-size", 32, *drain]

@@ -100,8 +100,10 @@ def test_a_large_key_bias_costs_no_precision(dtype):
         return (out - expected).abs().max()
 
     unbiased = attend(heads, stale_storage(heads, 4, dtype), runs, rows)
-    usual = max(1.5 * (unbiased - expected).abs().max(), 0.01)
-    assert error(HeadWeights(heads, key_bias=bias)) < usual < error(None) / 10
+    low, high = 0.01, 0.1
+    if dtype is KVDType.INT8:
+        low, high = (times * (unbiased - expected).abs().max() for times in (1.5, 10))
+    assert error(HeadWeights(heads, key_bias=bias)) < low < high < error(None)
 
 
 @both_types

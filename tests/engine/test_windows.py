@@ -248,7 +248,9 @@ async def test_random_turns_on_unlike_workers_in_tight_pools_give_the_same_token
 
     def settings():
         chunk = rng.choice([23, 64, 100, 300])
-        least = Footprint(bundle.config, EngineSettings(chunk_size=chunk)).size(CONTEXT, 0)
+        least = Footprint(bundle.config, EngineSettings(chunk_size=chunk).for_bundle(bundle)).size(
+            CONTEXT, 0
+        )
         pool = int(least * rng.choice([1, 1, 1.5]))
         return {"chunk_size": chunk, "kv_cache_bytes": pool, "disk": DiskSettings(tmp_path)}
 

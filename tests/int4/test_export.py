@@ -15,9 +15,11 @@ from kvrelay.backends.loading import load_backend
 from kvrelay.backends.packed import PackedWeights
 from kvrelay.cli.main import app
 from kvrelay.core.bundle import Bundle
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.errors import ModelError
 from kvrelay.core.job import Prompt
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.export.exporter import export_bundle
 from kvrelay.export.int4 import gptq
 from kvrelay.export.int4.activations import CalibrationActivations
@@ -109,7 +111,7 @@ def test_calibration_sees_the_very_rows_that_the_engine_computes(model_of, int4_
     for name in layers:
         stream.advance(backend.piece(name))
     ((inputs, firsts),) = stream.batches()
-    engine = Engine.load(bundle)
+    engine = Engine.load(bundle, EngineSettings(kv_dtype=KVDType.FLOAT16))  # as calibration keeps
     expected = torch.cat([prompt_logits(engine, Prompt(window)) for window in windows])
     assert torch.equal(backend.piece(head)(*inputs)[0], expected)
     assert firsts == [0, len(IDS)]

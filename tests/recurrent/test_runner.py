@@ -65,8 +65,12 @@ def test_a_kv_file_holds_the_state_under_its_own_format(runner_of, cold, tmp_pat
     saver, loader, path = runner_of(), runner_of(), tmp_path / "kv"
     saver.prefill(DOCUMENT)
     saver.save_kv(path)
-    with safe_open(path, "numpy") as file:
-        assert file.metadata()["format_version"] == "2"
+    unrounded = runner_of(kv_dtype="float16")
+    unrounded.prefill(DOCUMENT)
+    unrounded.save_kv(tmp_path / "float16")
+    for saved, version in (path, "3"), (tmp_path / "float16", "2"):
+        with safe_open(saved, "numpy") as file:
+            assert file.metadata()["format_version"] == version
 
     loader.generate(DOCUMENT[:200] + QUESTION, SAMPLED)
     assert loader.load_kv(path) == 330

@@ -77,7 +77,9 @@ async def test_a_damaged_state_is_neither_decoded_nor_cached(fleet):
     assert decode.status.blocks_cached == 0
 
     answer = await decode.ask(job, prefill)
-    assert answer.started.kv_bytes == (128 + 2 * 64) * fleet.position_bytes
+    assert (
+        answer.started.kv_bytes == 128 * fleet.position_bytes + 2 * decode.engine.layout.block_bytes
+    )
     assert answer.tokens == await fleet.alone(job)
 
 

@@ -19,15 +19,18 @@ from tests.release.cases import CASES, FOLDER, forced_logprobs
 # CPUs round differently, and under int8 a last bit can move an activation by a whole step:
 # between AVX2 and AVX-512, that changes these log probabilities by up to 0.05.
 TOLERANCES = {"eager": 0.005, "exported": 0.005, "executorch": 0.15}
+# The releases kept their KV in float16. These models are narrow and have planted outliers.
+INT8_KV_TOLERANCE = 0.4
 
 
-def assert_continues_as_released(runner, case):
+def assert_continues_as_released(runner, case, kv_dtype="float16"):
     assert runner.position == case.results["position"]
-    actual, tolerance = forced_logprobs(runner), TOLERANCES[case.backend]
+    actual = forced_logprobs(runner)
+    tolerance = TOLERANCES[case.backend] if kv_dtype == "float16" else INT8_KV_TOLERANCE
     np.testing.assert_allclose(actual, case.results["logprobs"], atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("kv_dtype", [None, "float16"])
+@pytest.mark.parametrize("kv_dtype", ["int8", "float16"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_released_bundle_and_its_kv_file_answer_as_they_did(case, kv_dtype):
     fingerprint = Bundle.open(case.bundle).fingerprint
@@ -36,15 +39,15 @@ def test_a_released_bundle_and_its_kv_file_answer_as_they_did(case, kv_dtype):
 
     runner = MultimodalRunner(case.bundle, threads=1, kv_dtype=kv_dtype)
     runner.prefill(case.chat)
-    assert_continues_as_released(runner, case)
+    assert_continues_as_released(runner, case, kv_dtype)
 
     runner.reset()
     runner.prefill([11] * case.results["position"])
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        assert_continues_as_released(runner, case)
+        assert_continues_as_released(runner, case, kv_dtype)
 
     runner.load_kv(case.kv_file)
-    assert_continues_as_released(runner, case)
+    assert_continues_as_released(runner, case, kv_dtype)
 
 
 def test_every_released_format_has_a_file():

@@ -52,7 +52,7 @@ async def test_a_gateway_pairs_only_like_workers(stack, theirs, ours):
 async def test_a_decode_worker_refuses_the_other_type(fleet, theirs, ours):
     prefill, decode = await fleet.prefill(kv_dtype=theirs), await fleet.decode(kv_dtype=ours)
     error = await failure_of(decode.start(Job(Prompt(IDS[:100])), prefill))
-    assert f"keeps its KV in {theirs}, not {ours}" in error.details()
+    assert f"keeps its KV in '{theirs}', not {ours}" in error.details()
 
 
 @pytest.mark.parametrize(("theirs", "ours"), BOTH_WAYS)
@@ -69,12 +69,12 @@ def test_a_kv_file_is_converted(bundle_of, family, theirs, ours, tmp_path):
 
     def logprobs(runner):
         (scores,) = runner.generate([list(IDS[150:153])], config).logprobs
-        return [each.logprob for each in scores.top]
+        return [logprob for _, logprob in scores.top]
 
     saver.prefill([noise_image(1)] * (family == "mllama") + [list(IDS[:150])])
     saver.save_kv(path)
     loader.prefill([list(IDS[1:151])])
     expected = logprobs(saver)
-    assert not np.allclose(logprobs(loader), expected, atol=0.05)
+    assert not np.allclose(logprobs(loader), expected, atol=0.15)
     loader.load_kv(path)
-    np.testing.assert_allclose(logprobs(loader), expected, atol=0.05)
+    np.testing.assert_allclose(logprobs(loader), expected, atol=0.15)

@@ -16,6 +16,7 @@ from benchmarks.compare.results import Goal, Line, Side
 from benchmarks.compare.servers import Kvrelay, KvrelayConfig
 from benchmarks.compare.setup import Model
 from kvrelay.core.cache_layout import BLOCK_SIZE
+from kvrelay.engine.capacity import whole_layout
 
 _STREAM_PROMPT = 64
 _STEPS = 16
@@ -73,8 +74,7 @@ async def _scale(
             seconds.append(await load(server, size))
             peaks.append(machine.peak_resident_bytes(worker.pid))
         growth.append(seconds[1] / seconds[0])
-    text = (await bundles.bundle_of(arena.setup, model)).config.text
-    kv = added * text.cache.position_bytes
+    kv = added * whole_layout(await bundles.bundle_of(arena.setup, model)).position_bytes
     times = Side("measured", growth), Side("arithmetic", [work] * len(growth))
     memory = Side("added", [(peaks[1] - peaks[0]) / 1e6]), Side("their KV", [kv / 1e6])
     return [

@@ -129,7 +129,8 @@ class Attention:
             window=window or 0,
             slabs=storage.ctypes.data,
             slab_bytes=slab_bytes,
-            head_bytes=head_bytes,
+            # In float16, the keys of all heads come before their values.
+            head_stride=head_bytes if kernel.dtype is KVDType.INT8 else head_bytes // 2,
             rope=0 if rope is None else rope.ctypes.data,
             rope_dim=0 if rope is None else rope.shape[1],
             tokens=self._tokens,

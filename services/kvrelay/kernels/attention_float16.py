@@ -1,7 +1,7 @@
 """Attention in float32 over float16 keys and values. See `attention_kernel.py` for the whole.
 
-One KV head's part of a block is its keys as [head_dim, BLOCK_SIZE], and then its values as
-[BLOCK_SIZE, head_dim], so that both QK and PV run along contiguous rows.
+One layer's part of a block is its keys as [kv_heads, head_dim, BLOCK_SIZE], and then its values as
+[kv_heads, BLOCK_SIZE, head_dim], so that both QK and PV run along contiguous rows.
 """
 
 from functools import partial
@@ -110,8 +110,7 @@ def _exponentiate(builder: Any, address: Any, count: Any, result_end: Any) -> No
 
 
 @inlined(types.void, *[types.int64] * 5)
-def _write(builder: Any, size: Any, key: Any, value: Any, head: Any, slot: Any) -> None:
-    values = builder.mul(builder.add(slot, I64(BLOCK_SIZE)), size)
+def _write_halves(builder: Any, size: Any, key: Any, value: Any, column: Any, row: Any) -> None:
     with loop(builder, I64(0), size, NARROWEST_TILE) as first:
         keys, own = (
             builder.fptrunc(
@@ -120,11 +119,17 @@ def _write(builder: Any, size: Any, key: Any, value: Any, head: Any, slot: Any) 
             )
             for each in (key, value)
         )
-        store_vector(builder, own, at(builder, head, F16, builder.add(values, first)))
+        store_vector(builder, own, at(builder, row, F16, first))
         for lane in range(NARROWEST_TILE):
-            row = builder.mul(builder.add(first, I64(lane)), I64(BLOCK_SIZE))
-            place = at(builder, head, F16, builder.add(row, slot))
+            channel = builder.add(first, I64(lane))
+            place = at(builder, column, F16, builder.mul(channel, I64(BLOCK_SIZE)))
             builder.store(builder.extract_element(keys, I32(lane)), place)
+
+
+@njit(inline="always")
+def _write(call: Any, key: int, value: int, head: int, slot: int) -> None:
+    row = head + call.kv_heads * call.head_stride + 2 * slot * call.head_dim
+    _write_halves(call.head_dim, key, value, head + 2 * slot, row)
 
 
 @njit(inline="always")
@@ -151,7 +156,7 @@ def _attend_span(
     width: int,
 ) -> None:
     size, heads, length = call.head_dim, integers_at(blocks), stop - start
-    base, values = start * BLOCK_SIZE, 2 * size * BLOCK_SIZE
+    base, values = start * BLOCK_SIZE, call.kv_heads * call.head_stride
     room = room_for(4 * count * SPAN)
     scores = carray(floats_at(room), (count, SPAN))
     for row in range(count):

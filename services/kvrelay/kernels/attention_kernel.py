@@ -46,7 +46,7 @@ OF_A_BATCH = (
     "window",  # how many keys a query sees, or 0 for all
     "slabs",  # the address of the first
     "slab_bytes",
-    "head_bytes",  # of one KV head in one block
+    "head_stride",  # the bytes from one KV head to the next in a block
     "rope",  # float32 [row, rope_dim]: cosines, then sines
     "rope_dim",
     "rope_rows",  # int64 [token]
@@ -117,7 +117,7 @@ def _run(call: Any, index: int) -> Any:
 @njit(inline="always")
 def head_address(call: Any, table: int, block: int, head: int) -> int:
     slab = integers_at(call.block_tables)[table + block] + call.layer
-    return call.slabs + slab * call.slab_bytes + head * call.head_bytes
+    return call.slabs + slab * call.slab_bytes + head * call.head_stride
 
 
 @njit(inline="always")
@@ -178,12 +178,12 @@ def _store_token(call: Any, table: int, token: int, head: int, room: int, write:
     size = call.head_dim
     block, slot = divmod(integers_at(call.positions)[token], BLOCK_SIZE)
     _read_key_and_value(call, token, head, room, room + 4 * size)
-    write(size, room, room + 4 * size, head_address(call, table, block, head), slot)
+    write(call, room, room + 4 * size, head_address(call, table, block, head), slot)
 
 
 @njit(inline="always")
 def store_task(arguments: Any, index: int, write: Any) -> None:
-    """`write(head_dim, key, value, head's address, slot)` stores one position of one KV head."""
+    """`write(call, key, value, head's address, slot)` stores one position of one KV head."""
     call = carray(arguments, 1, CALL)[0]
     head, piece = divmod(index, -(-call.tokens // BLOCK_SIZE))
     room, number = room_for(8 * call.head_dim), 0

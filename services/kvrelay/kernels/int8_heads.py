@@ -188,8 +188,9 @@ def _log2_from_above(builder: Any, x: Any) -> Any:
 
 
 @njit(error_model="numpy")
-def write_position(size: int, key: int, value: int, head: int, slot: int) -> None:
+def write_position(call: Any, key: int, value: int, head: int, slot: int) -> None:
     """One thread writes a block's positions, in order."""
+    size = call.head_dim
     _write_value(size, value, head, slot, _spread(size, value, value))
     largest = _spread(size, key, key)
     _write_share(size, head, slot, 0.0)
