@@ -235,15 +235,20 @@ async def test_eight_bit_kv_is_timed_against_float16(idle_arena, monkeypatch):
 
 async def test_each_models_added_kl_is_judged_at_both_lengths(idle_arena, monkeypatch):
     def mean_kl(model, tokens):
-        return 0.002 if (model, tokens) == ("t", 16_000) else 0.0005
+        return 0.002 if (model, tokens) == ("t", 8000) else 0.0005
 
+    async def bundle_of(setup, model):
+        text = SimpleNamespace(context=8192 if model.name == "t" else 32_768)
+        return SimpleNamespace(config=SimpleNamespace(text=text))
+
+    monkeypatch.setattr(kv_error.bundles, "bundle_of", bundle_of)
     monkeypatch.setitem(sys.modules, "benchmarks.attention_error", SimpleNamespace(mean_kl=mean_kl))
     models = {"quality": Model("q"), "text": Model("t"), "vision": Model("v")}
     idle_arena.setup = replace(idle_arena.setup, **models)
     lines = await kv_error.added_kl(idle_arena)
     assert len(lines) == 6
     assert [line.title for line in lines if not line.goal.met_by(line.ratio)] == [
-        "t: KL added by 8-bit attention at 16,000 tokens"
+        "t: KL added by 8-bit attention at 8,000 tokens"
     ]
 
 

@@ -35,10 +35,14 @@ LONG = {"max_position_embeddings": 16_384, "sliding_window": 512}
 SIX = [LOCAL] * 5 + [GLOBAL]
 MODELS = {
     "gemma3": ("gemma3_text", GEMMA3 | LONG | {"num_hidden_layers": 6, "layer_types": SIX}),
-    # Its full layer is twice as wide as the others, and its last two layers keep no KV.
+    # Its full layer is twice as wide as the others, and its last two layers keep no KV. In
+    # narrower heads than real ones, the scales of int8 would be much of a block.
     "gemma4": (
         "gemma4_text",
-        GEMMA4 | LONG | {"num_hidden_layers": 8, "layer_types": [*SIX, LOCAL, GLOBAL]},
+        GEMMA4
+        | LONG
+        | {"head_dim": 64, "global_head_dim": 128}
+        | {"num_hidden_layers": 8, "layer_types": [*SIX, LOCAL, GLOBAL]},
     ),
     "mistral": ("mistral", LONG | {"sliding_window": 4096, "num_hidden_layers": 2}),
 }

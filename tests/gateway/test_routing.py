@@ -20,6 +20,7 @@ class Load:
     backlog: int = 0
     last_used: float = 0.0
     lagging: bool = False
+    kv_dtype: str = "int8"
     numerics: str = "avx2"
     name: str = ""
     prompts: dict = field(default_factory=dict)

@@ -77,9 +77,9 @@ async def test_a_damaged_state_is_neither_decoded_nor_cached(fleet):
     assert decode.status.blocks_cached == 0
 
     answer = await decode.ask(job, prefill)
-    assert (
-        answer.started.kv_bytes == 128 * fleet.position_bytes + 2 * decode.engine.layout.block_bytes
-    )
+    layout = decode.engine.layout
+    state_bytes = layout.state_blocks * layout.block_bytes
+    assert answer.started.kv_bytes == 128 * fleet.position_bytes + state_bytes
     assert answer.tokens == await fleet.alone(job)
 
 
@@ -115,7 +115,8 @@ async def test_another_worker_takes_a_snapshot_from_disk(fleet, tmp_path, monkey
     first, second = [await fleet.decode(disk=DiskSettings(tmp_path)) for _ in range(2)]
     job = job_of(text(330))
     cold = await first.ask(job)
-    await until(lambda: first.metric("disk_writes_total", result="written") == 5 + 2)
+    blocks = 5 + first.engine.layout.state_blocks
+    await until(lambda: first.metric("disk_writes_total", result="written") == blocks)
     if damaged is not None:  # a part of the snapshot, or the first block
         files = sorted((tmp_path / SUBFOLDER).glob("*.kv"), key=lambda f: f.stat().st_mtime_ns)
         files[damaged].write_bytes(files[damaged].read_bytes()[:-4] + b"junk")
@@ -126,7 +127,7 @@ async def test_another_worker_takes_a_snapshot_from_disk(fleet, tmp_path, monkey
     assert warm.started.cached_positions == (320 if damaged is None else 0)
     assert again.started.cached_positions == 320
     if damaged is None:
-        assert second.metric("disk_reads_total", result="hit") == 7
+        assert second.metric("disk_reads_total", result="hit") == blocks
     else:
         await until(lambda: second.metric("disk_writes_total", result="written") == 1)
 

@@ -108,7 +108,7 @@ FAULTS = {
     "bit": (flip_last_bit, DamagedKVError, "checksum"),
     "header": (lambda p: rewrite(p, {"position": "3"}, seal=False), DamagedKVError, "checksum"),
     "weights": (lambda p: save_file({"w": np.ones(2)}, p), MismatchError, "not a KV file"),
-    "newer": (lambda p: rewrite(p, {"format_version": "3"}), MismatchError, "format 3.*upgrade"),
+    "newer": (lambda p: rewrite(p, {"format_version": "4"}), MismatchError, "format 4.*upgrade"),
     "position": (lambda p: rewrite(p, {"position": "3"}), DamagedKVError, "3 positions"),
     "short kv": (lambda p: rewrite(p, kv=lambda t: t[:-64]), DamagedKVError, "kv has"),
     "no cross": (lambda p: rewrite(p, cross_kv=lambda t: t[:0]), DamagedKVError, "cross_kv has 0"),
