@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from functools import cached_property
+from itertools import accumulate, combinations
 from typing import NamedTuple
 
 from kvrelay.core.layers import AttentionLayer, CrossAttentionLayer, Layer, RecurrentLayer
@@ -150,9 +151,15 @@ class CacheLayout:
         if self._recurrent:  # a block holds the same units in every layout
             state_bytes = min(self._units, self.units_in_a_block) * self.unit_bytes
             least = max(least, -(-state_bytes // BLOCK_SIZE))
+        # A slot is a whole number of slabs, and no use unless some layers fill it.
+        candidates = {least + -least % math.gcd(*sizes)}
+        for own in by_window.values():
+            ends = [0, *accumulate(map(self._layer_bytes, own))]
+            candidates |= {end - start for start, end in combinations(ends, 2)}
         options = {
             size: [it for window, own in by_window.items() for it in self._pack(own, window, size)]
-            for size in range(self._widest_slot, least - 1, -math.gcd(*sizes))
+            for size in candidates
+            if size >= least
         }
 
         def typical_bytes(size: int) -> int:
@@ -160,7 +167,8 @@ class CacheLayout:
             return size * sum(_TYPICAL_WINDOWS if it is GroupKind.FULL else 1 for it in kinds)
 
         allowed = _PADDING_ALLOWED * min(map(typical_bytes, options))
-        size = max(size for size in options if typical_bytes(size) <= allowed)
+        fitting = (size for size in options if typical_bytes(size) <= allowed)
+        size = min(fitting, key=lambda size: (len(options[size]), size))
         last = blocks_for(context)
         blocks = sum(last - group.first_block(last - 1) for group in options[size])
         return (size, options[size]) if blocks * size < last * self._widest_slot else None
