@@ -1823,7 +1823,7 @@ class WorkerInfo(_message.Message):
     contexts: _builtins.int
     """The contexts that it keeps."""
     kv_dtype: _builtins.str
-    """The type of its KV: "int8" or "float16". Empty means float16."""
+    """The type of its KV: "int8" or "float16"."""
     def __init__(
         self,
         *,

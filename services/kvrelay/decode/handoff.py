@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import grpc
 
 from kvrelay.core.block_keys import shared_blocks
-from kvrelay.core.cache_layout import BLOCK_SIZE, KVDType
+from kvrelay.core.cache_layout import BLOCK_SIZE
 from kvrelay.core.errors import DamagedKVError, KvrelayError, MismatchError, shorten
 from kvrelay.core.job import Prompt
 from kvrelay.decode.dialer import Dialer
@@ -125,10 +125,10 @@ class Handoff:
         self._worker.fingerprint.require_same(theirs, "the prefill worker")
 
         cache = self._worker.cache
-        if (dtype := header.kv_dtype or KVDType.FLOAT16) != cache.layout.dtype:
+        if header.kv_dtype != cache.layout.dtype:
             raise MismatchError(
-                f"the prefill worker keeps its KV in {shorten(dtype)}, not {cache.layout.dtype}; "
-                "start both workers with the same --kv-dtype"
+                f"the prefill worker keeps its KV in {shorten(header.kv_dtype)}, not "
+                f"{cache.layout.dtype}; start both workers with the same --kv-dtype"
             )
         lacking = cache.handoff_slots(sequence, sequence.num_cached_tokens)
         decoder = KVDecoder(prompt, cache.layout.groups, lacking)

@@ -28,6 +28,6 @@ def require_half_floats() -> None:
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)
     if "vcvt" not in machine.emit_assembly(binding.parse_assembly(_WIDEN)):
         raise KvrelayError(
-            f"this CPU ({cpu}) lacks F16C, the instructions that the float16 KV cache needs; "
+            f"this CPU ({cpu}) lacks F16C, the instructions that the KV cache needs; "
             "use a newer one, or in a virtual machine choose the CPU type host or x86-64-v3"
         )

@@ -9,7 +9,6 @@ from typing import NamedTuple, Protocol
 import grpc
 
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.errors import MismatchError, shorten
 from kvrelay.core.version import VERSION
 from kvrelay.gateway.settings import GatewaySettings
@@ -113,7 +112,7 @@ class RemoteWorker:
 
     @property
     def kv_dtype(self) -> str:
-        return self._info.kv_dtype or KVDType.FLOAT16
+        return self._info.kv_dtype
 
     @property
     def active(self) -> int:
