@@ -220,3 +220,11 @@ def test_a_nan_is_not_rounded_away(column, dtype):
     rows[66, column] = torch.nan
     out = attend(heads, stale_storage(heads, 2, dtype), [Run([0, 1], 0, 70)], rows)
     assert out[66].isnan().any() and out[:48].isfinite().all()
+
+
+def test_a_run_with_tasks_enough_for_the_threads_is_not_cut_into_spans():
+    heads, counts = Heads(16, 16, 64), []
+    kernel = AttentionKernel(KVDType.INT8, lambda *call: counts.append(call[2]), threads=64)
+    run = Run([0] * 256, 0, 240, visible=16_384)
+    Attention(heads, kernel.storage(heads, 1), [run], kernel).attend(random_rows(heads, 240))
+    assert counts == [16 * 10]

@@ -31,6 +31,7 @@ from tests.packed.products import (
 AVX2 = "+avx,+avx2,+f16c,+fma"
 TARGETS = {
     "portable": "+avx,+f16c",
+    "portable with FMA": "+avx,+f16c,+fma",
     "avx2": AVX2,
     "avx2+vnni": f"{AVX2},+avxvnni",
     "avx512": f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl",
@@ -122,7 +123,11 @@ def test_narrower_instruction_sets_give_the_same_products_and_attention(name, tm
     environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.packed.products"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.stdout.split() == [name, check_exact_products(), attention_digest()], done.stderr
+    assert done.returncode == 0, done.stderr
+    isa, products, attention = done.stdout.split()
+    assert (isa, products) == (name.split()[0], check_exact_products())
+    if "+fma" in TARGETS[name]:  # without it, the floats around the integers round twice
+        assert attention == attention_digest()
 
 
 @pytest.mark.parametrize("name", PIECES)

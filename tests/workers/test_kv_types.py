@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvrelay.core.cache_layout import KVDType
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, OverloadedError
 from kvrelay.core.job import Job, Prompt
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
@@ -46,6 +46,17 @@ async def test_a_gateway_pairs_only_like_workers(stack, theirs, ours):
         assert (answer.token_ids, answer.stats.migrations) == (alone.token_ids, 0)
         assert (answer.stats.kv_bytes > 0) == (known == 2)
     assert nodes[0].status.prompt_positions == 0
+
+
+async def test_an_idle_prefill_worker_of_the_other_type_does_not_hide_an_overload(stack):
+    await stack.start(backend="executorch", prefill=1, max_running=1, max_waiting=0)
+    (like,), other = stack.prefill, await stack.fleet.prefill(kv_dtype=KVDType.FLOAT16)
+    addresses = [WorkerAddress.parse(node.address) for node in (like, other)]
+    client = (await stack.gateway(prefill=addresses)).client
+    async with like.worker.engine.reserve(Job(Prompt(IDS[:5]))):
+        with pytest.raises(OverloadedError):
+            await client.generate(**OPTIONS)
+    assert stack.computed == 0
 
 
 @pytest.mark.parametrize(("theirs", "ours"), BOTH_WAYS)

@@ -261,9 +261,20 @@ class Failover:
         fleet = self._state.fleet
         # The decode worker computes a prompt that is scored, or too long for every prefill worker.
         able = [] if self._score_from else fleet.prefill.holding(self._length)
+        pools = fleet.decode.holding(self._length), able
+        decoders: list[RemoteWorker] = []
+        prefillers: list[RemoteWorker] = []
+        # Workers of two KV types cannot work together, so each type is judged alone.
+        for dtype in dict.fromkeys(worker.kv_dtype for worker in pools[0]):
+            own = self._usable(*([it for it in pool if it.kv_dtype == dtype] for pool in pools))
+            decoders, prefillers = decoders + own[0], prefillers + own[1]
+        return decoders, prefillers
+
+    def _usable(
+        self, decoders: list[RemoteWorker], able: list[RemoteWorker]
+    ) -> tuple[list[RemoteWorker], list[RemoteWorker]]:
         # A prefill worker that failed us can look healthy from here, as behind a partition.
         prefillers = [worker for worker in able if worker not in self._failed]
-        decoders = fleet.decode.holding(self._length)
         if self._crashes.protected_worker:
             decoders, prefillers = self._crashes.narrow(decoders, able), able
             if self._state.quarantine.on_trial:

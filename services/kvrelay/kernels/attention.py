@@ -249,11 +249,12 @@ def _plan(
         tables += run.slabs
     rows, tasks, partials = [], 0, 0
     for token, table, first, spans, queries in entries:
-        each = min(queries, QUERIES_PER_TASK)
+        each, tiles = min(queries, QUERIES_PER_TASK), -(-queries // QUERIES_PER_TASK)
         is_large = threads > 1 and each * spans > _LARGEST_SHARE * work / threads
-        parts = max(spans, 1) if is_large else 1
+        # A run that has tasks enough is left whole, since its spans' results would take much memory.
+        parts = max(spans, 1) if is_large and (tiles == 1 or heads.kv * tiles < 2 * threads) else 1
         rows.append((token, tasks, table, first, parts, partials))
-        tasks += (own := heads.kv * -(-queries // QUERIES_PER_TASK) * parts)
+        tasks += (own := heads.kv * tiles * parts)
         partials += own * each * (parts > 1)
     rows.append((len(positions), tasks, 0, 0, 0, 0))
     lists = {"positions": positions, "visible": visible, "block_tables": tables, "runs": rows}

@@ -145,18 +145,21 @@ class Encoder:
         slabs, storage = self._kv_storage(x)
         size = min(max(_PAIRS_IN_A_SLICE // len(x), BLOCK_SIZE), _MOST_ROWS_IN_A_SLICE)
         parts = [slice(first, min(first + size, len(x))) for first in range(0, len(x), size)]
-        runs = [Run(slabs, each.start, each.stop - each.start, visible=len(x)) for each in parts]
-        plans = [Attention(self._heads, storage, [run], self._kernel, rope) for run in runs]
+
+        def attention(part: slice) -> Attention:
+            run = Run(slabs, part.start, part.stop - part.start, visible=len(x))
+            return Attention(self._heads, storage, [run], self._kernel, rope)
+
         qkv = x.new_empty(len(x), 3 * x.shape[1])
         for part in parts:
             yield None
             (qkv[part],) = self._project(x[part])
         for index, finish in enumerate(self._layers):
-            for part, attention in zip(parts, plans, strict=True):
-                attention.store(qkv[part])
-            for part, attention in zip(parts, plans, strict=True):
+            for part in parts:
+                attention(part).store(qkv[part])
+            for part in parts:
                 yield None
-                x[part], *following = finish(x[part], attention.attend(qkv[part]))
+                x[part], *following = finish(x[part], attention(part).attend(qkv[part]))
                 if following:
                     qkv[part] = following[0]
             yield index
