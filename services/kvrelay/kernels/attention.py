@@ -251,7 +251,7 @@ def _plan(
     for token, table, first, spans, queries in entries:
         each, tiles = min(queries, QUERIES_PER_TASK), -(-queries // QUERIES_PER_TASK)
         is_large = threads > 1 and each * spans > _LARGEST_SHARE * work / threads
-        # A run that has tasks enough is left whole, since its spans' results would take much memory.
+        # A run with tasks enough is left whole, since its spans' results would take much memory.
         parts = max(spans, 1) if is_large and (tiles == 1 or heads.kv * tiles < 2 * threads) else 1
         rows.append((token, tasks, table, first, parts, partials))
         tasks += (own := heads.kv * tiles * parts)
