@@ -7,6 +7,7 @@ import pytest
 from grpc import StatusCode
 
 from kvrelay.client import Message
+from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.errors import ComputeError, InvalidRequestError, PreemptedError
 from kvrelay.core.job import Token
 from kvrelay.engine.sequence import SequenceStatus
@@ -19,6 +20,8 @@ from tests.workers.test_handoff_faults import edited, flip
 
 OPTIONS = {"seed": 1, "ignore_eos": True, "logprobs": 1}
 SENTENCE = "The river carried a small boat past the old mill. "
+# For tight pools. In this model's int8 blocks, a state takes six.
+TWO_BLOCKS = {"kv_dtype": KVDType.FLOAT16}
 
 
 @pytest.fixture
@@ -85,7 +88,7 @@ async def test_a_damaged_state_is_neither_decoded_nor_cached(fleet):
 
 @pytest.mark.slow
 async def test_the_state_counts_in_admission_and_a_preempted_answer_resumes_exactly(stack):
-    await stack.start(prefill=1, contexts=0.5)  # 16 blocks
+    await stack.start(prefill=1, contexts=0.5, **TWO_BLOCKS)  # 16 blocks
     engine = stack.decode[0].engine
     assert engine.context == 14 * 64
     with pytest.raises(InvalidRequestError, match="no room in a context of 896"):
@@ -139,7 +142,7 @@ async def crowd_out(stack):
 
 @pytest.mark.parametrize("prefill", [pytest.param(0, marks=pytest.mark.slow), 1])
 async def test_a_context_keeps_its_snapshot_while_other_prompts_fill_the_pool(stack, prefill):
-    await stack.start(prefill=prefill, handoff=HandoffSettings(), contexts=1)
+    await stack.start(prefill=prefill, handoff=HandoffSettings(), contexts=1, **TWO_BLOCKS)
     document, question = text(400), text(9, seed=1)
     async with stack.client.context(document) as context:
         await crowd_out(stack)
@@ -153,7 +156,7 @@ async def test_a_context_keeps_its_snapshot_while_other_prompts_fill_the_pool(st
 
 @pytest.mark.slow
 async def test_a_split_context_grows_by_little_more_than_is_added(stack):
-    await stack.start(prefill=1, handoff=HandoffSettings(), contexts=1)
+    await stack.start(prefill=1, handoff=HandoffSettings(), contexts=1, **TWO_BLOCKS)
     async with stack.client.context(text(438)) as context:
         for added in 5, 5, 5, 5:  # to the end of a block, and past it
             await crowd_out(stack)
@@ -164,7 +167,7 @@ async def test_a_split_context_grows_by_little_more_than_is_added(stack):
 
 @pytest.mark.slow
 async def test_a_kept_answer_that_lost_its_reasoning_goes_on_from_its_question(stack):
-    await stack.start(contexts=1)
+    await stack.start(contexts=1, **TWO_BLOCKS)
     async with stack.client.context([Message("system", SENTENCE * 20)]) as context:
         words = {"regex": "[a-z ]{600}", "reasoning_budget": 5, "seed": 1}
         first = await context.generate("Go on.", keep=True, **words)

@@ -24,6 +24,7 @@ class Stack:
     ):
         bundle, enter = self.bundle_of(family, backend), self._exits.enter_async_context
         self.fleet = Fleet(lambda family: bundle, self._exits)
+        self.fleet.kv_dtype = engine.get("kv_dtype")
         self.prefill = [await self.fleet.prefill(**engine) for _ in range(prefill)]
         self.decode = [await self.fleet.decode(handoff, **engine) for _ in range(decode)]
         self.plan = dict(plan) | {

@@ -166,6 +166,7 @@ class Fleet:
 
     def __init__(self, bundle_of, stack):
         self.family = "llama"
+        self.kv_dtype = None  # of `alone`
         self._bundle_of = bundle_of
         self._stack = stack
         self._nodes = []
@@ -202,7 +203,9 @@ class Fleet:
     async def alone(self, job):
         """The job's tokens from one engine with no cache, no neighbours and no gRPC."""
         if self.family not in self._references:
-            engine = AsyncEngine(self.engine(prefix_cache=False, chunk_size=256))
+            engine = AsyncEngine(
+                self.engine(prefix_cache=False, chunk_size=256, kv_dtype=self.kv_dtype)
+            )
             self._references[self.family] = await self._stack.enter_async_context(engine)
         front = self._references[self.family]
         async with front.reserve(job) as sequence:

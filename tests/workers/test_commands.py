@@ -65,7 +65,7 @@ async def test_two_processes_answer_log_one_id_and_exit_cleanly(fleet, tmp_path)
         assert await health_of(f"127.0.0.1:{left['health_port']}") == SERVING
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             page = await http.get(f"http://127.0.0.1:{right['metrics_port']}/metrics")
-        assert f"kvrelay_kv_pool_blocks {(4 << 20) / 64 / fleet.position_bytes}" in page.text
+        assert f"kvrelay_kv_pool_blocks {(4 << 20) // (64 * fleet.position_bytes)}.0" in page.text
 
         prefill.send_signal(signal.SIGTERM)
         decode.send_signal(signal.SIGINT)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from kvrelay.client import OverloadedError
 from kvrelay.core.cache_layout import KVDType
-from kvrelay.core.errors import InvalidRequestError, OverloadedError
+from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import Job, Prompt
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
