@@ -132,7 +132,12 @@ async def test_handoffs_that_begin_alike_and_a_resumed_answer_give_the_same_toke
     jobs = [job_of(text(500) + text(own, seed=own), 80) for own in (0, 5, 12, 13, 300)]
     plain = keeping_everything(bundle)
     expected = [tuple(token.id for token in plain.generate(job)) for job in jobs]
-    answers = await asyncio.gather(*(decode.ask(job, prefill) for job in jobs))
+    # If the longest came first, it could pass the shared part's end before any other asked for it.
+    prefill.brake.allow(0)
+    first = asyncio.ensure_future(decode.ask(jobs[0], prefill))
+    await prefill.brake.held()
+    prefill.brake.allow()
+    answers = await asyncio.gather(first, *(decode.ask(job, prefill) for job in jobs[1:]))
     assert [answer.ids for answer in answers] == expected
     assert prefill.status.prompt_positions < 500 + 330 + 5 * BLOCK_SIZE
 
