@@ -20,6 +20,10 @@ def has(feature: str) -> bool:
     return f"+{feature}" in _target()[2].split(",")
 
 
+def is_zen() -> bool:
+    return _target()[1].startswith("znver")
+
+
 def require_half_floats() -> None:
     """Without F16C, LLVM calls a helper that Numba does not link, and aborts the process."""
     triple, cpu, features = _target()
