@@ -55,6 +55,10 @@ def disturb(cluster, load, disk, say):
             # Handoffs are brief. Only a burst keeps some open for long enough to be hit.
             _settle(load, earlier_requests)
         before = _effects(cluster)
+        if (role, harm) == ("prefill", "kill") and len(faults) < len(CYCLE):
+            # A short run has few chances to hit a handoff, so this victim keeps its own open.
+            victims = victims[:1]
+            victims[0].freeze()
         load.release(REQUESTS_PER_FAULT)
         victim = _wait_for_moment(cluster, load, role, victims)
         if harm == "damage":  # and then kill, so that others look for the victim's blocks there
