@@ -106,14 +106,17 @@ def choose_capacity(bundle: Bundle, settings: EngineSettings) -> Capacity:
 
 def whole_layout(bundle: Bundle, dtype: KVDType | None = None) -> CacheLayout:
     """The layout of an engine that keeps every position. No other has larger blocks."""
-    settings = EngineSettings(free_windows=False, kv_dtype=dtype).for_bundle(bundle)
-    return Footprint(bundle.config, settings).layout
+    return _whole_footprint(bundle, dtype).layout
 
 
 def pool_bytes(bundle: Bundle, context: int, images: int, dtype: KVDType | None = None) -> int:
     """The size of a pool that keeps every position of one sequence, with its images and state."""
+    return _whole_footprint(bundle, dtype).size(context, images)
+
+
+def _whole_footprint(bundle: Bundle, dtype: KVDType | None) -> Footprint:
     settings = EngineSettings(free_windows=False, kv_dtype=dtype).for_bundle(bundle)
-    return Footprint(bundle.config, settings).size(context, images)
+    return Footprint(bundle.config, settings)
 
 
 def draft_capacity(draft: Bundle) -> tuple[int, int]:

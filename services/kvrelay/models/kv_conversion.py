@@ -12,6 +12,7 @@ from kvrelay.core.layers import Heads
 from kvrelay.kernels.attention import Attention, AttentionKernel, Run
 from kvrelay.kernels.attention_kernel import HADAMARD_SIZES
 from kvrelay.kv.pool import KVPool, gathered_layers
+from kvrelay.models.torch_block import hadamard_matrix
 
 
 def write_converted(
@@ -61,10 +62,8 @@ def _as_floats(layer: np.void, dtype: KVDType) -> tuple[Tensor, Tensor]:
 def _hadamard(head_dim: int) -> Tensor:
     parts = []
     for size in HADAMARD_SIZES:
-        indices = np.arange(size)
-        matrix = (-1.0) ** np.bitwise_count(indices[:, None] & indices) / size**0.5
         count, head_dim = divmod(head_dim, size)
-        parts += [torch.tensor(matrix, dtype=torch.float32)] * count
+        parts += [hadamard_matrix(size, size).float()] * count
     return torch.block_diag(*parts)
 
 
