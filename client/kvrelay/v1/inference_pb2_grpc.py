@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """Generates text from text and images, and describes the cluster that does it.
+    """Generates text, embeds or reranks, as the served model can, and describes the cluster.
     """
 
     def __init__(self, channel):
@@ -65,6 +65,16 @@ class InferenceServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Embed',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Rerank',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/kvrelay.v1.InferenceService/GetModelInfo',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -78,7 +88,7 @@ class InferenceServiceStub:
 
 
 class InferenceServiceServicer:
-    """Generates text from text and images, and describes the cluster that does it.
+    """Generates text, embeds or reranks, as the served model can, and describes the cluster.
     """
 
     def Generate(self, request, context):
@@ -121,6 +131,20 @@ class InferenceServiceServicer:
 
     def Score(self, request, context):
         """Returns the log probability of each token of a prompt, given those before it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each text. It has the same bits in any batch, on any worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by how well they answer a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -173,6 +197,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
@@ -192,7 +226,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """Generates text from text and images, and describes the cluster that does it.
+    """Generates text, embeds or reranks, as the served model can, and describes the cluster.
     """
 
     @staticmethod
@@ -347,6 +381,60 @@ class InferenceService:
             '/kvrelay.v1.InferenceService/Score',
             kvrelay_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Embed',
+            kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Rerank',
+            kvrelay_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

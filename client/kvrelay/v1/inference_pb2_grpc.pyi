@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Generates text from text and images, and describes the cluster that does it."""
+    """Generates text, embeds or reranks, as the served model can, and describes the cluster."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -50,6 +50,10 @@ class InferenceServiceStub:
     """Returns the text of token ids."""
     Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]
     """Returns the log probability of each token of a prompt, given those before it."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Returns a vector for each text. It has the same bits in any batch, on any worker."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
+    """Orders documents by how well they answer a query."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     """Describes the served model and the limits on requests."""
     GetClusterStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetClusterStatusRequest, _inference_pb2.GetClusterStatusResponse]
@@ -57,7 +61,7 @@ class InferenceServiceStub:
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Generates text from text and images, and describes the cluster that does it."""
+    """Generates text, embeds or reranks, as the served model can, and describes the cluster."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
@@ -77,13 +81,17 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Returns the text of token ids."""
     Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]  # type: ignore[assignment]
     """Returns the log probability of each token of a prompt, given those before it."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns a vector for each text. It has the same bits in any batch, on any worker."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
+    """Orders documents by how well they answer a query."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the served model and the limits on requests."""
     GetClusterStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetClusterStatusRequest, _inference_pb2.GetClusterStatusResponse]  # type: ignore[assignment]
     """Lists the workers that this gateway knows."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text from text and images, and describes the cluster that does it."""
+    """Generates text, embeds or reranks, as the served model can, and describes the cluster."""
 
     @_abc_1.abstractmethod
     def Generate(
@@ -137,6 +145,22 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.ScoreResponse, _abc.Awaitable[_inference_pb2.ScoreResponse]]:
         """Returns the log probability of each token of a prompt, given those before it."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Returns a vector for each text. It has the same bits in any batch, on any worker."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
+        """Orders documents by how well they answer a query."""
 
     @_abc_1.abstractmethod
     def GetModelInfo(

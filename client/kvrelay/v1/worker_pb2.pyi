@@ -601,6 +601,74 @@ class GetWorkerStatusResponse(_message.Message):
 Global___GetWorkerStatusResponse: _TypeAlias = GetWorkerStatusResponse  # noqa: Y015
 
 @_typing.final
+class EncodeRequest(_message.Message):
+    """A shard of one request: tokenized sequences, end to end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    UNPOOLED_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    IS_SHORT_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.bytes
+    """Little-endian int32, for each token: its id, and then its token type."""
+    unpooled: _builtins.int
+    """How many of each sequence's first tokens pooling leaves out."""
+    request: _builtins.int
+    """Shards with the same number are of one request, and share that request's turns."""
+    is_short: _builtins.bool
+    """Whether the whole request is short enough to overtake longer ones."""
+    @_builtins.property
+    def fingerprint(self) -> _kv_pb2.Fingerprint:
+        """The model that the gateway expects."""
+
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many tokens each sequence has."""
+
+    def __init__(
+        self,
+        *,
+        fingerprint: _kv_pb2.Fingerprint | None = ...,
+        tokens: _builtins.bytes = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        unpooled: _builtins.int = ...,
+        request: _builtins.int = ...,
+        is_short: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "is_short", b"is_short", "lengths", b"lengths", "request", b"request", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
+
+@_typing.final
+class EncodeResponse(_message.Message):
+    """A shard's results."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VECTORS_FIELD_NUMBER: _builtins.int
+    vectors: _builtins.bytes
+    """Little-endian float32, as [sequence, dimensions]."""
+    def __init__(
+        self,
+        *,
+        vectors: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["vectors", b"vectors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeResponse: _TypeAlias = EncodeResponse  # noqa: Y015
+
+@_typing.final
 class LookupPrefixRequest(_message.Message):
     """Asks how much of a prompt is cached."""
 

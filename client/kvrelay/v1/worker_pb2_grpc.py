@@ -177,6 +177,82 @@ class DecodeService:
             _registered_method=True)
 
 
+class EncodeServiceStub:
+    """Runs an embedding or reranking model, for gateways. Workers of either role offer it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Encode = channel.unary_unary(
+                '/kvrelay.v1.EncodeService/Encode',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.EncodeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.EncodeResponse.FromString,
+                _registered_method=True)
+
+
+class EncodeServiceServicer:
+    """Runs an embedding or reranking model, for gateways. Workers of either role offer it.
+    """
+
+    def Encode(self, request, context):
+        """Returns each sequence's vector, or its score as a vector of one value.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EncodeServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Encode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.EncodeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.EncodeResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.EncodeService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvrelay.v1.EncodeService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class EncodeService:
+    """Runs an embedding or reranking model, for gateways. Workers of either role offer it.
+    """
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.EncodeService/Encode',
+            kvrelay_dot_v1_dot_worker__pb2.EncodeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class LeaseServiceStub:
     """Keeps contexts on a decode worker, for gateways.
     """

@@ -88,6 +88,37 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
 
 def add_DecodeServiceServicer_to_server(servicer: DecodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class EncodeServiceStub:
+    """Runs an embedding or reranking model, for gateways. Workers of either role offer it."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> EncodeServiceAsyncStub: ...
+    Encode: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EncodeRequest, _worker_pb2.EncodeResponse]
+    """Returns each sequence's vector, or its score as a vector of one value."""
+
+@_typing.type_check_only
+class EncodeServiceAsyncStub(EncodeServiceStub):
+    """Runs an embedding or reranking model, for gateways. Workers of either role offer it."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Encode: _aio.UnaryUnaryMultiCallable[_worker_pb2.EncodeRequest, _worker_pb2.EncodeResponse]  # type: ignore[assignment]
+    """Returns each sequence's vector, or its score as a vector of one value."""
+
+class EncodeServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Runs an embedding or reranking model, for gateways. Workers of either role offer it."""
+
+    @_abc_1.abstractmethod
+    def Encode(
+        self,
+        request: _worker_pb2.EncodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.EncodeResponse, _abc.Awaitable[_worker_pb2.EncodeResponse]]:
+        """Returns each sequence's vector, or its score as a vector of one value."""
+
+def add_EncodeServiceServicer_to_server(servicer: EncodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class LeaseServiceStub:
     """Keeps contexts on a decode worker, for gateways."""
 
