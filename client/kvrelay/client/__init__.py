@@ -7,11 +7,15 @@ with Client("127.0.0.1:50051") as client:
 from kvrelay.client.answers import (
     Answer,
     Delta,
+    Embeddings,
     ModelInfo,
     PositionLogprobs,
+    RankedDocument,
+    Ranking,
     Scores,
     Stats,
     TokenLogprob,
+    Usage,
     Worker,
 )
 from kvrelay.client.clients import AsyncClient, Client
@@ -43,6 +47,7 @@ __all__ = [
     "Context",
     "DeadlineExceededError",
     "Delta",
+    "Embeddings",
     "GenerateOptions",
     "Image",
     "InvalidRequestError",
@@ -51,6 +56,8 @@ __all__ = [
     "NotFoundError",
     "OverloadedError",
     "PositionLogprobs",
+    "RankedDocument",
+    "Ranking",
     "Scores",
     "ServerError",
     "Stats",
@@ -61,5 +68,6 @@ __all__ = [
     "ToolCallDelta",
     "ToolChoice",
     "UnavailableError",
+    "Usage",
     "Worker",
 ]

@@ -152,12 +152,71 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """The tokens that an embedder or a reranker read."""
+
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """A vector for each text, in order. `truncated` has the index of each text that was cut."""
+
+    vectors: list[list[float]]
+    truncated: tuple[int, ...]
+    usage: Usage
+
+    @classmethod
+    def from_replies(cls, replies: Mapping[int, pb.EmbedResponse]) -> Self:
+        """`replies` are in order, and keyed by the index of their first text."""
+        embeddings = [each for reply in replies.values() for each in reply.embeddings]
+        return cls(
+            [list(each.values) for each in embeddings],
+            tuple(index for index, each in enumerate(embeddings) if each.truncated),
+            Usage(sum(reply.usage.prompt_tokens for reply in replies.values())),
+        )
+
+
+@dataclass(frozen=True)
+class RankedDocument:
+    """A document's index in the caller's list, and its score. Higher is better."""
+
+    index: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The best documents first. `truncated` also has those that were cut and are not among them."""
+
+    results: tuple[RankedDocument, ...]
+    truncated: tuple[int, ...]
+    usage: Usage
+
+    @classmethod
+    def from_replies(cls, replies: Mapping[int, pb.RerankResponse], top_n: int | None) -> Self:
+        """`replies` are in order, and keyed by the index of their first document."""
+        results = [
+            RankedDocument(start + each.index, each.score)
+            for start, reply in replies.items()
+            for each in reply.results
+        ]
+        results.sort(key=lambda each: -each.score)  # stable, so equal scores keep their order
+        return cls(
+            tuple(results[:top_n]),
+            tuple(start + index for start, reply in replies.items() for index in reply.truncated),
+            Usage(sum(reply.usage.prompt_tokens for reply in replies.values())),
+        )
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """The served model, with the size limits and sampling defaults of a request, keyed by name.
 
     `context_length` is what the workers serve, and `bundle_context_length` what they would with
     more memory. `tool_format` names how the model writes calls, and `reasons` says whether its
-    chat template supports reasoning.
+    chat template supports reasoning. `task` says what the model is for, and `dimensions` is the
+    length of an embedder's vectors, or else 0.
     """
 
     model: str
@@ -175,6 +234,8 @@ class ModelInfo:
     bundle_context_length: int
     tool_format: str
     reasons: bool
+    task: Literal["generate", "embed", "rerank"]
+    dimensions: int
 
     @classmethod
     def from_proto(cls, info: pb.GetModelInfoResponse) -> Self:

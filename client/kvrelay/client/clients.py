@@ -1,15 +1,23 @@
 """The blocking and asyncio clients, as two thin classes over the calls that they share."""
 
+import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 import grpc
 
-from kvrelay.client.answers import Answer, ModelInfo, Scores, Worker
+from kvrelay.client.answers import Answer, Embeddings, ModelInfo, Ranking, Scores, Worker
+from kvrelay.client.batches import counting_from, split
 from kvrelay.client.connection import DEFAULT_RESUME_WAIT, DEFAULT_TARGET, Connection
 from kvrelay.client.context import AsyncContext, BaseContext, Context, StreamT
-from kvrelay.client.drivers import AsyncioDriver, BlockingDriver, Driver, run_blocking
+from kvrelay.client.drivers import (
+    AsyncioDriver,
+    BlockingDriver,
+    Driver,
+    call_with_retries,
+    run_blocking,
+)
 from kvrelay.client.errors import from_rpc_error
 from kvrelay.client.messages import MessageSource
 from kvrelay.client.requests import (
@@ -18,9 +26,14 @@ from kvrelay.client.requests import (
     Prompt,
     PromptOptions,
     ScoreOptions,
+    Texts,
     detokenize_request,
+    documents_to_rank,
+    embed_request,
     generate_request,
+    rerank_request,
     score_request,
+    texts_to_embed,
     tokenize_request,
 )
 from kvrelay.client.retries import RetryState
@@ -90,6 +103,60 @@ class BaseClient(Generic[StreamT, ContextT]):
     async def _score(self, prompt: Prompt, timeout: float | None, options: ScoreOptions) -> Scores:
         request = score_request(prompt, options)
         return Scores.from_proto(await self._call(self._stub.Score, request, timeout))
+
+    async def _embed(
+        self,
+        texts: Texts,
+        input_type: str | None,
+        truncate: bool,
+        dimensions: int | None,
+        timeout: float | None,
+    ) -> Embeddings:
+        shared, items = embed_request(input_type, truncate, dimensions), texts_to_embed(texts)
+        field = "texts" if items and isinstance(items[0], str) else "token_ids"
+        replies = await self._call_in_batches(self._stub.Embed, shared, field, items, timeout)
+        return Embeddings.from_replies(replies)
+
+    async def _rerank(
+        self,
+        query: str,
+        documents: str | Iterable[str],
+        top_n: int | None,
+        truncate: bool,
+        max_tokens_per_document: int | None,
+        timeout: float | None,
+    ) -> Ranking:
+        shared = rerank_request(query, top_n, truncate, max_tokens_per_document)
+        items = documents_to_rank(documents)
+        replies = await self._call_in_batches(
+            self._stub.Rerank, shared, "documents", items, timeout
+        )
+        return Ranking.from_replies(replies, None if top_n is None else shared.top_n)
+
+    async def _call_in_batches(
+        self,
+        method: Any,
+        shared: pb.EmbedRequest | pb.RerankRequest,
+        field: str,
+        items: list[str] | list[pb.TokenIds],
+        timeout: float | None,
+    ) -> dict[int, Any]:
+        """Send `items` as `field` of copies of `shared`. Each reply's key is its first index."""
+        retries = RetryState(self._connection, timeout)
+        batches = [slice(0, 1)] if items else []
+        if len(items) > 1:  # a lone query needs no split, and is spared this call
+            ask = self._stub.GetModelInfo
+            info = await call_with_retries(self._driver, ask, pb.GetModelInfoRequest(), retries)
+            batches = list(split(items, shared, ModelInfo.from_proto(info)))
+        replies = {}
+        for batch in batches:
+            request = copy.copy(shared)
+            getattr(request, field).extend(items[batch])
+            with counting_from(batch.start):
+                replies[batch.start] = await call_with_retries(
+                    self._driver, method, request, retries
+                )
+        return replies
 
     async def _model_info(self, timeout: float | None) -> ModelInfo:
         request = pb.GetModelInfoRequest()
@@ -165,6 +232,33 @@ class Client(BaseClient[Stream, Context]):
         """The log probability of each token of the prompt, given those before it."""
         return run_blocking(self._score(prompt, timeout, options))
 
+    def embed(
+        self,
+        texts: Texts,
+        *,
+        input_type: str | None = None,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        timeout: float | None = None,
+    ) -> Embeddings:
+        """A vector for each of any number of texts, which are strings or lists of token ids."""
+        return run_blocking(self._embed(texts, input_type, truncate, dimensions, timeout))
+
+    def rerank(
+        self,
+        query: str,
+        documents: str | Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = True,
+        max_tokens_per_document: int | None = None,
+        timeout: float | None = None,
+    ) -> Ranking:
+        """Order any number of documents by how well they answer the query."""
+        return run_blocking(
+            self._rerank(query, documents, top_n, truncate, max_tokens_per_document, timeout)
+        )
+
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         """The served model, with its limits and sampling defaults."""
         return run_blocking(self._model_info(timeout))
@@ -219,6 +313,31 @@ class AsyncClient(BaseClient[AsyncStream, AsyncContext]):
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Scores:
         return await self._score(prompt, timeout, options)
+
+    async def embed(
+        self,
+        texts: Texts,
+        *,
+        input_type: str | None = None,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        timeout: float | None = None,
+    ) -> Embeddings:
+        return await self._embed(texts, input_type, truncate, dimensions, timeout)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: str | Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = True,
+        max_tokens_per_document: int | None = None,
+        timeout: float | None = None,
+    ) -> Ranking:
+        return await self._rerank(
+            query, documents, top_n, truncate, max_tokens_per_document, timeout
+        )
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         return await self._model_info(timeout)

@@ -4,11 +4,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
-import grpc
-
 from kvrelay.client.answers import Answer
 from kvrelay.client.connection import Connection
-from kvrelay.client.drivers import AsyncioDriver, BlockingDriver, Driver, run_blocking
+from kvrelay.client.drivers import (
+    AsyncioDriver,
+    BlockingDriver,
+    Driver,
+    call_with_retries,
+    run_blocking,
+)
 from kvrelay.client.errors import ClientError, InvalidRequestError, NotFoundError
 from kvrelay.client.history import ContextVersion, PrefillStep
 from kvrelay.client.requests import (
@@ -181,7 +185,8 @@ class BaseContext(Generic[StreamT]):
     async def _prefill(
         self, request: pb.PrefillContextRequest, retries: RetryState
     ) -> pb.ContextPosition:
-        built: pb.ContextPosition = (await self._call(self._stub.Prefill, request, retries)).context
+        reply = await call_with_retries(self._driver, self._stub.Prefill, request, retries)
+        built: pb.ContextPosition = reply.context
         self._unreleased_ids.add(built.id)
         return built
 
@@ -193,20 +198,9 @@ class BaseContext(Generic[StreamT]):
     async def _release(self, id: str) -> None:
         with suppress(ClientError):
             retries = RetryState(self._connection, _RELEASE_SECONDS)
-            await self._call(self._stub.ReleaseContext, pb.ReleaseContextRequest(id=id), retries)
+            request = pb.ReleaseContextRequest(id=id)
+            await call_with_retries(self._driver, self._stub.ReleaseContext, request, retries)
             self._unreleased_ids.discard(id)
-
-    async def _call(self, method: Any, request: object, retries: RetryState) -> Any:
-        """Make a unary call, and repeat it for as long as `retries` allows."""
-        while True:
-            try:
-                response = await self._driver.result(method(request, **retries.next_call()))
-            except grpc.RpcError as error:
-                failure = error
-            else:
-                retries.note_progress()
-                return response
-            await self._driver.sleep(retries.backoff(failure))
 
     def _with_defaults(self, prompt: Prompt, options: Any) -> Any:
         """Text that is added to a raw context is raw too, unless the options say otherwise."""

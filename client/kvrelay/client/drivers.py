@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 import grpc
 
 from kvrelay.client.errors import CancelledError
+from kvrelay.client.retries import RetryState
 
 _Result = TypeVar("_Result")
 
@@ -84,6 +85,21 @@ class AsyncioDriver:
     async def with_lock(self, work: Callable[[], Awaitable[None]]) -> None:
         async with self._lock:
             await work()
+
+
+async def call_with_retries(
+    driver: Driver, method: Any, request: object, retries: RetryState
+) -> Any:
+    """Make a unary call, and repeat it for as long as `retries` allows."""
+    while True:
+        try:
+            response = await driver.result(method(request, **retries.next_call()))
+        except grpc.RpcError as error:
+            failure = error
+        else:
+            retries.note_progress()
+            return response
+        await driver.sleep(retries.backoff(failure))
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:

@@ -1,6 +1,7 @@
 """Turns a prompt and keyword options into the messages that the gateway takes."""
 
 import json
+import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,9 +26,12 @@ from kvrelay.client.messages import (
 from kvrelay.v1 import inference_pb2 as pb
 
 Prompt = str | Sequence[MessageSource] | Sequence[int]
+Texts = str | Iterable[str] | Iterable[int] | Iterable[Iterable[int]]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _UINT32_MAX = 2**32 - 1
+# These can be iterated, but bytes would pass for token ids, and a dict's keys for its texts.
+_NOT_LISTS = (str, bytes, bytearray, Mapping)
 _Proto = TypeVar("_Proto", bound=ProtoMessage)
 
 
@@ -135,6 +139,43 @@ def score_request(prompt: Prompt, options: ScoreOptions) -> pb.ScoreRequest:
     return request
 
 
+def embed_request(
+    input_type: str | None, truncate: bool, dimensions: int | None
+) -> pb.EmbedRequest:
+    """A request that has no texts yet."""
+    return _with_fields(
+        pb.EmbedRequest, input_type=input_type, truncate=truncate, dimensions=dimensions
+    )
+
+
+def rerank_request(
+    query: str, top_n: int | None, truncate: bool, max_tokens_per_document: int | None
+) -> pb.RerankRequest:
+    """A request that has no documents yet."""
+    return _with_fields(
+        pb.RerankRequest,
+        query=_string("the query", query),
+        top_n=top_n,
+        truncate=truncate,
+        max_tokens_per_document=max_tokens_per_document,
+    )
+
+
+def texts_to_embed(texts: Texts) -> list[str] | list[pb.TokenIds]:
+    """A string is one text, and so is a flat list of token ids."""
+    items = _listed("texts", texts)
+    if items and isinstance(items[0], numbers.Integral):
+        items = [items]
+    if not items or isinstance(items[0], str) or not isinstance(items[0], Iterable):
+        return [_string(f"text {index}", item) for index, item in enumerate(items)]
+    return [_tokenized(f"text {index}", item) for index, item in enumerate(items)]
+
+
+def documents_to_rank(documents: str | Iterable[str]) -> list[str]:
+    items = _listed("documents", documents)
+    return [_string(f"document {index}", item) for index, item in enumerate(items)]
+
+
 def context_position(id: str, position: int | None) -> pb.ContextPosition:
     with _errors_naming("position"):
         return pb.ContextPosition(id=id, position=_int_if_whole(position))
@@ -144,6 +185,37 @@ def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     if unknown := sorted(options.keys() - known.__annotations__.keys()):
         raise TypeError(f"unknown option {unknown[0]!r}; known: {', '.join(known.__annotations__)}")
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _with_fields(build: Callable[..., _Proto], **fields: Any) -> _Proto:
+    request = build()
+    for name, value in fields.items():
+        with _errors_naming(name):
+            request.MergeFrom(build(**{name: _int_if_whole(value)}))
+    return request
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str):
+        return [values]
+    if isinstance(values, _NOT_LISTS) or not isinstance(values, Iterable):
+        raise InvalidRequestError(f"{name} must be a string or a list, not {type(values).__name__}")
+    return list(values)
+
+
+def _string(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequestError(f"{name} must be a string, not {type(value).__name__}")
+    return checked_text(name, value)
+
+
+def _tokenized(name: str, value: Any) -> pb.TokenIds:
+    if isinstance(value, _NOT_LISTS):
+        raise InvalidRequestError(
+            f"{name} is {type(value).__name__}; give only strings, or only lists of token ids"
+        )
+    with _errors_naming(name):
+        return pb.TokenIds(ids=_token_ids(value))
 
 
 def _one_option(name: str, value: Any) -> pb.GenerateRequest:
