@@ -11,6 +11,7 @@ from kvrelay.cli.commands import (
     bench,
     cache,
     credentials,
+    embed,
     export,
     gateway,
     serve,
@@ -35,6 +36,7 @@ app.command("prefill")(workers.prefill)
 app.command("decode")(workers.decode)
 app.command("generate")(answers.generate)
 app.command("run")(answers.run)
+app.command("embed")(embed.command)
 app.command("export")(export.command)
 app.add_typer(cache.app, name="cache")
 app.command("credentials")(credentials.command)

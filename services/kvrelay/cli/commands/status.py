@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from kvrelay.client import ModelInfo, Worker
 
 _DEFAULT_TIMEOUT_SECONDS = 10.0
-_JSON_FACTS = ("model", "context_length", "bundle_context_length", "sampling_defaults")
+_JSON_FACTS = (
+    "model",
+    "task",
+    "dimensions",
+    "context_length",
+    "bundle_context_length",
+    "sampling_defaults",
+)
 _HEADINGS = ("ROLE", "NAME", "ADDRESS", "PID", "STATE", "ACTIVE", "WAITING", "KV BLOCKS")
 
 
@@ -24,7 +31,7 @@ def command(
     connection: ClientOptions,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show the served model, its context and sampling defaults, and each worker's state and load.
+    """Show the served model, what it is for, its context, and each worker's state and load.
 
     \b
     Examples:
@@ -38,15 +45,25 @@ def command(
         facts = {name: getattr(model, name) for name in _JSON_FACTS}
         print(json.dumps(facts | {"workers": list(map(asdict, workers))}))
     else:
-        table = table_lines([_HEADINGS, *map(_cells, workers)])
+        rows = [_HEADINGS, *map(_cells, workers)]
+        # An embedder's or a reranker's workers have neither roles that differ nor KV.
+        table = table_lines([row[1:-1] for row in rows] if _encodes(model) else rows)
         print("\n".join([_headline(model), "", *table, "", *_notes(model, workers)]).rstrip())
 
 
+def _encodes(model: "ModelInfo") -> bool:
+    return model.task in ("embed", "rerank")
+
+
 def _headline(model: "ModelInfo") -> str:
-    return (
-        f"{model.model}: {model.backend}, {model.quantization}, context {model.context_length}, "
-        f"{'text and images' if model.accepts_images else 'text only'}"
-    )
+    length = model.context_length
+    if model.task == "embed":
+        use = f"embeds up to {length} tokens in {model.dimensions} dimensions"
+    elif model.task == "rerank":
+        use = f"reranks, with up to {length} tokens for a query and a document"
+    else:
+        use = f"context {length}, {'text and images' if model.accepts_images else 'text only'}"
+    return f"{model.model}: {model.backend}, {model.quantization}, {use}"
 
 
 def _cells(worker: "Worker") -> list[str]:
@@ -67,6 +84,9 @@ def _notes(model: "ModelInfo", workers: "list[Worker]") -> list[str]:
         notes.append("The gateway knows no workers.")
     live = [worker for worker in workers if worker.state != "down"]
     if len({worker.numerics for worker in live}) > 1:
-        notes.append("These workers round differently, so one seed can give different tokens:")
+        same, results = ("text", "numbers") if _encodes(model) else ("seed", "tokens")
+        notes.append(
+            f"These workers round differently, so one {same} can give different {results}:"
+        )
         notes += [f"  {worker.name}: {worker.numerics}" for worker in live]
     return notes
