@@ -6,6 +6,7 @@ the result. Windows and lengths are short, so that a text of a few hundred words
 
 import io
 import json
+import random
 import re
 import string
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from tokenizers.processors import TemplateProcessing
 
 from tests.support.tiny_tokenizers import CHATML, CORPUS, VOCAB_SIZE
 
+WORDS = sorted(set(re.findall(r"[a-z]{2,}", CORPUS.lower())))
 SHARPNESS = 1.3  # of queries and keys, so that scores have a deviation of about its square
 IDENTITY, TANH = "torch.nn.modules.linear.Identity", "torch.nn.modules.activation.Tanh"
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -39,12 +41,16 @@ JUDGE = (
 )
 
 
+def words(count: int, seed: int = 0) -> str:
+    """A token each for the BERTs, and more for others. With one seed, fewer are a prefix."""
+    return " ".join(random.Random(seed).choices(WORDS, k=count))
+
+
 def _word_pieces(first, last=()):
     """Spelled out, because the library's trainer breaks its ties differently on each run."""
     letters = string.ascii_lowercase + string.digits
-    words = sorted(set(re.findall(r"[a-z]{2,}", CORPUS.lower())))
     endings = [f"##{ending}" for ending in (*letters, "ing", "ed", "er", "ly", "es")]
-    pieces = [*first, *letters, *string.punctuation, *"你好世界", *endings, *words, *last]
+    pieces = [*first, *letters, *string.punctuation, *"你好世界", *endings, *WORDS, *last]
     return {piece: index for index, piece in enumerate(pieces)}
 
 
