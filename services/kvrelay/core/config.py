@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from kvrelay.core.cache_layout import CacheLayout, KVDType
+from kvrelay.core.encoder_config import EncoderConfig, Task
 from kvrelay.core.errors import InvalidRequestError, ModelError, shorten
 from kvrelay.core.layers import (
     AttentionLayer,
@@ -54,6 +55,10 @@ class TextConfig:
     layer_embedding_size: int = 0  # each layer is also given a row of this width for each token
     head_slices: int = 1  # the output head is this many pieces, each for a run of tokens
     injected_layers: int = 0  # after each of the first so many, an image adds more to its rows
+    layer_norm: bool = False  # in place of RMSNorm
+    learned_positions: bool = False  # a table has a row to add for each position
+    token_types: int = 0  # and another for each of so many segments, such as a pair's two texts
+    relative_bias: bool = False  # a table has what each head adds to a score at each distance
 
     def __post_init__(self) -> None:
         if not self.kv_layers:
@@ -111,6 +116,10 @@ class TextConfig:
     def last_keeping_layer(self) -> int:
         """The index of the last layer that keeps anything for later positions."""
         return max((*self.kv_layers, *self.recurrent_layers))
+
+    @property
+    def is_two_way(self) -> bool:
+        return any(isinstance(each, AttentionLayer) and each.two_way for each in self.layers)
 
     @cached_property
     def has_image_positions(self) -> bool:
@@ -201,6 +210,11 @@ class ModelConfig:
     text: TextConfig
     vision: VisionConfig | None = None
     unused_towers: tuple[str, ...] = ()
+    encoder: EncoderConfig | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.encoder.task if self.encoder else Task.GENERATE
 
     @property
     def why_no_images(self) -> str:

@@ -12,6 +12,7 @@ from kvrelay.core.errors import ModelError
 
 MAX_LAYERS = 4096
 STATE_COLUMNS = 32  # a DeltaNet's matrices are stored in strips this wide
+ENCODER_HEAD_STEP = 16  # an embedder's or a reranker's heads are a multiple of this wide
 _ROW_STEP = 64  # the native kernels chain only rows whose width is a multiple of this
 
 
@@ -115,6 +116,7 @@ class AttentionLayer:
     key_bias: bool = False
     kv_from: int | None = None  # an earlier layer, whose KV this one reads and keeps none
     gates: int = 0  # for each head, 1 or one a channel: their sigmoids multiply its result
+    two_way: bool = False  # a query sees later positions too, and a window reaches as far ahead
 
     @property
     def gate_width(self) -> int:

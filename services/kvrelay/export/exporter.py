@@ -84,7 +84,7 @@ def _write(
 def _fingerprint(
     source: Source, options: ExportOptions, scheme: Scheme, prompt: Path
 ) -> Fingerprint:
-    weights = [FileRecord.of(path).sha256 for path in source.checkpoint.files]
+    weights = [FileRecord.of(path).sha256 for path in source.weight_files]
     config = json.dumps(write_config(source.config), sort_keys=True)
     return Fingerprint(
         weights=digest_of([config, *weights, *source.checkpoint.read_options]),

@@ -8,18 +8,20 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from kvrelay.core.config import ModelConfig, VisionConfig
+from kvrelay.core.config import ModelConfig, Recipe, VisionConfig
 from kvrelay.core.errors import ModelError
 from kvrelay.core.files import read_json
 from kvrelay.core.prompt_settings import ImageSettings, PromptSettings
 from kvrelay.core.sampling_defaults import with_model_card
+from kvrelay.export.encoders.modules import Modules, is_encoder, read_modules
 from kvrelay.hub.adapters import overlaid
-from kvrelay.hub.files import ADAPTER_WEIGHTS, CONFIG, Location
+from kvrelay.hub.files import ADAPTER_WEIGHTS, CONFIG, MODULES, VOCABULARIES, Location
 from kvrelay.hub.options import ExportOptions
 from kvrelay.hub.sources import Adapted, blaming_the_base, find_model, refuse_experts, weights_of
 from kvrelay.models.checkpoints.adapter import AdaptedCheckpoint, Adapter
 from kvrelay.models.checkpoints.checkpoint import Checkpoint, FolderCheckpoint
 from kvrelay.models.checkpoints.meta import LONGEST_CONTEXT, MetaCheckpoint
+from kvrelay.models.encoders.parts import require_encodable
 from kvrelay.models.families import family_named, family_of
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Parts
@@ -92,9 +94,15 @@ class Source:
     config: ModelConfig
     write_prompt_assets: Callable[[Path], None]
     generation_config: dict[str, Any] = field(default_factory=dict)
+    modules: Modules | None = None  # of an embedder or a reranker
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return [*self.checkpoint.files, *(self.modules.files if self.modules else ())]
 
     def parts(self) -> Parts:
-        return self.family.parts(self.checkpoint, self.whole, self.config)
+        head = self.modules.head if self.modules else ()
+        return self.family.parts(self.checkpoint, self.whole, self.config, head)
 
 
 def open_source(model: str, options: ExportOptions) -> Source:
@@ -108,6 +116,8 @@ def open_source(model: str, options: ExportOptions) -> Source:
     family, whole = read_config(found.folder, model)
     config = _exported_part(family, whole, options)
     checkpoint = _open_weights(found)
+    if encoder := _open_encoder(found, found.folder, family, checkpoint, whole, options):
+        return encoder
     images = family.image_settings(found.folder, whole, optional=not config.vision)
     write = partial(write_prompt_folder, found.folder, images, config, options)
     return Source(family, checkpoint, whole, config, write, _generation(config, found.folder))
@@ -124,6 +134,9 @@ def _open_adapted(found: Adapted, options: ExportOptions) -> Source:
     checkpoint = AdaptedCheckpoint(weights, adapter)
     size = checkpoint.vocab_size(whole.text.vocab_size)
     whole, config = (replace(c, text=replace(c.text, vocab_size=size)) for c in (whole, config))
+    described = given if (given.folder / MODULES).is_file() else base
+    if encoder := _open_encoder(described, base.folder, family, checkpoint, whole, options):
+        return encoder
 
     def write(out: Path) -> None:
         with overlaid(base.folder, given.folder) as folder:
@@ -132,6 +145,37 @@ def _open_adapted(found: Adapted, options: ExportOptions) -> Source:
 
     generation = _generation(config, given.folder, base.folder)
     return Source(family, checkpoint, whole, config, write, generation)
+
+
+def _open_encoder(
+    model: Location,
+    base: Path,
+    family: Family,
+    checkpoint: Checkpoint,
+    whole: ModelConfig,
+    options: ExportOptions,
+) -> Source | None:
+    """None for a model that generates. `base` is the folder with its config.json."""
+    fields = _read_fields(base / CONFIG)
+    if not is_encoder(model.folder, fields, whole.text):
+        return None
+    for flag in options.flags():
+        if flag.startswith(("--quantization", "--tokenizer", "--metadata")):
+            name = flag.partition("=")[0]
+            raise ModelError(f"{model.model} embeds or reranks, so {name} cannot apply to it")
+    from kvrelay.export.encoders.texts import TextSource  # which takes a second to import
+
+    config = family.without_images(whole)
+    require_encodable(config.text)
+    modules = read_modules(model, fields, family.weights(checkpoint, whole.text))
+    if not (model.folder / "tokenizer.json").is_file():
+        model.fetch(VOCABULARIES)
+    texts = TextSource(model.folder, AutoConfig.for_model(**fields))
+    limit = config.text.context
+    config = _with_context(config, options.max_seq_length or min(texts.max_length, limit), limit)
+    text = replace(config.text, recipe=Recipe.SMOOTHQUANT, head_slices=1)
+    config = replace(config, text=text, encoder=modules.config)
+    return Source(family, checkpoint, whole, config, partial(texts.write, config), modules=modules)
 
 
 def _open_weights(model: Location) -> Checkpoint:

@@ -24,12 +24,13 @@ from filelock import FileLock
 
 from kvrelay.core.bundle import BackendName, Bundle, Kernels, is_bundle, refuse_stock_program
 from kvrelay.core.cache_folder import cache_folder
-from kvrelay.core.errors import ModelError
+from kvrelay.core.encoder_config import Task
+from kvrelay.core.errors import InvalidRequestError, ModelError
 from kvrelay.core.files import read_json, writing_to
 from kvrelay.core.prompt_settings import VOCABULARY_FILES, PromptSettings
 from kvrelay.core.sampling_defaults import with_model_card
 from kvrelay.hub.adapters import is_ambiguous, local_base
-from kvrelay.hub.files import ADAPTER_CONFIG, CONFIG, downloaded
+from kvrelay.hub.files import ADAPTER_CONFIG, CONFIG, MODULES, downloaded
 from kvrelay.hub.options import Corpus, ExportOptions, Quantization
 from kvrelay.tokenizer.files import apply_metadata, mend_split
 from kvrelay.tokenizer.tokenizer import Tokenizer, require_same_tokens
@@ -51,7 +52,7 @@ _NEIGHBOURS = (
 
 # Raise it, and add a rule below, when export is corrected for some models only. Raising
 # RECIPE_VERSION would export every model again.
-READER_VERSION = 2
+READER_VERSION = 3
 # Version 1 gave these neither Tekken's pattern nor the further tokens that end an answer.
 _UNREPAIRED = ("llama", "smolvlm", "llava", "mllama")
 
@@ -101,7 +102,8 @@ def resolve_draft_model(model: str | None, target: Bundle, speculate: bool) -> P
         return None
     try:
         draft = resolve_bundle(model, target.backend)
-    except ModelError as error:
+        draft.config.task.require(Task.GENERATE)
+    except (ModelError, InvalidRequestError) as error:
         raise ModelError(f"the draft model cannot be used: {error}") from error
     require_same_tokens(target, draft)
     if not target.is_batch_invariant:
@@ -219,6 +221,8 @@ def _stamp(source: Path) -> list[tuple[str, int, int]]:
 
 
 def _files_of(source: Path) -> Iterable[Path]:
+    if (source / MODULES).is_file():  # whose modules have folders such as 1_Pooling
+        return [*source.iterdir(), *source.glob("[0-9]*/*")]
     if not source.is_file():
         return source.iterdir() if source.is_dir() else ()
     return {source, *(file for pattern in _NEIGHBOURS for file in source.parent.glob(pattern))}
@@ -230,11 +234,15 @@ def why_outdated(bundle: Bundle) -> str | None:
         return None
     if not bundle.reader_version:
         return "has none of the model's sampling defaults, and may have a wrong tokenizer"
+    source = _source_folder(bundle)
+    if source and (source / MODULES).is_file():
+        return "generates text, though the model embeds or reranks"
+    if bundle.reader_version > 1:
+        return None
     if bundle.config.text.long_ropes:
         return "takes LongRoPE's long factors for short prompts too"
     if with_model_card(bundle.generation_config, bundle.config.family) != bundle.generation_config:
         return "lacks the sampling values of its model card"
-    source = _source_folder(bundle)
     if source and is_ambiguous(source, [path.name for path in source.iterdir()]):
         return "left out the adapter that lies beside the model's weights"
     return _why_prompts_differ(bundle, source)

@@ -5,6 +5,7 @@ When a file is missing or in a format that kvrelay does not read, the error says
 
 import errno
 import glob
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -19,6 +20,7 @@ from kvrelay.core.files import read_json
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MODULES = "modules.json"  # of sentence-transformers
 MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's quantizer may leave config.json unchanged
 
 _META_SHARDS = "consolidated.[0-9][0-9].pth"
@@ -35,6 +37,9 @@ _PARTS_OF_A_FOLDER = ("*.safetensors", "*.json", "pytorch_model*.bin")
 
 # All that describes a model and its prompts, tekken.json included.
 SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model")
+# What an encoder may have in place of a tokenizer.json.
+VOCABULARIES = ("vocab.txt", "merges.txt", "sentencepiece.bpe.model", "spiece.model")
+_IN_FOLDERS = "*/*"
 _CONFIGS = (CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG)
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
@@ -135,16 +140,26 @@ class Location:
         """
         for name in names:
             path = self.folder / name
-            self._fetch([glob.escape(name), *SMALL_FILES])
+            self.fetch([glob.escape(name), *SMALL_FILES])
             if path.is_file():
                 if shards := _shards(path):
-                    self._fetch(map(glob.escape, shards))
+                    self.fetch(map(glob.escape, shards))
                 return path
         raise missing_file(self.model, names[0], self.file_names())
 
-    def _fetch(self, patterns: Iterable[str]) -> None:
+    def module_folder(self, name: str) -> Path:
+        """The folder of one of sentence-transformers' modules, with any config and weights."""
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise ModelError(f"{MODULES} names {shorten(name)}, which is no folder of the model")
+        for weights in weights_names({})[::2]:
+            self.fetch([f"{name}/{CONFIG}", f"{name}/{weights}"], ignored=None)
+            if (self.folder / name / weights).is_file():
+                break
+        return self.folder / name
+
+    def fetch(self, patterns: Iterable[str], ignored: str | None = _IN_FOLDERS) -> None:
         if self.commit:
-            download(self.model, self.commit, patterns)
+            download(self.model, self.commit, patterns, ignored)
 
 
 def _shards(weights: Path) -> set[str]:
@@ -152,12 +167,14 @@ def _shards(weights: Path) -> set[str]:
     return set(map(str, homes.values())) if isinstance(homes, dict) else set()
 
 
-def download(model: str, revision: str | None, patterns: Iterable[str]) -> Path:
-    """Download the top-level files that match. The returned folder's name is the commit."""
+def download(
+    model: str, revision: str | None, patterns: Iterable[str], ignored: str | None = _IN_FOLDERS
+) -> Path:
+    """Download the files that match. The returned folder's name is the commit."""
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                model, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+                model, revision=revision, allow_patterns=list(patterns), ignore_patterns=ignored
             )
         )
     except Exception as error:  # the Hub client also lets its HTTP library's errors through

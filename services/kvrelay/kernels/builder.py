@@ -6,7 +6,7 @@ and a Hadamard transform take one pass over the row together with the quantizati
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,8 @@ from kvrelay.kernels.program import (
 # norm. The kernel in `rows.py` takes the norm of the step's source, so a norm always comes first.
 _FUSES_AFTER: Mapping[str, set[str]] = {
     "times": {"eps", "activation"},
-    "gain": {"eps", "activation", "times"},
-    "hadamard": {"eps", "activation", "times", "gain"},
+    "gain": {"eps", "centres", "activation", "times"},
+    "hadamard": {"eps", "centres", "activation", "times", "gain"},
     "plus": {"eps", "activation", "times", "gain", "matrix"},
 }
 
@@ -77,9 +77,9 @@ class ProgramBuilder:
         return Value(matrix.outputs, x, {"matrix": matrix})
 
     def norm(self, x: Value, eps: float, layer_norm: bool = False) -> Value:
-        if layer_norm:
-            raise NotImplementedError("the native kernels have RMSNorm, but no LayerNorm")
-        return self._then(x, "eps", eps)
+        """A LayerNorm needs a gain to follow it, which makes a row's padding zero again."""
+        normed = self._then(x, "eps", eps)
+        return replace(normed, pending=normed.pending | {"centres": 1}) if layer_norm else normed
 
     def gain(self, x: Value, name: str) -> Value:
         return self._then(x, "gain", self._vector(self._gains[name], x.width))
@@ -142,7 +142,7 @@ class ProgramBuilder:
         step = {"task": rows.transform_row.address, "width": padded(x.width)}
         if x.slot or "matrix" in x.pending:
             return step | {"source": self._stored(x).slot}
-        assert x.source is not None
+        assert x.source is not None and ("gain" in x.pending or "centres" not in x.pending)
         return step | x.pending | {"source": x.source.slot, "norm": x.width * ("eps" in x.pending)}
 
     def _matmul_step(self, x: Value) -> dict[str, Any]:

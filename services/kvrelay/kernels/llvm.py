@@ -80,8 +80,9 @@ def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
 
 
 @contextmanager
-def loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
-    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
+def loop(builder: Any, start: Any, stop: Any, step: Any) -> Iterator[Any]:
+    step = I64(step) if isinstance(step, int) else step
+    with cgutils.for_range_slice(builder, start, stop, step) as (index, _):
         yield index
 
 
@@ -157,6 +158,11 @@ def fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
 
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, [a, b, c])
+
+
+def vector_call(builder: Any, name: str, x: Any) -> Any:
+    """One of LLVM's functions of floats, such as "sqrt"."""
+    return call(builder, f"llvm.{name}.v{x.type.count}f32", x.type, [x])
 
 
 def larger(builder: Any, a: Any, b: Any) -> Any:

@@ -38,6 +38,7 @@ _STEP_FIELDS = (
     *("source", "times", "plus", "target"),
     # For a pass over each row:
     "norm",  # the width without padding for an RMSNorm of `source`, or 0
+    "centres",  # 1 to subtract the mean first, which makes that a LayerNorm
     "activation",  # float32 [5]: see `rows.py`
     "gain",  # float32 [width]
     "hadamard",  # the size of the matrix, or 0

@@ -27,6 +27,7 @@ from kvrelay.kernels.llvm import (
     fold,
     inlined,
     integers_at,
+    larger,
     like,
     load,
     loop,
@@ -124,6 +125,24 @@ def _quantize(builder: Any, *arguments: Any) -> Any:
     return scale
 
 
+@inlined(types.float32, *[types.int64] * 3, types.float32)
+def _centre(builder: Any, width: Any, source: Any, target: Any, count: Any) -> Any:
+    """target = source - its mean, where `count` values are no padding. Returns their variance."""
+    sums, squares = (variable(builder, constant(F32, K_BLOCK, 0.0)) for _ in range(2))
+    with loop(builder, I64(0), width, K_BLOCK) as index:
+        x = load(builder, at(builder, source, F32, index), K_BLOCK)
+        builder.store(builder.fadd(builder.load(sums), x), sums)
+    mean = builder.fdiv(fold(builder, builder.load(sums), builder.fadd), count)
+    with loop(builder, I64(0), width, K_BLOCK) as index:
+        x = load(builder, at(builder, source, F32, index), K_BLOCK)
+        centred = builder.fsub(x, splat(builder, mean, K_BLOCK))
+        store(builder, centred, at(builder, target, F32, index))
+        # The sum of x (x - mean) is that of (x - mean)^2, and padding adds nothing to it.
+        builder.store(fma(builder, x, centred, builder.load(squares)), squares)
+    variance = builder.fdiv(fold(builder, builder.load(squares), builder.fadd), count)
+    return larger(builder, variance, F32(0))
+
+
 def _extremes(builder: Any, width: Any, source: Any) -> list[Any]:
     """The least and the greatest of a row and zero. Compared as integers, so no NaN is lost."""
     starts = {"umax": -(2**31), "smax": 0}  # the bits of -0.0 and 0.0
@@ -160,7 +179,10 @@ def transform_row(arguments: Any, row: int) -> None:
     plus = row_address(frame, step.plus, row, width)
     target = room_for(4 * width) if step.quantizes else row_address(frame, step.target, row, width)
     factor = 1 / math.sqrt(max(step.hadamard, 1))
-    if step.norm:
+    if step.centres:
+        factor /= math.sqrt(_centre(width, source, target, step.norm) + step.eps)
+        source = target
+    elif step.norm:
         factor /= math.sqrt(sum_of_products(source, source, width) / step.norm + step.eps)
     activation, gain = step.activation, step.gain
     _transform(width, source, activation, times, gain, plus, step.hadamard, target, factor)

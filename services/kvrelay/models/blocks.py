@@ -6,6 +6,7 @@ them as a native program. A block's shape follows from which named weights it is
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 Rows = TypeVar("Rows")  # float32 [rows, width], or what stands for that
@@ -81,29 +82,34 @@ def layer(
     It returns the new residual, and the next layer's QKV if it has the linear layer `next`.
     `extra` is the token's embedding for this layer (Gemma 4). If `masked`, it is instead [rows, 1],
     and 0 for the rows that skip the MLP (Llama 3.2 Vision's cross-attention layers).
+
+    A layer whose norms follow its additions, as BERT's do, is the same but for its skip
+    connections, which carry the norm's result. They have the gains `skip_out` and `skip_down`.
+    With the gain `final`, the residual that is returned has been through the model's last norm.
     """
 
     def normed(x: Rows, gain: str) -> Rows:
         return _smoothed(ops, ops.norm(x, eps, layer_norm), gain)
 
-    def added(x: Rows, change: Rows, post_norm: str) -> Rows:
-        if ops.has_gain(post_norm):
-            change = ops.gain(ops.norm(change, eps), post_norm)
-        return ops.add(change, x)
+    def weighted(x: Rows, gain: str) -> Rows:
+        return ops.gain(ops.norm(x, eps, layer_norm), gain) if ops.has_gain(gain) else x
 
-    residual = added(residual, ops.matmul(_smoothed(ops, mixed, "out"), "out"), "after_out")
+    def added(x: Rows, change: Rows, linear: str) -> Rows:
+        return ops.add(weighted(change, f"after_{linear}"), weighted(x, f"skip_{linear}"))
+
+    residual = added(residual, ops.matmul(_smoothed(ops, mixed, "out"), "out"), "out")
     change = mlp(ops, normed(residual, "mlp"), activation, hadamard)
     if extra is not None and masked:
         change = ops.multiply(change, extra)
-    residual = added(residual, change, "after_down")
+    residual = added(residual, change, "down")
     if extra is not None and not masked:
         gate = ops.matmul(_smoothed(ops, residual, "extra"), "extra_gate")
         gated = ops.hadamard(ops.multiply(ops.activation(gate, activation), extra), hadamard)
-        residual = added(residual, ops.matmul(gated, "extra_out"), "after_extra")
+        residual = added(residual, ops.matmul(gated, "extra_out"), "extra")
     if ops.has_gain("stream"):
         residual = ops.gain(residual, "stream")
     if not ops.has_linear("next"):
-        return (residual,)
+        return (weighted(residual, "final"),)
     return residual, ops.matmul(normed(residual, "next"), "next")
 
 
@@ -122,7 +128,13 @@ def _smoothed(ops: Operators[Rows], x: Rows, gain: str) -> Rows:
     return ops.hadamard(ops.gain(x, gain), INPUT_HADAMARD) if ops.has_gain(gain) else x
 
 
-BLOCKS: Mapping[str, Callable[..., tuple[Any, ...]]] = {"projection": projection, "layer": layer}
+BLOCKS: Mapping[str, Callable[..., tuple[Any, ...]]] = {
+    "projection": projection,
+    "layer": layer,
+    # Unlike a vision tower's, these have a gain after each LayerNorm, as the native kernels need.
+    "encoder_projection": partial(projection, layer_norm=True),
+    "encoder_layer": partial(layer, layer_norm=True),
+}
 
 
 def input_widths(shapes: Mapping[str, Sequence[int]], options: Mapping[str, Any]) -> list[int]:

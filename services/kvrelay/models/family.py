@@ -1,6 +1,6 @@
 """What a family's one file provides, and what follows from that for every family alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from kvrelay.core.config import ModelConfig, TextConfig, with_sliced_head
 from kvrelay.core.prompt_settings import ImageSettings
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.decoder_parts import DecoderParts, text_piece_names
+from kvrelay.models.encoders.head import HeadLayer
+from kvrelay.models.encoders.parts import EncoderParts
 from kvrelay.models.pieces import Parts
 from kvrelay.models.vision.tower import Vision, read_processor
 from kvrelay.models.weights import StandardWeights
@@ -52,14 +54,23 @@ class Family:
         text = replace(config.text, layers=layers, injected_layers=0)
         return replace(config, family=name, text=text, vision=None)
 
-    def parts(self, checkpoint: Checkpoint, whole: ModelConfig, kept: ModelConfig) -> Parts:
-        """`whole` describes the checkpoint. `kept` is the same, or what `without_images` gave."""
+    def parts(
+        self,
+        checkpoint: Checkpoint,
+        whole: ModelConfig,
+        kept: ModelConfig,
+        head: Sequence[HeadLayer] = (),
+    ) -> Parts:
+        """`whole` describes the checkpoint, and `kept` what is exported. `head` is an encoder's."""
         sources = range(len(whole.text.layers)) if kept.vision else _text_layers(whole.text)
-        yield from DecoderParts(kept.text, self.weights(checkpoint, whole.text), sources)
+        decoder = kept.text, self.weights(checkpoint, whole.text), sources
+        yield from EncoderParts(*decoder, head) if kept.encoder else DecoderParts(*decoder)
         if self.vision and kept.vision:
             yield from self.vision.parts(checkpoint, kept)
 
     def piece_count(self, config: ModelConfig) -> int:
+        if config.encoder:
+            return len(config.text.layers) + 1
         tower = self.vision.piece_count(config.vision) if self.vision and config.vision else 0
         cross = 3 * len(config.text.cross_layers)  # each has `in`, `image_kv` and `out`
         return len(text_piece_names(config.text)) + cross + tower

@@ -49,8 +49,8 @@ class QuaRot:
     def layer(
         self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: LayerInput | None
     ) -> Piece:
-        if any(each is not None for each in vars(extras).values()):
-            raise ModelError("the QuaRot recipe takes attention and an MLP only")
+        if mlp.gate is None or any(each is not None for each in vars(extras).values()):
+            raise ModelError("the QuaRot recipe takes attention and a gated MLP only")
         gate, up = reading(mlp.gate, mlp.norm), reading(Affine(mlp.up), mlp.norm).weight
         scale = _inner_scale(gate.weight, up, mlp.down).float()
         down = _transformed(mlp.down / scale, self.hadamard)
@@ -95,6 +95,7 @@ class SmoothQuant:
 
     def __init__(self, config: TextConfig) -> None:
         self._config = config
+        self._kind = "encoder_" * config.layer_norm  # what the names of its blocks begin with
 
     def embeddings(self, rows: Tensor) -> Tensor:
         return rows
@@ -112,11 +113,8 @@ class SmoothQuant:
             norm = extras.result_norm
             norm = torch.ones(out.weight.shape[1]) if norm is None else norm
             gains["out"], (linears["out"],) = _smoothed(norm, out)
-        scale = _inner_scale(mlp.gate.weight, mlp.up, mlp.down, mlp.norm.weight)
-        gains["mlp"], (gate, up) = _smoothed(mlp.norm.weight, mlp.gate, Affine(mlp.up))
-        up.weight.mul_(scale.float()[:, None])
-        down = Affine(_transformed(mlp.down, self.hadamard, mlp.gain / scale))
-        linears |= {"gate": gate, "up": up, "down": down}
+        gains["mlp"], inner = self._mlp(mlp)
+        linears |= inner
         if extra := extras.embedding_gate:
             unweighted = torch.ones(self._config.hidden_size)
             gains["extra"], (linears["extra_gate"],) = _smoothed(unweighted, Affine(extra.gate))
@@ -127,9 +125,25 @@ class SmoothQuant:
             gains["next"], (linears["next"],) = _smoothed(following.norm.weight, row)
         if extras.residual_gain is not None:
             gains["stream"] = torch.full((self._config.hidden_size,), extras.residual_gain)
-        post_norms = {"after_out": extras.attention_post_norm, "after_down": extras.mlp_post_norm}
-        gains |= {name: norm for name, norm in post_norms.items() if norm is not None}
-        return Piece("layer", linears, _layer_options(self._config, self.hadamard), gains=gains)
+        norms = {"after_out": extras.attention_post_norm, "after_down": extras.mlp_post_norm}
+        norms |= {"skip_out": extras.attention_skip_norm, "skip_down": extras.mlp_skip_norm}
+        gains |= {name: norm for name, norm in norms.items() if norm is not None}
+        options = _layer_options(self._config, self.hadamard)
+        return Piece(f"{self._kind}layer", linears, options, gains=gains)
+
+    def _mlp(self, mlp: Mlp) -> tuple[Tensor, dict[str, Affine]]:
+        """The gain before it, and its linear layers. A scale passes through a gate alone."""
+        up = Affine(mlp.up, mlp.up_bias)
+        if mlp.gate is None:
+            gain, (up,) = _smoothed(mlp.norm.weight, up)
+            down = Affine(_transformed(mlp.down, self.hadamard, mlp.gain), mlp.down_bias)
+            return gain, {"up": up, "down": down}
+        scale = _inner_scale(mlp.gate.weight, mlp.up, mlp.down, mlp.norm.weight)
+        gain, (gate, up) = _smoothed(mlp.norm.weight, mlp.gate, up)
+        up.weight.mul_(scale.float()[:, None])
+        up = Affine(up.weight, None if up.bias is None else up.bias * scale.float())
+        down = Affine(_transformed(mlp.down, self.hadamard, mlp.gain / scale), mlp.down_bias)
+        return gain, {"gate": gate, "up": up, "down": down}
 
     def head(self, linear: Affine, norm: Affine) -> Piece:
         cap = self._config.logit_cap
@@ -138,7 +152,8 @@ class SmoothQuant:
     def _projection(self, linear: Affine, norm: Affine, options: dict[str, float]) -> Piece:
         gain, (project,) = _smoothed(norm.weight, linear)
         options = {"eps": self._config.norm_eps} | options
-        return Piece("projection", {"project": project}, options, gains={"project": gain})
+        linears = {"project": project}
+        return Piece(f"{self._kind}projection", linears, options, gains={"project": gain})
 
     def _mixer_input(self, index: int, source: LayerInput) -> Affine:
         """The one linear layer that gives a token mixer its rows, such as the fused QKV."""

@@ -8,6 +8,7 @@ from typing import Any
 from kvrelay.core.config import Recipe, TextConfig, require_supported
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.core.layers import (
+    ENCODER_HEAD_STEP,
     AttentionLayer,
     Heads,
     Layer,
@@ -45,6 +46,21 @@ def read_decoder(source: Fields, layers: Sequence[Layer], **changes: Any) -> Tex
         activation=require_supported(source, activation, *ACTIVATIONS),
     )
     return replace(config, **changes)
+
+
+def read_encoder(source: Fields, layers: Sequence[Layer], **changes: Any) -> TextConfig:
+    fields = {**source, "rms_norm_eps": source["layer_norm_eps"], "mlp_bias": False}
+    return read_decoder(fields, layers, layer_norm=True, **changes)
+
+
+def read_padded_layers(source: Fields) -> list[AttentionLayer]:
+    """Two-way layers with no RoPE. Heads of an odd size, such as TinyBERT's 26, get zeros added."""
+    count = source["num_attention_heads"]
+    size = source["hidden_size"] // count
+    heads = Heads(count, count, size + -size % ENCODER_HEAD_STEP)
+    scale = 1 / math.sqrt(size) if heads.size != size else None
+    layer = AttentionLayer(heads, source["intermediate_size"], None, None, scale, two_way=True)
+    return [layer] * layer_count(source["num_hidden_layers"])
 
 
 def read_layers(source: Fields, **changes: Any) -> list[AttentionLayer]:

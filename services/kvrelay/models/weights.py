@@ -1,13 +1,17 @@
 """A decoder's weights by what they do, and the tensor names that most checkpoints give them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
 from kvrelay.core.config import TextConfig
+from kvrelay.core.encoder_config import Pooling
 from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import AttentionLayer, Heads, RecurrentLayer
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
+from kvrelay.models.encoders.head import Classifier, HeadLayer, dense
 from kvrelay.models.pieces import Affine, LazyMatrix
 
 
@@ -45,13 +49,15 @@ LayerInput = AttentionInput | RecurrentInput
 
 @dataclass(frozen=True)
 class Mlp:
-    """A norm and a gated MLP, whose output is multiplied by `gain`."""
+    """A norm and an MLP, whose output is multiplied by `gain`."""
 
     norm: Affine
-    gate: Affine
+    gate: Affine | None
     up: Tensor
     down: Tensor
     gain: float = 1.0
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ class Extras:
     mlp_post_norm: Tensor | None = None
     embedding_gate: EmbeddingGate | None = None
     residual_gain: float | None = None  # on the whole residual, at the layer's end
+    attention_skip_norm: Tensor | None = None  # on the residual, as it passes attention
+    mlp_skip_norm: Tensor | None = None
 
 
 class StandardWeights:
@@ -95,7 +103,6 @@ class StandardWeights:
         self.checkpoint = checkpoint
         self.config = config
         self.prefix = checkpoint.prefix(f"layers.0.{self.mlp_linears[-1]}.weight")
-        self._embeddings, self._head = _outer_names(checkpoint, self.prefix)
 
     def layer_name(self, index: int) -> str:
         return f"{self.prefix}layers.{index}"
@@ -119,7 +126,10 @@ class StandardWeights:
 
     def embeddings(self) -> LazyMatrix:
         shape = self.config.vocab_size, self.config.hidden_size
-        return self.checkpoint.matrix(f"{self._embeddings}.weight", *shape, or_more=True)
+        name = f"{self.prefix}embed_tokens.weight"
+        if self.checkpoint.tied and name not in self.checkpoint.names():
+            name = self._head_name()
+        return self.checkpoint.matrix(name, *shape, or_more=True)
 
     def layer_embeddings(self) -> LazyMatrix | None:
         """Any per-layer embeddings, as [token, layer * width]."""
@@ -178,19 +188,28 @@ class StandardWeights:
     def head(self) -> tuple[Affine, LazyMatrix]:
         """The last norm, and the matrix that gives the logits."""
         shape = self.config.vocab_size, self.config.hidden_size
-        matrix = self.checkpoint.matrix(f"{self._head}.weight", *shape)
-        return Affine(self.norm(f"{self.prefix}{self.last_norm}")), matrix
+        return self.final_norm(), self.checkpoint.matrix(self._head_name(), *shape)
 
+    def final_norm(self) -> Affine:
+        return Affine(self.norm(f"{self.prefix}{self.last_norm}"))
 
-def _outer_names(checkpoint: Checkpoint, prefix: str) -> tuple[str, str]:
-    """The names of the embeddings and of the head. If they are tied, one name is both."""
-    names, embeddings = checkpoint.names(), f"{prefix}embed_tokens"
-    heads = [name.removesuffix(".weight") for name in names if name.endswith("lm_head.weight")]
-    if not heads and not checkpoint.tied:
-        raise ModelError(
-            "the checkpoint has no lm_head.weight, and config.json does not tie it to the "
-            "embeddings; use a checkpoint that was saved with its head, or set "
-            "tie_word_embeddings to true if the model was trained so"
-        )
-    head = heads[0] if heads else embeddings
-    return head if checkpoint.tied and f"{embeddings}.weight" not in names else embeddings, head
+    def classifier(self, fields: Mapping[str, Any]) -> Classifier:
+        """What its ForSequenceClassification class adds. `fields` is the model's config."""
+        return Classifier(Pooling.LAST_TOKEN, [self.score("score")])
+
+    def score(self, name: str) -> HeadLayer:
+        """The linear layer that gives a reranker's score."""
+        if (labels := len(self.checkpoint.tensor(f"{name}.weight"))) != 1:
+            raise ModelError(f"this classifier has {labels} labels, and a reranker must have 1")
+        return dense(self.checkpoint.affine(name, 1, self.config.hidden_size))
+
+    def _head_name(self) -> str:
+        """If the head and the embeddings are tied, the name of either stands for both."""
+        heads = [name for name in self.checkpoint.names() if name.endswith("lm_head.weight")]
+        if not heads and not self.checkpoint.tied:
+            raise ModelError(
+                "the checkpoint has no lm_head.weight, and config.json does not tie it to the "
+                "embeddings; use a checkpoint that was saved with its head, or set "
+                "tie_word_embeddings to true if the model was trained so"
+            )
+        return heads[0] if heads else f"{self.prefix}embed_tokens.weight"

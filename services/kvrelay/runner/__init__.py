@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from kvrelay.engine.text_prefiller import TextPrefiller as TextPrefiller
     from kvrelay.engine.token_generator import TokenGenerator as TokenGenerator
     from kvrelay.models.backend import Backend as Backend
+    from kvrelay.runner.encoders import Embedder as Embedder
+    from kvrelay.runner.encoders import Reranker as Reranker
     from kvrelay.runner.interface import Generation as Generation
     from kvrelay.runner.interface import GenerationConfig as GenerationConfig
     from kvrelay.runner.interface import Runner as Runner
@@ -32,6 +34,7 @@ _HOMES = {
     "Chat": "core.request",
     "Constraint": "core.sampling",
     "Detail": "core.request",
+    "Embedder": "runner.encoders",
     "Generation": "runner.interface",
     "GenerationConfig": "runner.interface",
     "Image": "core.request",
@@ -40,6 +43,7 @@ _HOMES = {
     "LlavaRunner": "runner.runners",
     "Message": "core.request",
     "MultimodalRunner": "runner.runners",
+    "Reranker": "runner.encoders",
     "Runner": "runner.interface",
     "Stats": "runner.interface",
     "TextLLMRunner": "runner.runners",

@@ -3,10 +3,13 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from pathlib import Path
+from typing import TypeVar
 
 from kvrelay.core.bundle import BackendName, is_bundle, is_stock_program
-from kvrelay.core.errors import ModelError
+from kvrelay.core.encoder_config import Task
+from kvrelay.core.errors import InvalidRequestError, ModelError, shorten
 from kvrelay.core.resources import usable_cores
 from kvrelay.engine.capacity import choose_capacity
 from kvrelay.engine.settings import EngineSettings
@@ -17,6 +20,7 @@ from kvrelay.prompt.prompter import Prompter
 from kvrelay.runner.session import BackendFactory, Session
 
 log = logging.getLogger("kvrelay.runner")
+Choice = TypeVar("Choice", bound=StrEnum)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class ModelSpec:
         else:
             name, factory = self.backend, None
         bundle = resolve_bundle(self.model, name, self.export)
+        bundle.config.task.require(Task.GENERATE)
         kv_cache = self.kv_cache is not False
         speculate = self.engine.speculate and kv_cache
         draft_model = resolve_draft_model(self.draft_model, bundle, speculate)
@@ -98,3 +103,12 @@ class ModelSpec:
         if self.draft_model:
             raise ModelError(f"{path} is a finished program, so --draft-model cannot apply")
         self.export.check()
+
+
+def choice(name: str, choices: type[Choice], value: str | None) -> Choice | None:
+    try:
+        return None if value is None else choices(value)
+    except ValueError:
+        raise InvalidRequestError(
+            f"{name} must be one of {', '.join(choices)}, not {shorten(value)}"
+        ) from None

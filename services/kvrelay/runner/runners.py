@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from enum import StrEnum
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from kvrelay.core.bundle import BackendName, Kernels
 from kvrelay.core.cache_layout import KVDType
@@ -26,14 +25,13 @@ from kvrelay.runner.interface import (
     TokenCallback,
 )
 from kvrelay.runner.kv_file import read_kv_file, write_kv_file
-from kvrelay.runner.opening import ModelSpec
+from kvrelay.runner.opening import ModelSpec, choice
 from kvrelay.runner.session import BackendFactory
 
 if TYPE_CHECKING:
     from kvrelay.runner.engine_session import EngineSession
 
 PathName = str | PathLike[str]
-Choice = TypeVar("Choice", bound=StrEnum)
 
 
 class MultimodalRunner(Runner):
@@ -72,15 +70,15 @@ class MultimodalRunner(Runner):
             params=None if params is None else Path(params),
             tokenizer=None if tokenizer_path is None else Path(tokenizer_path),
             metadata=metadata,
-            dtype=_choice("dtype", DType, dtype),
+            dtype=choice("dtype", DType, dtype),
             text_only=text_only,
             revision=revision,
-            quantization=_choice("quantization", Quantization, quantization),
-            kernels=_choice("kernels", Kernels, kernels),
+            quantization=choice("quantization", Quantization, quantization),
+            kernels=choice("kernels", Kernels, kernels),
             calibration=None if calibration is None else Path(calibration),
             base=None if base is None else fspath(base),
         )
-        chosen = backend if callable(backend) else _choice("backend", BackendName, backend)
+        chosen = backend if callable(backend) else choice("backend", BackendName, backend)
         if not isinstance(speculate, bool):  # the flag's "off" would count as true
             raise InvalidRequestError(f"speculate must be True or False, not {shorten(speculate)}")
         # A runner can go back to any position and save every one, so it keeps all their KV.
@@ -89,7 +87,7 @@ class MultimodalRunner(Runner):
             chunk_size=chunk_size,
             speculate=speculate,
             free_windows=False,
-            kv_dtype=_choice("kv_dtype", KVDType, kv_dtype),
+            kv_dtype=choice("kv_dtype", KVDType, kv_dtype),
         )
         draft = None if draft_model is None else fspath(draft_model)
         template = None if chat_template is None else Path(chat_template)
@@ -216,15 +214,6 @@ class MultimodalRunner(Runner):
         if not session.kv_cache:
             raise InvalidRequestError("a runner with kv_cache=False has no KV to save or load")
         return session
-
-
-def _choice(name: str, choices: type[Choice], value: str | None) -> Choice | None:
-    try:
-        return None if value is None else choices(value)
-    except ValueError:
-        raise InvalidRequestError(
-            f"{name} must be one of {', '.join(choices)}, not {shorten(value)}"
-        ) from None
 
 
 class TextLLMRunner(MultimodalRunner):

@@ -40,4 +40,7 @@ class Portable:
 
     def multiply_words(self, builder: Any, left: Any, right: Any) -> Any:
         """Multiply int16 lanes, and add neighbouring products into int32 lanes."""
-        raise NotImplementedError
+        pairs = [viewed(builder, each, I32) for each in (left, right)]
+        half = like(pairs[0], 16)
+        low = builder.mul(*(builder.ashr(builder.shl(each, half), half) for each in pairs))
+        return builder.add(low, builder.mul(*(builder.ashr(each, half) for each in pairs)))

@@ -10,12 +10,13 @@ from kvrelay.models.weights import Extras, StandardWeights
 
 def read_text(source: Fields) -> TextConfig:
     fields = text_fields(source, "gemma3_text")
-    require_supported(fields, "use_bidirectional_attention", False, None)
+    if two_way := bool(fields.get("use_bidirectional_attention")):  # EmbeddingGemma
+        fields = {**fields, "sliding_window": fields["sliding_window"] // 2 + 1}
     require_supported(fields, "attn_logit_softcapping", None)
     scale = 1 / math.sqrt(fields["query_pre_attn_scalar"])
     return read_decoder(
         fields,
-        read_layers(fields, qk_norm=True, score_scale=scale),
+        read_layers(fields, qk_norm=True, score_scale=scale, two_way=two_way),
         embedding_scale=math.sqrt(fields["hidden_size"]),
         logit_cap=fields["final_logit_softcapping"],
     )

@@ -1,0 +1,1 @@
+"""Reads a model as sentence-transformers would: its modules, and how it turns texts into tokens."""

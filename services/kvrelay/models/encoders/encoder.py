@@ -1,0 +1,105 @@
+"""The forward pass of an embedder or a reranker: a flat batch of whole texts, and no KV kept."""
+
+from collections.abc import Generator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.core.config import ModelConfig
+from kvrelay.core.encoder_config import Pooling
+from kvrelay.core.encoding import Sequences, Vectors
+from kvrelay.core.layers import AttentionLayer, Rotary
+from kvrelay.kernels.text_attention import Floats, TextAttention, bias_table, query_blocks
+from kvrelay.models.backend import Backend, PieceFunction
+from kvrelay.models.decoder_parts import EMBEDDINGS, layer_tables
+from kvrelay.models.encoders import parts
+from kvrelay.models.encoders.head import Head
+from kvrelay.models.key_balance import key_gains
+from kvrelay.models.rope import RopeTable
+
+_ONLY_ROW = {(Pooling.CLS,): 0, (Pooling.LAST_TOKEN,): -1}
+
+
+class _Layer(NamedTuple):
+    rope: RopeTable | None
+    attention: TextAttention
+    finish: PieceFunction
+
+
+class Encoder:
+    """Calls come from one thread at a time."""
+
+    def __init__(self, config: ModelConfig, backend: Backend, threads: int) -> None:
+        text, encoder, table = config.text, config.encoder, backend.table
+        assert encoder is not None
+        self._embeddings, self._final_bias = table(EMBEDDINGS), table(parts.FINAL_BIAS).numpy()
+        self._positions = table(parts.POSITION_EMBEDDINGS) if text.learned_positions else None
+        self._types = table(parts.TYPE_EMBEDDINGS) if text.token_types else None
+        self._head = Head(encoder, table)
+        # If pooling reads one row of a text, the last layer computes no other.
+        self._only_row = _ONLY_ROW.get(encoder.pooling) if encoder.pools_prompt else None
+        self._project = backend.piece("text.0.in")
+        relative = table(parts.RELATIVE_BIAS).numpy() if text.relative_bias else None
+
+        @cache
+        def rope(rotary: Rotary | None, size: int) -> RopeTable | None:
+            return rotary and RopeTable(rotary, size, text.context)
+
+        @cache
+        def biases(layer: AttentionLayer) -> Floats | None:
+            return bias_table(layer, text.context, relative)
+
+        def load(index: int, layer: AttentionLayer) -> _Layer:
+            norms = None
+            if layer.qk_norm:
+                queries, keys = map(table, layer_tables(text, index).values())
+                gains = key_gains(layer, queries, keys)
+                norms = (queries / gains).numpy(), (keys * gains).numpy()
+            attention = TextAttention(
+                *(layer, text.context, biases(layer), norms, text.norm_eps),
+                *(backend.parallel_for, threads),
+            )
+            finish = backend.piece(f"text.{index}.out")
+            return _Layer(rope(layer.rotary, layer.heads.size), attention, finish)
+
+        layers = enumerate(text.layers)
+        self._layers = [load(i, each) for i, each in layers if isinstance(each, AttentionLayer)]
+
+    def encode(self, batch: Sequence[Sequences]) -> Vectors:
+        steps = self.steps(batch)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                return end.value
+
+    def steps(self, batch: Sequence[Sequences]) -> Generator[None, None, Vectors]:
+        """Yields before each layer, where another batch can be run in between."""
+        whole = Sequences.joined(batch)
+        lengths, longest = whole.lengths, max(whole.lengths)
+        residual = self._embed(whole)
+        rows, blocks = self._project(residual), query_blocks(lengths)
+        for layer in self._layers:
+            yield
+            if layer is self._layers[-1] and self._only_row is not None:
+                blocks, lengths = query_blocks(lengths, self._only_row), [1] * len(lengths)
+                residual = residual[torch.from_numpy(blocks[:, 0] + blocks[:, 2])]
+            mixed = layer.attention(rows[0], blocks, layer.rope and layer.rope.up_to(longest))
+            residual, *rows = layer.finish(residual, mixed)
+        hidden = residual.numpy()
+        hidden += self._final_bias
+        unpooled = [part.unpooled for part in batch for _ in part.lengths]
+        return self._head(self._head.pool(hidden, lengths, unpooled))
+
+    def _embed(self, sequences: Sequences) -> Tensor:
+        ids, types = torch.from_numpy(sequences.tokens).unbind(1)
+        rows = self._embeddings.index_select(0, ids).float()
+        if self._types is not None:
+            rows += self._types.index_select(0, types) if types.any() else self._types[0]
+        if self._positions is not None:
+            positions = np.concatenate([np.arange(length) for length in sequences.lengths])
+            rows += self._positions.index_select(0, torch.from_numpy(positions))
+        return rows

@@ -1,0 +1,51 @@
+"""How an embedder or a reranker lays out its sequences: a bundle's prompt/layouts.json.
+
+The field names here are the keys of that file, so they are a stored format.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kvrelay.core.files import write_file
+
+TOKENIZER_FILE = "tokenizer.json"
+_FILE = "layouts.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    """Either fixed `ids`, or a format string with `{query}` or `{text}`, tokenized as a whole."""
+
+    ids: tuple[int, ...] = ()
+    text: str = ""
+    type: int = 0  # the token type of all its tokens
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One or two of the runs are text. Pooling leaves out the first `unpooled` tokens."""
+
+    runs: tuple[Run, ...]
+    unpooled: int = 0
+
+    @property
+    def fixed_tokens(self) -> int:
+        return sum(len(run.ids) for run in self.runs)
+
+
+@dataclass(frozen=True)
+class Layouts:
+    """By the name of a prompt, and "" for the default. Truncation cuts a text's end as a rule."""
+
+    by_prompt: dict[str, Layout]
+    cuts_start: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> "Layouts":
+        from pydantic import TypeAdapter  # late, so that --help does not wait for it
+
+        return TypeAdapter(cls).validate_json((folder / _FILE).read_bytes())
+
+    def write(self, folder: Path) -> None:
+        write_file(folder / _FILE, json.dumps(asdict(self), indent=1, sort_keys=True).encode())
