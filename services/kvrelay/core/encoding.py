@@ -16,6 +16,7 @@ from kvrelay.core.validation import check_limit, check_text
 Vectors = NDArray[np.float32]  # [sequence, dimensions]
 
 BATCH_TOKENS = 1024  # in one forward pass, unless one text is longer
+SHORT_TOKENS = 512  # a request of up to this many overtakes longer ones
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class EmbedRequest:
 
     task: ClassVar = Task.EMBED
     item: ClassVar = "text"
+    outcome: ClassVar = "embedded"
 
     texts: Sequence[str] = ()
     token_ids: Sequence[Sequence[int]] = ()
@@ -67,6 +69,10 @@ class EmbedRequest:
     dimensions: int | None = None
     max_tokens: int | None = None
     is_local: bool = False
+
+    @property
+    def count(self) -> int:
+        return len(self.texts or self.token_ids)
 
     @property
     def size(self) -> int:
@@ -80,7 +86,7 @@ class EmbedRequest:
         if self.token_ids and self.input_type:
             raise InvalidRequestError("input_type is for text, and nothing is added to token ids")
         _require_positive(dimensions=self.dimensions)
-        _check_texts(self, self.texts, len(self.texts or self.token_ids), limits.MAX_EMBED_TEXTS)
+        _check_texts(self, self.texts, limits.MAX_EMBED_TEXTS)
 
     def too_long(self, index: int, tokens: int, most: int) -> InvalidRequestError:
         return InvalidRequestError(
@@ -93,6 +99,7 @@ class EmbedRequest:
 class RerankRequest:
     task: ClassVar = Task.RERANK
     item: ClassVar = "document"
+    outcome: ClassVar = "reranked"
 
     query: str
     documents: Sequence[str]
@@ -103,6 +110,10 @@ class RerankRequest:
     is_local: bool = False
 
     @property
+    def count(self) -> int:
+        return len(self.documents)
+
+    @property
     def size(self) -> int:
         return sum(map(len, self.documents)) + len(self.query) * len(self.documents)
 
@@ -111,7 +122,7 @@ class RerankRequest:
             raise InvalidRequestError("the request has no documents to rerank")
         _require_positive(top_n=self.top_n, max_tokens_per_document=self.max_tokens_per_document)
         _check_text(self.query, "the query")
-        _check_texts(self, self.documents, len(self.documents), limits.MAX_RERANK_DOCUMENTS)
+        _check_texts(self, self.documents, limits.MAX_RERANK_DOCUMENTS)
 
     def too_long(self, index: int, tokens: int, most: int) -> InvalidRequestError:
         return InvalidRequestError(
@@ -126,11 +137,9 @@ def _require_positive(**numbers: int | None) -> None:
             raise InvalidRequestError(f"{name} must be 1 or more, not {shorten(number)}")
 
 
-def _check_texts(
-    request: EmbedRequest | RerankRequest, texts: Sequence[str], count: int, most: int
-) -> None:
+def _check_texts(request: EmbedRequest | RerankRequest, texts: Sequence[str], most: int) -> None:
     if not request.is_local:
-        check_limit("the request", count, f"{request.item}s", most)
+        check_limit("the request", request.count, f"{request.item}s", most)
         check_limit("the request", request.size, "characters", limits.MAX_ENCODED_CHARACTERS)
     for index, text in enumerate(texts):
         _check_text(text, f"{request.item} {index}")

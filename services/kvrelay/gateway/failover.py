@@ -34,9 +34,9 @@ from kvrelay.v1 import worker_pb2
 
 logger = logging.getLogger(__name__)
 
-_PAUSE_SECONDS = 0.05
+PAUSE_SECONDS = 0.05
 # How long a new request waits for a worker. Failing loses nothing yet, and it can go elsewhere.
-_FIRST_WAIT_SECONDS = 3.0
+FIRST_WAIT_SECONDS = 3.0
 # How long an answer that has begun waits for full queues, which empty as other answers end.
 _OVERLOAD_WAIT_SECONDS = 300.0
 # Each token resets the retry count, but total faults are capped at this many times --max-retries,
@@ -305,7 +305,7 @@ class Failover:
                 raise MismatchError(str(mismatches[0]))
             patience = self._state.settings.failover_wait
             if self._attempt is None and not self._has_begun:
-                patience = min(patience, _FIRST_WAIT_SECONDS)
+                patience = min(patience, FIRST_WAIT_SECONDS)
             if now - began >= patience and decode.ready():
                 raise UnavailableError(
                     f"no ready decode worker has a context of over {self._length} positions, "
@@ -313,4 +313,4 @@ class Failover:
                 )
             if now - began >= patience:
                 raise UnavailableError("no decode worker is ready; `kvrelay status` says why")
-        await asyncio.sleep(_PAUSE_SECONDS)
+        await asyncio.sleep(PAUSE_SECONDS)

@@ -14,9 +14,9 @@ from kvrelay.core.executor import FairExecutor
 from kvrelay.core.job import Job, Prompt, Rules
 from kvrelay.core.limits import MAX_REQUEST_BYTES
 from kvrelay.core.request import Chat, Image, Request
-from kvrelay.gateway.admission import Admission
 from kvrelay.gateway.answer import AnswerStream, ReaderState, ResumePoint, digest_of, replay
 from kvrelay.gateway.attempt import RequestInfo
+from kvrelay.gateway.base import INLINE_BYTES, BaseGateway
 from kvrelay.gateway.failover import Failover, GatewayState
 from kvrelay.gateway.metrics import outcome_of
 from kvrelay.gateway.offload import run_in
@@ -38,8 +38,6 @@ T = TypeVar("T")
 # Any input whose size admission can be charged for.
 Contents = Input | Prompt | list[Part]
 
-# Up to this size, tokenizing costs less than the switch to a thread and back.
-_INLINE_BYTES = 2048
 _INLINE_PARTS = 16
 # The time slice for reading an image's header or compiling a grammar: ten times the usual need.
 _QUICK_SECONDS = 0.2
@@ -47,25 +45,15 @@ _REPLAY_BYTES = 32  # replaying one token costs as much as tokenizing this much 
 _MAX_RESUMES = 2**32 - 1
 
 
-class Gateway:
-    """Admits, prepares and runs requests. `calls` tracks the open ones, which a drain waits for."""
+class Gateway(BaseGateway):
+    """Admits, prepares and runs requests to generate."""
 
     def __init__(self, prompter: Prompter, state: GatewayState, calls: CallTracker) -> None:
+        super().__init__(state, calls)
         self._prompter = prompter
-        self.bundle = state.bundle
-        self.fleet = state.fleet
-        self.metrics = state.metrics
-        self.settings = state.settings
-        self.model_name = self.settings.served_model_name or self.bundle.model
-        self._state = state
-        self._calls = calls
-        self.admission = Admission(self.settings.max_requests, self.settings.max_held_bytes)
         # Separate executors, so that text never waits for an image or grammar that takes seconds.
-        self._texts = FairExecutor("prompt")
         self._images = FairExecutor("image", quick_seconds=_QUICK_SECONDS)
         self._grammars = FairExecutor("grammar", quick_seconds=_QUICK_SECONDS)
-        self.metrics.active.set_function(lambda: self.admission.active)
-        self.metrics.max_requests.set(self.settings.max_requests)
 
     @property
     def ready(self) -> bool:
@@ -226,7 +214,7 @@ class Gateway:
         if any(isinstance(part, Image) for part in parts):
             return await run_in(self._images, size, work)
         plain = not (isinstance(input, Chat) and (input.chat_template_kwargs or input.tools))
-        if plain and len(parts) <= _INLINE_PARTS and size <= _INLINE_BYTES:
+        if plain and len(parts) <= _INLINE_PARTS and size <= INLINE_BYTES:
             return work()
         return await run_in(self._texts, size, work)
 

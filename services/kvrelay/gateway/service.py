@@ -8,15 +8,20 @@ from dataclasses import dataclass, field, replace
 
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.sampling_defaults import describe
+from kvrelay.gateway.base import BaseGateway
+from kvrelay.gateway.encoding import EncodingGateway
 from kvrelay.gateway.failover import GatewayState
 from kvrelay.gateway.fleet.pools import Fleet, WorkerAddress, WorkerPool
 from kvrelay.gateway.fleet.remote_worker import ROLE_NAMES, STATE_NAMES, RemoteWorker
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.grpc.encoding import EncodingServicer
+from kvrelay.gateway.grpc.generation import GenerationServicer
 from kvrelay.gateway.grpc.servicer import SERVICE, InferenceServicer
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.quarantine import Quarantine
 from kvrelay.gateway.settings import GatewaySettings
+from kvrelay.prompt.encoder_prompter import EncoderPrompter
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.rpc.calls import CallCheck
 from kvrelay.rpc.server import Server, serve_until_stopped
@@ -29,6 +34,8 @@ logger = logging.getLogger(__name__)
 # A connection may open this many calls beyond --max-requests. Further ones wait in the client,
 # where they delay nobody else.
 _SPARE_STREAMS = 64
+
+AnyPrompter = Prompter | EncoderPrompter
 
 
 @dataclass(frozen=True)
@@ -47,14 +54,15 @@ class GatewayPlan:
 
 @dataclass(frozen=True)
 class RunningGateway:
-    gateway: Gateway
+    gateway: BaseGateway
     server: Server
     http_port: int | None
 
 
-async def run_gateway(bundle: Bundle, prompter: Prompter, plan: GatewayPlan) -> None:
+async def run_gateway(bundle: Bundle, prompter: AnyPrompter, plan: GatewayPlan) -> None:
     """Serve until told to stop, then drain."""
-    logger.info("sampling defaults: %s", describe(prompter.sampling_defaults))
+    if isinstance(prompter, Prompter):
+        logger.info("sampling defaults: %s", describe(prompter.sampling_defaults))
     if not (bundle.reader_version or bundle.generation_config):
         logger.info(
             "this bundle does not hold the model's own sampling defaults; "
@@ -66,7 +74,7 @@ async def run_gateway(bundle: Bundle, prompter: Prompter, plan: GatewayPlan) -> 
 
 @asynccontextmanager
 async def open_gateway(
-    bundle: Bundle, prompter: Prompter, plan: GatewayPlan
+    bundle: Bundle, prompter: AnyPrompter, plan: GatewayPlan
 ) -> AsyncIterator[RunningGateway]:
     key_check = CallCheck(
         lambda authorization: plan.keys.holder(authorization) is not None,
@@ -80,15 +88,21 @@ async def open_gateway(
         interceptors=[key_check] if plan.keys.required else [],
         max_streams=plan.settings.max_requests + _SPARE_STREAMS,
     )
-    prompter.warm()
     settings = plan.settings
     if settings.allowed_hosts is None and not plan.keys.required and is_loopback(plan.server.host):
         # With no API keys, only the Host check stops DNS rebinding from a web page.
         settings = replace(settings, allowed_hosts=(plan.server.host.lower(),))
     fleet = _make_fleet(bundle, plan)
     state = GatewayState(bundle, fleet, settings, GatewayMetrics(server.registry), Quarantine())
-    gateway: Gateway = Gateway(prompter, state, server.calls)
-    servicer = InferenceServicer(gateway, server.calls, plan.keys)
+    gateway: Gateway | EncodingGateway
+    servicer: GenerationServicer | EncodingServicer
+    if isinstance(prompter, EncoderPrompter):
+        gateway = EncodingGateway(prompter, state, server.calls)
+        servicer = EncodingServicer(gateway, server.calls, plan.keys)
+    else:
+        prompter.warm()
+        gateway = Gateway(prompter, state, server.calls)
+        servicer = GenerationServicer(gateway, server.calls, plan.keys)
     server.add(InferenceServicer.add_to, servicer, SERVICE.full_name)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(fleet.watching(plan.settings.resolve_interval))
@@ -119,7 +133,7 @@ def _make_fleet(bundle: Bundle, plan: GatewayPlan) -> Fleet:
     )
 
 
-async def _keep_reporting(gateway: Gateway, server: Server) -> None:
+async def _keep_reporting(gateway: BaseGateway, server: Server) -> None:
     logged = None
     while True:
         if (context := gateway.fleet.decode.least_context()) not in (None, logged):
@@ -131,8 +145,8 @@ async def _keep_reporting(gateway: Gateway, server: Server) -> None:
         await _report(gateway, server)
 
 
-async def _report(gateway: Gateway, server: Server) -> None:
-    """Without a decode worker the gateway is not serving, so that a balancer tries another."""
+async def _report(gateway: BaseGateway, server: Server) -> None:
+    """Without a worker to answer, the gateway is not serving, so that a balancer tries another."""
     await server.set_serving(gateway.ready)
     rows = gateway.fleet.describe()
     for role, role_name in ROLE_NAMES.items():

@@ -101,6 +101,7 @@ def resolve_draft_model(model: str | None, target: Bundle, speculate: bool) -> P
         logger.warning("The draft model is not loaded, since speculation is off")
         return None
     try:
+        target.config.task.require(Task.GENERATE)
         draft = resolve_bundle(model, target.backend)
         draft.config.task.require(Task.GENERATE)
     except (ModelError, InvalidRequestError) as error:

@@ -7,6 +7,7 @@ of int16. Nothing here checks an index: `TextAttention` builds every argument.
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,9 @@ from kvrelay.kernels.stages import Stage, Stages
 from kvrelay.kernels.threads import ParallelFor
 
 Floats = NDArray[np.float32]
+# For each block of queries: its text's first row and length, the position of its first query, how
+# many it has, and the row of their first result.
+Blocks = NDArray[np.int64]
 
 QUERY_BLOCK = 256  # queries in a task, which share the rounding of the keys and values
 _SPAN = 128  # keys that have one softmax and one scale
@@ -68,7 +72,7 @@ _CALL = np.dtype(
         for name in (
             "rows",  # float32 [rows, queries + keys + values]
             "out",
-            "blocks",  # int64 [blocks, 5]: see `query_blocks`
+            "blocks",
             "tasks",
             *("heads", "kv_heads", "size"),
             *("before", "after"),  # how many keys a query sees on each side of its own
@@ -376,20 +380,25 @@ def attend(arguments: Any, item: int) -> None:
             _copy(size, rows + 4 * size * lane, call.out + 4 * size * (row * call.heads + head))
 
 
-def query_blocks(lengths: list[int], only: int | None = None) -> NDArray[np.int64]:
-    """For each block: its text's first row and length, its first query, their count, its result.
-
-    With `only`, a text has one query, at that position, which counts from the end if negative.
-    """
-    blocks, row = [], 0
-    for index, length in enumerate(lengths):
-        if only is not None:
-            blocks.append((row, length, only % length, 1, index))
-        else:
-            firsts = range(0, length, QUERY_BLOCK)
-            blocks += ((row, length, it, min(QUERY_BLOCK, length - it), row + it) for it in firsts)
+def query_blocks(lengths: list[int], most_rows: int) -> list[Blocks]:
+    """Every query of these texts, in slices of up to `most_rows`. Each slice is for one call."""
+    slices: list[list[tuple[int, ...]]] = [[]]
+    row = result = 0
+    for length in lengths:
+        for first in range(0, length, QUERY_BLOCK):
+            count = min(QUERY_BLOCK, length - first)
+            if result and result + count > most_rows:
+                slices, result = [*slices, []], 0
+            slices[-1].append((row, length, first, count, result))
+            result += count
         row += length
-    return np.array(blocks, np.int64)
+    return [np.array(blocks, np.int64) for blocks in slices]
+
+
+def only_queries(lengths: list[int], position: int) -> Blocks:
+    """One query of each text. A negative `position` counts from the end."""
+    starts = zip(accumulate(lengths, initial=0), lengths, strict=False)
+    return np.array([(row, n, position % n, 1, i) for i, (row, n) in enumerate(starts)], np.int64)
 
 
 def bias_table(layer: AttentionLayer, context: int, relative: Floats | None) -> Floats | None:
@@ -439,11 +448,12 @@ class TextAttention:
         stage = Stage(attend.address, self._call.ctypes.data, self._call["tasks"].ctypes.data)
         self._stages = Stages([stage], parallel_for, threads)
 
-    def __call__(self, rows: Tensor, blocks: NDArray[np.int64], angles: Floats | None) -> Tensor:
+    def __call__(self, rows: Tensor, blocks: Blocks, angles: Floats | None) -> Tensor:
         """`rows` are the texts' queries, keys and values. `angles` is RoPE's table."""
         start, length, _, count, result = blocks[-1].tolist()
         positions = self._context if angles is None else len(angles)
-        if rows.shape != (start + length, self._layer.row_width) or blocks[:, 1].max() > positions:
+        fits = len(rows) >= start + length and rows.shape[1] == self._layer.row_width
+        if not fits or blocks[:, 1].max() > positions:
             raise ValueError(f"these texts cannot have rows of shape {rows.shape}")
         out, call = empty_rows(result + count, self._layer.result_width), self._call[0]
         call["rows"], call["out"], call["blocks"] = (

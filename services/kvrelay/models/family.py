@@ -9,9 +9,9 @@ from kvrelay.core.config import ModelConfig, TextConfig, with_sliced_head
 from kvrelay.core.prompt_settings import ImageSettings
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.decoder_parts import DecoderParts, text_piece_names
-from kvrelay.models.encoders.head import HeadLayer
 from kvrelay.models.encoders.parts import EncoderParts
 from kvrelay.models.pieces import Parts
+from kvrelay.models.pooling import HeadLayer
 from kvrelay.models.vision.tower import Vision, read_processor
 from kvrelay.models.weights import StandardWeights
 

@@ -11,8 +11,8 @@ from kvrelay.core.encoder_config import Pooling
 from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import AttentionLayer, Heads, RecurrentLayer
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.encoders.head import Classifier, HeadLayer, dense
 from kvrelay.models.pieces import Affine, LazyMatrix
+from kvrelay.models.pooling import Classifier, HeadLayer, dense
 
 
 @dataclass(frozen=True)

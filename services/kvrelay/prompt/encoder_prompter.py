@@ -140,8 +140,8 @@ class EncoderPrompter:
             if ids != before + text + after:
                 ends = f"begin with {before}" * bool(before), f"end with {after}" * bool(after)
                 cause = f"do not {' and '.join(filter(None, ends))}, as the model's own do"
-            elif not 0 <= min(ids) <= max(ids) < self.vocab_size:
-                cause = f"are not all among the model's {self.vocab_size}"
+            elif (stray := min(ids)) < 0 or (stray := max(ids)) >= self.vocab_size:
+                cause = f"have {shorten(stray)}, which is outside the model's {self.vocab_size}"
             elif max(frame) < _ASCII_IDS and not self._is_own(text[:most]):
                 cause = "are not those that the model's tokenizer makes of their text"
             else:
@@ -193,7 +193,8 @@ class _Builder:
                 )
             own = iter(runs)
             for run in layout.runs:
-                ids.extend(part := run.ids or next(own))
+                part: Ids = next(own) if run.text else run.ids
+                ids.extend(part)
                 counts.append(len(part))
             if len(ids) > limits.MAX_ENCODED_TOKENS and not request.is_local:
                 name = f"the request, up to {request.item} {index},"

@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 
+import numpy as np
+
+from kvrelay.core.encoding import Sequences
+from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.job import (
     AnswerStructure,
@@ -147,3 +151,23 @@ def _token_from_proto(token: worker_pb2.Token) -> Token:
         public.logprobs_from_proto(token.logprobs) if token.HasField("logprobs") else None,
         DraftResult(token.drafted, token.accepted, token.predicted),
     )
+
+
+def encode_request(
+    sequences: Sequences, fingerprint: Fingerprint, request: int, is_short: bool
+) -> worker_pb2.EncodeRequest:
+    return worker_pb2.EncodeRequest(
+        fingerprint=fingerprint_to_proto(fingerprint),
+        tokens=sequences.tokens.astype("<i4", copy=False).tobytes(),
+        lengths=sequences.lengths,
+        unpooled=sequences.unpooled,
+        request=request,
+        is_short=is_short,
+    )
+
+
+def sequences_from_proto(request: worker_pb2.EncodeRequest) -> Sequences:
+    if len(tokens := request.tokens) % 8:
+        raise InvalidRequestError(f"{len(tokens)} bytes are no whole number of tokens")
+    pairs = np.frombuffer(tokens, "<i4").reshape(-1, 2)
+    return Sequences(pairs, list(request.lengths), request.unpooled)

@@ -23,8 +23,10 @@ from kvrelay.cli.options.server import (
 )
 from kvrelay.cli.start_up import lasting_imports
 from kvrelay.core.bundle import DEFAULT_MODEL, PROMPT_FOLDER
+from kvrelay.rpc.settings import StartupError
 
 _ADDRESS_HELP = "workers: HOST:PORT for one, or dns:///NAME:PORT for every address of a name."
+_NO_DECODE = "give the address of a worker with --decode"
 
 
 class AddressListCommand(TyperCommand):
@@ -47,7 +49,9 @@ def command(
     prefill: Annotated[
         list[str] | None, flag("prefill", f"Prefill {_ADDRESS_HELP}", metavar="ADDR...")
     ] = None,
-    decode: Annotated[list[str], flag("decode", f"Decode {_ADDRESS_HELP}", metavar="ADDR...")],
+    decode: Annotated[
+        list[str] | None, flag("decode", f"Decode {_ADDRESS_HELP}", metavar="ADDR...")
+    ] = None,
     port: Port = 50051,
     http_port: Annotated[
         int | None, port_flag("http-port", "Also serve the HTTP APIs here.")
@@ -61,7 +65,8 @@ def command(
 ) -> None:
     """Serve the public API, and route requests to prefill and decode workers.
 
-    Without --prefill, the decode workers compute the prompts.
+    Without --prefill, the decode workers compute the prompts. An embedder or a reranker runs on
+    workers of either role.
 
     \b
     Examples:
@@ -70,12 +75,15 @@ def command(
         --prefill dns:///prefill:50061 --decode dns:///decode:50071
     """
     exit_on_signals()
+    if not (decode or prefill):
+        raise StartupError(_NO_DECODE)
     with lasting_imports():
         import asyncio
 
         from kvrelay.gateway.fleet.pools import WorkerAddress
         from kvrelay.gateway.service import GatewayPlan, run_gateway
         from kvrelay.hub.bundle_cache import resolve_bundle
+        from kvrelay.prompt.encoder_prompter import EncoderPrompter
         from kvrelay.prompt.prompter import Prompter
         from kvrelay.rpc.logs import configure_logging
         from kvrelay.rpc.settings import require_free
@@ -90,7 +98,7 @@ def command(
     configure_logging("gateway", listen.log_level, listen.log_format)
     plan = GatewayPlan(
         prefill=targets(prefill or []),
-        decode=targets(decode),
+        decode=targets(decode or []),
         server=listen.settings(port, options.tls()),
         settings=options.settings(listen.unread_seconds),
         keys=options.keys(listen),
@@ -104,7 +112,15 @@ def command(
     _allow_many_connections()
     bundle = resolve_bundle(model, backend)
     bundle.verify(PROMPT_FOLDER)  # the only files that a gateway reads
-    prompter = Prompter.from_bundle(bundle, chat_template=template, sampling_overrides=overrides)
+    prompter: Prompter | EncoderPrompter
+    if bundle.config.encoder:
+        prompter = EncoderPrompter(bundle)
+    elif decode:
+        prompter = Prompter.from_bundle(
+            bundle, chat_template=template, sampling_overrides=overrides
+        )
+    else:
+        raise StartupError(_NO_DECODE)
     if held and not os.read(sys.stdin.fileno(), 1):
         return  # the supervisor has gone
     with exporting_traces("gateway"):

@@ -32,11 +32,15 @@ def command(
     model: Model = DEFAULT_MODEL,
     *,
     prefill: Annotated[
-        int,
+        int | None,
         flag(
-            "prefill", "Prefill workers. With 0, decode workers prefill.", min=0, max=_MAX_WORKERS
+            "prefill",
+            "Prefill workers. With 0, decode workers prefill.",
+            min=0,
+            max=_MAX_WORKERS,
+            show_default="1; 0 for an embedder or a reranker",
         ),
-    ] = 1,
+    ] = None,
     decode: Annotated[int, flag("decode", "Decode workers.", min=1, max=_MAX_WORKERS)] = 1,
     port: Port = 50051,
     http_port: Annotated[
@@ -66,6 +70,7 @@ def command(
     Examples:
       kvrelay serve
       kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct --prefill 1 --decode 2
+      kvrelay serve sentence-transformers/all-MiniLM-L6-v2
       kvrelay serve ./bundle --prefill 0 --threads 2
     """
     exit_on_signals()
@@ -89,6 +94,8 @@ def command(
     _require_ports(host, port, http_port if http else None, listen.health_port, listen.metrics_port)
 
     served = resolve_bundle(model, engine.backend, export.options())
+    if prefill is None:  # an encoder has no handoff, and a query is quickest on all the cores
+        prefill = 0 if served.config.encoder else 1
     bundle = str(served.path.resolve())
     decode_flags = _flags(
         local_prefill_tokens=local_prefill_tokens,

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from kvrelay.cli.options.flags import comma_separated, flag, with_option_groups
 from kvrelay.cli.options.server import ClusterOptions, ListenOptions, Model, Port, exit_on_signals
@@ -31,6 +31,7 @@ from kvrelay.worker.settings import HandoffSettings, Network, WorkerSettings
 
 if TYPE_CHECKING:
     from kvrelay.engine.engine import Engine
+    from kvrelay.worker.base import BaseWorker
     from kvrelay.worker.server import WorkerServer
 
 AllowPrefill = Annotated[
@@ -71,6 +72,9 @@ def prefill(
     from kvrelay.hub.bundle_cache import resolve_bundle
 
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
+    if bundle.config.encoder:
+        _run_encoding_worker("prefill", bundle, engine, settings, workers_on_host)
+        return
     with lasting_imports():
         compile_ahead(bundle.backend, bundle.kernels, workers_on_host)
         from kvrelay.prefill.servicer import prefill_worker
@@ -109,6 +113,9 @@ def decode(
 
     bundle = resolve_bundle(model, engine.backend)  # before torch loads, so a wrong name fails fast
     draft = resolve_draft_model(speculation.draft_model, bundle, speculation.enabled)
+    if bundle.config.encoder:
+        _run_encoding_worker("decode", bundle, engine, settings, workers_on_host)
+        return
     with lasting_imports():
         compile_ahead(bundle.backend, bundle.kernels, workers_on_host)
         from kvrelay.decode.servicer import decode_worker
@@ -165,11 +172,8 @@ def _run_worker(
     draft_model: Path | None = None,
 ) -> None:
     """Load the model and serve it until the process is told to stop."""
-    import asyncio
-
     from kvrelay.engine.capacity import choose_capacity
     from kvrelay.engine.engine import Engine
-    from kvrelay.rpc.server import serve_until_stopped
     from kvrelay.worker.server import prepare_disk
 
     if settings.disk:
@@ -188,12 +192,35 @@ def _run_worker(
         draft_model=draft_model,
     )
     logger.info("%s", choose_capacity(bundle, engine_settings))
-    engine = Engine.load(bundle, engine_settings)
+    _serve(partial(open_worker, Engine.load(bundle, engine_settings), settings))
+
+
+def _run_encoding_worker(
+    role: str, bundle: Bundle, options: EngineOptions, settings: WorkerSettings, on_host: int
+) -> None:
+    with lasting_imports():
+        compile_ahead(bundle.backend, bundle.kernels, on_host)
+        from kvrelay.engine.encoding import EncodingEngine
+        from kvrelay.rpc.tracing_export import exporting_traces
+        from kvrelay.worker.encoding import encoding_worker
+
+    limits = EngineSettings(
+        options.threads, max_running=options.max_running, max_waiting=options.max_waiting
+    )
+    with exporting_traces(role, settings.name):
+        _serve(partial(encoding_worker, role, EncodingEngine(bundle, limits), settings))
+
+
+def _serve(open_worker: Callable[[], AbstractAsyncContextManager["BaseWorker[Any]"]]) -> None:
+    import asyncio
+
+    from kvrelay.rpc.server import serve_until_stopped
+
     # A full collection would otherwise walk all of torch's objects between two tokens.
     gc.freeze()
 
     async def serve() -> None:
-        async with open_worker(engine, settings) as worker:
+        async with open_worker() as worker:
             await serve_until_stopped(worker.server, name=worker.name)
 
     asyncio.run(serve())

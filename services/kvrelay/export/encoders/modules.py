@@ -15,8 +15,8 @@ from kvrelay.core.errors import ModelError, shorten
 from kvrelay.core.files import read_json, read_text
 from kvrelay.hub.files import MODULES, Location, weights_names
 from kvrelay.models.checkpoints.checkpoint import FolderCheckpoint
-from kvrelay.models.encoders.head import HeadLayer, dense
 from kvrelay.models.pieces import Affine
+from kvrelay.models.pooling import HeadLayer, dense
 from kvrelay.models.weights import StandardWeights
 
 Fields = Mapping[str, Any]

@@ -66,6 +66,7 @@ class RemoteWorker:
         self.prompts: dict[Dependent, PromptHashes] = {}
         self.mismatch: MismatchError | None = None
         self.decoder = worker_pb2_grpc.DecodeServiceStub(channel)
+        self.encoder = worker_pb2_grpc.EncodeServiceStub(channel)
         self.leases = worker_pb2_grpc.LeaseServiceStub(channel)
         self.responses = worker_pb2_grpc.ResponseServiceStub(channel)
         self._stub = worker_pb2_grpc.WorkerServiceStub(channel)

@@ -54,7 +54,7 @@ class GenerateCall:
 
 
 def parse_generate(data: bytes) -> GenerateCall:
-    message = _message(pb.GenerateRequest, data)
+    message = parse_message(pb.GenerateRequest, data)
     request, resume = request_from_proto(message), None
     if message.HasField("resume"):
         resume = _resume_point(message.resume)
@@ -67,7 +67,7 @@ def parse_generate(data: bytes) -> GenerateCall:
 
 def parse_prefill(data: bytes) -> tuple[Continuation, LeaseTerms]:
     """What the context is to hold, and its lease."""
-    message = _message(pb.PrefillContextRequest, data)
+    message = parse_message(pb.PrefillContextRequest, data)
     check_limit("the request", len(message.earlier), "earlier calls", limits.MAX_EARLIER_CALLS)
     steps = tuple(map(_step, message.earlier))
     continuation = _continuation(message, input_from_proto(message))
@@ -78,7 +78,7 @@ def parse_prefill(data: bytes) -> tuple[Continuation, LeaseTerms]:
 
 
 def parse_release(data: bytes) -> str:
-    message = _message(pb.ReleaseContextRequest, data)
+    message = parse_message(pb.ReleaseContextRequest, data)
     refuse_unknown_fields(message)
     if not message.id:
         raise InvalidRequestError("the request names no context")
@@ -86,19 +86,19 @@ def parse_release(data: bytes) -> str:
 
 
 def parse_tokenize(data: bytes) -> Chat | str | tuple[int, ...]:
-    return input_from_proto(_message(pb.TokenizeRequest, data))
+    return input_from_proto(parse_message(pb.TokenizeRequest, data))
 
 
 def parse_detokenize(data: bytes) -> tuple[tuple[int, ...], bool]:
     """The token ids, and whether to skip the special ones."""
-    message = _message(pb.DetokenizeRequest, data)
+    message = parse_message(pb.DetokenizeRequest, data)
     refuse_unknown_fields(message)
     return token_ids_from_proto(message.token_ids), message.skip_special_tokens
 
 
 def parse_score(data: bytes) -> tuple[Request, int]:
     """A request for no tokens, and the position from which its prompt is scored."""
-    message = _message(pb.ScoreRequest, data)
+    message = parse_message(pb.ScoreRequest, data)
     request = Request(
         input_from_proto(message),
         max_tokens=0,
@@ -145,7 +145,7 @@ def _resume_point(point: pb.ResumePoint) -> ResumePoint:
     return ResumePoint(point.seed, ids, ending, point.digest, point.resumes, point.numerics)
 
 
-def _message(kind: type[M], data: bytes) -> M:
+def parse_message(kind: type[M], data: bytes) -> M:
     try:
         return kind.FromString(data)
     except DecodeError:

@@ -15,19 +15,23 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvrelay.core.encoder_config import Task
 from kvrelay.core.errors import shorten
+from kvrelay.gateway.base import BaseGateway
+from kvrelay.gateway.encoding import EncodingGateway
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.anthropic.replies import error_response
 from kvrelay.gateway.http.anthropic.routes import AnthropicRoutes, is_anthropic
 from kvrelay.gateway.http.encoding import json_response
 from kvrelay.gateway.http.errors import Failure, report
+from kvrelay.gateway.http.openai.models import add_model_routes
 from kvrelay.gateway.http.openai.routes import OpenAiRoutes
 from kvrelay.gateway.http.pdfs import PdfReader
 from kvrelay.gateway.http.responses.routes import ResponsesRoutes
-from kvrelay.gateway.http.routes import Uploads
+from kvrelay.gateway.http.retrieval.routes import RETRIEVAL_PATHS, add_retrieval_routes
+from kvrelay.gateway.http.routes import BodyReader, Uploads
 from kvrelay.gateway.http.tokenize import TokenRoutes
 from kvrelay.gateway.keys import ApiKeys
-from kvrelay.gateway.metrics import GatewayMetrics
 from kvrelay.gateway.offload import Parsers
 from kvrelay.gateway.settings import host_name
 from kvrelay.rpc.calls import caller_scope
@@ -39,9 +43,13 @@ log = logging.getLogger(__name__)
 
 # OpenAI's clients read the first, and Anthropic's the second.
 ID_HEADERS = (REQUEST_ID_KEY, "request-id")
+# Where another kind of model would have answered.
+_PATHS = RETRIEVAL_PATHS | {
+    Task.GENERATE: ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+}
 
 
-def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
+def build_app(gateway: Gateway | EncodingGateway, keys: ApiKeys) -> FastAPI:
     # FastAPI's own telemetry would export paths, queries and the messages of exceptions.
     app = FastAPI(
         openapi_url=None,
@@ -60,12 +68,16 @@ def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
             allow_headers=["*"],
             expose_headers=[*ID_HEADERS, "retry-after"],
         )
-    app.exception_handler(HTTPException)(partial(_no_such_route, gateway.metrics))
-    parsers = Parsers(__name__, warm=gateway.prompter.accepts_images)
+    app.exception_handler(HTTPException)(partial(_no_such_route, gateway))
     uploads = Uploads(gateway.settings.unread_seconds)
-    pdfs = PdfReader(gateway)
-    for routes in OpenAiRoutes, ResponsesRoutes, AnthropicRoutes, TokenRoutes:
-        routes(gateway, uploads, parsers, pdfs).add_to(app)
+    add_model_routes(app, gateway)
+    if isinstance(gateway, EncodingGateway):
+        add_retrieval_routes(app, gateway, BodyReader(uploads, Parsers(__name__, warm=False)))
+    else:
+        bodies = BodyReader(uploads, Parsers(__name__, warm=gateway.prompter.accepts_images))
+        pdfs = PdfReader(gateway)
+        for routes in OpenAiRoutes, ResponsesRoutes, AnthropicRoutes, TokenRoutes:
+            routes(gateway, bodies, pdfs).add_to(app)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -80,12 +92,13 @@ def build_app(gateway: Gateway, keys: ApiKeys) -> FastAPI:
     return app
 
 
-async def _no_such_route(
-    metrics: GatewayMetrics, request: Request, error: HTTPException
-) -> Response:
-    metrics.refusals.labels("no_route").inc()
-    log.info("HTTP %d: no such route", error.status_code)
+async def _no_such_route(gateway: BaseGateway, request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
+    for task, paths in _PATHS.items():
+        if path in paths:
+            gateway.bundle.config.task.require(task)
+    gateway.metrics.refusals.labels("no_route").inc()
+    log.info("HTTP %d: no such route", error.status_code)
     message = f"there is no {request.method} {shorten(path)}; this server has {_list(request.app)}"
     failure = Failure(error.status_code, "invalid_request_error", "no_route", message)
     response = refusal(path, failure)
@@ -116,7 +129,7 @@ class AccessMiddleware:
 
     app: ASGIApp
     keys: ApiKeys
-    gateway: Gateway
+    gateway: BaseGateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, started = Headers(scope=scope), False

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -76,24 +77,27 @@ def _check_size(size: int) -> None:
         raise TooLargeError(f"the body is over the limit of {limits.MAX_REQUEST_BYTES} bytes")
 
 
-class ApiRoutes(ABC):
-    """The base class of one API's routes. Every API shares the same budgets and processes."""
+@dataclass(frozen=True)
+class BodyReader:
+    uploads: Uploads
+    parsers: Parsers
 
-    def __init__(
-        self, gateway: Gateway, uploads: Uploads, parsers: Parsers, pdfs: PdfReader
-    ) -> None:
+    async def read(self, request: Request, parse: Callable[[bytearray], T]) -> T:
+        """`parse` and its result must be picklable: a large body is parsed in a child process."""
+        async with self.uploads.read(request) as raw:
+            return await self.parsers.parse(len(raw), partial(parse, raw))
+
+
+class ApiRoutes(ABC):
+    """The routes of one API for generating. Every API shares the same budgets and processes."""
+
+    def __init__(self, gateway: Gateway, bodies: BodyReader, pdfs: PdfReader) -> None:
         self._gateway = gateway
-        self._uploads = uploads
-        self._parsers = parsers
+        self._bodies = bodies
         self._pdfs = pdfs
 
     @abstractmethod
     def add_to(self, app: FastAPI) -> None: ...
-
-    async def _read_body(self, request: Request, parse: Callable[[bytearray], T]) -> T:
-        """`parse` and its result must be picklable: a large body is parsed in a child process."""
-        async with self._uploads.read(request) as raw:
-            return await self._parsers.parse(len(raw), partial(parse, raw))
 
     async def _count_tokens(self, request: Request, input: Input) -> int:
         """The length of a prompt, which may be longer than the context."""

@@ -18,6 +18,7 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.core import limits
+from kvrelay.gateway.encoding import EncodingGateway
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.app import build_app
 from kvrelay.gateway.keys import ApiKeys
@@ -108,7 +109,7 @@ class Listener(socket.socket):
 
 @asynccontextmanager
 async def serve_http(
-    gateway: Gateway, keys: ApiKeys, host: str, port: int, tls: Tls | None = None
+    gateway: Gateway | EncodingGateway, keys: ApiKeys, host: str, port: int, tls: Tls | None = None
 ) -> AsyncIterator[int]:
     """Serve until the block ends. Yields the bound port."""
     with Listener(_listen(host, port)) as listener:

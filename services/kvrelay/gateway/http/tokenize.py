@@ -159,7 +159,7 @@ class TokenRoutes(ApiRoutes):
         app.get("/tokenizer_info")(self.tokenizer_info)
 
     async def tokenize(self, request: Request) -> Response:
-        asked = await self._read_body(request, _parse_tokenize)
+        asked = await self._bodies.read(request, _parse_tokenize)
         if isinstance(asked.input, Chat):
             asked = asked._replace(input=await self._pdfs.read(asked.input, request.receive))
         work = self._gateway.work_on(
@@ -168,7 +168,7 @@ class TokenRoutes(ApiRoutes):
         return TokenList(self._gateway, await until_hang_up(work, request.receive), asked)
 
     async def detokenize(self, request: Request) -> Response:
-        token_ids, skip_special = await self._read_body(request, _parse_detokenize)
+        token_ids, skip_special = await self._bodies.read(request, _parse_detokenize)
         work = partial(_detokenized, self._gateway.prompter, token_ids, skip_special)
         body = await self._gateway.work_on(token_ids, work)
         return Response(body, media_type="application/json")

@@ -1,1 +1,1 @@
-"""Embedders and rerankers: their weights, their parts, their forward pass and their pooling."""
+"""Embedders and rerankers: their weights, their parts and their forward pass."""

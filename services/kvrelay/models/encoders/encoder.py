@@ -10,17 +10,23 @@ from torch import Tensor
 
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.encoder_config import Pooling
-from kvrelay.core.encoding import Sequences, Vectors
+from kvrelay.core.encoding import BATCH_TOKENS, Sequences, Vectors
 from kvrelay.core.layers import AttentionLayer, Rotary
-from kvrelay.kernels.text_attention import Floats, TextAttention, bias_table, query_blocks
+from kvrelay.kernels.text_attention import (
+    Floats,
+    TextAttention,
+    bias_table,
+    only_queries,
+    query_blocks,
+)
 from kvrelay.models.backend import Backend, PieceFunction
 from kvrelay.models.decoder_parts import EMBEDDINGS, layer_tables
 from kvrelay.models.encoders import parts
-from kvrelay.models.encoders.head import Head
 from kvrelay.models.key_balance import key_gains
+from kvrelay.models.pooling import Head
 from kvrelay.models.rope import RopeTable
 
-_ONLY_ROW = {(Pooling.CLS,): 0, (Pooling.LAST_TOKEN,): -1}
+_ONLY_ROW: dict[tuple[Pooling, ...], int] = {(Pooling.CLS,): 0, (Pooling.LAST_TOKEN,): -1}
 
 
 class _Layer(NamedTuple):
@@ -46,7 +52,7 @@ class Encoder:
 
         @cache
         def rope(rotary: Rotary | None, size: int) -> RopeTable | None:
-            return rotary and RopeTable(rotary, size, text.context)
+            return RopeTable(rotary, size, text.context) if rotary else None
 
         @cache
         def biases(layer: AttentionLayer) -> Floats | None:
@@ -77,18 +83,24 @@ class Encoder:
                 return end.value
 
     def steps(self, batch: Sequence[Sequences]) -> Generator[None, None, Vectors]:
-        """Yields before each layer, where another batch can be run in between."""
+        """Yields before each layer, or slice of a long text's, where another batch can be run in between."""
         whole = Sequences.joined(batch)
         lengths, longest = whole.lengths, max(whole.lengths)
         residual = self._embed(whole)
-        rows, blocks = self._project(residual), query_blocks(lengths)
+        rows, slices = self._project(residual), query_blocks(lengths, BATCH_TOKENS)
         for layer in self._layers:
-            yield
             if layer is self._layers[-1] and self._only_row is not None:
-                blocks, lengths = query_blocks(lengths, self._only_row), [1] * len(lengths)
-                residual = residual[torch.from_numpy(blocks[:, 0] + blocks[:, 2])]
-            mixed = layer.attention(rows[0], blocks, layer.rope and layer.rope.up_to(longest))
-            residual, *rows = layer.finish(residual, mixed)
+                slices, lengths = [only_queries(lengths, self._only_row)], [1] * len(lengths)
+                residual = residual[torch.from_numpy(slices[0][:, 0] + slices[0][:, 2])]
+            angles = layer.rope.up_to(longest) if layer.rope else None
+            results, start = [], 0
+            for blocks in slices:
+                yield
+                mixed = layer.attention(rows[0], blocks, angles)
+                results.append(layer.finish(residual[start : (start := start + len(mixed))], mixed))
+            residual, *rows = (
+                map(torch.cat, zip(*results, strict=True)) if results[1:] else results[0]
+            )
         hidden = residual.numpy()
         hidden += self._final_bias
         unpooled = [part.unpooled for part in batch for _ in part.lengths]

@@ -9,9 +9,9 @@ from kvrelay.core.config import TextConfig
 from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import ENCODER_HEAD_STEP, AttentionLayer
 from kvrelay.models.decoder_parts import DecoderParts
-from kvrelay.models.encoders.head import HeadLayer, head_table
 from kvrelay.models.encoders.weights import EncoderWeights
 from kvrelay.models.pieces import Exact, Parts, Piece
+from kvrelay.models.pooling import HeadLayer, head_table
 from kvrelay.models.weights import LayerInput, StandardWeights
 
 POSITION_EMBEDDINGS = "text.position_embeddings"

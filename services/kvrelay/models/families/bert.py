@@ -2,10 +2,10 @@
 
 from kvrelay.core.config import TextConfig, require_supported
 from kvrelay.core.encoder_config import Pooling
-from kvrelay.models.encoders.head import Classifier, dense
 from kvrelay.models.encoders.weights import EncoderWeights
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Affine
+from kvrelay.models.pooling import Classifier, dense
 from kvrelay.models.transformers_config import Fields, read_encoder, read_padded_layers
 
 

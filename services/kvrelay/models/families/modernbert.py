@@ -2,10 +2,10 @@
 
 from kvrelay.core.config import TextConfig, require_supported
 from kvrelay.core.encoder_config import HeadStep, Pooling
-from kvrelay.models.encoders.head import HEAD_ACTIVATIONS, Classifier, HeadLayer, dense
 from kvrelay.models.encoders.weights import EncoderWeights, split_outputs
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Affine
+from kvrelay.models.pooling import HEAD_ACTIVATIONS, Classifier, HeadLayer, dense
 from kvrelay.models.transformers_config import Fields, read_encoder, read_layers
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from kvrelay.core.config import TextConfig
 from kvrelay.core.encoder_config import Pooling
-from kvrelay.models.encoders.head import Classifier, dense
 from kvrelay.models.families import bert
 from kvrelay.models.family import Family
+from kvrelay.models.pooling import Classifier, dense
 from kvrelay.models.transformers_config import Fields
 
 

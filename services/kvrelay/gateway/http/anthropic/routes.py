@@ -23,7 +23,7 @@ class AnthropicRoutes(ApiRoutes):
         app.post("/v1/messages/count_tokens")(self.count_tokens)
 
     async def messages(self, request: Request) -> Response:
-        asked, reply = await self._read_body(request, partial(_parse, self._gateway.model_name))
+        asked, reply = await self._bodies.read(request, partial(_parse, self._gateway.model_name))
         (asked,) = await self._pdfs.read_in([asked], request.receive)
         if reply.streamed:
             # Some clients take the prompt's size from a stream's first event alone.
@@ -31,7 +31,7 @@ class AnthropicRoutes(ApiRoutes):
         return Exchange(self._gateway, [asked], reply, error_response)
 
     async def count_tokens(self, request: Request) -> Response:
-        chat = await self._pdfs.read(await self._read_body(request, _parse_chat), request.receive)
+        chat = await self._pdfs.read(await self._bodies.read(request, _parse_chat), request.receive)
         count = await self._count_tokens(request, chat)
         return json_response({"input_tokens": count})
 

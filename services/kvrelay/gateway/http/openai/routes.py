@@ -1,12 +1,10 @@
 """The routes of OpenAI's API."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
 
-from kvrelay.gateway.http.encoding import Json, json_response
 from kvrelay.gateway.http.exchange import Exchange
 from kvrelay.gateway.http.openai.chat import ChatBody, ChatChoiceWriter
 from kvrelay.gateway.http.openai.completions import CompletionBody, CompletionChoiceWriter
@@ -18,11 +16,8 @@ Body = ChatBody | CompletionBody
 
 class OpenAiRoutes(ApiRoutes):
     def add_to(self, app: FastAPI) -> None:
-        self._started = int(time.time())
         app.post("/v1/chat/completions")(self.chat)
         app.post("/v1/completions")(self.completions)
-        app.get("/v1/models")(self.models)
-        app.get("/v1/models/{name:path}")(self.model)
 
     async def chat(self, request: Request) -> Response:
         return await self._generate(request, ChatBody)
@@ -30,27 +25,11 @@ class OpenAiRoutes(ApiRoutes):
     async def completions(self, request: Request) -> Response:
         return await self._generate(request, CompletionBody)
 
-    async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._model()]})
-
-    async def model(self) -> Response:
-        """Any name stands for the one model that is loaded."""
-        return json_response(self._model())
-
     async def _generate(self, request: Request, kind: type[Body]) -> Response:
-        parsed = await self._read_body(request, partial(_parse, kind))
+        parsed = await self._bodies.read(request, partial(_parse, kind))
         requests = await self._pdfs.read_in(parsed.requests, request.receive)
         reply = OpenAiReply(parsed._replace(requests=requests), self._gateway.model_name)
         return Exchange(self._gateway, requests, reply, prompt_logprobs=parsed.prompt_logprobs)
-
-    def _model(self) -> Json:
-        return {
-            "id": self._gateway.model_name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "kvrelay",
-            "max_model_len": self._gateway.context,  # vLLM's name, which clients know
-        }
 
 
 def _parse(kind: type[Body], raw: bytearray) -> ParsedBody:

@@ -59,14 +59,14 @@ class ResponsesRoutes(ApiRoutes):
         )
 
     async def _read(self, request: Request) -> ParsedResponseBody:
-        async with self._uploads.read(request) as raw:
-            parsed = await self._parsers.parse(len(raw), partial(parse, raw))
+        async with self._bodies.uploads.read(request) as raw:
+            parsed = await self._bodies.parsers.parse(len(raw), partial(parse, raw))
             if isinstance(references := parsed, References):
                 with self._gateway.admission.place(self._stored.size_of(references)):
                     fetched = await self._stored.fetch(references)
                     referred = (fetched.items[id] for id in references.item_ids)
                     size = sum(map(len, (raw, *fetched.conversation, *referred)))
-                    parsed = await self._parsers.parse(size, partial(parse, raw, fetched))
+                    parsed = await self._bodies.parsers.parse(size, partial(parse, raw, fetched))
         assert isinstance(parsed, ParsedResponseBody)
         (asked,) = await self._pdfs.read_in([parsed.request], request.receive)
         return parsed._replace(request=asked)

@@ -1,0 +1,112 @@
+"""An engine of either kind behind a server, and the status through which gateways watch it."""
+
+import asyncio
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Generic, Protocol, TypeVar
+
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.version import VERSION
+from kvrelay.rpc.calls import Context
+from kvrelay.rpc.server import Server
+from kvrelay.rpc.worker_messages import fingerprint_to_proto
+from kvrelay.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
+from kvrelay.worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.25
+_SUSPECTS_SECONDS = 0.05  # for the suspects in a hang to end with their own status, ahead of others
+_ROLES = {"prefill": inference_pb2.WORKER_ROLE_PREFILL, "decode": inference_pb2.WORKER_ROLE_DECODE}
+
+
+class Watched(Protocol):
+    dead: bool
+
+    async def __aenter__(self) -> object: ...
+
+    async def __aexit__(self, *exception: object) -> None: ...
+
+    def healthy(self, hang_seconds: float) -> bool: ...
+
+    def fail_stuck_requests(self) -> None: ...
+
+
+E = TypeVar("E", bound=Watched)
+
+
+class BaseWorker(ABC, Generic[E]):
+    """Add the worker's own service to `server`, then serve with `running`."""
+
+    def __init__(
+        self, role: str, engine: E, bundle: Bundle, numerics: str, settings: WorkerSettings
+    ) -> None:
+        self.name, self.engine, self.numerics = settings.name, engine, numerics
+        self.fingerprint = bundle.serving_fingerprint
+        self.server = Server(f"{role} worker", settings.server)
+        self.hang_seconds = settings.hang_seconds
+        self._role = _ROLES[role]
+        self.server.add(
+            worker_pb2_grpc.add_WorkerServiceServicer_to_server, self, "kvrelay.v1.WorkerService"
+        )
+
+    @abstractmethod
+    def _load(self) -> tuple[inference_pb2.WorkerInfo, int]:
+        """What its engine holds and can hold, and how many positions it has yet to compute."""
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with self.engine, self.server:
+            watchdog = asyncio.create_task(self._watch_engine())
+            try:
+                yield
+            finally:
+                watchdog.cancel()
+
+    async def GetWorkerStatus(
+        self, request: worker_pb2.GetWorkerStatusRequest, context: Context
+    ) -> worker_pb2.GetWorkerStatusResponse:
+        info, pending = self._load()
+        info.role, info.name, info.pid = self._role, self.name, os.getpid()
+        info.state, info.numerics = self._state(), self.numerics
+        info.reason = self.server.calls.fault or ("its engine died" if self.engine.dead else "")
+        return worker_pb2.GetWorkerStatusResponse(
+            info=info,
+            fingerprint=fingerprint_to_proto(self.fingerprint),
+            pending_positions=pending,
+            version=VERSION,
+        )
+
+    async def LookupPrefix(
+        self, request: worker_pb2.LookupPrefixRequest, context: Context
+    ) -> worker_pb2.LookupPrefixResponse:
+        """A worker with no prefix cache holds nothing of any prompt."""
+        return worker_pb2.LookupPrefixResponse()
+
+    def _state(self) -> inference_pb2.WorkerState.ValueType:
+        if self.server.calls.fault or self.engine.dead:
+            return inference_pb2.WORKER_STATE_DOWN
+        if self.server.calls.draining:
+            return inference_pb2.WORKER_STATE_DRAINING
+        return inference_pb2.WORKER_STATE_READY
+
+    async def _watch_engine(self) -> None:
+        """A process with a stuck engine still answers pings, so its streams are ended here."""
+        calls = self.server.calls
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            healthy = self.engine.healthy(self.hang_seconds)
+            if not healthy and not calls.fault:
+                calls.fault = f"its engine died or has been stuck for {self.hang_seconds:g} s"
+                log.error("not serving: %s", calls.fault)
+                await self.server.set_serving(False)
+                self.engine.fail_stuck_requests()
+                await asyncio.sleep(_SUSPECTS_SECONDS)
+                calls.end_all()
+            elif healthy and calls.fault:
+                calls.fault = ""
+                log.warning("serving again: the engine has moved on")
+                await self.server.set_serving(True)
