@@ -24,11 +24,11 @@ print(sum(sizes.values()) - ("output.weight" in sizes) * sizes["token_embd.weigh
 
 async def unquantized(setup: Setup, model: Model) -> Path:
     """In bfloat16, as the models are published."""
-    return await _converted(setup, model, "BF16.gguf", ["--outtype", "bf16"])
+    return await converted(setup, model, "BF16.gguf", ["--outtype", "bf16"])
 
 
 async def vision_tower(setup: Setup, model: Model) -> Path:
-    return await _converted(setup, model, "mmproj-Q8_0.gguf", ["--outtype", "q8_0", "--mmproj"])
+    return await converted(setup, model, "mmproj-Q8_0.gguf", ["--outtype", "q8_0", "--mmproj"])
 
 
 async def quantized(setup: Setup, model: Model, bits: Bits, *, importance: bool = False) -> Path:
@@ -64,10 +64,18 @@ def even_sample(text: str, passages: int, characters: int) -> str:
     return "\n\n".join(text[start : start + characters] for start in starts)
 
 
-async def _converted(setup: Setup, model: Model, name: str, flags: Command) -> Path:
+def converter(setup: Setup) -> Path:
+    return setup.program("--llama-cpp-source", "convert_hf_to_gguf.py")
+
+
+async def converted(
+    setup: Setup, model: Model, name: str, flags: Command, source: Path | None = None
+) -> Path:
+    """From the published files, unless there is another `source`."""
+
     async def make(out: Path) -> None:
-        script = setup.program("--llama-cpp-source", "convert_hf_to_gguf.py")
-        command = [sys.executable, script, source_folder(model), "--outfile", out, *flags]
+        folder = source or source_folder(model)
+        command = [sys.executable, converter(setup), folder, "--outfile", out, *flags]
         await output_of([*command, *model.converter_flags], setup, "convert_hf_to_gguf")
 
     return await work.made(work.place(setup, model, name), make)

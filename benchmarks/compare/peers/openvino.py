@@ -1,24 +1,20 @@
 """OpenVINO, in a process of its own Python that stays loaded between runs."""
 
-import asyncio
 import base64
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.compare import work
+from benchmarks.compare.peers import scripts
 from benchmarks.compare.peers.peer import EVERY_KIND, Kind, Peer, Rates, Run, Shape
 from benchmarks.compare.peers.source import source_folder
-from benchmarks.compare.processes import Command, output_of, pinned
-from benchmarks.compare.setup import BenchmarkError, Bits, Model, Setup
+from benchmarks.compare.processes import Command, output_of
+from benchmarks.compare.setup import Bits, Model, Setup
 from kvrelay.bench.workloads import Query
 
-# Unless told otherwise, OpenVINO and NNCF report their use to Intel.
-_NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
 _FORMATS: dict[Bits, Command] = {
     8: ["int8"],
     # The 135M model's width is no multiple of 128.
@@ -46,7 +42,6 @@ PHOTO_SETTINGS = (
 
 # At a setting, the seconds to a query's first token, and the length of its prompt.
 FirstToken = Callable[[str, Query], Awaitable[tuple[float, int]]]
-_Ask = Callable[[object], Awaitable[Any]]
 
 
 async def peer(setup: Setup, model: Model, bits: Bits) -> Peer:
@@ -61,7 +56,7 @@ async def converted(setup: Setup, model: Model, bits: Bits) -> Path:
             *("--model", source_folder(model), "--task", task),
             *("--weight-format", *_FORMATS[bits], out),
         ]
-        await output_of(command, setup, "optimum-cli", environment=_NO_TELEMETRY)
+        await output_of(command, setup, "optimum-cli", environment=scripts.NO_TELEMETRY)
 
     return await work.made(work.place(setup, model, f"openvino-int{bits}"), make)
 
@@ -89,26 +84,7 @@ async def _open(setup: Setup, folder: Path, setting: str) -> AsyncIterator[Run]:
         yield run
 
 
-@asynccontextmanager
-async def _script(setup: Setup, name: str, folder: Path, *arguments: str) -> AsyncIterator[_Ask]:
-    """A script in this folder, which prints a line when ready and then answers lines of JSON."""
-    # -P keeps this folder off the path, where this file would hide the real package.
-    python, script = setup.program("--openvino", "python"), Path(__file__).with_name(name)
-    command: Command = [python, "-P", script, folder, len(setup.cores), *arguments]
-    log = setup.logs / "openvino.log"
-    async with pinned(command, setup.cores, log, environment=_NO_TELEMETRY) as process:
-
-        async def reply() -> bytes:
-            assert process.stdout
-            if not (line := await asyncio.to_thread(process.stdout.readline)):
-                raise BenchmarkError(f"OpenVINO failed; see {log}")
-            return line
-
-        async def ask(request: object) -> Any:
-            assert process.stdin
-            process.stdin.write(json.dumps(request).encode() + b"\n")
-            process.stdin.flush()
-            return json.loads(await reply())
-
-        await reply()
-        yield ask
+def _script(
+    setup: Setup, name: str, folder: Path, *arguments: str
+) -> AbstractAsyncContextManager[scripts.Ask]:
+    return scripts.answering(setup, "OpenVINO", name, [folder, len(setup.cores), *arguments])
