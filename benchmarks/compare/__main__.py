@@ -37,7 +37,11 @@ def command(
     llama_cpp_source: Annotated[Path | None, _folder("Its source, for the converter.")] = None,
     ik_llama: Annotated[Path | None, _folder("ik_llama.cpp's programs, likewise.")] = None,
     openvino: Annotated[
-        Path | None, _folder("The bin of an environment with openvino-genai, optimum-intel, nncf.")
+        Path | None,
+        _folder(
+            "The bin of an environment with openvino-genai, optimum-intel and nncf, and for the "
+            "embedding rows onnxruntime and onnx."
+        ),
     ] = None,
     work: Annotated[
         Path | None,
@@ -54,11 +58,13 @@ def command(
     quality_model: Annotated[
         str, Option(help="Whose int4 is scored, beside --large-model's. Also for the kv rows.")
     ] = "ibm-granite/granite-4.0-350m",
+    small_embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
+    base_embedder: str = "sentence-transformers/all-mpnet-base-v2",
     rows: Annotated[
         str | None,
         Option(
-            help="With commas: rows, their first words, or the groups peers, targets, server, "
-            "extra, long, scorecard and all.",
+            help="With commas: rows, their first words, or the groups peers, targets, "
+            "embeddings, server, extra, long, scorecard and all.",
             show_default="peers,targets; with --llama-server, the server's",
         ),
     ] = None,
@@ -102,6 +108,8 @@ def command(
         vision=Model(vision_model, sees=True, gguf=vision_gguf, mmproj=mmproj),
         large=Model(large_model, gguf=large_gguf),
         quality=Model(quality_model),
+        small_embedder=Model(small_embedder),
+        base_embedder=Model(base_embedder),
         cores=_two_cores(),
         logs=out / "logs",
         runs=runs,

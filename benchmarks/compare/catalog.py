@@ -10,6 +10,8 @@ from benchmarks.compare.peers.peer import Shape, measures
 from benchmarks.compare.results import Line
 from benchmarks.compare.rows import (
     caches,
+    embedding_load,
+    embeddings,
     engines,
     four_bits,
     gaps,
@@ -29,11 +31,12 @@ from benchmarks.compare.rows import (
 from benchmarks.compare.setup import BenchmarkError, Bits, Folder, Setup
 from kvrelay.core.errors import shorten
 
-Group = Literal["peers", "targets", "server", "extra", "long"]
+Group = Literal["peers", "targets", "embeddings", "server", "extra", "long"]
 # Each group's table.
 HEADINGS: dict[Group, str] = {
     "peers": "Against the fastest peer",
     "targets": "The other targets",
+    "embeddings": "Embeddings",
     "server": "Against llama-server",
     "extra": "On its own",
     "long": "The long rows",
@@ -43,6 +46,7 @@ _SCORECARD = {"int4-large", "int8-large", "context", "photo", "startup", "kv"}
 
 _LLAMA: tuple[Folder, ...] = ("--llama-cpp", "--llama-cpp-source")
 _PEERS: tuple[Folder, ...] = (*_LLAMA, "--ik-llama", "--openvino")
+_ENCODERS: tuple[Folder, ...] = (*_LLAMA, "--openvino")
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,11 @@ class Row:
 def _speculation(task: str, once: float, each: float) -> Row:
     measure = partial(speculation.on_against_off, task=speculation.TASKS[task])
     return Row(f"speculation-{task}", "targets", measure, (), once, each)
+
+
+def _embeddings(size: Literal["small", "base"], once: float, each: float, trials: float) -> Row:
+    measure = partial(embeddings.against_peers, size=size)
+    return Row(f"embed-{size}", "embeddings", measure, _ENCODERS, once, each, trials)
 
 
 def _engines(
@@ -110,6 +119,9 @@ ROWS = (
     Row("scale-tokens", "targets", scaling.tokens, (), 7, 5),
     Row("handoff", "targets", handoff.handoff, (), 13, 11),
     Row("kv-speed", "targets", kv_types.speed, (), 10, 300),
+    _embeddings("small", 45, 16, trials=130),
+    _embeddings("base", 70, 16, trials=120),
+    Row("embed-load", "embeddings", embedding_load.under_a_job, (), 160, 0),
     Row("prefill-1", "server", partial(speed.prefill, threads=1), _LLAMA, 16, 2.5),
     Row("decode-1", "server", partial(speed.one_stream, threads=1), _LLAMA, 8, 3.5),
     Row("streams-1", "server", partial(speed.eight_streams, threads=1), _LLAMA, 42, 18),

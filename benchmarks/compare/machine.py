@@ -4,6 +4,7 @@ import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -29,12 +30,16 @@ def describe(setup: Setup) -> dict[str, str]:
         found = re.search(r"version: (.*)", said.stdout + said.stderr)
         facts["llama.cpp"] = found[1] if found else "unknown"
     if "--openvino" in setup.folders:
-        # Reading the package's record imports none of it.
-        code = "from importlib.metadata import version; print(version('openvino-genai'))"
-        command = [str(setup.program("--openvino", "python")), "-c", code]
-        said = subprocess.run(command, capture_output=True, text=True)
-        facts["OpenVINO GenAI"] = said.stdout.strip() or "unknown"
+        facts["OpenVINO GenAI"] = _peer_version(setup, "openvino-genai")
+        facts["ONNX Runtime"] = _peer_version(setup, "onnxruntime")
     return facts
+
+
+def _peer_version(setup: Setup, package: str) -> str:
+    # Reading the package's record imports none of it.
+    code = f"from importlib.metadata import version; print(version({package!r}))"
+    command = [str(setup.program("--openvino", "python")), "-c", code]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "unknown"
 
 
 def this_cpu() -> str:
@@ -64,6 +69,15 @@ def read_bandwidth(threads: int) -> float:
 def peak_resident_bytes(pid: int) -> int:
     """Since the process began, or since `reset_peak`."""
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def proportional_bytes(pid: int) -> int:
+    """Of a process and all below it, with each shared page divided among those that map it."""
+    root, total = psutil.Process(pid), 0
+    for process in root, *root.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
 
 
 def reset_peak(pid: int) -> None:

@@ -48,10 +48,14 @@ def peers_table(lines: list[Line]) -> str:
 
     def rates(line: Line) -> Iterator[str]:
         for side in line.ours, *line.peers:
+            if not side.values:
+                yield side.remark
+                continue
             rate = number(side.median)
             if len(side.values) < len(line.ours.values):
                 rate += " (one round)"
-            yield f"**{rate}**" if side.name == line.theirs.name else rate
+            rate = f"**{rate}**" if side.name == line.theirs.name else rate
+            yield f"{rate} ({side.remark})" if side.remark else rate
 
     names = (side.name for side in (lines[0].ours, *lines[0].peers))
     rows = [(line.title, *rates(line), *_verdict(line)) for line in lines]

@@ -26,8 +26,11 @@ class Goal:
 
 @dataclass(frozen=True)
 class Side:
+    """A table of peers shows the `remark` beside the figure, or in place of one that is missing."""
+
     name: str
     values: list[float]
+    remark: str = ""
 
     @property
     def median(self) -> float:

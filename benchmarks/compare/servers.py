@@ -5,10 +5,11 @@ import json
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -115,6 +116,16 @@ class Kvrelay(Server):
     launched: float = 0.0  # by `time.perf_counter`
 
 
+@dataclass(frozen=True)
+class Embedding:
+    """kvrelay, serving an embedding model."""
+
+    flags: list[str]
+    host: str
+    port: int
+    pid: int
+
+
 @asynccontextmanager
 async def start_kvrelay(config: KvrelayConfig, setup: Setup) -> AsyncIterator[Kvrelay]:
     await bundles.bundle_of(setup, config.model, config.bits)
@@ -122,19 +133,35 @@ async def start_kvrelay(config: KvrelayConfig, setup: Setup) -> AsyncIterator[Kv
     flags += [f"--speculate={'auto' if config.speculate else 'off'}"]
     flags += bundles.export_flags(config.bits)
     flags += [*setup.kvrelay_flags, *config.flags]
-    command = [sys.executable, "-m", "kvrelay.cli", "serve", config.model.name, *flags]
-    command += ["--port=0", "--http-port=0", "--supervised"]
-    log, launched = setup.logs / "kvrelay.log", time.perf_counter()
-    async with pinned(command, setup.cores[: config.cores], log) as process:
-        assert process.stdout
-        if not (line := await asyncio.to_thread(process.stdout.readline)):
-            raise BenchmarkError(f"kvrelay did not start; see {log}")
-        facts = json.loads(line)
+    launched = time.perf_counter()
+    async with _serve(config.model, flags, setup.cores[: config.cores], setup) as (_, facts):
         address, url = facts["address"], f"http://{_LOOPBACK}:{facts['http_port']}"
         async with open_openai(url) as target, AsyncClient(address, timeout=PATIENCE) as client:
             yield Kvrelay(
                 config.name, flags, target, client=client, address=address, launched=launched
             )
+
+
+@asynccontextmanager
+async def start_embedding(model: Model, setup: Setup) -> AsyncIterator[Embedding]:
+    flags = [f"--threads={len(setup.cores)}", *setup.kvrelay_flags]
+    async with _serve(model, flags, setup.cores, setup) as (pid, facts):
+        yield Embedding(flags, _LOOPBACK, facts["http_port"], pid)
+
+
+@asynccontextmanager
+async def _serve(
+    model: Model, flags: list[str], cores: Sequence[int], setup: Setup
+) -> AsyncIterator[tuple[int, dict[str, Any]]]:
+    """The id of kvrelay's first process, and what it prints once it is ready."""
+    command = [sys.executable, "-m", "kvrelay.cli", "serve", model.name, *flags]
+    command += ["--port=0", "--http-port=0", "--supervised"]
+    log = setup.logs / "kvrelay.log"
+    async with pinned(command, cores, log) as process:
+        assert process.stdout
+        if not (line := await asyncio.to_thread(process.stdout.readline)):
+            raise BenchmarkError(f"kvrelay did not start; see {log}")
+        yield process.pid, json.loads(line)
 
 
 @asynccontextmanager

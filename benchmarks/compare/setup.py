@@ -41,6 +41,8 @@ class Setup:
     vision: Model
     large: Model
     quality: Model
+    small_embedder: Model
+    base_embedder: Model
     cores: tuple[int, ...]
     logs: Path
     runs: int
