@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kvrelay.client.answers import ModelInfo
-from kvrelay.client.errors import InvalidRequestError
+from kvrelay.client.errors import ClientError
 from kvrelay.v1 import inference_pb2 as pb
 
 _FRAMING_BYTES = 6  # the most that a field's tag and length take
-_NAMES_AN_ITEM = re.compile(r"(text|document) (\d+)\b(.*)", re.DOTALL)
+# As in "text 17 has ..." and "the token ids of text 17 ...", but not in a value that is quoted.
+_NAMES_AN_ITEM = re.compile(r"([a-z ]*\b(?:text|document)) (\d+)\b(.*)", re.DOTALL)
 
 
 def split(
@@ -51,7 +52,7 @@ def split(
 
 
 def blamed_item(error: Exception) -> tuple[str, int, str] | None:
-    """The parts of a message such as "text 17 is too long": its noun, its index and the rest."""
+    """A message such as "text 17 is too long", as what precedes its index, that, and the rest."""
     match = _NAMES_AN_ITEM.match(str(error))
     return (match[1], int(match[2]), match[3]) if match else None
 
@@ -61,8 +62,8 @@ def counting_from(start: int) -> Iterator[None]:
     """Give an error the caller's index for a text, since the gateway counts within one request."""
     try:
         yield
-    except InvalidRequestError as error:
+    except ClientError as error:
         if blamed := blamed_item(error):
-            noun, index, rest = blamed
-            error.args = (f"{noun} {start + index}{rest}",)
+            subject, index, rest = blamed
+            error.args = (f"{subject} {start + index}{rest}",)
         raise

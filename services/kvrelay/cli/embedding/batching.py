@@ -65,6 +65,6 @@ def _embed_up_to_a_fault(
         _, index, fault = blamed
         if index:
             yield from _embed_up_to_a_fault(batch[:index], embed)
-        record = batch[index]
+        record, fault = batch[index], fault.replace("set truncate to true", "give --truncate")
         raise InvalidRequestError(name_of(record.source, record.line) + fault) from error
     yield batch, result

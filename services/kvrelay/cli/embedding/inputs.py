@@ -87,7 +87,8 @@ def _read(source: str, whole: bool) -> Iterator[str]:
 def _check_text(text: str, source: str, line: int) -> None:
     if found := _NOT_TEXT.search(text):
         place = name_of(source, line + text.count("\n", 0, found.start()))
-        raise InvalidRequestError(f"{place} is not UTF-8 text; save the file as UTF-8")
+        byte = found[0].encode(errors="surrogateescape").hex()
+        raise InvalidRequestError(f"{place} is not UTF-8 text (byte 0x{byte}); save it as UTF-8")
     if len(text) > _MAX_CHARACTERS:
         raise InvalidRequestError(f"{name_of(source, line)} has over {_MAX_CHARACTERS} characters")
 
