@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 import torch
 import transformers as hf
@@ -44,6 +45,11 @@ JUDGE = (
 def words(count: int, seed: int = 0) -> str:
     """A token each for the BERTs, and more for others. With one seed, fewer are a prefix."""
     return " ".join(random.Random(seed).choices(WORDS, k=count))
+
+
+def assert_close(ours, expected):
+    """How near to sentence-transformers the float32 weights must come."""
+    np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-4)
 
 
 def _word_pieces(first, last=()):
