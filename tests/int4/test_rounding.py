@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.export.int4.gptq import ErrorFeedback, gptq
+from kvrelay.export.gptq import ErrorFeedback, gptq
 from kvrelay.kernels.packed import GROUP, NR, ZERO_POINT, scales_and_offsets
 from kvrelay.models.pieces import Affine
 

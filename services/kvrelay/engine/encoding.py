@@ -103,7 +103,7 @@ class EncodingEngine:
         backend = load_backend(bundle, threads)
         self.bundle, self.numerics, self.dead = bundle, backend.numerics, False
         self.pending_tokens = self.computed_tokens = 0
-        self._encoder = Encoder(bundle.config, backend, threads)
+        self._encoder = Encoder(bundle, backend, threads)
         self._encoder.encode([Sequences(np.zeros((1, 2), np.int32), [1])])  # so no request waits
         self._capacity = settings.max_running + settings.max_waiting
         self._held: dict[_Shard, tuple[str, int]] = {}  # each one's caller and request

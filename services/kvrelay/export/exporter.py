@@ -10,13 +10,14 @@ from typing import Any
 from kvrelay.core.bundle import PACKED_WEIGHTS, PROMPT_FOLDER, TABLES, Bundle, FileRecord, is_bundle
 from kvrelay.core.fingerprint import Fingerprint, digest_of
 from kvrelay.core.stored_config import write_config
-from kvrelay.export.quantization import Scheme
+from kvrelay.export.quantization import Int8Scheme, Scheme
 from kvrelay.export.source import Source, open_source
 from kvrelay.export.tensor_files import Table, write_tables
+from kvrelay.export.threads import repeatable_threads
 from kvrelay.export.writers import PieceWriter, scheme_for, writer_for
 from kvrelay.hub.bundle_cache import READER_VERSION, RECIPE_VERSION, beside, lock_for, staged
 from kvrelay.hub.options import ExportOptions, Quantization
-from kvrelay.models.pieces import Piece
+from kvrelay.models.pieces import Parts, Piece
 
 # Told the step in hand, how many are done, and how many there are: each piece, and then the tables.
 Progress = Callable[[str, int, int], None]
@@ -70,7 +71,18 @@ def _write(
             writer = stack.enter_context(
                 int4_writer(text, options, fingerprint, folder, saved, tables, writer)
             )
-        pieces = _write_parts(source, writer, tables, scheme, folder, progress)
+        parts, calibration = source.parts(), None
+        if source.config.text.layer_norm:
+            from kvrelay.export.encoders.calibration import Calibration  # which loads kernels
+
+            rounds, map_ = isinstance(scheme, Int8Scheme), stack.enter_context(repeatable_threads())
+            calibration = Calibration(source.config, folder / PROMPT_FOLDER, rounds, map_)
+            parts = calibration.applied_to(parts)
+        steps = source.family.piece_count(source.config) + 1
+        pieces = _write_parts(parts, steps, writer, tables, scheme, folder, progress)
+    if calibration:
+        weights = digest_of([fingerprint.weights, calibration.digest])
+        fingerprint = replace(fingerprint, weights=weights)
     bundle = Bundle(
         *(folder, model, source.config, fingerprint, pieces, _records(folder)),
         export_flags=options.flags(),
@@ -108,7 +120,8 @@ def _records(folder: Path) -> dict[str, FileRecord]:
 
 
 def _write_parts(
-    source: Source,
+    parts: Parts,
+    steps: int,
     writer: PieceWriter,
     tables: dict[str, Table],
     scheme: Scheme,
@@ -117,8 +130,7 @@ def _write_parts(
 ) -> dict[str, dict[str, Any]]:
     """`tables` starts empty. They are written last, and a writer may read them before."""
     pieces: dict[str, dict[str, Any]] = {}
-    steps = source.family.piece_count(source.config) + 1
-    for name, part in source.parts():
+    for name, part in parts:
         if isinstance(part, Piece):
             progress(name, len(pieces), steps)
             pieces[name] = writer.write(name, part, folder)

@@ -43,10 +43,10 @@ class FloatScheme:
         return {name: each.contiguous() for name, each in (tensors | piece.gain_tensors()).items()}
 
 
-def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+def to_int8(weight: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Round [outputs, inputs] to the nearest int8, symmetrically. Also returns each row's scale."""
-    # XNNPACK refuses a scale of zero, which a row of zeros would give.
-    scale = (torch.maximum(-weight.amin(1), weight.amax(1)) / 127).clamp(min=1e-20)
+    if scale is None:  # XNNPACK refuses a scale of zero, which a row of zeros would give
+        scale = (torch.maximum(-weight.amin(1), weight.amax(1)) / 127).clamp(min=1e-20)
     return (weight / scale[:, None]).round_().to(torch.int8), scale
 
 
@@ -62,7 +62,8 @@ class Int8Scheme:
         """Each linear's `.weight` as int8, and its `.scale` and any `.bias` as float32."""
         tensors = piece.tensors()
         for name, linear in piece.linears.items():
-            tensors[f"{name}.weight"], tensors[f"{name}.scale"] = to_int8(linear.weight)
+            rounded = to_int8(linear.weight, piece.scales.get(name))
+            tensors[f"{name}.weight"], tensors[f"{name}.scale"] = rounded
         return tensors
 
     def quantize(self, module: TorchBlock) -> dict[str, Tensor]:

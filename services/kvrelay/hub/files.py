@@ -147,13 +147,14 @@ class Location:
                 return path
         raise missing_file(self.model, names[0], self.file_names())
 
-    def module_folder(self, name: str) -> Path:
+    def module_folder(self, name: str, has_weights: bool) -> Path:
         """The folder of one of sentence-transformers' modules, with any config and weights."""
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise ModelError(f"{MODULES} names {shorten(name)}, which is no folder of the model")
         for weights in weights_names({})[::2]:
-            self.fetch([f"{name}/{CONFIG}", f"{name}/{weights}"], ignored=None)
-            if (self.folder / name / weights).is_file():
+            # The model's own config is named too, since the Hub's client warns of an empty match.
+            self.fetch([CONFIG, f"{name}/{CONFIG}", f"{name}/{weights}"], ignored=None)
+            if not has_weights or (self.folder / name / weights).is_file():
                 break
         return self.folder / name
 

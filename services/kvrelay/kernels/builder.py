@@ -33,7 +33,8 @@ from kvrelay.kernels.program import (
 _FUSES_AFTER: Mapping[str, set[str]] = {
     "times": {"eps", "activation"},
     "gain": {"eps", "centres", "activation", "times"},
-    "hadamard": {"eps", "centres", "activation", "times", "gain"},
+    "shift": {"eps", "centres", "activation", "times", "gain"},
+    "hadamard": {"eps", "centres", "activation", "times", "gain", "shift"},
     "plus": {"eps", "activation", "times", "gain", "matrix"},
 }
 
@@ -84,6 +85,9 @@ class ProgramBuilder:
     def gain(self, x: Value, name: str) -> Value:
         return self._then(x, "gain", self._vector(self._gains[name], x.width))
 
+    def shift(self, x: Value, name: str) -> Value:
+        return self._then(x, "shift", self._gains[name])
+
     def hadamard(self, x: Value, size: int) -> Value:
         if size and K_BLOCK % math.gcd(x.width, size):
             raise NotImplementedError(f"the native Hadamard transform's size must divide {K_BLOCK}")
@@ -125,7 +129,7 @@ class ProgramBuilder:
             frame[index] = self._workspace.address(index, size)
         return Program(steps, frame, self._inputs, outputs, self._workspace, self._kept_alive)
 
-    def _then(self, x: Value, operator: str, argument: float) -> Value:
+    def _then(self, x: Value, operator: str, argument: object) -> Value:
         if not x.slot and x.pending.keys() <= _FUSES_AFTER.get(operator, set()):
             return Value(x.width, x.source, x.pending | {operator: argument})
         return Value(x.width, self._stored(x), {operator: argument})
@@ -143,7 +147,10 @@ class ProgramBuilder:
         if x.slot or "matrix" in x.pending:
             return step | {"source": self._stored(x).slot}
         assert x.source is not None and ("gain" in x.pending or "centres" not in x.pending)
-        return step | x.pending | {"source": x.source.slot, "norm": x.width * ("eps" in x.pending)}
+        step |= x.pending | {"source": x.source.slot, "norm": x.width * ("eps" in x.pending)}
+        if (shift := x.pending.get("shift")) is not None:
+            step["shift"] = self._vector(shift / math.sqrt(x.pending.get("hadamard", 1)), x.width)
+        return step
 
     def _matmul_step(self, x: Value) -> dict[str, Any]:
         assert x.source is not None

@@ -41,6 +41,7 @@ _STEP_FIELDS = (
     "centres",  # 1 to subtract the mean first, which makes that a LayerNorm
     "activation",  # float32 [5]: see `rows.py`
     "gain",  # float32 [width]
+    "shift",  # float32 [width], in place of `plus`, with the Hadamard matrix's factor
     "hadamard",  # the size of the matrix, or 0
     "quantizes",  # 1 to leave the result in QUANTIZED, and not in `target`
     # For a matmul:

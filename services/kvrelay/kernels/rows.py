@@ -176,7 +176,7 @@ def transform_row(arguments: Any, row: int) -> None:
     frame, width = integers_at(step.frame), step.width
     source = row_address(frame, step.source, row, width)
     times = row_address(frame, step.times, row, width)
-    plus = row_address(frame, step.plus, row, width)
+    plus = step.shift or row_address(frame, step.plus, row, width)
     target = room_for(4 * width) if step.quantizes else row_address(frame, step.target, row, width)
     factor = 1 / math.sqrt(max(step.hadamard, 1))
     if step.centres:

@@ -428,10 +428,10 @@ class TextAttention:
     def __init__(
         self,
         layer: AttentionLayer,
-        context: int,
         biases: Floats | None,
         norms: tuple[Floats, Floats] | None,
         eps: float,
+        context: int,
         parallel_for: ParallelFor,
         threads: int,
     ) -> None:

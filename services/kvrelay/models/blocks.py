@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 Rows = TypeVar("Rows")  # float32 [rows, width], or what stands for that
 
 INPUT_HADAMARD = 64  # the size of the Hadamard transform that follows a gain
+SHIFT = "_shift"  # ends the name of what is added after a gain
 
 
 class Operators(Protocol[Rows]):
@@ -29,6 +30,9 @@ class Operators(Protocol[Rows]):
 
     def gain(self, x: Rows, name: str) -> Rows:
         """Multiply each channel by a constant."""
+
+    def shift(self, x: Rows, name: str) -> Rows:
+        """Add a constant to each channel. These are stored among the gains."""
 
     def hadamard(self, x: Rows, size: int) -> Rows:
         """Spread outliers over each run of gcd(width, size) channels, by an orthogonal matrix.
@@ -120,12 +124,18 @@ def mlp(ops: Operators[Rows], x: Rows, activation: str, hadamard: int) -> Rows:
         hidden = ops.multiply(hidden, ops.matmul(x, "up"))
     else:
         hidden = ops.activation(ops.matmul(x, "up"), activation)
+    if ops.has_gain("down"):
+        return ops.matmul(_smoothed(ops, hidden, "down"), "down")
     return ops.matmul(ops.hadamard(hidden, hadamard), "down")
 
 
 def _smoothed(ops: Operators[Rows], x: Rows, gain: str) -> Rows:
     """Even out a matmul's input, if the recipe has folded the inverse into its weights."""
-    return ops.hadamard(ops.gain(x, gain), INPUT_HADAMARD) if ops.has_gain(gain) else x
+    if not ops.has_gain(gain):
+        return x
+    x = ops.gain(x, gain)
+    x = ops.shift(x, gain + SHIFT) if ops.has_gain(gain + SHIFT) else x
+    return ops.hadamard(x, INPUT_HADAMARD)
 
 
 BLOCKS: Mapping[str, Callable[..., tuple[Any, ...]]] = {

@@ -65,7 +65,8 @@ def widened(linear: Affine, outputs: int) -> Affine:
 class Piece:
     """`kind` names one of BLOCKS. `max_rows` bounds one call of a lowered program.
 
-    A gain has a factor for each channel, and stays float32 in every scheme.
+    A gain has a factor for each channel, and stays float32 in every scheme. A linear layer that is
+    in `scales` has been rounded already: each output's weights are int8 values times its scale.
     """
 
     kind: str
@@ -73,6 +74,7 @@ class Piece:
     options: dict[str, Any] = field(default_factory=dict)
     max_rows: int = 128
     gains: dict[str, Tensor] = field(default_factory=dict)
+    scales: dict[str, Tensor] = field(default_factory=dict)
 
     def module(self) -> TorchBlock:
         return TorchBlock(self.kind, self.options, self.linears, self.gains).eval()

@@ -53,7 +53,7 @@ class QuaRot:
             raise ModelError("the QuaRot recipe takes attention and a gated MLP only")
         gate, up = reading(mlp.gate, mlp.norm), reading(Affine(mlp.up), mlp.norm).weight
         scale = _inner_scale(gate.weight, up, mlp.down).float()
-        down = _transformed(mlp.down / scale, self.hadamard)
+        down = transformed(mlp.down / scale, self.hadamard)
         linears = {"out": writing(out), "gate": gate, "up": Affine(up.mul_(scale[:, None]))}
         linears["down"] = writing(Affine(down), mlp.gain)
         if following:
@@ -108,17 +108,19 @@ class SmoothQuant:
     ) -> Piece:
         linears, gains = {}, {}
         if size := self._value_hadamard(index):
-            linears["out"] = Affine(_transformed(out.weight, size), out.bias)
+            linears["out"] = Affine(transformed(out.weight, size), out.bias)
         else:
             norm = extras.result_norm
             norm = torch.ones(out.weight.shape[1]) if norm is None else norm
             gains["out"], (linears["out"],) = _smoothed(norm, out)
         gains["mlp"], inner = self._mlp(mlp)
+        if self._config.layer_norm:  # for calibration to set
+            gains["down"] = torch.ones(mlp.down.shape[1])
         linears |= inner
         if extra := extras.embedding_gate:
             unweighted = torch.ones(self._config.hidden_size)
             gains["extra"], (linears["extra_gate"],) = _smoothed(unweighted, Affine(extra.gate))
-            linears["extra_out"] = Affine(_transformed(extra.out, self.hadamard))
+            linears["extra_out"] = Affine(transformed(extra.out, self.hadamard))
             gains["after_extra"] = extra.norm
         if following:
             row = self._mixer_input(index + 1, following)
@@ -136,13 +138,13 @@ class SmoothQuant:
         up = Affine(mlp.up, mlp.up_bias)
         if mlp.gate is None:
             gain, (up,) = _smoothed(mlp.norm.weight, up)
-            down = Affine(_transformed(mlp.down, self.hadamard, mlp.gain), mlp.down_bias)
+            down = Affine(transformed(mlp.down, self.hadamard, mlp.gain), mlp.down_bias)
             return gain, {"up": up, "down": down}
         scale = _inner_scale(mlp.gate.weight, mlp.up, mlp.down, mlp.norm.weight)
         gain, (gate, up) = _smoothed(mlp.norm.weight, mlp.gate, up)
         up.weight.mul_(scale.float()[:, None])
         up = Affine(up.weight, None if up.bias is None else up.bias * scale.float())
-        down = Affine(_transformed(mlp.down, self.hadamard, mlp.gain / scale), mlp.down_bias)
+        down = Affine(transformed(mlp.down, self.hadamard, mlp.gain / scale), mlp.down_bias)
         return gain, {"gate": gate, "up": up, "down": down}
 
     def head(self, linear: Affine, norm: Affine) -> Piece:
@@ -167,17 +169,18 @@ class SmoothQuant:
             return stacked(*first)
         weight, bias = source.value
         if size := self._value_hadamard(index):
-            weight = _transformed(weight.T, size).T
-            bias = None if bias is None else _transformed(bias[None], size)[0]
+            weight = transformed(weight.T, size).T
+            bias = None if bias is None else transformed(bias[None], size)[0]
         return stacked(*first, source.key, Affine(weight, bias))
 
     def _value_hadamard(self, index: int) -> int:
         """The size of a transform of each head's values, which `out` undoes at no run-time cost.
 
-        It would not pass through a gate or a recurrence. Those layers get 0, and a gain instead.
+        It would not pass through a gate or a recurrence. Those layers get 0, and a gain instead. So
+        do an encoder's, whose gains are then calibrated.
         """
         layer = self._config.layers[index]
-        if not isinstance(layer, AttentionLayer) or layer.gates:
+        if not isinstance(layer, AttentionLayer) or layer.gates or self._config.layer_norm:
             return 0
         return layer.heads.size & -layer.heads.size  # the largest power of 2 that divides it
 
@@ -201,7 +204,7 @@ def _smoothed(norm: Tensor, *linears: Affine) -> tuple[Tensor, list[Affine]]:
     columns = torch.stack([_column_norms(linear.weight) for linear in linears]).norm(dim=0)
     gain = (norm.double().abs() ** _RUN_TIME_SHARE * _near_one(columns.sqrt())).float()
     rest = (norm.double() / gain).nan_to_num(0.0)
-    return gain, [Affine(_transformed(w, INPUT_HADAMARD, rest), bias) for w, bias in linears]
+    return gain, [Affine(transformed(w, INPUT_HADAMARD, rest), bias) for w, bias in linears]
 
 
 def _near_one(scale: Tensor) -> Tensor:
@@ -213,7 +216,7 @@ def _slices(weight: Tensor) -> tuple[Tensor, ...]:
     return weight.split(max(_VALUES_AT_ONCE // weight.shape[1], 1))
 
 
-def _transformed(weight: Tensor, size: int, scale: Tensor | float = 1.0) -> Tensor:
+def transformed(weight: Tensor, size: int, scale: Tensor | float = 1.0) -> Tensor:
     """Multiply the columns by `scale`, and apply a Hadamard transform to each run of them."""
     out, matrix = torch.empty(weight.shape), hadamard_matrix(weight.shape[1], size).double()
     for source, target in zip(_slices(weight), _slices(out), strict=True):

@@ -87,6 +87,9 @@ class TorchBlock(nn.Module):
     def gain(self, x: Tensor, name: str) -> Tensor:
         return x * getattr(self, f"{name}{GAIN}")
 
+    def shift(self, x: Tensor, name: str) -> Tensor:
+        return x + getattr(self, f"{name}{GAIN}")
+
     def hadamard(self, x: Tensor, size: int) -> Tensor:
         if not size:
             return x

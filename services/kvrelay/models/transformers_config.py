@@ -50,6 +50,8 @@ def read_decoder(source: Fields, layers: Sequence[Layer], **changes: Any) -> Tex
 
 def read_encoder(source: Fields, layers: Sequence[Layer], **changes: Any) -> TextConfig:
     fields = {**source, "rms_norm_eps": source["layer_norm_eps"], "mlp_bias": False}
+    if source["hidden_act"] == "gelu_new":  # the same function, under its older name
+        fields["hidden_act"] = "gelu_pytorch_tanh"
     return read_decoder(fields, layers, layer_norm=True, **changes)
 
 

@@ -4,11 +4,12 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, takewhile
+from pathlib import Path
 
 import numpy as np
 
 from kvrelay.core import limits
-from kvrelay.core.bundle import Bundle
+from kvrelay.core.config import ModelConfig
 from kvrelay.core.encoding import EmbedRequest, RerankRequest, Sequences, Vectors, normalized
 from kvrelay.core.errors import ComputeError, InvalidRequestError, shorten
 from kvrelay.core.executor import stop_if_abandoned
@@ -43,14 +44,14 @@ class Prepared:
 class EncoderPrompter:
     """Safe to share between threads."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, config: ModelConfig, prompt_folder: Path) -> None:
         from tokenizers import Tokenizer
 
-        assert bundle.config.encoder is not None
-        self.config, self.context = bundle.config.encoder, bundle.config.text.context
-        self.vocab_size = bundle.config.text.vocab_size
-        self._layouts = Layouts.read(bundle.prompt_folder)
-        self._tokenizer = Tokenizer.from_file(str(bundle.prompt_folder / TOKENIZER_FILE))
+        assert config.encoder is not None
+        self.config, self.context = config.encoder, config.text.context
+        self.vocab_size = config.text.vocab_size
+        self._layouts = Layouts.read(prompt_folder)
+        self._tokenizer = Tokenizer.from_file(str(prompt_folder / TOKENIZER_FILE))
         self._tokenizer.encode_special_tokens = True  # that is, as text
 
     def prepare(self, request: EmbedRequest | RerankRequest) -> Prepared:
@@ -92,8 +93,8 @@ class EncoderPrompter:
         if limit := request.max_tokens_per_document:
             documents = [self._shortened(each, limit) for each in documents]
         builder = _Builder(layout, most, request, self._layouts.cuts_start)
-        first, *second = (run.text for run in layout.runs if run.text)
-        query = self._encode([first.format(query=request.query)]) if second else []
+        first, *second = (run for run in layout.runs if run.text)
+        query = self._encode([layout.written(first, request.query)]) if second else []
         runs = self._text_runs(layout, documents, request.query, builder.enough(*query))
         prepared = builder.build([*query, *each] for each in runs)
         shorter = (i for i, each in enumerate(documents) if each != request.documents[i])
@@ -112,9 +113,9 @@ class EncoderPrompter:
         self, layout: Layout, texts: Sequence[str], query: str, enough: int | None
     ) -> Iterator[list[Ids]]:
         """The last run of text for each. No more than `enough` of its first tokens are needed."""
-        form = next(run.text for run in reversed(layout.runs) if run.text)
+        last = next(run for run in reversed(layout.runs) if run.text)
         longest = enough and enough * _CHARACTERS_PER_TOKEN
-        for wholes in _in_batches(form.format(query=query, text=text) for text in texts):
+        for wholes in _in_batches(layout.written(last, query, text) for text in texts):
             parts = [whole[:longest] for whole in wholes]
             for whole, part, ids in zip(wholes, parts, self._encode(parts), strict=True):
                 is_short = enough and len(ids) < enough and len(part) < len(whole)

@@ -28,6 +28,12 @@ class Layout:
 
     runs: tuple[Run, ...]
     unpooled: int = 0
+    strips: bool = False  # whether a text loses the white space at its ends
+
+    def written(self, run: Run, query: str, text: str = "") -> str:
+        if self.strips:
+            query, text = query.strip(), text.strip()
+        return run.text.format(query=query, text=text)
 
     @property
     def fixed_tokens(self) -> int:

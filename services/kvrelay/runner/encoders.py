@@ -67,8 +67,8 @@ class _EncoderRunner:
         from kvrelay.models.encoders.encoder import Encoder
 
         threads = threads or usable_cores()
-        self._prompter = EncoderPrompter(bundle)
-        self._encoder = Encoder(bundle.config, load_backend(bundle, threads), threads)
+        self._prompter = EncoderPrompter(bundle.config, bundle.prompt_folder)
+        self._encoder = Encoder(bundle, load_backend(bundle, threads), threads)
         self._lock = threading.Lock()
 
     @property

@@ -114,7 +114,7 @@ def command(
     bundle.verify(PROMPT_FOLDER)  # the only files that a gateway reads
     prompter: Prompter | EncoderPrompter
     if bundle.config.encoder:
-        prompter = EncoderPrompter(bundle)
+        prompter = EncoderPrompter(bundle.config, bundle.prompt_folder)
     elif decode:
         prompter = Prompter.from_bundle(
             bundle, chat_template=template, sampling_overrides=overrides

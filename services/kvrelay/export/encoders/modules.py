@@ -122,7 +122,7 @@ def _listed(model: Location) -> Iterator[tuple[str, Path]]:
                 f"it runs a Transformer, followed by any of {', '.join(_READERS)}"
             )
         if index and name != "Dropout":
-            yield name, model.module_folder(folder)
+            yield name, model.module_folder(folder, has_weights=name in ("Dense", "LayerNorm"))
 
 
 def _pooling(found: Modules, config: Fields, folder: Path, weights: StandardWeights) -> None:

@@ -19,7 +19,8 @@ from kvrelay.tokenizer.tokenizer import any_of, marks_a_turn, split_at
 
 # Private characters, which stand for the texts while a chat template is rendered.
 _SLOTS = {"\ue000": "{query}", "\ue001": "{text}"}
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+# The names that models and APIs have for the two kinds of text. The first prompt found serves all.
+_KINDS = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
 
 
 class TextSource:
@@ -64,8 +65,10 @@ class TextSource:
         prompts: dict[str, str] = self._settings.get("prompts") or {}
         if (default := self._settings.get("default_prompt_name")) and default not in prompts:
             raise ModelError(f"{SETTINGS} has no prompt by its default name, {shorten(default)}")
-        document = next(filter(None, map(prompts.get, _DOCUMENT_PROMPTS)), "")
-        named = {"query": "", **prompts, "document": document, "": prompts.get(default or "", "")}
+        named = prompts | {"": prompts.get(default or "", "")}
+        for names in _KINDS:
+            found = next(filter(None, map(prompts.get, names)), "")
+            named |= {name: prompts.get(name) or found for name in names}
         layouts = {name: self._layout(prompt or "", config) for name, prompt in named.items()}
         if (frame := max(each.fixed_tokens for each in layouts.values())) >= config.text.context:
             raise ModelError(f"a length of {config.text.context} leaves no room beside {frame}")
@@ -100,22 +103,27 @@ class TextSource:
         return Layout(tuple(runs), unpooled)
 
     def _chat_layout(self, prompt: str, is_pair: bool, modality: Mapping[str, Any]) -> Layout:
-        query, text = _SLOTS
-        turns = [("system", prompt)] if prompt else []
-        turns += [("query", query), ("document", text)] if is_pair else [("user", text)]
-        is_flat = modality.get("format", "flat") == "flat"
-        messages = [
-            {"role": role, "content": said if is_flat else [{"type": "text", "text": said}]}
-            for role, said in turns
-        ]
-        try:
-            rendered = _escaped(self._tokenizer.apply_chat_template(messages, tokenize=False))
-        except Exception as error:  # a template can raise anything
-            raise ModelError(f"cannot render the model's chat template: {error}") from error
-        if [rendered.count(each) for each in _SLOTS] != [is_pair, 1]:
-            raise ModelError("the model's chat template does not write each text exactly once")
-        run = Run(text=rendered.translate(str.maketrans(_SLOTS)))
-        return Layout(tuple(self._with_specials(run)))
+        def render(query: str, text: str) -> str:
+            turns = [("system", prompt)] if prompt else []
+            turns += [("query", query), ("document", text)] if is_pair else [("user", text)]
+            is_flat = modality.get("format", "flat") == "flat"
+            messages = [
+                {"role": role, "content": said if is_flat else [{"type": "text", "text": said}]}
+                for role, said in turns
+            ]
+            try:
+                return self._tokenizer.apply_chat_template(messages, tokenize=False)
+            except Exception as error:  # a template can raise anything
+                raise ModelError(f"cannot render the model's chat template: {error}") from error
+
+        rendered = render(*_SLOTS)
+        form = _escaped(rendered).translate(str.maketrans(_SLOTS))
+        tried = render(" A b\n", " C d\n")
+        strips = tried == form.format(query="A b", text="C d")
+        is_plain = strips or tried == form.format(query=" A b\n", text=" C d\n")
+        if not is_plain or [rendered.count(each) for each in _SLOTS] != [is_pair, 1]:
+            raise ModelError("the model's chat template does not write each text once, as it is")
+        return Layout(tuple(self._with_specials(Run(text=form))), strips=strips)
 
     def _with_specials(self, run: Run) -> list[Run]:
         """In the model's own text, a special token's name means that token."""

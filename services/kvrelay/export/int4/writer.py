@@ -4,7 +4,6 @@ import hashlib
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
-import torch
 from llvmlite.binding import get_host_cpu_name
 from numpy.typing import NDArray
 from torch import Tensor
@@ -28,10 +26,11 @@ from kvrelay.core.files import write_file, writing_to
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.layers import AttentionLayer, DeltaNetLayer
 from kvrelay.core.resources import usable_cores
+from kvrelay.export.gptq import ErrorFeedback, gptq
 from kvrelay.export.int4.activations import CalibrationActivations, hessians_of
-from kvrelay.export.int4.gptq import ErrorFeedback, Map, gptq
 from kvrelay.export.int4.windows import Window, windows_of
 from kvrelay.export.tensor_files import Table
+from kvrelay.export.threads import Map, repeatable_threads
 from kvrelay.export.writers import PieceWriter, check_piece, packed_tensors, write_packed
 from kvrelay.hub.bundle_cache import INT4_VERSION
 from kvrelay.hub.options import Corpus, ExportOptions, ExportWarning
@@ -219,21 +218,5 @@ def int4_writer(
     if count := len(work):
         message = f"Resuming an interrupted export, of which {count} parts were saved"
         warnings.warn(message, ExportWarning, stacklevel=1)
-    with _repeatable_threads() as map_:
+    with repeatable_threads() as map_:
         yield Int4Writer(config, windows, tables, work, others, map_)
-
-
-@contextmanager
-def _repeatable_threads() -> Iterator[Map]:
-    """Yields a `map` over all cores, and meanwhile keeps each call of torch to one.
-
-    How torch splits a sum depends on its threads, and one last bit would change every later layer.
-    """
-    before, alone = torch.get_num_threads(), partial(torch.set_num_threads, 1)
-    pool = ThreadPoolExecutor(usable_cores(), initializer=alone)
-    alone()
-    try:
-        yield pool.map
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(before)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.core.config import ModelConfig
+from kvrelay.core.bundle import BackendName, Bundle
 from kvrelay.core.encoder_config import Pooling
 from kvrelay.core.encoding import BATCH_TOKENS, Sequences, Vectors
 from kvrelay.core.layers import AttentionLayer, Rotary
@@ -22,6 +22,7 @@ from kvrelay.kernels.text_attention import (
 from kvrelay.models.backend import Backend, PieceFunction
 from kvrelay.models.decoder_parts import EMBEDDINGS, layer_tables
 from kvrelay.models.encoders import parts
+from kvrelay.models.encoders.float_attention import FloatAttention
 from kvrelay.models.key_balance import key_gains
 from kvrelay.models.pooling import Head
 from kvrelay.models.rope import RopeTable
@@ -31,15 +32,15 @@ _ONLY_ROW: dict[tuple[Pooling, ...], int] = {(Pooling.CLS,): 0, (Pooling.LAST_TO
 
 class _Layer(NamedTuple):
     rope: RopeTable | None
-    attention: TextAttention
+    attention: TextAttention | FloatAttention
     finish: PieceFunction
 
 
 class Encoder:
     """Calls come from one thread at a time."""
 
-    def __init__(self, config: ModelConfig, backend: Backend, threads: int) -> None:
-        text, encoder, table = config.text, config.encoder, backend.table
+    def __init__(self, bundle: Bundle, backend: Backend, threads: int) -> None:
+        text, encoder, table = bundle.config.text, bundle.config.encoder, backend.table
         assert encoder is not None
         self._embeddings, self._final_bias = table(EMBEDDINGS), table(parts.FINAL_BIAS).numpy()
         self._positions = table(parts.POSITION_EMBEDDINGS) if text.learned_positions else None
@@ -64,10 +65,10 @@ class Encoder:
                 queries, keys = map(table, layer_tables(text, index).values())
                 gains = key_gains(layer, queries, keys)
                 norms = (queries / gains).numpy(), (keys * gains).numpy()
-            attention = TextAttention(
-                *(layer, text.context, biases(layer), norms, text.norm_eps),
-                *(backend.parallel_for, threads),
-            )
+            own = layer, biases(layer), norms, text.norm_eps
+            attention: TextAttention | FloatAttention = FloatAttention(*own)
+            if bundle.backend is BackendName.EXECUTORCH:
+                attention = TextAttention(*own, text.context, backend.parallel_for, threads)
             finish = backend.piece(f"text.{index}.out")
             return _Layer(rope(layer.rotary, layer.heads.size), attention, finish)
 
@@ -83,10 +84,11 @@ class Encoder:
                 return end.value
 
     def steps(self, batch: Sequence[Sequences]) -> Generator[None, None, Vectors]:
-        """Yields before each layer, or slice of a long text's, where another batch can be run in between."""
+        """Yields before each layer, or slice of one, so that another batch can run in between."""
         whole = Sequences.joined(batch)
         lengths, longest = whole.lengths, max(whole.lengths)
-        residual = self._embed(whole)
+        words = self._embeddings.index_select(0, torch.from_numpy(whole.tokens[:, 0]))
+        residual = with_places(words.float(), whole, self._positions, self._types)
         rows, slices = self._project(residual), query_blocks(lengths, BATCH_TOKENS)
         for layer in self._layers:
             if layer is self._layers[-1] and self._only_row is not None:
@@ -98,20 +100,22 @@ class Encoder:
                 yield
                 mixed = layer.attention(rows[0], blocks, angles)
                 results.append(layer.finish(residual[start : (start := start + len(mixed))], mixed))
-            residual, *rows = (
-                map(torch.cat, zip(*results, strict=True)) if results[1:] else results[0]
-            )
+            parts_of_each = zip(*results, strict=True)
+            residual, *rows = map(torch.cat, parts_of_each) if len(results) > 1 else results[0]
         hidden = residual.numpy()
         hidden += self._final_bias
         unpooled = [part.unpooled for part in batch for _ in part.lengths]
         return self._head(self._head.pool(hidden, lengths, unpooled))
 
-    def _embed(self, sequences: Sequences) -> Tensor:
-        ids, types = torch.from_numpy(sequences.tokens).unbind(1)
-        rows = self._embeddings.index_select(0, ids).float()
-        if self._types is not None:
-            rows += self._types.index_select(0, types) if types.any() else self._types[0]
-        if self._positions is not None:
-            positions = np.concatenate([np.arange(length) for length in sequences.lengths])
-            rows += self._positions.index_select(0, torch.from_numpy(positions))
-        return rows
+
+def with_places(
+    rows: Tensor, sequences: Sequences, positions: Tensor | None, types: Tensor | None
+) -> Tensor:
+    """Add to the tokens' embeddings, in place, any of their token types and of their positions."""
+    if types is not None:
+        own = torch.from_numpy(sequences.tokens[:, 1])
+        rows += types.index_select(0, own) if own.any() else types[0]
+    if positions is not None:
+        each = np.concatenate([np.arange(length) for length in sequences.lengths])
+        rows += positions.index_select(0, torch.from_numpy(each))
+    return rows

@@ -50,6 +50,18 @@ class EncoderParts(DecoderParts):
         super().__init__(config, weights, sources)
         self._head_layers = head
 
+    def __iter__(self) -> Parts:
+        if isinstance(weights := self._weights, EncoderWeights):
+            config = self._config
+            for is_used, name, read in (
+                (config.learned_positions, POSITION_EMBEDDINGS, weights.position_embeddings),
+                (config.token_types, TYPE_EMBEDDINGS, weights.type_embeddings),
+                (config.relative_bias, RELATIVE_BIAS, weights.relative_bias),
+            ):
+                if is_used:
+                    yield name, Exact(read())
+        yield from super().__iter__()
+
     def _block(self, index: int, following: LayerInput | None) -> Piece:
         piece = super()._block(index, following)
         if following:
@@ -62,11 +74,3 @@ class EncoderParts(DecoderParts):
         yield FINAL_BIAS, Exact(torch.zeros(config.hidden_size) if bias is None else bias)
         for index, layer in enumerate(self._head_layers):
             yield from ((head_table(index, part), Exact(it)) for part, it in layer.tensors.items())
-        if isinstance(weights, EncoderWeights):
-            for is_used, name, read in (
-                (config.learned_positions, POSITION_EMBEDDINGS, weights.position_embeddings),
-                (config.token_types, TYPE_EMBEDDINGS, weights.type_embeddings),
-                (config.relative_bias, RELATIVE_BIAS, weights.relative_bias),
-            ):
-                if is_used:
-                    yield name, Exact(read())

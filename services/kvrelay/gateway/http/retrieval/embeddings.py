@@ -13,9 +13,6 @@ from kvrelay.gateway.encoding import Encoded
 from kvrelay.gateway.http.fields import OffValues
 from kvrelay.gateway.http.retrieval.fields import EncodingFields, usage
 
-# Cohere's names for the two kinds of text, which gateways in front of several APIs pass on.
-_INPUT_TYPES = {"search_query": "query", "search_document": "document", "passage": "document"}
-
 
 def _inputs(given: Any) -> list[Any]:
     """A list of strings, or of lists of token ids. One of either may come alone."""
@@ -43,7 +40,7 @@ class EmbeddingsBody(EncodingFields):
         return EmbedRequest(
             self.input if is_text else (),
             () if is_text else self.input,
-            _INPUT_TYPES.get(self.input_type or "", self.input_type),
+            self.input_type,
             self.truncates(by_default=False),
             self.dimensions,
             self.max_tokens(),

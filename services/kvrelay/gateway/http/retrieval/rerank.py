@@ -23,7 +23,7 @@ class RerankBody(EncodingFields):
     top_n: int | None = Field(None, validation_alias=AliasChoices("top_n", "top_k"))
     rank_fields: list[str] = Field(["text"], min_length=1, max_length=64)
     return_documents: bool = False
-    max_tokens_per_doc: int | None = None
+    max_tokens_per_doc: int | None = Field(None, ge=1)
 
     def request(self) -> RerankRequest:
         return RerankRequest(

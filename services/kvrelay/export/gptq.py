@@ -16,12 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.export.threads import Map
 from kvrelay.kernels.kernel_cache import kernel_cache
 from kvrelay.kernels.packed import GROUP, NR, ZERO_POINT, Bytes, PackedMatrix, scales_and_offsets
 from kvrelay.models.pieces import Affine
-
-# Like `map`. No result may depend on how many threads it has, so tasks are of fixed sizes.
-Map = Callable[..., Iterable[Any]]
 
 _OUTPUTS_AT_ONCE = 256
 _INPUTS_AT_ONCE = 8 * GROUP
@@ -74,7 +72,7 @@ def _damped(hessian: Tensor, tokens: int) -> Tensor:
 
 
 def gptq(linear: Affine, feedback: ErrorFeedback, bits: Bytes, map_: Map = map) -> PackedMatrix:
-    """`bits` says for each panel of outputs whether it gets four or eight."""
+    """`bits` says for each panel of outputs whether it gets four or eight. It also takes float64."""
     outputs, inputs = linear.weight.shape
     codes = np.empty((outputs, len(feedback.order)), np.uint8)
     groups = np.zeros((outputs, len(feedback.order) // GROUP), np.uint8)
@@ -84,7 +82,7 @@ def gptq(linear: Affine, feedback: ErrorFeedback, bits: Bytes, map_: Map = map) 
 
     def task(rows: Tensor) -> None:
         weight, at, kind = linear.weight[rows], rows.numpy(), int(kinds[rows[0]])
-        scale[rows] = _scale(weight, kind)
+        scale[rows] = _scale(weight, kind).float()
         wanted = functional.pad(weight / scale[rows, None], (0, len(order) - inputs)) + ZERO_POINT
         own_codes, own_groups = _round_rows(wanted.T.contiguous()[order], feedback, kind)
         codes[at], groups[at] = own_codes[back].T, own_groups[back[::GROUP] // GROUP].T
