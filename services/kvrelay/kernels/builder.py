@@ -124,10 +124,7 @@ class ProgramBuilder:
         for slot, width in enumerate(self._widths):
             if slot not in (0, *self._inputs, *outputs):
                 row_bytes[SLOTS + slot] = 4 * padded(width)
-        frame = np.zeros(SLOTS + len(self._widths), np.int64)
-        for index, size in row_bytes.items():
-            frame[index] = self._workspace.address(index, size)
-        return Program(steps, frame, self._inputs, outputs, self._workspace, self._kept_alive)
+        return Program(steps, row_bytes, self._inputs, outputs, self._workspace, self._kept_alive)
 
     def _then(self, x: Value, operator: str, argument: object) -> Value:
         if not x.slot and x.pending.keys() <= _FUSES_AFTER.get(operator, set()):

@@ -5,19 +5,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
+from numba import carray, njit
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.llvm import CACHE_LINE
+from kvrelay.kernels.llvm import CACHE_LINE, integers_at, pointer_to, room_for, task
 from kvrelay.kernels.memory import HUGE_PAGE, empty_rows, huge_pages
-from kvrelay.kernels.packed import K_BLOCK, padded
-from kvrelay.kernels.stages import Stage, Stages
+from kvrelay.kernels.packed import K_BLOCK, NR, padded
+from kvrelay.kernels.stages import Stage, Stages, run_task
 from kvrelay.kernels.threads import ParallelFor
 
 MAX_ROWS = 2048  # in one native call. Room for rows that are never used costs no memory
 ROWS_PER_TASK = 128  # of a matmul, few enough that their bytes stay in the L2 cache
+# Many rows of a small piece go in *bands*: one task takes so many rows through every step, so that
+# they stay in its core's L2 cache. Each band reads all the weights, which must stay in the L3.
+_BAND_ROWS = 64
+_BANDS_FOR_A_THREAD = 4  # at least, or the threads would finish too far apart
+_MOST_BAND_WEIGHTS = 12 << 20
+_MOST_BAND_BYTES = 2 << 20  # of scratch rows, which are on the stack
 _LEAST_MAPPING = 128 * HUGE_PAGE
 
 # A *frame* is an int64 array of addresses. It begins with these, and the slots follow.
@@ -56,21 +62,24 @@ _STEP_FIELDS = (
 STEP = np.dtype([*((name, np.int64) for name in _STEP_FIELDS), ("eps", np.float64)])
 
 
+_STEP_BYTES = STEP.itemsize
+
+
 @njit(inline="always")
 def row_address(frame: Any, slot: int, row: int, width: int, column: int = 0) -> int:
     return frame[SLOTS + slot] + 4 * (row * width + column) if slot else 0
 
 
 class RowCount:
-    """Two int64 that native code reads: how many rows there are, and how many of ROWS_PER_TASK."""
+    """What native code reads: how many rows there are, how many of ROWS_PER_TASK, and of bands."""
 
     def __init__(self) -> None:
-        self._values = np.zeros(2, np.int64)
+        self._values = np.zeros(3, np.int64)
         self.rows = self._values.ctypes.data
-        self.row_blocks = self.rows + 8
+        self.row_blocks, self.bands = self.rows + 8, self.rows + 16
 
     def set(self, rows: int) -> None:
-        self._values[:] = rows, -(-rows // ROWS_PER_TASK)
+        self._values[:] = rows, -(-rows // ROWS_PER_TASK), -(-rows // _BAND_ROWS)
 
 
 class Workspace:
@@ -98,16 +107,44 @@ class Workspace:
         return self._buffers[key].data_ptr()
 
 
+@task
+def _run_band(arguments: Any, band: int) -> None:
+    steps_at, step_count, frame_at, places, row_bytes, scratch_bytes = carray(
+        arguments, 6, np.int64
+    )
+    first, shared, sizes = band * _BAND_ROWS, integers_at(frame_at), integers_at(row_bytes)
+    count, own_frame, scratch = room_for(8), room_for(8 * places), room_for(scratch_bytes)
+    rows = integers_at(count)[0] = min(_BAND_ROWS, integers_at(shared[COUNT])[0] - first)
+    frame = integers_at(own_frame)
+    for place in range(places):
+        if sizes[place] > 0:
+            frame[place], scratch = scratch, scratch + _BAND_ROWS * sizes[place]
+        else:
+            frame[place] = shared[place] - first * sizes[place]
+    frame[COUNT], own_step = count, room_for(_STEP_BYTES)
+    steps, copy = (
+        carray(pointer_to(steps_at), step_count, STEP),
+        carray(pointer_to(own_step), 1, STEP),
+    )
+    for index in range(step_count):
+        copy[0] = steps[index]
+        step = copy[0]
+        step.frame = own_frame
+        for item in range(step.panels or rows):
+            run_task(step.task, own_step, item)
+
+
 class Program:
     """Call it with float32 [rows, width] tensors, or link it into a `Chain`.
 
-    `inputs` and `outputs` give the width of each of their slots. `frame` has all other addresses.
+    `inputs` and `outputs` give the width of each of their slots. `scratch` gives the bytes that a
+    row takes at each other place of the frame.
     """
 
     def __init__(
         self,
         steps: NDArray[Any],
-        frame: NDArray[np.int64],
+        scratch: dict[int, int],
         inputs: dict[int, int],
         outputs: dict[int, int],
         workspace: Workspace,
@@ -117,12 +154,17 @@ class Program:
         self.input_widths, self.output_widths = [*inputs.values()], [*outputs.values()]
         # Attention and the recurrences know nothing of padding.
         self.can_be_chained = not any(width % K_BLOCK for width in (inputs | outputs).values())
-        self._steps, self._frame = steps, frame
         self._places = [SLOTS + slot for slot in (*inputs, *outputs)]
+        frame = np.zeros(max(*scratch, *self._places) + 1, np.int64)
+        for place, size in scratch.items():
+            frame[place] = workspace.address(place, size)
+        self._steps, self._frame = steps, frame
         self._kept_alive = [workspace, *kept_alive]
         self._count = RowCount()
         stages = self._bound(frame, self._count)
         self._stages = Stages(stages, workspace.parallel_for, self.threads)
+        bands = self._in_bands(scratch)
+        self._bands = Stages([bands], workspace.parallel_for, self.threads) if bands else None
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         count = inputs[0].shape[0]
@@ -133,7 +175,8 @@ class Program:
         outputs = [empty_rows(count, padded(width)) for width in self.output_widths]
         self._frame[self._places] = [each.data_ptr() for each in (*held, *outputs)]
         self._count.set(count)
-        self._stages.run()
+        is_many = count >= _BAND_ROWS * _BANDS_FOR_A_THREAD * self.threads
+        (self._bands if self._bands and is_many else self._stages).run()
         return [
             rows[:, :width].contiguous() if width % K_BLOCK else rows
             for rows, width in zip(outputs, self.output_widths, strict=True)
@@ -144,6 +187,19 @@ class Program:
         frame = self._frame.copy()
         frame[self._places] = [*inputs, *outputs]
         return self._bound(frame, count)
+
+    def _in_bands(self, scratch: dict[int, int]) -> Stage | None:
+        steps, scratch_bytes = self._steps, _BAND_ROWS * sum(scratch.values())
+        weights = (steps["panels"] * steps["k_blocks"]).sum() * NR * K_BLOCK
+        if weights > _MOST_BAND_WEIGHTS or scratch_bytes > _MOST_BAND_BYTES:
+            return None
+        sizes = np.zeros_like(self._frame)  # of a row, and negative for the inputs and outputs
+        sizes[[*scratch]] = [*scratch.values()]
+        sizes[self._places] = [-4 * padded(n) for n in (*self.input_widths, *self.output_widths)]
+        frame = self._frame.ctypes.data, len(sizes), sizes.ctypes.data, scratch_bytes
+        arguments = np.array([steps.ctypes.data, len(steps), *frame], np.int64)
+        self._kept_alive += [sizes, arguments]
+        return Stage(_run_band.address, arguments.ctypes.data, self._count.bands)
 
     def _bound(self, frame: NDArray[np.int64], count: RowCount) -> list[Stage]:
         """A matmul has a task for each panel and block of rows, and any other step for each row."""

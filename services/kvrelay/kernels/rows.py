@@ -76,14 +76,19 @@ def _transform(builder: Any, *arguments: Any) -> None:
     whose 1 / sqrt(size) belongs in `factor`.
     """
     width, source, activation, times, gain, plus, hadamard, target, factor = arguments
+    # In a loop of its own, since the CPU cannot overlap the turns of a longer one.
+    with _if_above(builder, activation, 0):
+        numbers = [builder.load(at(builder, activation, F32, index)) for index in range(5)]
+        with loop(builder, I64(0), width, K_BLOCK) as index:
+            x = load(builder, at(builder, source, F32, index), K_BLOCK)
+            store(builder, _activated(builder, x, numbers), at(builder, target, F32, index))
+    source = builder.select(builder.icmp_unsigned(">", activation, I64(0)), target, source)
     with loop(builder, I64(0), width, K_BLOCK) as index:
 
         def read(address: Any) -> Any:
             return load(builder, at(builder, address, F32, index), K_BLOCK)
 
         value = variable(builder, read(source))
-        with _if_above(builder, activation, 0):
-            builder.store(_activated(builder, builder.load(value), activation), value)
         for address in times, gain:
             with _if_above(builder, address, 0):
                 builder.store(builder.fmul(builder.load(value), read(address)), value)
@@ -163,8 +168,7 @@ def _if_above(builder: Any, value: Any, least: int) -> Iterator[None]:
         yield
 
 
-def _activated(builder: Any, x: Any, activation: Any) -> Any:
-    numbers = (builder.load(at(builder, activation, F32, index)) for index in range(5))
+def _activated(builder: Any, x: Any, numbers: list[Any]) -> Any:
     a, b, p, q, r = (splat(builder, number, K_BLOCK) for number in numbers)
     inner = builder.fmul(x, fma(builder, builder.fmul(x, x), b, a))
     return builder.fadd(by_sigmoid(builder, fma(builder, x, p, q), inner), r)

@@ -67,7 +67,8 @@ def _yield_core(builder: Any) -> Any:
 
 
 @inlined(types.void, *[types.int64] * 3)
-def _do(builder: Any, function: Any, arguments: Any, item: Any) -> None:
+def run_task(builder: Any, function: Any, arguments: Any, item: Any) -> None:
+    """Takes the addresses of a task and of its arguments."""
     pointer = ir.FunctionType(ir.VoidType(), [I64, I64]).as_pointer()
     builder.call(builder.inttoptr(function, pointer), [arguments, item])
 
@@ -80,7 +81,7 @@ def _drain(stage: Any, items: int, counters: int, threads: int, owner: int) -> i
     while first + _read(cursor) < stop:
         item = first + atomic_add(cursor, 1)
         if item < stop:
-            _do(stage[0], stage[1], item)
+            run_task(stage[0], stage[1], item)
             done += 1
     return done
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from kvrelay.core.layers import AttentionLayer
 from kvrelay.kernels.isa import ISA
 from kvrelay.kernels.llvm import (
+    CACHE_LINE,
     F32,
     I16,
     I32,
@@ -37,6 +38,7 @@ from kvrelay.kernels.llvm import (
     loop,
     moved,
     picked,
+    prefetch,
     room_for,
     rounded,
     splat,
@@ -308,6 +310,14 @@ def _fill(builder: Any, count: Any, target: Any, value: Any) -> None:
         store(builder, splat(builder, value, _LANES), at(builder, target, F32, index))
 
 
+@inlined(types.void, *[types.int64] * 4)
+def _prefetch(builder: Any, first: Any, stride: Any, count: Any, size: Any) -> None:
+    """So many rows of float32 [size]."""
+    with loop(builder, first, moved(builder, first, count, stride), stride) as row:
+        with loop(builder, I64(0), size, CACHE_LINE // 4) as index:
+            prefetch(builder, at(builder, row, F32, index))
+
+
 @njit(error_model="numpy")
 def _gather(
     call: Any, text: int, first: int, count: int, room: int, norm: int, turns: bool, target: int
@@ -335,7 +345,9 @@ def attend(arguments: Any, item: int) -> None:
     index, head = divmod(item, call.heads)
     block = integers_at(call.blocks + 40 * index)
     length, first, count, size = block[1], block[2], block[3], call.size
-    text = call.rows + 4 * size * block[0] * (call.heads + 2 * call.kv_heads)
+    row_bytes, out_bytes = 4 * size * (call.heads + 2 * call.kv_heads), 4 * size * call.heads
+    text, out = call.rows + block[0] * row_bytes, call.out + block[4] * out_bytes + 4 * size * head
+    own_queries = text + 4 * size * head
     own_keys = text + 4 * size * (call.heads + head * call.kv_heads // call.heads)
     own_values = own_keys + 4 * size * call.kv_heads
     # For each vector of queries: their state, their scales and their pairs of channels.
@@ -347,8 +359,8 @@ def attend(arguments: Any, item: int) -> None:
     floors, value_scales, top = room_for(4 * _SPAN), room_for(4 * size), room_for(vector)
     for group in range(vectors):
         own, done = queries + group * stride, group * _LANES
-        source, some = text + 4 * size * head, min(_LANES, count - done)
-        _gather(call, source, first + done, some, _LANES, call.query_norm, True, rows)
+        some = min(_LANES, count - done)
+        _gather(call, own_queries, first + done, some, _LANES, call.query_norm, True, rows)
         _round_queries(size, rows, rows + size * vector, own + pairs_at, own + scales_at)
         _fill(_LANES, own, LOWEST_SCORE)
         _fill((1 + size) * _LANES, own + vector, 0)
@@ -371,13 +383,21 @@ def attend(arguments: Any, item: int) -> None:
             if start < stop:
                 biases = call.biases + 4 * (head * call.bias_stride + offset) if call.biases else 0
                 pairs, scales = own + pairs_at, own + scales_at
+                # A head's rows are too far apart for the CPU to read ahead. The next task is the
+                # next head, and each vector of queries fetches its own rows of that.
+                if 0 <= offset < _SPAN:
+                    ahead = (span + offset) * row_bytes + 4 * size
+                    _prefetch(own_keys + ahead, row_bytes, _LANES, size)
+                    _prefetch(own_values + ahead, row_bytes, _LANES, size)
                 _score(start, stop, size, pairs, scales, keys, floors, biases, scores, top, factor)
+                if 0 <= offset < _SPAN:
+                    _prefetch(own_queries + ahead, row_bytes, _LANES, size)
+                    _prefetch(out + group * _LANES * out_bytes, out_bytes, _LANES, size)
                 _accumulate(start, stop, size, scores, top, weights, values, value_scales, own)
     for group in range(vectors):
         _finish(size, queries + group * stride, rows)
         for lane in range(min(_LANES, count - group * _LANES)):
-            row = block[4] + group * _LANES + lane
-            _copy(size, rows + 4 * size * lane, call.out + 4 * size * (row * call.heads + head))
+            _copy(size, rows + 4 * size * lane, out + (group * _LANES + lane) * out_bytes)
 
 
 def query_blocks(lengths: list[int], most_rows: int) -> list[Blocks]:
