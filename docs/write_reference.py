@@ -43,6 +43,11 @@ Each has the same name in gRPC's `SamplingParams`, the Python client, an HTTP bo
 come before those here."""
 
 LIMITS = {
+    "max_embed_texts": "Texts in one request to embed.",
+    "max_rerank_documents": "Documents in one request to rerank.",
+    "max_encoded_characters": "All the texts of one such request. A query counts once for each "
+    "document.",
+    "max_encoded_tokens": "The same, after any truncation.",
     "max_calibration_bytes": "The file that `--calibration` names.",
     "max_request_bytes": "One gRPC message or HTTP body. Base64 makes an image a third larger.",
     "max_small_request_bytes": "A request up to this size is admitted even when the memory for "

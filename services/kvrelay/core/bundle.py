@@ -18,7 +18,7 @@ from kvrelay.core.old_manifests import check_old_manifest, upgraded_pieces
 from kvrelay.core.stored_config import read_config, write_config
 from kvrelay.core.verified_files import has_digest
 
-FORMAT_VERSION = 6  # which export writes. Every earlier one is read too
+FORMAT_VERSION = 7  # which export writes. Every earlier one is read too
 _FIRST_WITH_CHECKSUM = 5
 _CHECKSUM = "sha256"
 MANIFEST = "kvrelay-bundle.json"

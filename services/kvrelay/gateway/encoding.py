@@ -101,6 +101,10 @@ class EncodingGateway(BaseGateway):
         )
         return written
 
+    async def tokenize(self, text: str) -> list[int]:
+        with self.admission.place(len(text)):
+            return await self._run(partial(self.prompter.tokenize, text), len(text), INLINE_BYTES)
+
     async def _run(self, work: Callable[[], T], size: int, inline: int) -> T:
         return work() if size <= inline else await run_in(self._texts, size, work)
 

@@ -313,9 +313,9 @@ def _fill(builder: Any, count: Any, target: Any, value: Any) -> None:
 @inlined(types.void, *[types.int64] * 4)
 def _prefetch(builder: Any, first: Any, stride: Any, count: Any, size: Any) -> None:
     """So many rows of float32 [size]."""
-    with loop(builder, first, moved(builder, first, count, stride), stride) as row:
-        with loop(builder, I64(0), size, CACHE_LINE // 4) as index:
-            prefetch(builder, at(builder, row, F32, index))
+    rows = loop(builder, first, moved(builder, first, count, stride), stride)
+    with rows as row, loop(builder, I64(0), size, CACHE_LINE // 4) as index:
+        prefetch(builder, at(builder, row, F32, index))
 
 
 @njit(error_model="numpy")

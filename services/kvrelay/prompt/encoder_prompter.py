@@ -13,7 +13,7 @@ from kvrelay.core.config import ModelConfig
 from kvrelay.core.encoding import EmbedRequest, RerankRequest, Sequences, Vectors, normalized
 from kvrelay.core.errors import ComputeError, InvalidRequestError, shorten
 from kvrelay.core.executor import stop_if_abandoned
-from kvrelay.core.validation import check_limit
+from kvrelay.core.validation import check_limit, check_text
 from kvrelay.prompt.layouts import TOKENIZER_FILE, Layout, Layouts
 
 Ids = Sequence[int]
@@ -70,6 +70,14 @@ class EncoderPrompter:
             return self._given_ids(request, most)
         builder = _Builder(layout, most, request, self._layouts.cuts_start)
         return builder.build(self._text_runs(layout, request.texts, "", builder.enough()))
+
+    def tokenize(self, text: str) -> list[int]:
+        """A text's ids at any length, with the special tokens that `token_ids` must have."""
+        check_text(text, "the text", limits.MAX_PROMPT_CHARACTERS)
+        layout = self._layout(None)
+        (own,) = next(self._text_runs(layout, [text], "", None))
+        runs = (own if "{text}" in run.text else run.ids for run in layout.runs)
+        return [*chain(*runs)]
 
     def finish(self, vectors: Vectors, request: EmbedRequest | RerankRequest) -> Vectors:
         """What the caller gets of the model's results."""

@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from kvrelay.core import limits
 from kvrelay.core.encoding import EmbedRequest, RerankRequest, ranking
+from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.validation import check_limit
 from kvrelay.gateway.encoding import Encoded, EncodingGateway
-from kvrelay.gateway.grpc.messages import parse_message
+from kvrelay.gateway.grpc.messages import parse_message, parse_tokenize
 from kvrelay.gateway.grpc.servicer import InferenceServicer
 from kvrelay.gateway.keys import ApiKeys
 from kvrelay.gateway.offload import Parsers
@@ -31,6 +32,13 @@ class EncodingServicer(InferenceServicer[EncodingGateway]):
 
     async def Rerank(self, _: object, context: Context) -> pb.RerankResponse:
         return await self._encode(context, "Rerank", _parse_rerank, _rerank_response)
+
+    async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
+        async with self._unary(context, "Tokenize"):
+            with self._gateway.metrics.counting_failure():
+                if not isinstance(text := await self._read(parse_tokenize, context), str):
+                    raise InvalidRequestError("this model has no chats; give text to tokenize")
+                return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(text))
 
     async def _encode(
         self,
