@@ -32,6 +32,13 @@ class Sequences:
         lengths = [length for part in parts for length in part.lengths]
         return cls(np.concatenate([part.tokens for part in parts]), lengths, parts[0].unpooled)
 
+    def chosen(self, mask: NDArray[np.bool_]) -> "Sequences":
+        """The sequences for which `mask` is true."""
+        if mask.all():
+            return self
+        lengths = np.array(self.lengths)
+        return Sequences(self.tokens[mask.repeat(lengths)], lengths[mask].tolist(), self.unpooled)
+
     def split(self, most_tokens: int) -> Iterator["Sequences"]:
         """Runs of whole sequences. One that is longer than `most_tokens` comes alone."""
         first = start = stop = 0

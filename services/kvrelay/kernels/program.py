@@ -50,6 +50,7 @@ _STEP_FIELDS = (
     "shift",  # float32 [width], in place of `plus`, with the Hadamard matrix's factor
     "hadamard",  # the size of the matrix, or 0
     "quantizes",  # 1 to leave the result in QUANTIZED, and not in `target`
+    "remainder",  # 1 to quantize instead what quantizing the result would lose
     # For a matmul:
     "panels",
     "k_blocks",
@@ -159,6 +160,7 @@ class Program:
         for place, size in scratch.items():
             frame[place] = workspace.address(place, size)
         self._steps, self._frame = steps, frame
+        self._layout = scratch, inputs, outputs, workspace
         self._kept_alive = [workspace, *kept_alive]
         self._count = RowCount()
         stages = self._bound(frame, self._count)
@@ -181,6 +183,25 @@ class Program:
             rows[:, :width].contiguous() if width % K_BLOCK else rows
             for rows, width in zip(outputs, self.output_widths, strict=True)
         ]
+
+    def with_remainders(self) -> "Program":
+        """The same, with 16 bits to each activation, for twice the arithmetic.
+
+        Each matmul is followed by another, which adds the product with what rounding left over.
+        """
+        zeros = np.zeros(self._steps["width"].max(), np.float32)
+        steps: list[NDArray[Any]] = []
+        for step in np.split(self._steps, len(self._steps)):
+            if step["quantizes"]:
+                quantizing, remainder = step, step.copy()
+                remainder["remainder"] = 1
+            elif step["panels"]:
+                again = step.copy()
+                again["plus"], again["biases"] = step["target"], zeros.ctypes.data
+                steps += [quantizing, step, remainder, again]
+            else:
+                steps.append(step)
+        return Program(np.concatenate(steps), *self._layout, [self, zeros])
 
     def stages(self, count: RowCount, inputs: Sequence[int], outputs: Sequence[int]) -> list[Stage]:
         """`inputs` and `outputs` are the addresses of float32 rows."""

@@ -148,6 +148,17 @@ def _centre(builder: Any, width: Any, source: Any, target: Any, count: Any) -> A
     return larger(builder, variance, F32(0))
 
 
+@inlined(types.void, types.int64, types.int64, types.float32)
+def _subtract_rounded(builder: Any, width: Any, row: Any, scale: Any) -> None:
+    """Leave in a row what `_quantize` lost of it, given the scale that it chose."""
+    factor = splat(builder, builder.fdiv(F32(1), scale), GROUP)
+    with loop(builder, I64(0), width, GROUP) as index:
+        x = load(builder, at(builder, row, F32, index), GROUP)
+        whole = builder.sitofp(rounded(builder, x, factor), x.type)
+        left = fma(builder, whole, splat(builder, builder.fneg(scale), GROUP), x)
+        store(builder, left, at(builder, row, F32, index))
+
+
 def _extremes(builder: Any, width: Any, source: Any) -> list[Any]:
     """The least and the greatest of a row and zero. Compared as integers, so no NaN is lost."""
     starts = {"umax": -(2**31), "smax": 0}  # the bits of -0.0 and 0.0
@@ -197,4 +208,7 @@ def transform_row(arguments: Any, row: int) -> None:
         group_sums = frame[GROUP_SUMS] + 4 * (first * width // GROUP + member)
         rows = min(MR, integers_at(frame[COUNT])[0] - first)
         scale = _quantize(width, target, rows, tile, group_sums, frame[ROW_SUMS] + 8 * row)
+        if step.remainder:
+            _subtract_rounded(width, target, scale)
+            scale = _quantize(width, target, rows, tile, group_sums, frame[ROW_SUMS] + 8 * row)
         floats_at(frame[ROW_SCALES])[row] = scale

@@ -12,6 +12,7 @@ from kvrelay.core.bundle import BackendName, Bundle
 from kvrelay.core.encoder_config import Pooling
 from kvrelay.core.encoding import BATCH_TOKENS, Sequences, Vectors
 from kvrelay.core.layers import AttentionLayer, Rotary
+from kvrelay.kernels.program import Program
 from kvrelay.kernels.text_attention import (
     Floats,
     TextAttention,
@@ -27,13 +28,14 @@ from kvrelay.models.key_balance import key_gains
 from kvrelay.models.pooling import Head
 from kvrelay.models.rope import RopeTable
 
+# Rounding errors do not average out over so few tokens, so these texts get 16-bit activations.
+_TINY_TOKENS = 8
 _ONLY_ROW: dict[tuple[Pooling, ...], int] = {(Pooling.CLS,): 0, (Pooling.LAST_TOKEN,): -1}
 
 
 class _Layer(NamedTuple):
     rope: RopeTable | None
     attention: TextAttention | FloatAttention
-    finish: PieceFunction
 
 
 class Encoder:
@@ -48,7 +50,11 @@ class Encoder:
         self._head = Head(encoder, table)
         # If pooling reads one row of a text, the last layer computes no other.
         self._only_row = _ONLY_ROW.get(encoder.pooling) if encoder.pools_prompt else None
-        self._project = backend.piece("text.0.in")
+        names = "text.0.in", *(f"text.{index}.out" for index in range(len(text.layers)))
+        self._pieces = [backend.piece(name) for name in names]
+        self._precise_pieces = [
+            each.with_remainders() if isinstance(each, Program) else each for each in self._pieces
+        ]
         relative = table(parts.RELATIVE_BIAS).numpy() if text.relative_bias else None
 
         @cache
@@ -69,8 +75,7 @@ class Encoder:
             attention: TextAttention | FloatAttention = FloatAttention(*own)
             if bundle.backend is BackendName.EXECUTORCH:
                 attention = TextAttention(*own, text.context, backend.parallel_for, threads)
-            finish = backend.piece(f"text.{index}.out")
-            return _Layer(rope(layer.rotary, layer.heads.size), attention, finish)
+            return _Layer(rope(layer.rotary, layer.heads.size), attention)
 
         layers = enumerate(text.layers)
         self._layers = [load(i, each) for i, each in layers if isinstance(each, AttentionLayer)]
@@ -86,11 +91,24 @@ class Encoder:
     def steps(self, batch: Sequence[Sequences]) -> Generator[None, None, Vectors]:
         """Yields before each layer, or slice of one, so that another batch can run in between."""
         whole = Sequences.joined(batch)
+        unpooled = np.array([part.unpooled for part in batch for _ in part.lengths])
+        is_tiny, results = np.array(whole.lengths) <= _TINY_TOKENS, []
+        for pieces, own in (self._pieces, ~is_tiny), (self._precise_pieces, is_tiny):
+            if own.any():
+                hidden, lengths = yield from self._forward(whole.chosen(own), pieces)
+                results.append(self._head.pool(hidden, lengths, unpooled[own].tolist()))
+        order = is_tiny.argsort(kind="stable").argsort()
+        return self._head(np.concatenate(results)[order])
+
+    def _forward(
+        self, whole: Sequences, pieces: list[PieceFunction]
+    ) -> Generator[None, None, tuple[Floats, list[int]]]:
+        """The last hidden states that pooling needs, and how many each text has."""
         lengths, longest = whole.lengths, max(whole.lengths)
         words = self._embeddings.index_select(0, torch.from_numpy(whole.tokens[:, 0]))
         residual = with_places(words.float(), whole, self._positions, self._types)
-        rows, slices = self._project(residual), query_blocks(lengths, BATCH_TOKENS)
-        for layer in self._layers:
+        rows, slices = pieces[0](residual), query_blocks(lengths, BATCH_TOKENS)
+        for layer, finish in zip(self._layers, pieces[1:], strict=True):
             if layer is self._layers[-1] and self._only_row is not None:
                 slices, lengths = [only_queries(lengths, self._only_row)], [1] * len(lengths)
                 residual = residual[torch.from_numpy(slices[0][:, 0] + slices[0][:, 2])]
@@ -99,13 +117,12 @@ class Encoder:
             for blocks in slices:
                 yield
                 mixed = layer.attention(rows[0], blocks, angles)
-                results.append(layer.finish(residual[start : (start := start + len(mixed))], mixed))
+                results.append(finish(residual[start : (start := start + len(mixed))], mixed))
             parts_of_each = zip(*results, strict=True)
             residual, *rows = map(torch.cat, parts_of_each) if len(results) > 1 else results[0]
         hidden = residual.numpy()
         hidden += self._final_bias
-        unpooled = [part.unpooled for part in batch for _ in part.lengths]
-        return self._head(self._head.pool(hidden, lengths, unpooled))
+        return hidden, lengths
 
 
 def with_places(
