@@ -146,6 +146,14 @@ def test_grpc_embeds_texts_and_token_ids(embedding, embedder, ids_of):
         assert not any(each.truncated for each in reply.embeddings)
 
 
+def test_tokenizing_gives_the_ids_to_embed_at_any_length(embedding, ids_of):
+    for text in "The cat sat.", "cat " * 300:
+        expected = ids_of(text)
+        assert embedding.stub.Tokenize(pb.TokenizeRequest(text=text)).token_ids == expected
+        reply = {"count": len(expected), "max_model_len": 256, "tokens": expected}
+        assert embedding.post("/tokenize", prompt=text) == reply
+
+
 def test_grpc_cuts_texts_and_vectors_when_asked(embedding, embedder):
     texts = ["cat", TOO_LONG]
     message = grpc_refusal(embedding.embed, texts=texts)

@@ -101,7 +101,8 @@ async def test_a_worker_serves_the_least_first_though_it_came_last(encoder_of, e
     """Their prompts differ in length and are not pooled, which a shared batch must keep apart."""
     name = "bert_every_pooling"
     bundle, finished = exported(encoder_of(name)), []
-    prompter, engine = EncoderPrompter(bundle), EncodingEngine(bundle, EngineSettings(threads=1))
+    prompter = EncoderPrompter(bundle.config, bundle.prompt_folder)
+    engine = EncodingEngine(bundle, EngineSettings(threads=1))
 
     async def ask(caller, texts, input_type):
         prepared = prompter.prepare(EmbedRequest(texts, input_type=input_type, truncate=True))

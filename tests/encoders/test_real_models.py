@@ -36,6 +36,16 @@ def test_an_embedder_matches_in_float32_and_stays_close_in_int8(exported):
     assert np.concatenate(alone).tobytes() == int8.vectors[:10].tobytes()
 
 
+def test_single_words_survive_a_model_with_huge_channels(exported):
+    """With 8-bit activations, or with no calibration, some of these fall below 0.998."""
+    from sentence_transformers import SentenceTransformer
+
+    model, texts = "FacebookAI/xlm-roberta-base", [it for it in varied_texts() if it.isalpha()]
+    expected = SentenceTransformer(model, device="cpu").encode(texts, normalize_embeddings=True)
+    vectors = Embedder(exported(model).path).embed(texts).vectors
+    assert ((vectors * expected).sum(axis=1) / np.linalg.norm(vectors, axis=1)).min() >= 0.998
+
+
 def test_a_reranker_matches_in_float32_and_keeps_the_order_in_int8(exported):
     from sentence_transformers import CrossEncoder
 

@@ -167,7 +167,6 @@ def test_a_multiplier_is_part_of_the_fingerprint(model_of, bundle_of, tmp_path, 
     [
         ("granite4", {"layer_types": ["attention", "mamba", "mamba"]}, "no recurrent layers"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4", {"attention_k_eq_v": True}, "attention_k_eq_v"),
         ("gemma4", {"num_kv_shared_layers": 5}, "self-attention layer"),
         ("smollm3", {"mlp_bias": True}, "mlp_bias"),

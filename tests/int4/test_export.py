@@ -20,8 +20,8 @@ from kvrelay.core.errors import ModelError
 from kvrelay.core.job import Prompt
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.export import gptq
 from kvrelay.export.exporter import export_bundle
-from kvrelay.export.int4 import gptq
 from kvrelay.export.int4.activations import CalibrationActivations
 from kvrelay.export.int4.writer import Int4Writer
 from kvrelay.export.source import open_source

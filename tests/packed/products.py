@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from kvrelay.core.cache_layout import KVDType
-from kvrelay.core.layers import Heads
+from kvrelay.core.layers import AttentionLayer, Heads
 from kvrelay.kernels.attention import Attention, AttentionKernel, Run
 from kvrelay.kernels.builder import linear_program
 from kvrelay.kernels.isa import ISA
 from kvrelay.kernels.packed import GROUP, NR, ZERO_POINT, PackedMatrix, scales_and_offsets
 from kvrelay.kernels.program import Workspace
+from kvrelay.kernels.text_attention import TextAttention, bias_table, query_blocks
 from kvrelay.kernels.threads import run_in_turn
 
 SHAPES = [(70, 100), (32, 64), (96, 520), (5, 8)]
@@ -61,7 +62,7 @@ def check_exact_products():
 
 
 def attention_digest():
-    """Of both KV types' results. Some heads round to the largest byte in every channel."""
+    """Of both KV types and of an encoder. Some heads round to the largest byte in every channel."""
     digest, random = hashlib.sha256(), np.random.default_rng(2)
     for dtype, heads in product(KVDType, (Heads(7, 1, 64), Heads(2, 2, 72), Heads(4, 2, 128))):
         rows = random.normal(size=(600, (heads.queries + 2 * heads.kv) * heads.size))
@@ -69,6 +70,11 @@ def attention_digest():
         kernel = AttentionKernel(dtype, run_in_turn)
         plan = Attention(heads, kernel.storage(heads, 10), [Run(range(10), 0, 600)], kernel)
         digest.update(plan.store_and_attend(torch.from_numpy(rows).float()).numpy().tobytes())
+    for size, window in (32, None), (48, 40):
+        layer = AttentionLayer(Heads(4, 2, size), 0, None, window, two_way=True)
+        texts = TextAttention(layer, bias_table(layer, 300, None), None, 0, 300, run_in_turn, 1)
+        rows = torch.from_numpy(random.normal(size=(330, layer.row_width))).float()
+        digest.update(texts(rows, *query_blocks([3, 27, 300], 330), None).numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -104,6 +104,15 @@ def test_a_llama_whose_source_says_more_is_outdated(llama, tmp_path):
     assert "left out the adapter" in why_outdated(llama)
 
 
+@pytest.mark.parametrize("reader_version", [1, 2])
+def test_a_decoder_whose_source_is_an_embedder_is_outdated(llama, tmp_path, reader_version):
+    llama = replace(llama, model=str(tmp_path), reader_version=reader_version)
+    (tmp_path / "config.json").write_text("{}")
+    assert not why_outdated(llama)
+    (tmp_path / "modules.json").write_text("[]")
+    assert "embeds or reranks" in why_outdated(llama)
+
+
 def test_a_llama_with_tekkens_tokens_and_llama_3s_pattern_is_outdated(llama):
     fields = {
         "model": {"vocab": {"Ā": 1000, "ā": 1001, "a": 1097}},

@@ -5,7 +5,7 @@ correlated with them in the calibration text. Each group of 32 inputs also searc
 scale and offset. Every innermost loop runs along the outputs, which lets it be vectorised.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +72,7 @@ def _damped(hessian: Tensor, tokens: int) -> Tensor:
 
 
 def gptq(linear: Affine, feedback: ErrorFeedback, bits: Bytes, map_: Map = map) -> PackedMatrix:
-    """`bits` says for each panel of outputs whether it gets four or eight. It also takes float64."""
+    """`bits` says for each panel of outputs whether it gets four or eight. Takes float64 too."""
     outputs, inputs = linear.weight.shape
     codes = np.empty((outputs, len(feedback.order)), np.uint8)
     groups = np.zeros((outputs, len(feedback.order) // GROUP), np.uint8)

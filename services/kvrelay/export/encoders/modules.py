@@ -45,6 +45,11 @@ def is_encoder(folder: Path, fields: Fields, text: TextConfig) -> bool:
     return text.is_two_way or _is_classifier(fields) or (folder / MODULES).is_file()
 
 
+def read_settings(folder: Path, name: str) -> dict[str, Any]:
+    """One of sentence-transformers' files, none of which counts without a modules.json."""
+    return read_json(folder / name, optional=True) if (folder / MODULES).is_file() else {}
+
+
 def _is_classifier(fields: Fields) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in _architectures(fields))
 
@@ -72,7 +77,7 @@ class Modules:
 
 def read_modules(model: Location, fields: Fields, weights: StandardWeights) -> Modules:
     """With no modules.json, a classifier reranks and any other model pools by the mean."""
-    settings = read_json(model.folder / SETTINGS, optional=True)
+    settings = read_settings(model.folder, SETTINGS)
     kind = require_supported(settings, "model_type", "SentenceTransformer", "CrossEncoder", None)
     found = Modules(weights.config.hidden_size)
     for name, folder in _listed(model):

@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, PreTrainedConfig
 from kvrelay.core.config import ModelConfig
 from kvrelay.core.encoder_config import Task
 from kvrelay.core.errors import ModelError, shorten
-from kvrelay.core.files import read_json, write_file
-from kvrelay.export.encoders.modules import SETTINGS
+from kvrelay.core.files import write_file
+from kvrelay.export.encoders.modules import SETTINGS, read_settings
 from kvrelay.prompt.layouts import TOKENIZER_FILE, Layout, Layouts, Run
 from kvrelay.tokenizer.tokenizer import any_of, marks_a_turn, split_at
 
@@ -27,10 +27,13 @@ class TextSource:
     """A model's tokenizer, as transformers builds it, and what sentence-transformers adds."""
 
     def __init__(self, folder: Path, config: PreTrainedConfig) -> None:
-        self._settings = read_json(folder / SETTINGS, optional=True)
-        self._transformer = read_json(folder / "sentence_bert_config.json", optional=True)
+        self._settings = read_settings(folder, SETTINGS)
+        self._transformer = read_settings(folder, "sentence_bert_config.json")
+        processing = dict(self._transformer.get("processing_kwargs") or {})
+        self._template_options = processing.pop("chat_template", None) or {}
+        others = self._transformer | {"processing_kwargs": processing}
         for name in "processing_kwargs", "query_length", "document_length", "query_expansion":
-            if self._transformer.get(name):
+            if others.get(name):
                 raise ModelError(f"sentence_bert_config.json sets {name}, which is not supported")
         try:
             tokenizer = AutoTokenizer.from_pretrained(
@@ -112,7 +115,9 @@ class TextSource:
                 for role, said in turns
             ]
             try:
-                return self._tokenizer.apply_chat_template(messages, tokenize=False)
+                return self._tokenizer.apply_chat_template(
+                    messages, **self._template_options | {"tokenize": False}
+                )
             except Exception as error:  # a template can raise anything
                 raise ModelError(f"cannot render the model's chat template: {error}") from error
 
