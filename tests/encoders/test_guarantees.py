@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import shutil
 
 import grpc
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.core.encoding import EmbedRequest
+from kvrelay.core.bundle import Bundle
+from kvrelay.core.encoding import EmbedRequest, Sequences
 from kvrelay.core.limits import MAX_EMBED_TEXTS
 from kvrelay.engine.encoding import EncodingEngine
 from kvrelay.engine.settings import EngineSettings
@@ -118,6 +120,49 @@ async def test_a_worker_serves_the_least_first_though_it_came_last(encoder_of, e
     assert finished == ["query", "page", "bulk"]
     for (_, texts, input_type), result in zip(asked, results, strict=True):
         assert result == bits(runner_of(name).embed(texts, input_type, truncate=True).vectors)
+
+
+@pytest.mark.parametrize("length", [600, 1500])
+async def test_a_caller_with_long_texts_gets_no_more_tokens_for_it(encoder_of, exported, length):
+    """The other caller's twelve texts are together about as long as one or two of those."""
+    folder = encoder_of("nomic_bert").with_name(f"long-{length}")
+    shutil.copytree(encoder_of("nomic_bert"), folder)
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 1500}')
+    engine, finished = EncodingEngine(exported(folder), EngineSettings(threads=1)), []
+
+    async def ask(caller, lengths):
+        tokens = np.tile(np.array([[9, 0]], np.int32), (sum(lengths), 1))
+        await engine.encode(Sequences(tokens, lengths), caller, 1, is_short=False)
+        finished.append(caller)
+
+    calls = asyncio.gather(*(ask("long", [length]) for _ in range(12)), ask("page", [100] * 12))
+    await asyncio.sleep(0)
+    async with engine:
+        await calls
+    assert finished.index("page") <= 4
+
+
+async def test_a_stream_of_new_callers_does_not_starve_an_old_one(embedder_bundle):
+    engine, callers = (
+        EncodingEngine(Bundle.open(embedder_bundle), EngineSettings(1)),
+        iter(range(800)),
+    )
+
+    async def ask(caller, count):
+        await engine.encode(
+            Sequences(np.zeros((200 * count, 2), np.int32), [200] * count), caller, 1, False
+        )
+
+    async def keep_asking():
+        for caller in callers:
+            await ask(str(caller), 1)
+
+    async with engine:
+        crowd = asyncio.gather(*(keep_asking() for _ in range(32)))
+        await ask("old", 4)
+        left = len([*callers])
+        await crowd
+    assert left > 400
 
 
 def test_a_large_request_spreads_over_the_workers_and_no_bit_changes(embedder_cluster, runner_of):

@@ -123,6 +123,11 @@ def test_a_long_pair_is_cut_as_the_reference_cuts_it(runner_of, reference_of, na
     query, reference = words(query_words), reference_of(name)
     documents = [words(count, seed=1) for count in (1, 45, 126, 127, 128, 299, 300, 301)]
     pairs = [(query, document) for document in documents]
+    if name == "qwen3_reranker" and len(set(reference.predict(pairs).round(4))) == 1:
+        # The reference has cut off every document, and so its scores mean nothing.
+        with pytest.raises(InvalidRequestError, match="leaves none for a document"):
+            runner_of(name, "eager").rerank(query, documents)
+        return
     ours = runner_of(name, "eager").rerank(query, documents)
     assert ours.prompt_tokens == tokens_read(reference, pairs)
     assert_close(ours.scores, reference.predict(pairs))
@@ -254,3 +259,18 @@ def test_a_model_of_another_kind_names_the_class_to_use(
         for wrong in calls.keys() - {right}:
             with pytest.raises(KvrelayError, match=right):
                 calls[wrong](path)
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "xlm_roberta", "embedding_gemma"])
+def test_a_text_of_many_slices_is_counted_as_the_reference_counts_it(runner_of, reference_of, name):
+    text = words(20_000) + " 你好世界" * 9000
+    count = len(reference_of(name).tokenizer(text)["input_ids"])
+    with pytest.raises(InvalidRequestError, match=f"text 0 has {count} tokens"):
+        runner_of(name).embed([text])
+
+
+def test_a_huge_word_that_cannot_be_sliced_is_refused_unless_it_is_cut(runner_of):
+    embedder, text = runner_of("xlm_roberta"), "你好世界" * 250_000
+    with pytest.raises(InvalidRequestError, match="no break between words"):
+        embedder.embed([text])
+    assert embedder.embed([text], truncate=True).truncated == [0]

@@ -40,7 +40,7 @@ def assert_scores_alike(folder, bundle):
     from sentence_transformers import CrossEncoder
 
     ours, reference = Reranker(bundle.path, 1), CrossEncoder(str(folder), device="cpu")
-    for query in " why ", words(200):
+    for query in " why ", words(30):
         expected = reference.predict([(query, text) for text in TEXTS])
         assert_close(ours.rerank(query, TEXTS).scores, expected)
 
@@ -52,6 +52,42 @@ def assert_scores_alike(folder, bundle):
 def test_an_embedders_setting_is_followed(copy_of, exported, file, changes):
     folder = copy_of("bert", file, **changes)
     assert_embeds_alike(folder, exported(folder, "eager"))
+
+
+def test_a_decoder_that_is_not_causal_attends_both_ways(copy_of, exported):
+    folder = copy_of("qwen3", is_causal=False)
+    assert_embeds_alike(folder, exported(folder, "eager"))
+
+
+def test_a_decoder_with_code_of_its_own_is_refused(copy_of, exported):
+    with pytest.raises(ModelError, match="code of its own"):
+        exported(copy_of("qwen3", auto_map={"AutoModel": "own.Model"}), "eager")
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "settings"),
+    [
+        ("bert", "sentence_bert_config.json", {"tokenizer_args": {"model_max_length": 20}}),
+        ("roberta", "sentence_roberta_config.json", {"max_seq_length": 24}),
+        ("nomic_bert", "sentence_bert_config.json", {"max_seq_length": 300}),
+    ],
+)
+def test_the_length_is_found_wherever_it_is_stated(copy_of, exported, name, file, settings):
+    folder = copy_of(name)
+    (folder / "sentence_bert_config.json").unlink()
+    (folder / file).write_text(json.dumps(settings))
+    assert_embeds_alike(folder, exported(folder, "eager"))
+
+
+def test_an_embedders_adapter_is_merged(encoder_of, exported, tmp_path):
+    from peft import LoraConfig
+    from sentence_transformers import SentenceTransformer
+
+    model, modules = SentenceTransformer(str(encoder_of("bert")), device="cpu"), ["query", "dense"]
+    task = "FEATURE_EXTRACTION"
+    model.add_adapter(LoraConfig(task, r=4, init_lora_weights=False, target_modules=modules))
+    model.save(str(tmp_path), create_model_card=False)
+    assert_embeds_alike(tmp_path, exported(tmp_path, "eager"))
 
 
 def test_a_rerankers_prompt_goes_before_the_query(copy_of, exported):

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from kvrelay.core.executor import FairExecutor
-from kvrelay.tokenizer import tokenizer as tokenizer_module
+from kvrelay.tokenizer import slices
 
 PIECES = [
     *("the ", "cat", " Once upon a time", "12345", "0" * 700, "a" * 900, " " * 600, "\n", "\n\n  "),
@@ -19,9 +19,9 @@ PIECES = [
 def test_slices_give_the_tokens_of_the_whole(kit_of, monkeypatch, model, seed):
     tokenizer, pick = kit_of(model).tokenizer, random.Random(seed)
     text = "".join(pick.choices(PIECES, [20 if len(p) < 20 else 1 for p in PIECES], k=1000))
-    monkeypatch.setattr(tokenizer_module, "_SLICE", len(text))
+    monkeypatch.setattr(slices, "SLICE", len(text))
     whole = tokenizer.encode(text)
-    monkeypatch.setattr(tokenizer_module, "_SLICE", 2048)
+    monkeypatch.setattr(slices, "SLICE", 2048)
     assert len(text) > 8 * 2048 and tokenizer.encode(text) == whole
 
 
@@ -32,7 +32,7 @@ def test_no_call_of_the_library_is_long_and_abandoned_work_stops(kit_of, monkeyp
 
     def counted(text, spaced):
         lengths.append(len(text))
-        if lengths.count(tokenizer_module._SLICE) == 2:
+        if lengths.count(slices.SLICE) == 2:
             begun.set()
             given_up.wait(60)
         return encode(text, spaced)
@@ -44,4 +44,4 @@ def test_no_call_of_the_library_is_long_and_abandoned_work_stops(kit_of, monkeyp
     given_up.set()
     lanes.submit(0, int).result(60)
 
-    assert max(lengths) == tokenizer_module._SLICE and lengths.count(tokenizer_module._SLICE) == 2
+    assert max(lengths) == slices.SLICE and lengths.count(slices.SLICE) == 2

@@ -21,7 +21,8 @@ class Task(StrEnum):
             raise InvalidRequestError(self.refusal(wanted))
 
     def refusal(self, wanted: "Task") -> str:
-        return f"this model {_DOES[self]}, and is not {_KINDS[wanted]}; use {_CALLS[self]}"
+        why = ", since it has no modules.json and no classifier" * (self is Task.GENERATE)
+        return f"this model {_DOES[self]}, and is not {_KINDS[wanted]}{why}; use {_CALLS[self]}"
 
 
 _DOES = {

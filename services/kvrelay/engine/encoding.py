@@ -1,7 +1,8 @@
 """Runs many callers' texts through an embedder or a reranker, in shared flat batches.
 
-Requests are in one of two lanes, each with at most one batch under way. A batch of short requests
-overtakes the other lane's between two layers, so a query waits for a layer and not for a bulk job.
+Texts wait in one of three lanes, each with at most one batch under way: those of short requests,
+those of the others, and those that are longer than a batch. The lanes take turns between layers. So
+a query waits for a layer and not for a bulk job, and nobody waits for all of a huge text.
 """
 
 import asyncio
@@ -9,11 +10,11 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -29,16 +30,16 @@ from kvrelay.models.encoders.encoder import Encoder
 logger = logging.getLogger(__name__)
 
 _TURN_TOKENS = 128  # a request's share of a batch in one turn, unless one text is longer
-_LONG_SHARE = 0.5  # while both lanes are busy, the long one gets this much of the short one's time
+_LONG_SHARE = 0.5  # while all are busy, the other lanes get this much of the short one's time
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 @dataclass(eq=False)
 class _Shard:
-    """`unbatched` are its texts that no batch has taken yet, a turn's worth in each."""
-
-    unbatched: deque[Sequences]
-    missing: int  # how many of those have no result yet
-    results: list[Vectors] = field(default_factory=list)
+    turns: int
+    results: dict[int, Vectors] = field(default_factory=dict)  # by the turn's index
     future: Future[Vectors] = field(default_factory=Future)
 
     def end(self, outcome: Vectors | Exception) -> None:
@@ -49,48 +50,84 @@ class _Shard:
                 self.future.set_result(outcome)
 
 
+class _Turn(NamedTuple):
+    shard: _Shard
+    number: int
+    sequences: Sequences
+
+
+class _FairQueue(Generic[K, V]):
+    """Gives the entry that has been served the fewest tokens.
+
+    A new one starts with what each would have had under exactly equal shares (virtual time).
+    """
+
+    def __init__(self, make: Callable[[], V]) -> None:
+        self._make = make
+        self._values: dict[K, V] = {}
+        self._served: dict[K, float] = {}
+        self._now = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def __getitem__(self, key: K) -> V:
+        if key not in self._values:
+            self._values[key] = self._make()
+            self._served[key] = self._now
+        return self._values[key]
+
+    def next(self) -> K:
+        return min(self._served, key=self._served.__getitem__)
+
+    def charge(self, key: K, tokens: int) -> None:
+        """An entry whose value is then empty is dropped."""
+        self._served[key] += tokens
+        self._now += tokens / len(self._values)
+        if not self._values[key]:
+            del self._values[key], self._served[key]
+
+
 class _Lane:
-    """Callers take turns, and so do each caller's requests. A request's shards go in order."""
+    """Callers get equal shares of the tokens, and so do each caller's requests."""
 
     def __init__(self, batch_tokens: int) -> None:
         self._batch_tokens = batch_tokens
-        self._queued: dict[str, dict[int, deque[_Shard]]] = {}
-        self.batch: list[tuple[_Shard, Sequences]] = []
+        self._callers = _FairQueue[str, _FairQueue[int, deque[_Turn]]](lambda: _FairQueue(deque))
+        self.batch: list[_Turn] = []
         self.steps: Generator[None, None, Vectors] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.batch or self._queued)
+        return bool(self.batch or self._callers)
 
-    def add(self, shard: _Shard, caller: str, request: int) -> None:
-        self._queued.setdefault(caller, {}).setdefault(request, deque()).append(shard)
+    def add(self, turn: _Turn, caller: str, request: int) -> None:
+        self._callers[caller][request].append(turn)
 
     def fill(self) -> None:
-        room = self._batch_tokens
-        while self._queued:
-            caller, requests = next(iter(self._queued.items()))
-            request, shards = next(iter(requests.items()))
-            if not (shard := shards[0]).future.done():
-                if (room := room - len(shard.unbatched[0].tokens)) < 0 and self.batch:
+        """Begin a batch, unless one that somebody still wants is under way."""
+        if not all(turn.shard.future.done() for turn in self.batch):
+            return
+        self.batch, self.steps, room = [], None, self._batch_tokens
+        while self._callers:
+            requests = self._callers[caller := self._callers.next()]
+            turn = requests[request := requests.next()][0]
+            if tokens := 0 if turn.shard.future.done() else len(turn.sequences.tokens):
+                if (room := room - tokens) < 0 and self.batch:
                     return
-                self.batch.append((shard, shard.unbatched.popleft()))
-            if shard.future.done() or not shard.unbatched:
-                shards.popleft()
-            del requests[request], self._queued[caller]
-            if shards:
-                requests[request] = shards
-            if requests:
-                self._queued[caller] = requests
+                self.batch.append(turn)
+            requests[request].popleft()
+            requests.charge(request, tokens)
+            self._callers.charge(caller, tokens)
 
     def finish(self, outcome: Vectors | Exception) -> None:
         start = 0
-        for shard, part in self.batch:
+        for shard, number, sequences in self.batch:
             if isinstance(outcome, Exception):
                 shard.end(outcome)
                 continue
-            shard.results.append(outcome[start : (start := start + len(part.lengths))])
-            shard.missing -= 1
-            if not shard.missing:
-                shard.end(np.concatenate(shard.results))
+            shard.results[number] = outcome[start : (start := start + len(sequences.lengths))]
+            if len(shard.results) == shard.turns:
+                shard.end(np.concatenate([shard.results[each] for each in range(shard.turns)]))
         self.batch, self.steps = [], None
 
 
@@ -108,6 +145,7 @@ class EncodingEngine:
         self._capacity = settings.max_running + settings.max_waiting
         self._held: dict[_Shard, tuple[str, int]] = {}  # each one's caller and request
         self._short, self._long = _Lane(SHORT_TOKENS), _Lane(BATCH_TOKENS)
+        self._huge = _Lane(0)
         self._changed = threading.Condition()
         self._running: tuple[_Lane, float] | None = None  # and when its step began
         # A daemon, so that a hang in native code cannot keep the process from exiting.
@@ -135,7 +173,7 @@ class EncodingEngine:
         return self._thread.is_alive() and not is_hung
 
     def fail_stuck_requests(self) -> None:
-        for shard, _ in running[0].batch if (running := self._running) else ():
+        for shard, _, _ in running[0].batch if (running := self._running) else ():
             shard.end(StuckError("the worker's engine got stuck while it worked on this request"))
 
     async def encode(
@@ -147,13 +185,16 @@ class EncodingEngine:
         held = Counter(each for each, _ in requests)
         if (caller, request) not in requests and not has_room(held, caller, self._capacity):
             raise OverloadedError(f"the worker is full: it holds {len(requests)} requests")
-        turns = deque(sequences.split(_TURN_TOKENS))
-        shard = _Shard(turns, len(turns))
+        turns = [*sequences.split(_TURN_TOKENS)]
+        shard = _Shard(len(turns))
         self._held[shard] = caller, request
         self.pending_tokens += len(sequences.tokens)
         try:
             with self._changed:
-                (self._short if is_short else self._long).add(shard, caller, request)
+                for number, part in enumerate(turns):
+                    long = self._huge if len(part.tokens) > BATCH_TOKENS else self._long
+                    lane = self._short if is_short else long
+                    lane.add(_Turn(shard, number, part), caller, request)
                 self._changed.notify()
             vectors = await asyncio.wrap_future(shard.future)
             self.computed_tokens += len(sequences.tokens)
@@ -163,24 +204,29 @@ class EncodingEngine:
             self.pending_tokens -= len(sequences.tokens)
 
     def _run(self) -> None:
-        short, long, owed = self._short, self._long, 0.0  # seconds, to the long lane
+        short, long, huge = self._short, self._long, self._huge
+        owed = lead = 0.0  # seconds: to the other lanes, and of the long one over the huge one
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self.dead or short or long)
+                self._changed.wait_for(lambda: self.dead or short or long or huge)
                 if self.dead:
                     return
-                lane = short if short.batch or not long or (short and owed <= 0) else long
-                if not lane.batch:
-                    lane.fill()
+                other = long if long and (lead <= 0 or not huge) else huge
+                lane = short if short.batch or not other or (short and owed <= 0) else other
+                lane.fill()
             self._running = lane, (began := time.monotonic())
             if lane.batch:
                 self._step(lane)
             self._running, took = None, time.monotonic() - began
-            owed = max(owed + (took * _LONG_SHARE if lane is short else -took), 0) if long else 0
+            if lane is short:
+                owed += took * _LONG_SHARE if other else 0
+            else:
+                owed = max(owed - took, 0) if other else 0
+                lead = lead + (took if lane is long else -took) if long and huge else 0
 
     def _step(self, lane: _Lane) -> None:
         try:
-            lane.steps = lane.steps or self._encoder.steps([part for _, part in lane.batch])
+            lane.steps = lane.steps or self._encoder.steps([turn.sequences for turn in lane.batch])
             next(lane.steps)
         except StopIteration as end:
             lane.finish(end.value)

@@ -163,6 +163,12 @@ def _open_encoder(
         if flag.startswith(("--quantization", "--tokenizer", "--metadata")):
             name = flag.partition("=")[0]
             raise ModelError(f"{model.model} embeds or reranks, so {name} cannot apply to it")
+    if "AutoModel" in (fields.get("auto_map") or ()) and not whole.text.is_two_way:
+        raise ModelError(
+            f"{model.model} has code of its own (auto_map), which kvrelay does not run, and such "
+            "embedders often attend both ways; if it is the plain model, delete auto_map from its "
+            "config.json, and there set is_causal to false if it does"
+        )
     from kvrelay.export.encoders.texts import TextSource  # which takes a second to import
 
     config = family.without_images(whole)
@@ -172,6 +178,8 @@ def _open_encoder(
         model.fetch(VOCABULARIES)
     texts = TextSource(model.folder, AutoConfig.for_model(**fields))
     limit = config.text.context
+    if not config.text.learned_positions:  # RoPE has no end, and Nomic BERT's files go further
+        limit = max(limit, texts.stated_length or 0)
     config = _with_context(config, options.max_seq_length or min(texts.max_length, limit), limit)
     text = replace(config.text, recipe=Recipe.SMOOTHQUANT, head_slices=1)
     config = replace(config, text=text, encoder=modules.config)

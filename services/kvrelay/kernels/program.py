@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.llvm import CACHE_LINE, integers_at, pointer_to, room_for, task
+from kvrelay.kernels.llvm import CACHE_LINE, atomic_add, integers_at, pointer_to, room_for, task
 from kvrelay.kernels.memory import HUGE_PAGE, empty_rows, huge_pages
 from kvrelay.kernels.packed import K_BLOCK, NR, padded
 from kvrelay.kernels.stages import Stage, Stages, run_task
@@ -23,7 +23,6 @@ ROWS_PER_TASK = 128  # of a matmul, few enough that their bytes stay in the L2 c
 _BAND_ROWS = 64
 _BANDS_FOR_A_THREAD = 4  # at least, or the threads would finish too far apart
 _MOST_BAND_WEIGHTS = 12 << 20
-_MOST_BAND_BYTES = 2 << 20  # of scratch rows, which are on the stack
 _LEAST_MAPPING = 128 * HUGE_PAGE
 
 # A *frame* is an int64 array of addresses. It begins with these, and the slots follow.
@@ -108,13 +107,23 @@ class Workspace:
         return self._buffers[key].data_ptr()
 
 
+@njit(inline="always")
+def _claim(flags: int, count: int) -> int:
+    """The index of a flag that was 0, and is now held. There is one for each thread."""
+    index = 0
+    while atomic_add(flags + index * CACHE_LINE, 1):
+        atomic_add(flags + index * CACHE_LINE, -1)
+        index = (index + 1) % count
+    return index
+
+
 @task
 def _run_band(arguments: Any, band: int) -> None:
-    steps_at, step_count, frame_at, places, row_bytes, scratch_bytes = carray(
-        arguments, 6, np.int64
-    )
+    steps_at, step_count, frame_at, places, row_bytes = carray(arguments, 9, np.int64)[:5]
+    rooms, room_bytes, flags, threads = carray(arguments, 9, np.int64)[5:]
     first, shared, sizes = band * _BAND_ROWS, integers_at(frame_at), integers_at(row_bytes)
-    count, own_frame, scratch = room_for(8), room_for(8 * places), room_for(scratch_bytes)
+    room = _claim(flags, threads)
+    count, own_frame, scratch = room_for(8), room_for(8 * places), rooms + room * room_bytes
     rows = integers_at(count)[0] = min(_BAND_ROWS, integers_at(shared[COUNT])[0] - first)
     frame = integers_at(own_frame)
     for place in range(places):
@@ -133,6 +142,7 @@ def _run_band(arguments: Any, band: int) -> None:
         step.frame = own_frame
         for item in range(step.panels or rows):
             run_task(step.task, own_step, item)
+    atomic_add(flags + room * CACHE_LINE, -1)
 
 
 class Program:
@@ -165,7 +175,7 @@ class Program:
         self._count = RowCount()
         stages = self._bound(frame, self._count)
         self._stages = Stages(stages, workspace.parallel_for, self.threads)
-        bands = self._in_bands(scratch)
+        bands = self._in_bands(scratch, workspace)
         self._bands = Stages([bands], workspace.parallel_for, self.threads) if bands else None
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -209,17 +219,20 @@ class Program:
         frame[self._places] = [*inputs, *outputs]
         return self._bound(frame, count)
 
-    def _in_bands(self, scratch: dict[int, int]) -> Stage | None:
+    def _in_bands(self, scratch: dict[int, int], workspace: Workspace) -> Stage | None:
         steps, scratch_bytes = self._steps, _BAND_ROWS * sum(scratch.values())
         weights = (steps["panels"] * steps["k_blocks"]).sum() * NR * K_BLOCK
-        if weights > _MOST_BAND_WEIGHTS or scratch_bytes > _MOST_BAND_BYTES:
+        if weights > _MOST_BAND_WEIGHTS:
             return None
         sizes = np.zeros_like(self._frame)  # of a row, and negative for the inputs and outputs
         sizes[[*scratch]] = [*scratch.values()]
         sizes[self._places] = [-4 * padded(n) for n in (*self.input_widths, *self.output_widths)]
-        frame = self._frame.ctypes.data, len(sizes), sizes.ctypes.data, scratch_bytes
-        arguments = np.array([steps.ctypes.data, len(steps), *frame], np.int64)
-        self._kept_alive += [sizes, arguments]
+        frame = self._frame.ctypes.data, len(sizes), sizes.ctypes.data
+        rooms = workspace.address(COUNT, -(-scratch_bytes * self.threads // MAX_ROWS))
+        flags = np.zeros((self.threads, CACHE_LINE // 8), np.int64)
+        own = rooms, scratch_bytes, flags.ctypes.data, self.threads
+        arguments = np.array([steps.ctypes.data, len(steps), *frame, *own], np.int64)
+        self._kept_alive += [sizes, flags, arguments]
         return Stage(_run_band.address, arguments.ctypes.data, self._count.bands)
 
     def _bound(self, frame: NDArray[np.int64], count: RowCount) -> list[Stage]:

@@ -82,11 +82,15 @@ def read_layer(source: Fields, index: int) -> AttentionLayer:
         )
     queries, rope = source["num_attention_heads"], source["rope_parameters"]
     size = source.get("head_dim") or source["hidden_size"] // queries
+    window = source.get("sliding_window") if kind == "sliding_attention" else None
+    if (two_way := source.get("is_causal") is False) and window:
+        raise ModelError("is_causal=False is not supported together with a sliding window")
     return AttentionLayer(
         Heads(queries, source["num_key_value_heads"], size),
         source["intermediate_size"],
         _read_rotary(rope.get(kind, rope), size, source["max_position_embeddings"]),
-        window=source.get("sliding_window") if kind == "sliding_attention" else None,
+        window=window,
+        two_way=two_way,
         key_bias=bool(source.get("attention_bias")),
     )
 

@@ -15,10 +15,11 @@ from kvrelay.core.errors import ComputeError, InvalidRequestError, shorten
 from kvrelay.core.executor import stop_if_abandoned
 from kvrelay.core.validation import check_limit, check_text
 from kvrelay.prompt.layouts import TOKENIZER_FILE, Layout, Layouts
+from kvrelay.tokenizer.slices import SLICE, encode_in_slices
 
 Ids = Sequence[int]
 
-_CHARACTERS_AT_ONCE = 65_536  # the library takes hundreds of bytes for each token of a call
+_LONGEST_SLICE = 4 * SLICE  # the library takes hundreds of bytes for each token of a call
 # Of a text that will be cut, only so much is tokenized at first. The last tokens of a part can
 # differ from those of the whole, but never this many.
 _SPARE_TOKENS, _CHARACTERS_PER_TOKEN = 128, 6
@@ -58,7 +59,10 @@ class EncoderPrompter:
         self.config.task.require(request.task)
         request.check()
         if (most := request.max_tokens or self.context) > self.context:
-            raise InvalidRequestError(f"the model takes {self.context} tokens, and not {most}")
+            raise InvalidRequestError(
+                f"truncate_prompt_tokens is {most}, and the model takes {self.context}; "
+                "give -1 for that"
+            )
         if isinstance(request, RerankRequest):
             return self._pairs(request, most)
         if (request.dimensions or 0) > self.config.dimensions:
@@ -102,20 +106,27 @@ class EncoderPrompter:
             documents = [self._shortened(each, limit) for each in documents]
         builder = _Builder(layout, most, request, self._layouts.cuts_start)
         first, *second = (run for run in layout.runs if run.text)
-        query = self._encode([layout.written(first, request.query)]) if second else []
+        query = self._encode([layout.written(first, request.query)])
+        # With one run, the query is in the document's, and only that run's end can be cut.
+        if not second and (length := len(query.pop()) + layout.fixed_tokens) >= most:
+            raise InvalidRequestError(
+                f"the query has {length} tokens with the model's template, and the model takes "
+                f"{most}, which leaves none for a document"
+            )
         runs = self._text_runs(layout, documents, request.query, builder.enough(*query))
         prepared = builder.build([*query, *each] for each in runs)
         shorter = (i for i, each in enumerate(documents) if each != request.documents[i])
         return Prepared(prepared.sequences, sorted({*prepared.truncated, *shorter}))
 
     def _shortened(self, text: str, tokens: int) -> str:
-        stop_if_abandoned()
-        for part in text[: (tokens + _SPARE_TOKENS) * _CHARACTERS_PER_TOKEN], text:
+        for characters in (tokens + _SPARE_TOKENS) * _CHARACTERS_PER_TOKEN, _LONGEST_SLICE:
+            stop_if_abandoned()
+            part = text[: min(characters, _LONGEST_SLICE)]
             offsets = self._tokenizer.encode_batch([part], add_special_tokens=False)[0].offsets
             if len(part) == len(text) or len(offsets) > tokens + _SPARE_TOKENS:
                 break
         # A character of several tokens goes whole.
-        return text[: min(offsets[tokens - 1][1], offsets[tokens][0])] if offsets[tokens:] else text
+        return part[: min(offsets[tokens - 1][1], offsets[tokens][0])] if offsets[tokens:] else part
 
     def _text_runs(
         self, layout: Layout, texts: Sequence[str], query: str, enough: int | None
@@ -131,6 +142,21 @@ class EncoderPrompter:
 
     def _encode(self, texts: list[str]) -> list[Ids]:
         stop_if_abandoned()
+        short = iter(self._at_once([text for text in texts if len(text) <= SLICE]))
+        return [
+            next(short) if len(text) <= SLICE else encode_in_slices(self._slice, text, True)
+            for text in texts
+        ]
+
+    def _slice(self, text: str, spaced: bool) -> list[int]:
+        """A slice grows until it has a place to cut, which for some tokenizers must be a space."""
+        if len(text) > _LONGEST_SLICE:
+            raise InvalidRequestError(
+                f"a text has over {_LONGEST_SLICE} characters with no break between words; split it"
+            )
+        return self._at_once([text])[0]
+
+    def _at_once(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [each.ids for each in encoded]
 
@@ -228,7 +254,7 @@ def _in_batches(texts: Iterator[str]) -> Iterator[list[str]]:
     batch, size = [], 0
     for text in texts:
         batch.append(text)
-        if (size := size + len(text)) >= _CHARACTERS_AT_ONCE:
+        if (size := size + len(text)) >= SLICE:
             yield batch
             batch, size = [], 0
     yield batch

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvrelay.core.errors import BundleError, InvalidRequestError, ModelError, shorten
-from kvrelay.core.executor import stop_if_abandoned
 from kvrelay.core.prompt_settings import VOCABULARY_FILES, PromptSettings, TokenizerSettings
 from kvrelay.core.validation import require_unicode
+from kvrelay.tokenizer.slices import encode_in_slices
 from kvrelay.tokenizer.vocabularies import Vocabulary, load_vocabulary
 
 if TYPE_CHECKING:  # the child process that compiles grammars has no use for bundles
@@ -26,10 +26,6 @@ _TURN_WORDS = frozenset(
     {"system", "developer", "user", "human", "prompter", "assistant", "model", "bot", "chatbot"}
     | {"turn", "role", "header_id", "inst", "im", "eot", "eom"}
 )
-
-_SLICE = 32_768  # characters
-_OVERLAP = 1024  # far more than the longest token, or than a merge reaches
-_CUTS_TRIED = 256
 
 
 def marks_a_turn(name: str) -> bool:
@@ -196,7 +192,7 @@ class Tokenizer:
                 cuts = (tag.start() + 1 for tag in self._any_tag.finditer(piece))
                 for start, stop in pairwise((0, *cuts, len(piece))):
                     text, is_first = piece[start:stop], spaced and not start
-                    ids += self._as_text(_encode_in_slices(self._vocabulary, text, is_first))
+                    ids += self._as_text(encode_in_slices(self._vocabulary.encode, text, is_first))
         return ids
 
     def _as_text(self, ids: list[int]) -> list[int]:
@@ -228,45 +224,6 @@ class Tokenizer:
         data = b"".join(self.token_bytes(id_) for id_ in token_ids if not self.is_special(id_))
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space and not continues else text
-
-
-def _encode_in_slices(vocabulary: Vocabulary, text: str, spaced: bool) -> list[int]:
-    """Encode a long text one slice at a time, into the same tokens as in one call.
-
-    The libraries take 100 to 500 bytes of memory for each token of a call, and cannot be
-    interrupted.
-    """
-    if len(text) <= _SLICE:
-        return vocabulary.encode(text, spaced)
-    ids: list[int] = []
-    shared: dict[int, int] = {}  # one int object for each id, and not for each use of it
-    start, length = 0, _SLICE
-    while start < len(text):
-        stop_if_abandoned()
-        window = text[start : start + length]
-        tokens = vocabulary.encode(window, spaced and not start)
-        is_last = start + length >= len(text)
-        if cut := (len(window), len(tokens)) if is_last else _find_cut(vocabulary, window, tokens):
-            ids += (shared.setdefault(token, token) for token in tokens[: cut[1]])
-            start, length = start + cut[0], _SLICE
-        else:
-            length *= 2
-    return ids
-
-
-def _find_cut(vocabulary: Vocabulary, window: str, tokens: list[int]) -> tuple[int, int] | None:
-    """A place near the window's end from which the rest encodes to the same tokens on its own.
-
-    Returns the numbers of characters and of tokens before that place, or None if there is none.
-    """
-    first = len(window) - _OVERLAP
-    if window[first + _CUTS_TRIED :].isspace():
-        return None  # how a run of white space is split depends on its end
-    for at in range(first, first + _CUTS_TRIED):
-        rest = vocabulary.encode(window[at:], False)
-        if rest and tokens[-len(rest) :] == rest:
-            return at, len(tokens) - len(rest)
-    return None
 
 
 def require_same_tokens(target: "Bundle", draft: "Bundle") -> None:

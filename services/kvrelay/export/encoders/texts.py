@@ -21,6 +21,11 @@ from kvrelay.tokenizer.tokenizer import any_of, marks_a_turn, split_at
 _SLOTS = {"\ue000": "{query}", "\ue001": "{text}"}
 # The names that models and APIs have for the two kinds of text. The first prompt found serves all.
 _KINDS = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
+_FILE_NAMES = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+_UNSUPPORTED = (
+    *("processing_kwargs", "processor_kwargs", "config_args", "config_kwargs"),
+    *("query_length", "document_length", "query_expansion"),
+)
 
 
 class TextSource:
@@ -28,13 +33,20 @@ class TextSource:
 
     def __init__(self, folder: Path, config: PreTrainedConfig) -> None:
         self._settings = read_settings(folder, SETTINGS)
-        self._transformer = read_settings(folder, "sentence_bert_config.json")
-        processing = dict(self._transformer.get("processing_kwargs") or {})
+        files = (read_settings(folder, f"sentence_{name}_config.json") for name in _FILE_NAMES)
+        self._transformer = own = next(filter(None, files), {})
+        processing = dict(own.get("processing_kwargs") or {})
         self._template_options = processing.pop("chat_template", None) or {}
-        others = self._transformer | {"processing_kwargs": processing}
-        for name in "processing_kwargs", "query_length", "document_length", "query_expansion":
-            if others.get(name):
-                raise ModelError(f"sentence_bert_config.json sets {name}, which is not supported")
+        options = dict(own.get("processor_kwargs") or own.get("tokenizer_args") or {})
+        self.stated_length = options.pop("model_max_length", None) or own.get("max_seq_length")
+        options.pop("padding_side", None)  # nothing is padded here
+        left = own | {"processing_kwargs": processing, "processor_kwargs": options}
+        for name in _UNSUPPORTED:
+            if left.get(name):
+                raise ModelError(
+                    f"sentence_bert_config.json sets {name} to {shorten(left[name])}, "
+                    "which is not supported"
+                )
         try:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False
@@ -59,7 +71,7 @@ class TextSource:
 
     @property
     def max_length(self) -> int:
-        return int(self._transformer.get("max_seq_length") or self._tokenizer.model_max_length)
+        return int(self.stated_length or self._tokenizer.model_max_length)
 
     def write(self, config: ModelConfig, out: Path) -> None:
         if (most := max(self._backend.get_vocab().values())) >= config.text.vocab_size:
@@ -74,7 +86,9 @@ class TextSource:
             named |= {name: prompts.get(name) or found for name in names}
         layouts = {name: self._layout(prompt or "", config) for name, prompt in named.items()}
         if (frame := max(each.fixed_tokens for each in layouts.values())) >= config.text.context:
-            raise ModelError(f"a length of {config.text.context} leaves no room beside {frame}")
+            raise ModelError(
+                f"--max-seq-length must be over the {frame} tokens that the model adds to a text"
+            )
         Layouts(layouts, cuts_start=self._tokenizer.truncation_side == "left").write(out)
         write_file(out / TOKENIZER_FILE, self._tokenizer_for_text())
 

@@ -47,7 +47,7 @@ class AdapterConfig:
     def read(cls, path: Path) -> "AdapterConfig":
         config = cls(path, read_json(path))
         config._require("peft_type", "LORA")
-        config._require("task_type", None, "CAUSAL_LM")
+        config._require("task_type", None, "CAUSAL_LM", "FEATURE_EXTRACTION")
         config._require("init_lora_weights", *_PLAIN_STARTS)
         for name, value in config.fields.items():
             # Any other option that is switched on is a variant that computes something else.

@@ -11,7 +11,8 @@ from kvrelay.models.weights import Extras, StandardWeights
 def read_text(source: Fields) -> TextConfig:
     fields = text_fields(source, "gemma3_text")
     if two_way := bool(fields.get("use_bidirectional_attention")):  # EmbeddingGemma
-        fields = {**fields, "sliding_window": fields["sliding_window"] // 2 + 1}
+        fields = {**fields, "sliding_window": fields["sliding_window"] // 2 + 1, "is_causal": None}
+    require_supported(fields, "is_causal", None, True)
     require_supported(fields, "attn_logit_softcapping", None)
     scale = 1 / math.sqrt(fields["query_pre_attn_scalar"])
     return read_decoder(
