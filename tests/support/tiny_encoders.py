@@ -4,28 +4,32 @@ Every weight is random and attention is sharp, so that a wrong position, window,
 the result. Windows and lengths are short, so that a text of a few hundred words passes them.
 """
 
-import io
 import json
 import random
 import re
-import string
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import sentencepiece
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from tokenizers.processors import TemplateProcessing
+from tokenizers import Tokenizer
 
-from tests.support.tiny_tokenizers import CHATML, CORPUS, VOCAB_SIZE
+from tests.support.tiny_encoder_tokenizers import (
+    WORDS,
+    bert_tokenizer,
+    gemma_tokenizer,
+    modernbert_tokenizer,
+    mpnet_tokenizer,
+    qwen_tokenizer,
+    roberta_tokenizer,
+    xlm_roberta_tokenizer,
+)
+from tests.support.tiny_tokenizers import CHATML, VOCAB_SIZE
 
-WORDS = sorted(set(re.findall(r"[a-z]{2,}", CORPUS.lower())))
 SHARPNESS = 1.3  # of queries and keys, so that scores have a deviation of about its square
 IDENTITY, TANH = "torch.nn.modules.linear.Identity", "torch.nn.modules.activation.Tanh"
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -50,110 +54,6 @@ def words(count: int, seed: int = 0) -> str:
 def assert_close(ours, expected):
     """How near to sentence-transformers the float32 weights must come."""
     np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-4)
-
-
-def _word_pieces(first, last=()):
-    """Spelled out, because the library's trainer breaks its ties differently on each run."""
-    letters = string.ascii_lowercase + string.digits
-    endings = [f"##{ending}" for ending in (*letters, "ing", "ed", "er", "ly", "es")]
-    pieces = [*first, *letters, *string.punctuation, *"你好世界", *endings, *WORDS, *last]
-    return {piece: index for index, piece in enumerate(pieces)}
-
-
-def _bert_tokenizer():
-    return hf.BertTokenizer(_word_pieces(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]))
-
-
-def _mpnet_tokenizer():
-    first = ["<s>", "<pad>", "</s>", "<unk>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-    return hf.MPNetTokenizer(_word_pieces(first, ["<mask>"]))
-
-
-def _merges(split, first=(), alphabet=None):
-    """The vocabulary and merges of a BPE, with room left for added tokens."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = split
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB_SIZE - 8,
-        special_tokens=list(first),
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet() if alphabet is None else alphabet,
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator([CORPUS, *["yes", "no", "\n\n"] * 9], trainer)
-    model = json.loads(tokenizer.to_str())["model"]
-    return {"vocab": model["vocab"], "merges": [tuple(pair) for pair in model["merges"]]}
-
-
-def _roberta_tokenizer():
-    trained = _merges(pre_tokenizers.ByteLevel(False), ["<s>", "<pad>", "</s>", "<unk>"])
-    trained["vocab"]["<mask>"] = len(trained["vocab"])
-    return hf.RobertaTokenizer(**trained)
-
-
-@cache
-def _unigram_model():
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([*CORPUS.splitlines(), string.printable, "你好世界"]),
-        model_writer=model,
-        vocab_size=VOCAB_SIZE - 8,
-        hard_vocab_limit=False,
-        character_coverage=1.0,
-        num_threads=1,
-        minloglevel=2,
-    )
-    return ModelProto.FromString(model.getvalue())
-
-
-def _xlm_roberta_tokenizer():
-    """As in the real one, the special tokens are also the Unigram model's likeliest pieces."""
-    model = _unigram_model()
-    pieces = [(piece.piece, piece.score) for piece in model.pieces[3:]]
-    first = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")]
-    return hf.XLMRobertaTokenizer(
-        [*first, *pieces, ("<mask>", 0.0)],
-        _spm_precompiled_charsmap=model.normalizer_spec.precompiled_charsmap,
-    )
-
-
-def _with_template(tokenizer, single, pair):
-    names = {piece for piece in f"{single} {pair}".split() if not piece.startswith("$")}
-    ids = [(name, tokenizer.convert_tokens_to_ids(name)) for name in sorted(names)]
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single, pair, ids)
-    return tokenizer
-
-
-def _modernbert_tokenizer():
-    backend = Tokenizer(models.BPE(**_merges(pre_tokenizers.ByteLevel(False))))
-    backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(False)
-    backend.decoder = decoders.ByteLevel()
-    names = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep", "pad", "mask")}
-    backend.add_special_tokens(list(names.values()))
-    backend.add_tokens(["    "])  # runs of spaces are added tokens, though not special ones
-    tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=backend, model_input_names=["input_ids", "attention_mask"], **names
-    )
-    return _with_template(tokenizer, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]")
-
-
-def _qwen_tokenizer(chat_template=None, ends_texts=False):
-    tokenizer = hf.Qwen2Tokenizer(
-        **_merges(pre_tokenizers.ByteLevel(False)), eos_token="<|im_end|>", unk_token=None
-    )
-    tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.chat_template = chat_template
-    if ends_texts:
-        _with_template(tokenizer, "$A <|endoftext|>", "$A $B <|endoftext|>")
-    return tokenizer
-
-
-def _gemma_tokenizer():
-    first = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{n:02X}>" for n in range(256))]
-    trained = _merges(pre_tokenizers.Metaspace(prepend_scheme="never"), first, alphabet=[])
-    tokenizer = hf.GemmaTokenizer(**trained)
-    return _with_template(tokenizer, "<bos> $A <eos>", "<bos> $A <eos> <bos> $B <eos>")
 
 
 @dataclass(frozen=True)
@@ -288,11 +188,11 @@ SEARCH = {"prompts": {"query": "the question: ", "document": "a letter about: "}
 
 embedder, reranker = partial(TinyEncoder, "embed"), partial(TinyEncoder, "rerank")
 TINY_ENCODERS = {
-    "bert": embedder("BertModel", BERT, _bert_tokenizer, 256),
+    "bert": embedder("BertModel", BERT, bert_tokenizer, 256),
     "bert_dense": embedder(
         "BertModel",
         BERT | {"hidden_size": 128},
-        _bert_tokenizer,
+        bert_tokenizer,
         128,
         files="current",
         pooling=("cls",),
@@ -301,7 +201,7 @@ TINY_ENCODERS = {
     "bert_every_pooling": embedder(
         "BertModel",
         BERT,
-        _bert_tokenizer,
+        bert_tokenizer,
         128,
         files="current",
         pooling=("lasttoken", "weightedmean", "max", "cls", "mean_sqrt_len_tokens", "mean"),
@@ -315,7 +215,7 @@ TINY_ENCODERS = {
     "roberta": embedder(
         "RobertaModel",
         ROBERTA,
-        _roberta_tokenizer,
+        roberta_tokenizer,
         128,
         pooling=("max", "mean", "weightedmean"),
         include_prompt=False,
@@ -323,24 +223,24 @@ TINY_ENCODERS = {
         settings=SEARCH,
     ),
     "xlm_roberta": embedder(
-        "XLMRobertaForMaskedLM", XLM_ROBERTA, _xlm_roberta_tokenizer, 128, None, normalizes=False
+        "XLMRobertaForMaskedLM", XLM_ROBERTA, xlm_roberta_tokenizer, 128, None, normalizes=False
     ),
-    "mpnet": embedder("MPNetModel", MPNET, _mpnet_tokenizer, 192),
+    "mpnet": embedder("MPNetModel", MPNET, mpnet_tokenizer, 192),
     "modernbert": embedder(
         "ModernBertModel",
         MODERNBERT,
-        _modernbert_tokenizer,
+        modernbert_tokenizer,
         640,
         pooling=("cls",),
         normalizes=False,
         omitted=("config_sentence_transformers.json",),
     ),
-    "nomic_bert": embedder("NomicBertModel", NOMIC_BERT, _bert_tokenizer, 256, normalizes=False),
+    "nomic_bert": embedder("NomicBertModel", NOMIC_BERT, bert_tokenizer, 256, normalizes=False),
     # The real one's config names the causal model, though its tensors are the bare one's.
     "qwen3": embedder(
         "Qwen3Model",
         QWEN3 | {"architectures": ["Qwen3ForCausalLM"]},
-        partial(_qwen_tokenizer, CHATML, ends_texts=True),
+        partial(qwen_tokenizer, CHATML, ends_texts=True),
         192,
         pooling=("lasttoken",),
         settings={"prompts": {"query": "Instruct: answer the question\nQuery:", "document": ""}},
@@ -349,7 +249,7 @@ TINY_ENCODERS = {
     "embedding_gemma": embedder(
         "Gemma3TextModel",
         EMBEDDING_GEMMA,
-        _gemma_tokenizer,
+        gemma_tokenizer,
         160,
         dense=(Dense(128), Dense(64)),
         settings={
@@ -363,21 +263,21 @@ TINY_ENCODERS = {
     "bert_reranker": reranker(
         "BertForSequenceClassification",
         BERT | ONE_LABEL | {"sbert_ce_default_activation_function": IDENTITY},
-        _bert_tokenizer,
+        bert_tokenizer,
         256,
         files=None,
     ),
     "xlm_roberta_reranker": reranker(
         "XLMRobertaForSequenceClassification",
         XLM_ROBERTA | ONE_LABEL,
-        _xlm_roberta_tokenizer,
+        xlm_roberta_tokenizer,
         128,
         files=None,
     ),
     "modernbert_reranker": reranker(
         "ModernBertForSequenceClassification",
         MODERNBERT | ONE_LABEL,
-        _modernbert_tokenizer,
+        modernbert_tokenizer,
         160,
         files="current",
         settings={"activation_fn": IDENTITY},
@@ -386,14 +286,14 @@ TINY_ENCODERS = {
     "qwen3_classifier": reranker(
         "Qwen3ForSequenceClassification",
         QWEN3 | ONE_LABEL | {"sentence_transformers": {"activation_fn": IDENTITY}},
-        _qwen_tokenizer,
+        qwen_tokenizer,
         192,
         files=None,
     ),
     "qwen3_reranker": reranker(
         "Qwen3ForCausalLM",
         QWEN3,
-        partial(_qwen_tokenizer, JUDGE),
+        partial(qwen_tokenizer, JUDGE),
         192,
         files="current",
         settings={

@@ -18,11 +18,10 @@ class Task(StrEnum):
     def require(self, wanted: "Task") -> None:
         """Refuse a call that is for another kind of model, and name those for this kind."""
         if self is not wanted:
-            raise InvalidRequestError(self.refusal(wanted))
-
-    def refusal(self, wanted: "Task") -> str:
-        why = ", since it has no modules.json and no classifier" * (self is Task.GENERATE)
-        return f"this model {_DOES[self]}, and is not {_KINDS[wanted]}{why}; use {_CALLS[self]}"
+            why = ", since it has no modules.json and no classifier" * (self is Task.GENERATE)
+            raise InvalidRequestError(
+                f"this model {_DOES[self]}, and is not {_KINDS[wanted]}{why}; use {_CALLS[self]}"
+            )
 
 
 _DOES = {

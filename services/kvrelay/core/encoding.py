@@ -92,7 +92,7 @@ class EmbedRequest:
             raise InvalidRequestError(f"the request has {cause}")
         if self.token_ids and self.input_type:
             raise InvalidRequestError("input_type is for text, and nothing is added to token ids")
-        _require_positive(dimensions=self.dimensions)
+        require_positive(dimensions=self.dimensions)
         _check_texts(self, self.texts, limits.MAX_EMBED_TEXTS)
 
     def too_long(self, index: int, tokens: int, most: int) -> InvalidRequestError:
@@ -127,7 +127,7 @@ class RerankRequest:
     def check(self) -> None:
         if not self.documents:
             raise InvalidRequestError("the request has no documents to rerank")
-        _require_positive(top_n=self.top_n, max_tokens_per_document=self.max_tokens_per_document)
+        require_positive(top_n=self.top_n, max_tokens_per_document=self.max_tokens_per_document)
         _check_text(self.query, "the query")
         _check_texts(self, self.documents, limits.MAX_RERANK_DOCUMENTS)
 
@@ -138,7 +138,7 @@ class RerankRequest:
         )
 
 
-def _require_positive(**numbers: int | None) -> None:
+def require_positive(**numbers: int | None) -> None:
     for name, number in numbers.items():
         if number is not None and not (isinstance(number, int) and number > 0):
             raise InvalidRequestError(f"{name} must be 1 or more, not {shorten(number)}")

@@ -17,7 +17,7 @@ from kvrelay.gateway.fleet.routing import Route
 from kvrelay.rpc.calls import CALLER_KEY
 from kvrelay.rpc.errors import DeadlineError, DrainingError, error_from_rpc, prefill_at_fault
 from kvrelay.rpc.logs import REQUEST_ID_KEY
-from kvrelay.rpc.tracing import start_span
+from kvrelay.rpc.tracing import Span, start_span
 from kvrelay.rpc.worker_messages import decode_request, scores_from_proto, step_from_proto
 from kvrelay.v1 import worker_pb2
 
@@ -38,6 +38,16 @@ class RequestInfo:
         if (left := self.deadline - time.monotonic()) <= 0:
             raise DeadlineError("the deadline passed")
         return left
+
+    def metadata(self, span: Span) -> tuple[tuple[str, str], ...]:
+        """For a call to a worker that is made within `span`."""
+        return (REQUEST_ID_KEY, self.request_id), (CALLER_KEY, self.caller), *span.metadata()
+
+
+def is_task_cancelled() -> bool:
+    """gRPC reports a call that we cancelled as if the waiting task had been. This tells which."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 class AttemptError(Exception):
@@ -77,11 +87,7 @@ class Attempt:
         )
         self._cut: AttemptError | None = None
         self._unread: deque[Token] = deque()
-        metadata = (
-            (REQUEST_ID_KEY, info.request_id),
-            (CALLER_KEY, info.caller),
-            *self._span.metadata(),
-        )
+        metadata = info.metadata(self._span)
         self._call = route.decode.decoder.Decode(request, timeout=timeout, metadata=metadata)
         for worker, work in (route.decode, 0), (route.prefill, route.work):
             if worker:
@@ -145,9 +151,7 @@ class Attempt:
         except grpc.aio.AioRpcError as error:
             raise self._blame(error) from None
         except asyncio.CancelledError:
-            # gRPC reports a call that we cancelled as if the reading task had been.
-            task = asyncio.current_task()
-            if self._cut is None or (task and task.cancelling()):
+            if self._cut is None or is_task_cancelled():
                 raise
             raise self._cut from None
         return response if isinstance(response, worker_pb2.DecodeResponse) else None

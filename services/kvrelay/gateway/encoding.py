@@ -18,15 +18,15 @@ import numpy as np
 from kvrelay.core.encoding import SHORT_TOKENS, EmbedRequest, RerankRequest, Sequences, Vectors
 from kvrelay.core.errors import KvrelayError, MismatchError, OverloadedError, UnavailableError
 from kvrelay.core.limits import MAX_REQUEST_BYTES
-from kvrelay.gateway.attempt import RequestInfo
+from kvrelay.gateway.attempt import RequestInfo, is_task_cancelled
 from kvrelay.gateway.base import INLINE_BYTES, BaseGateway
 from kvrelay.gateway.failover import FIRST_WAIT_SECONDS, PAUSE_SECONDS, GatewayState
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
 from kvrelay.gateway.offload import run_in
 from kvrelay.prompt.encoder_prompter import EncoderPrompter
-from kvrelay.rpc.calls import CALLER_KEY, CallTracker, current_caller
+from kvrelay.rpc.calls import CallTracker, current_caller
 from kvrelay.rpc.errors import DrainingError, error_from_rpc
-from kvrelay.rpc.logs import REQUEST_ID_KEY, request_id
+from kvrelay.rpc.logs import request_id
 from kvrelay.rpc.tracing import current_span, span
 from kvrelay.rpc.worker_messages import encode_request
 from kvrelay.v1 import worker_pb2
@@ -193,8 +193,7 @@ class _Call:
         tokens: int,
         info: RequestInfo,
     ) -> None:
-        own = (REQUEST_ID_KEY, info.request_id), (CALLER_KEY, info.caller)
-        metadata = *own, *current_span().metadata()
+        metadata = info.metadata(current_span())
         self._worker = worker
         self._call = worker.encoder.Encode(message, timeout=info.time_left(), metadata=metadata)
         self._cut: KvrelayError | None = None
@@ -206,9 +205,7 @@ class _Call:
         except grpc.aio.AioRpcError as error:
             raise error_from_rpc(error, "the worker") from None
         except asyncio.CancelledError:
-            # gRPC reports a call that we cancelled as if the waiting task had been.
-            task = asyncio.current_task()
-            if self._cut is None or (task and task.cancelling()):
+            if self._cut is None or is_task_cancelled():
                 raise
             raise self._cut from None
         finally:

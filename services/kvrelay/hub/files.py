@@ -39,6 +39,7 @@ _PARTS_OF_A_FOLDER = ("*.safetensors", "*.json", "pytorch_model*.bin")
 SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model")
 # What an encoder may have in place of a tokenizer.json.
 VOCABULARIES = ("vocab.txt", "merges.txt", "sentencepiece.bpe.model", "spiece.model")
+_WEIGHTS_FILES = "model.safetensors", "pytorch_model.bin"
 _IN_FOLDERS = "*/*"
 _CONFIGS = (CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG)
 
@@ -49,8 +50,7 @@ def weights_names(config: Mapping[str, Any]) -> list[str]:
     """The weights file or index of a Hugging Face folder, in the order that transformers tries."""
     if named := config.get("transformers_weights"):
         return [Path(str(named)).name]
-    files = ("model.safetensors", "pytorch_model.bin")
-    return [name for file in files for name in (file, f"{file}.index.json")]
+    return [name for file in _WEIGHTS_FILES for name in (file, f"{file}.index.json")]
 
 
 def find_meta_checkpoint(model: str) -> Path | None:
@@ -151,7 +151,7 @@ class Location:
         """The folder of one of sentence-transformers' modules, with any config and weights."""
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise ModelError(f"{MODULES} names {shorten(name)}, which is no folder of the model")
-        for weights in weights_names({})[::2]:
+        for weights in _WEIGHTS_FILES:
             # The model's own config is named too, since the Hub's client warns of an empty match.
             self.fetch([CONFIG, f"{name}/{CONFIG}", f"{name}/{weights}"], ignored=None)
             if not has_weights or (self.folder / name / weights).is_file():

@@ -222,7 +222,7 @@ class _Builder:
                     raise request.too_long(index, length + layout.fixed_tokens, self._most)
                 runs = self._cut(runs)
                 truncated.append(index)
-            elif not length + layout.fixed_tokens:
+            elif not length and not layout.fixed_tokens:
                 raise InvalidRequestError(
                     f"{request.item} {index} is empty, and this model has no result for no tokens"
                 )

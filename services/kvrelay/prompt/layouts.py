@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from kvrelay.core.files import write_file
+from kvrelay.core.prompt_settings import VOCABULARY_FILES
 
-TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_FILE = VOCABULARY_FILES["tokenizers"]
 _FILE = "layouts.json"
 
 

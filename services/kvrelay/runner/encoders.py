@@ -11,8 +11,14 @@ from numpy.typing import NDArray
 
 from kvrelay.core.bundle import BackendName
 from kvrelay.core.encoder_config import Task
-from kvrelay.core.encoding import BATCH_TOKENS, EmbedRequest, RerankRequest, Vectors, ranking
-from kvrelay.core.errors import InvalidRequestError, shorten
+from kvrelay.core.encoding import (
+    BATCH_TOKENS,
+    EmbedRequest,
+    RerankRequest,
+    Vectors,
+    ranking,
+    require_positive,
+)
 from kvrelay.core.resources import usable_cores
 from kvrelay.hub.bundle_cache import resolve_bundle
 from kvrelay.hub.options import ExportOptions
@@ -56,8 +62,7 @@ class _EncoderRunner:
         revision: str | None = None,
     ) -> None:
         """`model_path` is a bundle, a Hugging Face id or a folder."""
-        if threads is not None and not (isinstance(threads, int) and threads > 0):
-            raise InvalidRequestError(f"threads must be 1 or more, not {shorten(threads)}")
+        require_positive(threads=threads)
         options = ExportOptions(max_seq_length=max_seq_length, revision=revision)
         name = choice("backend", BackendName, backend)
         bundle = resolve_bundle(fspath(model_path), name, options)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,8 @@ from kvrelay.hub.files import MODULES, Location, weights_names
 from kvrelay.models.checkpoints.checkpoint import FolderCheckpoint
 from kvrelay.models.pieces import Affine
 from kvrelay.models.pooling import HeadLayer, dense
+from kvrelay.models.transformers_config import Fields
 from kvrelay.models.weights import StandardWeights
-
-Fields = Mapping[str, Any]
 
 SETTINGS = "config_sentence_transformers.json"
 _ACTIVATIONS = {

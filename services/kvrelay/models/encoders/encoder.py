@@ -72,9 +72,11 @@ class Encoder:
                 gains = key_gains(layer, queries, keys)
                 norms = (queries / gains).numpy(), (keys * gains).numpy()
             own = layer, biases(layer), norms, text.norm_eps
-            attention: TextAttention | FloatAttention = FloatAttention(*own)
-            if bundle.backend is BackendName.EXECUTORCH:
-                attention = TextAttention(*own, text.context, backend.parallel_for, threads)
+            attention = (
+                TextAttention(*own, text.context, backend.parallel_for, threads)
+                if bundle.backend is BackendName.EXECUTORCH
+                else FloatAttention(*own)
+            )
             return _Layer(rope(layer.rotary, layer.heads.size), attention)
 
         layers = enumerate(text.layers)

@@ -6,7 +6,6 @@ skip connection then carries.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -51,6 +50,10 @@ class EncoderWeights(StandardWeights, ABC):
 
     def square(self, name: str) -> Affine:
         return self.checkpoint.affine(name, self.config.hidden_size, self.config.hidden_size)
+
+    def fused_qkv(self, name: str) -> list[Affine]:
+        width = self.config.hidden_size
+        return split_outputs(self.checkpoint.affine(name, 3 * width, width), 3)
 
     def layer_norm(self, name: str) -> Affine:
         size, names = self.config.hidden_size, self.checkpoint.names()
@@ -105,8 +108,10 @@ class EncoderWeights(StandardWeights, ABC):
         norm, (gate, up, down) = self.middle_norm(index), self.mlp_parts(index)
         up = _after(norm, up)
         down = _plus(down, norm.bias) if self.skips_carry_norms(index)[1] else down
-        mlp = Mlp(Affine(norm.weight), gate and _after(norm, gate), up.weight, down.weight)
-        return replace(mlp, up_bias=up.bias, down_bias=down.bias)
+        gate = gate and _after(norm, gate)
+        return Mlp(
+            Affine(norm.weight), gate, up.weight, down.weight, up_bias=up.bias, down_bias=down.bias
+        )
 
     def extras(self, index: int) -> Extras:
         norms = self.opening_norm(index), self.middle_norm(index)

@@ -25,8 +25,7 @@ class ModernBertWeights(EncoderWeights):
     embedding_norm = "embeddings.norm"
 
     def qkv(self, index: int) -> list[Affine]:
-        name, width = f"{self.layer_name(index)}.attn.Wqkv", self.config.hidden_size
-        return split_outputs(self.checkpoint.affine(name, 3 * width, width), 3)
+        return self.fused_qkv(f"{self.layer_name(index)}.attn.Wqkv")
 
     def out(self, index: int) -> Affine:
         return self.square(f"{self.layer_name(index)}.attn.Wo")

@@ -1,7 +1,7 @@
 """Nomic BERT: BERT's norms after each addition, with RoPE and a gated MLP."""
 
 from kvrelay.core.config import TextConfig, require_supported
-from kvrelay.models.encoders.weights import EncoderWeights, split_outputs
+from kvrelay.models.encoders.weights import EncoderWeights
 from kvrelay.models.families.bert import BertWeights
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Affine
@@ -41,8 +41,7 @@ class NomicBertWeights(EncoderWeights):
         return f"{self.prefix}encoder.layers.{index}"
 
     def qkv(self, index: int) -> list[Affine]:
-        name, width = f"{self.layer_name(index)}.attn.Wqkv", self.config.hidden_size
-        return split_outputs(self.checkpoint.affine(name, 3 * width, width), 3)
+        return self.fused_qkv(f"{self.layer_name(index)}.attn.Wqkv")
 
     def out(self, index: int) -> Affine:
         return self.square(f"{self.layer_name(index)}.attn.out_proj")
