@@ -107,6 +107,27 @@ def test_a_large_key_bias_costs_no_precision(dtype):
 
 
 @both_types
+@pytest.mark.parametrize("window", [None, 30])
+def test_a_sink_takes_its_share_of_each_softmax_on_any_number_of_threads(window, dtype):
+    """As a key whose value is zero. The sinks go from taking nothing to taking everything."""
+    heads, tokens, slabs = Heads(6, 2, 16), 1030, list(range(17))
+    rows, sinks = random_rows(heads, tokens), torch.tensor([-1e4, 0, 6, 9, 12, 1e4])
+    options = {"weights": HeadWeights(heads, sinks=sinks), "window": window}
+    storage = stale_storage(heads, 17, dtype)
+    out = attend(heads, storage, [Run(slabs, 0, tokens)], rows, **options)
+
+    seen = torch.ones(tokens + 1, tokens + 1).tril().triu(1 - (window or tokens))
+    biases = seen.log().repeat(heads.queries, 1, 1)
+    biases[:, :, -1] = sinks[:, None]
+    with_zeros = torch.nn.functional.pad(rows, (0, 0, 0, 1))
+    expected = torch_attention(heads, with_zeros, attn_mask=biases)[:-1]
+    assert_close(dtype, out, expected)
+    assert out[:, -heads.size :].abs().max() < 1e-20
+    last = attend(heads, storage, [Run(slabs, tokens - 1, 1)], rows[-1:], threads=64, **options)
+    assert torch.equal(last, out[-1:])
+
+
+@both_types
 def test_hidden_keys_are_left_out(dtype):
     heads, tokens = SHAPES[0], 100
     rows, hidden = random_rows(heads, tokens), np.arange(tokens) % 3 == 0

@@ -15,6 +15,7 @@ from tests.support.reference import load_reference, mean_kl, reference_logits
 from tests.support.tiny_decoders import (
     DECODERS,
     GEMMA4,
+    GEMMA4_LARGE,
     GLOBAL,
     LFM2,
     LFM3,
@@ -52,6 +53,7 @@ RELATIVES = {
         "gemma4_text",
         GEMMA4 | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
     ),
+    "gemma4-31b": ("gemma4_text", GEMMA4_LARGE | {"hidden_size_per_layer_input": 0}),
     "lfm2-biased": (
         "lfm2",
         LFM2 | {"conv_bias": True, "block_auto_adjust_ff_dim": False, "conv_L_cache": 2},
@@ -81,6 +83,7 @@ WITH_TOWERS = {
         DECODERS["gemma4"],
         TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 8},
     ),
+    "gemma4_unified": (DECODERS["gemma4_unified"], {"mm_embed_dim": 32, "output_proj_dims": 32}),
     "mistral3": (DECODERS["ministral3"], TOWER | {"model_type": "pixtral", "image_size": 32}),
     "lfm2_vl": (DECODERS["lfm2"], TOWER | {"model_type": "siglip2_vision_model"}),
     "lfm3_vl": (DECODERS["lfm3"], TOWER),
@@ -167,7 +170,8 @@ def test_a_multiplier_is_part_of_the_fingerprint(model_of, bundle_of, tmp_path, 
     [
         ("granite4", {"layer_types": ["attention", "mamba", "mamba"]}, "no recurrent layers"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma4", {"attention_k_eq_v": True}, "attention_k_eq_v"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_unified", {"attention_k_eq_v": False}, "no tensor named .*2.self_attn.v_proj"),
         ("gemma4", {"num_kv_shared_layers": 5}, "self-attention layer"),
         ("smollm3", {"mlp_bias": True}, "mlp_bias"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),

@@ -59,6 +59,16 @@ GEMMA4 = {
     "vocab_size_per_layer_input": VOCAB_SIZE,
     "final_logit_softcapping": 6.0,
 }
+# As the 12B, 26B and 31B: no shared KV or per-layer embeddings, and global keys that are values.
+GEMMA4_LARGE = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "sliding_window": 40,
+    "layer_types": [LOCAL, LOCAL, GLOBAL],
+    "final_logit_softcapping": 6.0,
+}
 DELTA = "linear_attention"
 # Its state takes two blocks, and the second layer's lies in both.
 QWEN3_5 = {
@@ -130,6 +140,7 @@ DECODERS = {
     ),
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4_LARGE),
     "lfm2": ("lfm2", LFM2),
     "lfm3": ("lfm3", LFM3),
     "qwen3_5": ("qwen3_5", QWEN3_5),
@@ -206,6 +217,7 @@ def plant_outliers(decoder):
                 post_norm.weight /= 3
         if hasattr(layer, "per_layer_input_gate"):
             layer.per_layer_input_gate.weight[:, HUGE_CHANNELS] /= HUGE
+        if hasattr(layer, "layer_scalar"):
             layer.layer_scalar.fill_(0.9 + 0.05 * layer.layer_idx)
         if hasattr(layer, "self_attn"):
             _plant_in_heads(layer.self_attn)

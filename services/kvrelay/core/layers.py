@@ -114,6 +114,8 @@ class AttentionLayer:
     qk_norm: bool = False  # an RMSNorm on each head's queries and keys, before RoPE
     value_norm: bool = False  # and one without weights on its values
     key_bias: bool = False
+    keys_as_values: bool = False  # one projection gives both, before their norms and RoPE
+    sinks: bool = False  # each head's softmax has one more, learned score, whose value is zero
     kv_from: int | None = None  # an earlier layer, whose KV this one reads and keeps none
     gates: int = 0  # for each head, 1 or one a channel: their sigmoids multiply its result
     two_way: bool = False  # a query sees later positions too, and a window reaches as far ahead

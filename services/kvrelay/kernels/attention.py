@@ -61,7 +61,7 @@ class Run:
 
 
 class HeadWeights:
-    """One layer's per-head norms, key bias and gates. The fields are those of `AttentionCall`."""
+    """One layer's per-head norms, key bias, sinks and gates, as fields of `AttentionCall`."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class HeadWeights:
         **tensors: torch.Tensor,
     ) -> None:
         sizes = dict.fromkeys(("query_norm", "key_norm"), heads.size)
-        sizes["key_bias"] = heads.kv * heads.size
+        sizes |= {"key_bias": heads.kv * heads.size, "sinks": heads.queries}
         self._kept_alive = {name: each.float().contiguous() for name, each in tensors.items()}
         self.fields: dict[str, float] = dict.fromkeys(sizes, 0)
         self.fields |= {"eps": eps, "value_norm": value_norm, "gates": gates}

@@ -1,7 +1,7 @@
 """Paged attention (Kwon et al. 2023): the part of the native kernel that every KV type shares.
 
-That is the arguments, the division into tasks, and each head's norms, RoPE, key bias and gates.
-`attention_int8.py` and `attention_float16.py` add how keys and values are stored and multiplied.
+That is the arguments, the division into tasks, and each head's norms, RoPE, key bias, sink and
+gates. `attention_int8.py` and `attention_float16.py` add how KV is stored and multiplied.
 
 The keys are cut into *spans* of 512 at fixed positions. Each span gets a softmax of its own, and
 the results are merged in order, as in Flash-Decoding (Dao et al. 2023). So one thread for all the
@@ -68,6 +68,7 @@ _OF_A_LAYER = (
     "key_norm",  # float32 [head_dim]
     "value_norm",  # 1 for an RMSNorm without weights
     "key_bias",  # float32 [kv_heads, head_dim]: a part of every key; see the top of the file
+    "sinks",  # float32 [heads]: a score that joins each softmax, and has no value (gpt-oss)
     "gates",  # how many each head has in a row, after the queries
     "shown",  # int64 [block]: a bit for each key, which is 0 if no query may see it
     "rows",  # float32 [token, row_size]: queries first, keys and values last
@@ -100,6 +101,7 @@ _RUN_BYTES = RUN.itemsize
 # A query's result for some keys is float32: the weighted sum of their values, padded to whole
 # vectors, and then these. Each weight is 2^(score - top), and `total` is the sum of the weights.
 TOP, TOTAL = -2, -1
+_LARGEST_SINK = 100  # as a power of two over `top`. It leaves the keys no weight, and is finite
 
 
 def result_width(head_dim: int) -> int:
@@ -260,10 +262,15 @@ def _merge(count: int, width: int, results: int, later: int) -> None:
 
 
 @njit(error_model="numpy")
-def _write_out(call: Any, head: int, query: int, result: int, total: Any) -> None:
+def _write_out(call: Any, head: int, query: int, result: int, width: int) -> None:
     size, group = call.head_dim, call.heads // call.kv_heads
     token, own = query // group, head * group + query % group
     out = call.out + 4 * (token * call.heads + own) * size
+    sums = floats_at(result + 4 * width)
+    total = sums[TOTAL]
+    if call.sinks != 0:  # once, after the spans are merged, so that their tasks do not matter
+        sink = floats_at(call.sinks)[own] * np.float32(math.log2(math.e))
+        total += power_of_two(min(sink - sums[TOP], np.float32(_LARGEST_SINK)))
     divide(size, result, out, total)
     gates = call.rows + 4 * (token * call.row_size + call.heads * size + own * call.gates)
     if call.gates == 1:
@@ -340,4 +347,4 @@ def attend_task(
     for row in range(count):
         result = results + 4 * row * width
         restore(size, result)
-        _write_out(call, head, first + row, result, floats_at(result + 4 * width)[TOTAL])
+        _write_out(call, head, first + row, result, width)

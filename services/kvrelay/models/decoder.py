@@ -229,7 +229,7 @@ class Decoder:
             return RecurrentWeights(text, index, **tables)
         if {"query_norm", "key_norm"} <= tables.keys():
             if (source := text.kv_source(index)) == index:
-                self.key_gains[index] = key_gains(layer, **tables)
+                self.key_gains[index] = key_gains(layer, tables["query_norm"], tables["key_norm"])
             if self.attention.dtype is KVDType.INT8:
                 tables["query_norm"] = tables["query_norm"] / self.key_gains[source]
                 tables["key_norm"] = tables["key_norm"] * self.key_gains[source]

@@ -29,6 +29,8 @@ def layer_tables(config: TextConfig, index: int) -> dict[str, str]:
     if not (isinstance(layer, AttentionLayer) and isinstance(keeper, AttentionLayer)):
         return {}
     owners = {"query_norm": index} if layer.qk_norm else {}
+    if layer.sinks:
+        owners["sinks"] = index
     if keeper.qk_norm:
         owners["key_norm"] = source
     elif keeper.key_bias:

@@ -29,6 +29,7 @@ class AttentionInput:
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     gate: Affine | None = None
+    sinks: Tensor | None = None
 
     @property
     def linears(self) -> list[Affine]:
@@ -147,10 +148,13 @@ class StandardWeights:
         name, layer = self.mixer_name(index), self.config.layers[index]
         heads, has_kv = self.heads(index), self.config.kv_source(index) == index
         widths = {"q": heads.queries * heads.size}
-        widths |= dict.fromkeys("kv" if has_kv else "", heads.kv * heads.size)
+        kinds = "k" if isinstance(layer, AttentionLayer) and layer.keys_as_values else "kv"
+        widths |= dict.fromkeys(kinds if has_kv else "", heads.kv * heads.size)
         query, *others = self.projections(index, widths)
-        key, value = others or (None, None)
+        key, value = (others[0], others[-1]) if others else (None, None)
         source = AttentionInput(self.opening_norm(index), query, key, value)
+        if isinstance(layer, AttentionLayer) and layer.sinks:
+            source = replace(source, sinks=self.checkpoint.tensor(f"{name}.sinks", heads.queries))
         if isinstance(layer, AttentionLayer) and layer.key_bias and key and key.bias is None:
             raise ModelError(f"the checkpoint has no tensor named {name}.k_proj.bias")
         if isinstance(layer, AttentionLayer) and not layer.qk_norm:

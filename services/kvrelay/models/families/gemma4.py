@@ -16,17 +16,16 @@ from kvrelay.models.weights import EmbeddingGate, Extras
 
 
 def read_text(source: Fields) -> TextConfig:
-    fields = text_fields(source, "gemma4_text")
+    fields = text_fields(source, "gemma4_text", "gemma4_unified_text")
     require_supported(fields, "use_bidirectional_attention", None, "vision")
     require_supported(fields, "enable_moe_block", False)
-    require_supported(fields, "attention_k_eq_v", False)
     indices = range(layer_count(fields["num_hidden_layers"]))
     return read_decoder(
         fields,
         [_read_layer(fields, index) for index in indices],
         embedding_scale=math.sqrt(fields["hidden_size"]),
         logit_cap=fields["final_logit_softcapping"],
-        layer_embedding_size=fields["hidden_size_per_layer_input"] or 0,
+        layer_embedding_size=fields.get("hidden_size_per_layer_input") or 0,
     )
 
 
@@ -36,6 +35,8 @@ def _read_layer(fields: Fields, index: int) -> AttentionLayer:
     layer = read_layer({**fields, **overrides.get(index, {})}, index)
     layer = replace(layer, score_scale=1.0, qk_norm=True, value_norm=True)
     kinds = fields["layer_types"]
+    if fields["attention_k_eq_v"] and kinds[index] == "full_attention":
+        layer = replace(layer, keys_as_values=True)
     keeping = fields["num_hidden_layers"] - fields["num_kv_shared_layers"]
     if index < keeping:
         return layer
@@ -85,4 +86,9 @@ class Gemma4Weights(PostNormWeights):
         return replace(extras, embedding_gate=gate)
 
 
-FAMILY = Family("gemma4", ("gemma4_text", "gemma4"), read_text, Gemma4Weights)
+FAMILY = Family(
+    "gemma4",
+    ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified"),
+    read_text,
+    Gemma4Weights,
+)
