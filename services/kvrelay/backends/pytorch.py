@@ -30,7 +30,7 @@ class PyTorchBackend(BundleBackend):
         entry = self.bundle.pieces[name]
         with self.bundle.reading(entry["weights"]) as path:
             piece = Piece.from_tensors(entry["kind"], load_file(path), entry["options"])
-        return AdaptedBlock(terms, piece.kind, piece.options, piece.linears, piece.gains)
+        return AdaptedBlock(terms, *piece.block_arguments())
 
 
 def load_piece(folder: Path, entry: dict[str, Any], graphs: Graphs) -> PieceFunction:

@@ -13,6 +13,7 @@ from kvrelay.core.errors import InvalidRequestError, ModelError, shorten
 from kvrelay.core.layers import (
     AttentionLayer,
     CrossAttentionLayer,
+    Experts,
     Layer,
     LongRope,
     RecurrentLayer,
@@ -78,7 +79,8 @@ class TextConfig:
                 raise ModelError(f"layer {index} cannot read the KV of layer {source}")
 
     def _check_state(self) -> None:
-        if len({replace(each, mlp_size=0) for each in self.recurrent_layers.values()}) > 1:
+        mixers = {replace(it, mlp_size=0, experts=None) for it in self.recurrent_layers.values()}
+        if len(mixers) > 1:
             raise ModelError("a decoder's recurrent layers must all be of one kind and size")
         if not self.cache.units_in_a_block:
             raise ModelError("one head's recurrent state is larger than a block of this model's KV")
@@ -100,10 +102,18 @@ class TextConfig:
         own = (index for index in range(len(self.layers)) if self.kv_source(index) == index)
         return tuple(index for index in own if isinstance(self.layers[index], AttentionLayer))
 
+    @cached_property
+    def experts(self) -> dict[int, Experts]:
+        """The experts of the layers that have any, by the layers' indices."""
+        own = (None if isinstance(it, CrossAttentionLayer) else it.experts for it in self.layers)
+        return {index: experts for index, experts in enumerate(own) if experts}
+
     @property
     def layer_weights(self) -> list[int]:
-        """The number of weights in each layer's matrices."""
-        widths = (each.row_width + each.result_width + 3 * each.mlp_size for each in self.layers)
+        """The number of weights in each layer's matrices that one token is multiplied by."""
+        widths = [each.row_width + each.result_width + 3 * each.mlp_size for each in self.layers]
+        for index, experts in self.experts.items():
+            widths[index] += 3 * experts.chosen * experts.size
         return [self.hidden_size * width for width in widths]
 
     @property

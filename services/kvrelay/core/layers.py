@@ -7,10 +7,16 @@ that were written before the field must go on meaning the same.
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from kvrelay.core.errors import ModelError
 
 MAX_LAYERS = 4096
+MAX_EXPERTS = 1024  # in one layer
+MAX_CHOSEN_EXPERTS = 32
+SIGMOID_EPS = 1e-6  # added to the sum of a sigmoid router's weights, before they are divided by it
+# What a piece calls its router's matrix and bias, its bias for choosing, and each expert's gain.
+ROUTER_GAINS = "router", "router_shift", "choice", "expert"
 STATE_COLUMNS = 32  # a DeltaNet's matrices are stored in strips this wide
 ENCODER_HEAD_STEP = 16  # an embedder's or a reranker's heads are a multiple of this wide
 _ROW_STEP = 64  # the native kernels chain only rows whose width is a multiple of this
@@ -99,6 +105,34 @@ class QueryGrowth:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A routed MLP: each row goes through `chosen` of `count` gated MLPs, each `size` wide inside.
+
+    A router scores the experts, and the best scores weigh their results. If `renormalized`, those
+    weights sum to 1. With a `limit`, as in gpt-oss, an expert's gate is clamped from above and its
+    `up` from both sides, and 1 is added to `up`.
+
+    A layer that has experts runs its own MLP on every row too, as a shared expert, unless its
+    `mlp_size` is 0.
+    """
+
+    count: int
+    chosen: int
+    size: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalized: bool = True
+    limit: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.count <= MAX_EXPERTS:
+            raise ModelError(f"a layer has {self.count} experts; it must have 1 to {MAX_EXPERTS}")
+        if not 1 <= self.chosen <= (most := min(self.count, MAX_CHOSEN_EXPERTS)):
+            raise ModelError(f"a token chooses {self.chosen} experts; it must choose 1 to {most}")
+        if self.size < 1:
+            raise ModelError(f"an expert cannot be {self.size} channels wide")
+
+
+@dataclass(frozen=True)
 class AttentionLayer:
     """Attends to the positions so far, and then runs an MLP.
 
@@ -119,6 +153,7 @@ class AttentionLayer:
     kv_from: int | None = None  # an earlier layer, whose KV this one reads and keeps none
     gates: int = 0  # for each head, 1 or one a channel: their sigmoids multiply its result
     two_way: bool = False  # a query sees later positions too, and a window reaches as far ahead
+    experts: Experts | None = None
 
     @property
     def gate_width(self) -> int:
@@ -190,6 +225,7 @@ class DeltaNetLayer:
     value_size: int
     taps: int
     mlp_size: int
+    experts: Experts | None = None
 
     def __post_init__(self) -> None:
         _require_multiple("linear_key_head_dim", self.key_size, STATE_COLUMNS // 2)
@@ -227,6 +263,7 @@ class ConvLayer:
     channels: int
     taps: int
     mlp_size: int
+    experts: Experts | None = None
 
     def __post_init__(self) -> None:
         _require_multiple("hidden_size", self.channels, STATE_COLUMNS // 2)

@@ -6,6 +6,7 @@ that a stored piece may have against its float32 source. `tensors` gives what is
 """
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ class FloatScheme:
 
     def tensors(self, piece: Piece) -> dict[str, Tensor]:
         dtype = getattr(torch, self.dtype)
-        tensors = {name: tensor.to(dtype) for name, tensor in piece.tensors().items()}
+        weights = chain(piece.tensors().items(), piece.expert_tensors())
+        tensors = {name: tensor.to(dtype) for name, tensor in weights}
         return {name: each.contiguous() for name, each in (tensors | piece.gain_tensors()).items()}
 
 

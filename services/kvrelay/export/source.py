@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from kvrelay.core.bundle import BackendName, Kernels
 from kvrelay.core.config import ModelConfig, Recipe, VisionConfig
 from kvrelay.core.errors import ModelError
 from kvrelay.core.files import read_json
@@ -200,6 +201,12 @@ def _generation(config: ModelConfig, *folders: Path) -> dict[str, Any]:
 
 
 def _exported_part(family: Family, whole: ModelConfig, options: ExportOptions) -> ModelConfig:
+    is_traced = options.backend == BackendName.EXPORTED or options.kernels == Kernels.XNNPACK
+    if whole.text.experts and is_traced:
+        raise ModelError(
+            "this model is a mixture of experts, whose routing a traced program cannot follow; "
+            "use the default backend and kernels, or --backend eager"
+        )
     config = _with_context(whole, options.max_seq_length, whole.text.context)
     return family.without_images(config) if options.text_only or not config.vision else config
 

@@ -122,7 +122,7 @@ def refuse_unsupported(model: str, path: Path) -> None:
 
 def refuse_experts(model: str, config: Mapping[str, Any]) -> None:
     for prefix, section in _sections(config):
-        if section.get(_EXPERT_SWITCH) is False:
+        if section.get(_EXPERT_SWITCH) is False or section.get("model_type") == "granitemoe":
             continue
         for key in _EXPERT_KEYS:
             if section.get(key):

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from kvrelay.core.layers import Experts
+
 Rows = TypeVar("Rows")  # float32 [rows, width], or what stands for that
 
 INPUT_HADAMARD = 64  # the size of the Hadamard transform that follows a gain
@@ -54,6 +56,17 @@ class Operators(Protocol[Rows]):
 
     def add(self, x: Rows, other: Rows) -> Rows: ...
 
+    def gate(self, x: Rows, by: Rows, name: str) -> Rows:
+        """Multiply each row by one number: the sigmoid of the product of `by` and a gain."""
+
+    def experts(self, x: Rows, by: Rows, experts: Experts, activation: str, hadamard: int) -> Rows:
+        """The weighted sum of the results of the experts that each row of `by` chooses for x.
+
+        The router multiplies in float32, with the gains in ROUTER_GAINS, and a tie goes to the
+        lowest number. An expert is a gated MLP, with a Hadamard transform before `down`. The sum
+        is taken in the order of their numbers.
+        """
+
 
 def projection(
     ops: Operators[Rows],
@@ -84,6 +97,8 @@ def layer(
     layer_norm: bool = False,
     hadamard: int = 0,
     masked: bool = False,
+    experts: Mapping[str, Any] | None = None,
+    expert_hadamard: int = 0,
 ) -> tuple[Rows, ...]:
     """The rest of a pre-norm transformer layer, given its token mixer's result.
 
@@ -94,6 +109,8 @@ def layer(
     A layer whose norms follow its additions, as BERT's do, is the same but for its skip
     connections, which carry the norm's result. They have the gains `skip_out` and `skip_down`.
     With the gain `final`, the residual that is returned has been through the model's last norm.
+
+    `experts` has the fields of an `Experts`. The MLP, if there is one, is then the shared expert.
     """
 
     def normed(x: Rows, gain: str) -> Rows:
@@ -105,8 +122,22 @@ def layer(
     def added(x: Rows, change: Rows, linear: str) -> Rows:
         return ops.add(weighted(change, f"after_{linear}"), weighted(x, f"skip_{linear}"))
 
+    def dense(x: Rows) -> Rows:
+        return mlp(ops, normed(x, "mlp"), activation, hadamard)
+
+    def routed(x: Rows, experts: Experts) -> Rows:
+        plain = ops.norm(x, eps)
+        inputs = ops.hadamard(ops.gain(ops.norm(x, eps), "experts"), expert_hadamard)
+        total = ops.experts(inputs, plain, experts, activation, expert_hadamard)
+        total = weighted(total, "after_experts")
+        if not ops.has_linear("down"):
+            return total
+        shared = weighted(dense(x), "after_shared")
+        shared = ops.gate(shared, plain, "shared") if ops.has_gain("shared") else shared
+        return ops.add(shared, total)
+
     residual = added(residual, ops.matmul(_smoothed(ops, mixed, "out"), "out"), "out")
-    change = mlp(ops, normed(residual, "mlp"), activation, hadamard)
+    change = routed(residual, Experts(**experts)) if experts else dense(residual)
     if extra is not None and masked:
         change = ops.multiply(change, extra)
     residual = added(residual, change, "down")

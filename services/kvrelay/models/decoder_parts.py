@@ -110,7 +110,8 @@ class DecoderParts:
 
     def _block(self, index: int, following: LayerInput | None) -> Piece:
         weights, source, scale = self._weights, self._sources[index], self._config.residual_scale
-        out, mlp = weights.mixer_output(source).times(scale), weights.mlp(source)
+        out = weights.mixer_output(source).times(scale)
+        mlp = weights.routed_mlp(source) if index in self._config.experts else weights.mlp(source)
         mlp = replace(mlp, gain=mlp.gain * scale)
         return self._recipe.layer(index, out, mlp, weights.extras(source), following)
 

@@ -15,6 +15,7 @@ from kvrelay.models.channel_maps import Rewrite
 from kvrelay.models.torch_block import GAIN, TorchBlock
 
 _VALUES_AT_ONCE = 1 << 23
+_EXPERT = "expert."  # begins the names of unquantized experts' tensors
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,24 @@ def widened(linear: Affine, outputs: int) -> Affine:
     return stacked(linear, Affine(torch.zeros(missing, inputs))) if missing else linear
 
 
+class Expert(NamedTuple):
+    gate: Affine
+    up: Affine
+    down: Affine
+
+
+@dataclass(frozen=True)
+class LazyExperts:
+    """A layer's experts, too many to hold. `read` takes the number of one.
+
+    If `is_mxfp4`, their weights are values of that format, which the matmul can keep as they are.
+    """
+
+    count: int
+    read: Callable[[int], Expert]
+    is_mxfp4: bool = False
+
+
 @dataclass(frozen=True)
 class Piece:
     """`kind` names one of BLOCKS. `max_rows` bounds one call of a lowered program.
@@ -69,6 +88,7 @@ class Piece:
     A gain has a factor for each channel, and stays float32 in every scheme. A linear layer that is
     in `scales` has been rounded already: each output's weights are int8 values times its scale.
     `rewrites` says what the recipe did to each linear layer, which an adapter must undergo too.
+    A router's weights are among the gains, so that they are never rounded.
     """
 
     kind: str
@@ -78,20 +98,27 @@ class Piece:
     gains: dict[str, Tensor] = field(default_factory=dict)
     scales: dict[str, Tensor] = field(default_factory=dict)
     rewrites: dict[str, Rewrite] = field(default_factory=dict)
+    experts: LazyExperts | None = None
 
     def module(self) -> TorchBlock:
-        return TorchBlock(self.kind, self.options, self.linears, self.gains).eval()
+        return TorchBlock(*self.block_arguments()).eval()
+
+    def block_arguments(self) -> tuple[Any, ...]:
+        return self.kind, self.options, self.linears, self.gains, self.experts and self.experts.read
 
     def gain_tensors(self) -> dict[str, Tensor]:
         return {f"{name}{GAIN}": gain for name, gain in self.gains.items()}
 
     def tensors(self) -> dict[str, Tensor]:
-        return self.gain_tensors() | {
-            f"{name}.{part}": tensor
-            for name, linear in self.linears.items()
-            for part, tensor in linear._asdict().items()
-            if tensor is not None
-        }
+        """All but the experts'."""
+        return self.gain_tensors() | _named(self.linears)
+
+    def expert_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        if self.experts is None:
+            return
+        for number in range(self.experts.count):
+            for name, tensor in _named(self.experts.read(number)._asdict()).items():
+                yield f"{_EXPERT}{number}.{name}", tensor
 
     @classmethod
     def from_tensors(
@@ -99,7 +126,21 @@ class Piece:
     ) -> "Piece":
         weights = with_suffix(tensors, ".weight").items()
         linears = {name: Affine(each, tensors.get(f"{name}.bias")) for name, each in weights}
-        return cls(kind, linears, options, gains=with_suffix(tensors, GAIN))
+        stored = [
+            Expert(*(linears.pop(f"{_EXPERT}{number}.{name}") for name in Expert._fields))
+            for number in range(options["experts"]["count"] if "experts" in options else 0)
+        ]
+        experts = LazyExperts(len(stored), stored.__getitem__) if stored else None
+        return cls(kind, linears, options, gains=with_suffix(tensors, GAIN), experts=experts)
+
+
+def _named(linears: Mapping[str, Affine]) -> dict[str, Tensor]:
+    return {
+        f"{name}.{part}": tensor
+        for name, linear in linears.items()
+        for part, tensor in linear._asdict().items()
+        if tensor is not None
+    }
 
 
 def with_suffix(tensors: Mapping[str, Tensor], end: str) -> dict[str, Tensor]:

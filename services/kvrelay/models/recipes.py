@@ -7,7 +7,7 @@ SmoothQuant is the general one. Llama keeps QuaRot, which suits int4 better: on 
 mean KL divergence on Python code is 0.049 with QuaRot and 0.072 with SmoothQuant.
 """
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 import torch
@@ -15,13 +15,21 @@ from torch import Tensor
 
 from kvrelay.core.config import TextConfig
 from kvrelay.core.errors import ModelError
-from kvrelay.core.layers import AttentionLayer, Layer
+from kvrelay.core.layers import ROUTER_GAINS, AttentionLayer, Experts, Layer
 from kvrelay.models.blocks import INPUT_HADAMARD
 from kvrelay.models.channel_maps import ChannelMap, Rewrite
-from kvrelay.models.pieces import Affine, Parts, Piece, stacked, widened
+from kvrelay.models.pieces import Affine, Expert, LazyExperts, Parts, Piece, stacked, widened
 from kvrelay.models.rotation import reading, rotate, writing
 from kvrelay.models.torch_block import hadamard_matrix
-from kvrelay.models.weights import AttentionInput, Extras, LayerInput, Mlp, RecurrentInput
+from kvrelay.models.weights import (
+    AnyMlp,
+    AttentionInput,
+    Extras,
+    LayerInput,
+    Mlp,
+    RecurrentInput,
+    RoutedMlp,
+)
 
 # The share of a norm's weight, on a log scale, that SmoothQuant applies at run time. 1 is best if a
 # channel is as large as its weight is small, and 1/2 if all channels are alike.
@@ -37,7 +45,7 @@ class DecoderRecipe(Protocol):
     def opening(self, index: int, source: LayerInput) -> Piece: ...
 
     def layer(
-        self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: LayerInput | None
+        self, index: int, out: Affine, mlp: AnyMlp, extras: Extras, following: LayerInput | None
     ) -> Piece: ...
 
     def head(self, linear: Affine, norm: Affine) -> Piece: ...
@@ -65,9 +73,10 @@ class QuaRot:
         return Piece("projection", linears, options, rewrites=rewrites)
 
     def layer(
-        self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: LayerInput | None
+        self, index: int, out: Affine, mlp: AnyMlp, extras: Extras, following: LayerInput | None
     ) -> Piece:
-        if mlp.gate is None or any(each is not None for each in vars(extras).values()):
+        has_extras = any(each is not None for each in vars(extras).values())
+        if isinstance(mlp, RoutedMlp) or mlp.gate is None or has_extras:
             raise ModelError("the QuaRot recipe takes attention and a gated MLP only")
         gate, up = reading(mlp.gate, mlp.norm), reading(Affine(mlp.up), mlp.norm).weight
         scale = _inner_scale(gate.weight, up, mlp.down).float()
@@ -138,7 +147,7 @@ class SmoothQuant:
         return self._projection(row, source.norm, {}, values)
 
     def layer(
-        self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: LayerInput | None
+        self, index: int, out: Affine, mlp: AnyMlp, extras: Extras, following: LayerInput | None
     ) -> Piece:
         linears, gains = {}, {}
         if size := self._value_hadamard(index):
@@ -148,11 +157,19 @@ class SmoothQuant:
             norm = extras.result_norm
             norm = torch.ones(out.weight.shape[1]) if norm is None else norm
             gains["out"], inputs, (linears["out"],) = _smoothed(norm, out)
-        gains["mlp"], inner, rewrites = self._mlp(mlp)
-        rewrites["out"] = Rewrite(inputs)
-        if self._config.layer_norm:  # for calibration to set
-            gains["down"] = torch.ones(mlp.down.shape[1])
-        linears |= inner
+        options, rewrites = _layer_options(self._config, self.hadamard), {"out": Rewrite(inputs)}
+        dense, experts = mlp if isinstance(mlp, Mlp) else None, None
+        if isinstance(mlp, RoutedMlp):
+            description = self._config.experts[index]
+            gains["experts"], experts, size = _smoothed_experts(mlp, description)
+            gains |= _router_gains(mlp)
+            options |= {"experts": asdict(description), "expert_hadamard": size}
+            dense = mlp.shared and replace(mlp.shared, gain=mlp.shared.gain * mlp.gain)
+        if dense:
+            gains["mlp"], inner, inner_rewrites = self._mlp(dense)
+            linears, rewrites = linears | inner, rewrites | inner_rewrites
+            if self._config.layer_norm:  # for calibration to set
+                gains["down"] = torch.ones(dense.down.shape[1])
         if extra := extras.embedding_gate:
             unweighted, gate = torch.ones(self._config.hidden_size), Affine(extra.gate)
             gains["extra"], inputs, (linears["extra_gate"],) = _smoothed(unweighted, gate)
@@ -169,8 +186,8 @@ class SmoothQuant:
         norms = {"after_out": extras.attention_post_norm, "after_down": extras.mlp_post_norm}
         norms |= {"skip_out": extras.attention_skip_norm, "skip_down": extras.mlp_skip_norm}
         gains |= {name: norm for name, norm in norms.items() if norm is not None}
-        options = _layer_options(self._config, self.hadamard)
-        return Piece(f"{self._kind}layer", linears, options, gains=gains, rewrites=rewrites)
+        kind = f"{self._kind}layer"
+        return Piece(kind, linears, options, gains=gains, rewrites=rewrites, experts=experts)
 
     def _mlp(self, mlp: Mlp) -> tuple[Tensor, dict[str, Affine], dict[str, Rewrite]]:
         """The gain before it, and its linear layers. A scale passes through a gate alone."""
@@ -227,6 +244,46 @@ class SmoothQuant:
         if not isinstance(layer, AttentionLayer) or layer.gates or self._config.layer_norm:
             return 0
         return layer.heads.size & -layer.heads.size  # the largest power of 2 that divides it
+
+
+def _smoothed_experts(mlp: RoutedMlp, description: Experts) -> tuple[Tensor, LazyExperts, int]:
+    """The gain before them, the experts, and the size of their two Hadamard transforms.
+
+    All share the gain, so it follows from the norm alone. MXFP4 weights are left as they are.
+    """
+    if mlp.experts.is_mxfp4:
+        return mlp.norm, mlp.experts, 0
+    gain = (mlp.norm.double().abs() ** _RUN_TIME_SHARE).float()
+    rest = (mlp.norm.double() / gain).nan_to_num(0.0)
+
+    def read(number: int) -> Expert:
+        gate, up, down = mlp.experts.read(number)
+        scale = torch.ones(description.size)
+        if description.limit is None:  # a scale would not pass through the clamp
+            scale = _inner_scale(gate.weight, up.weight, down.weight, mlp.norm).float()
+        scaled = transformed(up.weight, INPUT_HADAMARD, rest).mul_(scale[:, None])
+        return Expert(
+            Affine(transformed(gate.weight, INPUT_HADAMARD, rest), gate.bias),
+            Affine(scaled, None if up.bias is None else up.bias * scale),
+            Affine(transformed(down.weight, INPUT_HADAMARD, 1 / scale.double()), down.bias),
+        )
+
+    return gain, replace(mlp.experts, read=read), INPUT_HADAMARD
+
+
+def _router_gains(mlp: RoutedMlp) -> dict[str, Tensor]:
+    """The router and the shared expert's gate read a norm without weights, which they take in."""
+    (weight, bias), zeros = mlp.router, torch.zeros(mlp.experts.count)
+    router = (
+        weight * (mlp.norm if mlp.router_norm is None else mlp.router_norm),
+        zeros if bias is None else bias,
+        zeros.clone() if mlp.choice_bias is None else mlp.choice_bias,
+        zeros + mlp.expert_gains * mlp.gain,
+    )
+    others = {"after_experts": mlp.post_norm, "after_shared": mlp.shared_post_norm}
+    others["shared"] = None if mlp.shared_gate is None else mlp.shared_gate * mlp.norm
+    gains = dict(zip(ROUTER_GAINS, router, strict=True))
+    return gains | {name: each for name, each in others.items() if each is not None}
 
 
 def fused_input(layer: Layer, source: LayerInput) -> Affine:

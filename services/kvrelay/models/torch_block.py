@@ -1,7 +1,7 @@
 """Interprets the operators of `blocks.py` with torch, in ways that XNNPACK takes as one graph."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from kvrelay.core.layers import ROUTER_GAINS, SIGMOID_EPS, Experts
 from kvrelay.kernels.low_rank import RowAdapters, Terms
 from kvrelay.models.blocks import BLOCKS, input_widths
 
@@ -20,6 +21,8 @@ ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
+
+ExpertLinears = Sequence[tuple[Tensor, Tensor | None]]  # gate, up and down, with any biases
 
 
 def hadamard_matrix(width: int, most: int) -> Tensor:
@@ -47,7 +50,10 @@ class Linear(nn.Linear):
 
 
 class TorchBlock(nn.Module):
-    """One of BLOCKS with its weights, which keep their names in the state dict."""
+    """One of BLOCKS with its weights, which keep their names in the state dict.
+
+    `expert` gives the gate, up and down of the expert with a number, whenever rows choose it.
+    """
 
     def __init__(
         self,
@@ -55,9 +61,10 @@ class TorchBlock(nn.Module):
         options: Mapping[str, Any],
         linears: Mapping[str, tuple[Tensor, Tensor | None]],
         gains: Mapping[str, Tensor],
+        expert: Callable[[int], ExpertLinears] | None = None,
     ) -> None:
         super().__init__()
-        self._block, self._options = BLOCKS[kind], options
+        self._block, self._options, self._expert = BLOCKS[kind], options, expert
         self.input_widths = input_widths({n: w.shape for n, (w, _) in linears.items()}, options)
         for name, (weight, bias) in linears.items():
             self.add_module(name, Linear(weight, bias))
@@ -110,6 +117,43 @@ class TorchBlock(nn.Module):
 
     def add(self, x: Tensor, other: Tensor) -> Tensor:
         return other + x
+
+    def gate(self, x: Tensor, by: Tensor, name: str) -> Tensor:
+        return x * torch.sigmoid(by @ getattr(self, f"{name}{GAIN}"))[:, None]
+
+    def experts(
+        self, x: Tensor, by: Tensor, experts: Experts, activation: str, hadamard: int
+    ) -> Tensor:
+        assert self._expert is not None
+        numbers, weights = self.route(by, experts)
+        total = torch.zeros_like(x)
+        for number in numbers.unique().tolist():
+            rows, ranks = (numbers == number).nonzero(as_tuple=True)
+            gate, up, down = (Linear(*each) for each in self._expert(number))
+            inner = self.expert_inner(gate(x[rows]), up(x[rows]), experts, activation, hadamard)
+            total[rows] += down(inner) * weights[rows, ranks, None]
+        return total
+
+    def route(self, by: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+        """The numbers of each row's experts and their weights, both [rows, chosen]."""
+        router, bias, choice, gains = (getattr(self, f"{name}{GAIN}") for name in ROUTER_GAINS)
+        logits = functional.linear(by, router, bias)
+        is_softmax = experts.scoring == "softmax"
+        scores = logits.softmax(1) if is_softmax else logits.sigmoid()
+        # A softmax keeps the order of its logits, but can round two of them to one score.
+        ranked = ((logits if is_softmax else scores) + choice).argsort(stable=True, descending=True)
+        weights = scores.gather(1, numbers := ranked[:, : experts.chosen])
+        if experts.renormalized:
+            weights = weights / (weights.sum(1, keepdim=True) + (0 if is_softmax else SIGMOID_EPS))
+        return numbers, weights * gains[numbers]
+
+    def expert_inner(
+        self, gate: Tensor, up: Tensor, experts: Experts, activation: str, hadamard: int
+    ) -> Tensor:
+        """The input of an expert's `down`, from the results of its other two linear layers."""
+        if (limit := experts.limit) is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+        return self.hadamard(self.activation(gate, activation) * up, hadamard)
 
     def _constant(self, name: str, make: Callable[[], Tensor]) -> Tensor:
         if name not in self._buffers:

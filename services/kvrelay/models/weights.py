@@ -11,7 +11,7 @@ from kvrelay.core.encoder_config import Pooling
 from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import AttentionLayer, Heads, RecurrentLayer
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
-from kvrelay.models.pieces import Affine, LazyMatrix
+from kvrelay.models.pieces import Affine, LazyExperts, LazyMatrix
 from kvrelay.models.pooling import Classifier, HeadLayer, dense
 
 
@@ -62,6 +62,26 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class RoutedMlp:
+    """A norm, a router and its experts, beside any shared expert. `gain` multiplies their sum."""
+
+    norm: Tensor
+    router: Affine  # [experts, hidden]
+    experts: LazyExperts
+    router_norm: Tensor | None = None  # if the router's differs from `norm`
+    choice_bias: Tensor | None = None  # added to the scores to choose experts, but not to weigh
+    expert_gains: Tensor | float = 1.0  # on each expert's output
+    post_norm: Tensor | None = None  # on the sum of the routed experts
+    shared: Mlp | None = None
+    shared_gate: Tensor | None = None  # [hidden]: the sigmoid of its product multiplies `shared`
+    shared_post_norm: Tensor | None = None
+    gain: float = 1.0
+
+
+AnyMlp = Mlp | RoutedMlp
+
+
+@dataclass(frozen=True)
 class EmbeddingGate:
     """After the MLP, adds norm(out(activation(gate(residual)) * the per-layer embedding))."""
 
@@ -103,7 +123,11 @@ class StandardWeights:
     def __init__(self, checkpoint: Checkpoint, config: TextConfig) -> None:
         self.checkpoint = checkpoint
         self.config = config
-        self.prefix = checkpoint.prefix(f"layers.0.{self.mlp_linears[-1]}.weight")
+        self.prefix = checkpoint.prefix(f"layers.0.{self._first_tensor()}.weight")
+
+    def _first_tensor(self) -> str:
+        """One that the first layer has, whose name shows the decoder's prefix."""
+        return self.input_norm if 0 in self.config.experts else self.mlp_linears[-1]
 
     def layer_name(self, index: int) -> str:
         return f"{self.prefix}layers.{index}"
@@ -185,6 +209,9 @@ class StandardWeights:
             gate, up = (read(each, inner, width) for each in first)
         down = read(last, width, inner)
         return Mlp(Affine(self.norm(f"{name}.{self.mlp_norm}")), Affine(gate), up, down)
+
+    def routed_mlp(self, index: int) -> RoutedMlp:
+        raise NotImplementedError("experts have no standard names")
 
     def extras(self, index: int) -> Extras:
         return Extras()

@@ -14,7 +14,7 @@ from kvrelay.models.checkpoints.checkpoint import ALL_ROWS, Checkpoint
 from kvrelay.models.decoder_parts import DecoderParts
 from kvrelay.models.pieces import Affine, Parts, Piece
 from kvrelay.models.recipes import fused_input
-from kvrelay.models.weights import Extras, LayerInput, Mlp, StandardWeights
+from kvrelay.models.weights import AnyMlp, Extras, LayerInput, RoutedMlp, StandardWeights
 
 
 class NumberedCheckpoint(Checkpoint):
@@ -75,11 +75,12 @@ class _Unrewritten:
         return Piece("projection", {"project": fused_input(self._layers[index], source)})
 
     def layer(
-        self, index: int, out: Affine, mlp: Mlp, extras: Extras, following: LayerInput | None
+        self, index: int, out: Affine, mlp: AnyMlp, extras: Extras, following: LayerInput | None
     ) -> Piece:
-        linears = {"out": out, "up": Affine(mlp.up), "down": Affine(mlp.down)}
-        if mlp.gate:
-            linears["gate"] = mlp.gate
+        linears = {"out": out}
+        if dense := mlp.shared if isinstance(mlp, RoutedMlp) else mlp:
+            linears |= {"up": Affine(dense.up), "down": Affine(dense.down)}
+            linears |= {"gate": dense.gate} if dense.gate else {}
         if extra := extras.embedding_gate:
             linears |= {"extra_gate": Affine(extra.gate), "extra_out": Affine(extra.out)}
         if following:

@@ -5,7 +5,7 @@ import math
 import pickle
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -113,6 +113,10 @@ class Checkpoint(ABC):
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         """Rows of the tensor under a name that `names` lists, in any floating type."""
 
+    def is_mxfp4(self, name: str) -> bool:
+        """Whether each run of 32 of the tensor's inputs is MXFP4: codes times a power of two."""
+        return False
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         """If a shape is given, the tensor must have it: native code trusts the config."""
         self._require(name, shape)
@@ -124,6 +128,11 @@ class Checkpoint(ABC):
         shape = max((rows, *stored)), columns
         self._require(name, shape)
         return LazyMatrix(*shape, partial(self._floats, name))
+
+    def stack(self, name: str, *shape: int) -> Callable[[int], Tensor]:
+        """A tensor with a slice for each expert, of which one at a time is read later."""
+        self._require(name, shape)
+        return lambda number: self._floats(name, slice(number, number + 1))[0]
 
     def affine(self, name: str, *shape: int) -> Affine:
         """A layer's weight, and its bias if it has one."""

@@ -26,7 +26,7 @@ def require_encodable(config: TextConfig) -> None:
         is_plain = isinstance(layer, AttentionLayer) and not (
             layer.gates or layer.value_norm or layer.query_growth or layer.kv_from is not None
         )
-        if not is_plain or config.long_ropes or config.layer_embedding_size:
+        if not is_plain or config.experts or config.long_ropes or config.layer_embedding_size:
             raise ModelError(
                 f"this model is an embedder or a reranker, and kvrelay runs layers like its layer "
                 f"{index} only to generate text; choose a model of another family"
