@@ -10,6 +10,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from kvrelay.core.request import Chat, Detail, Image, Message
 from tests.support.real_models import COMMITS
+from tests.support.tiny_experts import break_ties_low
 
 
 def noise_image(seed, size=(50, 40), detail=Detail.HIGH):
@@ -36,6 +37,7 @@ def load_reference(model):
     if config.model_type == "mllama":
         tap_layer_inputs(reference)
         blind_text_before_images(reference)
+    break_ties_low(reference)
     return reference
 
 

@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from tests.support.tiny_experts import plant_in_experts
 from tests.support.tiny_tokenizers import QWEN_MARKS, VOCAB_SIZE, qwen_tokenizer, smol_tokenizer
 
 SHARED = {
@@ -112,6 +113,43 @@ LFM3 = {
     "sliding_window": 40,
 }
 
+# Two ways to say the same. With this width, an expert's `down` is square.
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 64}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 128}
+GPT_OSS = LOCAL_EXPERTS | {
+    "head_dim": 32,
+    "sliding_window": 40,
+    "swiglu_limit": 1.5,  # which many channels reach
+    "rope_parameters": YARN | {"rope_theta": 1.5e5, "truncate": False},
+}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 64,
+}
+LFM2_MOE = EXPERTS | {
+    "layer_types": ["conv", GLOBAL, "conv"],
+    "num_dense_layers": 1,
+    "routed_scaling_factor": 1.5,
+}
+
+ROUTED = {
+    "granite_moe": ("granitemoe", MULTIPLIERS | LOCAL_EXPERTS),
+    "mixtral": ("mixtral", LOCAL_EXPERTS),
+    "qwen3_moe": (
+        "qwen3_moe",
+        EXPERTS | {"head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5 | EXPERTS | SHARED_EXPERT),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA4_LARGE | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0},
+    ),
+    "lfm2_moe": ("lfm2_moe", LFM2_MOE),
+}
 DECODERS = {
     "qwen2": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e7}}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
@@ -147,6 +185,7 @@ DECODERS = {
     "qwen3_vl": ("qwen3_vl", QWEN3_VL),
 }
 TOWERS = {"qwen3_5": QWEN_TOWER, "qwen3_vl": QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}}
+TOWERS |= {"qwen3_5_moe": TOWERS["qwen3_5"], "qwen3_vl_moe": TOWERS["qwen3_vl"]}
 
 # As in real models: a few channels of the stream are hundreds of times the rest, and the norms
 # that read it hold those down with tiny weights and lift the rest with large ones.
@@ -160,7 +199,8 @@ _LAYER_NORMS = (
     *("input_layernorm", "pre_feedforward_layernorm", "post_attention_layernorm"),
     *("operator_norm", "ffn_norm", "post_operator_norm", "post_ffn_norm"),
 )
-_ADDS_ONE_TO_NORMS = ("gemma3_text", "qwen3_5_text")
+_DOWN_WEIGHTS = ("down_proj.weight", "output_linear.weight", "w2.weight", "experts.down_proj")
+_ADDS_ONE_TO_NORMS = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def decoder_config(model_type, fields, tokenizer):
@@ -207,7 +247,7 @@ def plant_outliers(decoder):
         for norm in norms[:2]:
             norm.weight[LOUD_CHANNELS] *= LOUD
         for name, weight in layer.named_parameters():
-            if name.endswith(("down_proj.weight", "output_linear.weight", "w2.weight")):
+            if name.endswith(_DOWN_WEIGHTS):
                 weight /= 4  # or the model is chaotic: the huge channels leave norms no say
         for post_norm in norms[2:]:
             post_norm.weight[HUGE_CHANNELS] = HUGE / 2
@@ -219,6 +259,9 @@ def plant_outliers(decoder):
             layer.per_layer_input_gate.weight[:, HUGE_CHANNELS] /= HUGE
         if hasattr(layer, "layer_scalar"):
             layer.layer_scalar.fill_(0.9 + 0.05 * layer.layer_idx)
+        if hasattr(layer, "pre_feedforward_layernorm_2"):
+            stream_norms.append(layer.pre_feedforward_layernorm_2)
+        plant_in_experts(layer)
         if hasattr(layer, "self_attn"):
             _plant_in_heads(layer.self_attn)
         elif hasattr(layer, "linear_attn"):
@@ -228,6 +271,10 @@ def plant_outliers(decoder):
         if "norm" in name and "linear_attn" not in name:
             weight -= offset
     _fit_norms(decoder, stream_norms, offset)
+    for layer in decoder.layers:
+        if hasattr(layer, "router"):  # Gemma's has a norm of its own, whose weights are `scale`
+            fitted = layer.pre_feedforward_layernorm_2.weight * config.hidden_size**0.5
+            layer.router.scale.copy_(fitted * (1 + 0.4 * layer.router.scale.tanh()))
 
 
 @torch.no_grad()
@@ -266,6 +313,9 @@ def _plant_in_heads(attention):
         attention.q_norm.weight[slowest] /= 30
     if hasattr(attention, "k_norm"):
         attention.k_norm.weight[slowest] *= 30
+    elif hasattr(attention, "sinks"):  # which would take all or nothing beside a huge key bias
+        attention.sinks.mul_(2).add_(3)
+        attention.k_proj.bias.view(-1, size)[:, slowest] += LOUD
     elif hasattr(attention, "k_proj") and attention.k_proj.bias is not None:
         attention.k_proj.bias.view(-1, size)[:, slowest] += KEY_BIAS
         attention.q_proj.bias.view(-1, size)[:, slowest] += QUERY_BIAS

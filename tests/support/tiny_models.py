@@ -14,6 +14,7 @@ from transformers.models.mllama.image_processing_pil_mllama import MllamaImagePr
 
 from tests.support.tiny_decoders import (
     DECODERS,
+    ROUTED,
     TOWERS,
     build_decoder,
     plant_in_tower,
@@ -58,8 +59,8 @@ def write_tiny_model(family: str, folder: Path, seed: int = 0) -> Path:
     """Write a model and its tokenizer or processor. `seed` changes the weights alone."""
     folder.mkdir(parents=True, exist_ok=True)
     hf.logging.disable_progress_bar()
-    if family in DECODERS:
-        return write_decoder(build_decoder(*DECODERS[family]), folder, seed)
+    if family in DECODERS | ROUTED:
+        return write_decoder(build_decoder(*(DECODERS | ROUTED)[family]), folder, seed)
     model, processor = _BUILDERS[family](folder)
     _randomize(model, seed)
     model.save_pretrained(folder, max_shard_size="200KB" if family == "llama3" else "1GB")
@@ -214,6 +215,8 @@ def _randomize(model, seed):
             value = 1 + 0.4 * noise.tanh()
         elif ("embed" in name and "patch_embed" not in name) or "lm_head" in name:
             value = 0.3 * noise
+        elif ".experts." in name:  # a stack of matrices
+            value = noise / parameter.shape[-1] ** 0.5
         else:
             value = noise / parameter[0].numel() ** 0.5
         parameter.copy_(value)

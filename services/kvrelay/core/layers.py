@@ -122,6 +122,8 @@ class Experts:
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalized: bool = True
     limit: float | None = None
+    choice_bias: bool = False  # each expert has a bias that counts in choosing, but not in weighing
+    scale: float = 1.0  # on the weighted sum
 
     def __post_init__(self) -> None:
         if not 1 <= self.count <= MAX_EXPERTS:

@@ -38,8 +38,10 @@ def read_config(folder: Path, model: str | None = None) -> tuple[Family, ModelCo
     family = family_of(read_json(path).get("model_type"))
     try:
         fields = _read_fields(path)
-        refuse_experts(model, fields)  # some classes have experts unless told otherwise
-        return family, family.read_config(fields)
+        config = family.read_config(fields)
+        if not config.text.experts:
+            refuse_experts(model, fields)
+        return family, config
     except ModelError:
         raise
     except Exception as error:  # transformers' validators have error types of their own

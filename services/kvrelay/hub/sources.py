@@ -35,6 +35,7 @@ _EXPERT_KEYS = (
 # transformers', MLX's, and that of llm-compressor's early releases.
 _QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _DECODER_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "ffn_config")
+_QWEN4 = ("qwen4", "qwen4_moe", "qwen4_exp")
 _HAS_BF16_TWIN = re.compile(r"mistralai/Ministral-3-\d+B-Instruct-\d+", re.IGNORECASE)
 
 
@@ -110,8 +111,13 @@ def _find_base(adapter: Location, chosen: str | None) -> Location:
 def refuse_unsupported(model: str, path: Path) -> None:
     """Check the config.json at `path`. The model's family makes further checks during export."""
     config = read_json(path)
-    refuse_experts(model, config)
     _refuse_quantized(model, config, path.parent)
+    if str(config.get("model_type")).removesuffix("_text") in _QWEN4:
+        raise ModelError(
+            f"{model} is a Qwen4, which needs two things that kvrelay lacks: hyper-connections, "
+            "which keep several residual streams (hc_count), and sparse attention to the keys "
+            "that an indexer chooses (indexer_budget); Qwen3.5 is the latest Qwen that it runs"
+        )
     module_of(config.get("model_type"))
     if isinstance(kinds := config.get("layer_types"), list) and "mamba" in kinds:
         raise ModelError(
@@ -121,14 +127,15 @@ def refuse_unsupported(model: str, path: Path) -> None:
 
 
 def refuse_experts(model: str, config: Mapping[str, Any]) -> None:
+    """For a config in which its family has found no experts, and so would ignore any."""
     for prefix, section in _sections(config):
-        if section.get(_EXPERT_SWITCH) is False or section.get("model_type") == "granitemoe":
+        if section.get(_EXPERT_SWITCH) is False:
             continue
         for key in _EXPERT_KEYS:
             if section.get(key):
                 raise ModelError(
                     f"{model} is a mixture of experts ({prefix}{key}={shorten(section[key])}), "
-                    "which kvrelay does not run; choose a dense model, as most families have"
+                    f"but kvrelay runs {shorten(config.get('model_type'))} as a dense model only"
                 )
 
 

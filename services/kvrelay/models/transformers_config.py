@@ -1,7 +1,7 @@
 """Reads what the families' transformers configs say in the same words."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from kvrelay.core.errors import ModelError, shorten
 from kvrelay.core.layers import (
     ENCODER_HEAD_STEP,
     AttentionLayer,
+    Experts,
     Heads,
     Layer,
     Llama3Scaling,
@@ -93,6 +94,21 @@ def read_layer(source: Fields, index: int) -> AttentionLayer:
         two_way=two_way,
         key_bias=bool(source.get("attention_bias")),
     )
+
+
+def read_experts(source: Fields, size: str = "moe_intermediate_size", **changes: Any) -> Experts:
+    """`size` is the family's name for an expert's width."""
+    count = source["num_local_experts" if "num_local_experts" in source else "num_experts"]
+    return Experts(count, source["num_experts_per_tok"], source[size], **changes)
+
+
+def with_experts(
+    text: TextConfig, experts: Experts, shared: int = 0, dense: Container[int] = ()
+) -> TextConfig:
+    """In all layers but the `dense` ones, replace the MLP. `shared` is a shared expert's width."""
+    changes: dict[str, Any] = {"mlp_size": shared, "experts": experts}
+    layers = (it if i in dense else replace(it, **changes) for i, it in enumerate(text.layers))
+    return replace(text, layers=tuple(layers))
 
 
 def with_image_positions(

@@ -9,8 +9,9 @@ from torch import Tensor
 from kvrelay.core.config import TextConfig
 from kvrelay.core.encoder_config import Pooling
 from kvrelay.core.errors import ModelError
-from kvrelay.core.layers import AttentionLayer, Heads, RecurrentLayer
+from kvrelay.core.layers import AttentionLayer, Experts, Heads, RecurrentLayer
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
+from kvrelay.models.expert_weights import gated_experts
 from kvrelay.models.pieces import Affine, LazyExperts, LazyMatrix
 from kvrelay.models.pooling import Classifier, HeadLayer, dense
 
@@ -112,6 +113,12 @@ class StandardWeights:
 
     # Gate, up and down. With two names, the first has gate and up in one tensor.
     mlp_linears: tuple[str, ...] = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+    # A router, which lies beside its experts. transformers may save it under another name.
+    routers: tuple[str, ...] = ("mlp.gate",)
+    shared_linears: tuple[str, ...] = tuple(
+        f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")
+    )
+    shared_gate: str | None = "mlp.shared_expert_gate"
     input_norm = "input_layernorm"
     mlp_norm = "post_attention_layernorm"
     last_norm = "norm"
@@ -200,9 +207,11 @@ class StandardWeights:
         return self.checkpoint.affine(f"{self.mixer_name(index)}.{linear}", *shape)
 
     def mlp(self, index: int) -> Mlp:
+        """The MLP that every row goes through: in a layer with experts, the shared one."""
         name, read = self.layer_name(index), self.checkpoint.tensor
         inner, width = self.config.layers[index].mlp_size, self.config.hidden_size
-        *first, last = (f"{name}.{each}.weight" for each in self.mlp_linears)
+        linears = self.shared_linears if index in self.config.experts else self.mlp_linears
+        *first, last = (f"{name}.{each}.weight" for each in linears)
         if len(first) == 1:
             gate, up = read(first[0], 2 * inner, width).chunk(2)
         else:
@@ -211,7 +220,23 @@ class StandardWeights:
         return Mlp(Affine(self.norm(f"{name}.{self.mlp_norm}")), Affine(gate), up, down)
 
     def routed_mlp(self, index: int) -> RoutedMlp:
-        raise NotImplementedError("experts have no standard names")
+        name, hidden = self.layer_name(index), self.config.hidden_size
+        experts, stored = self.config.experts[index], self.checkpoint.names()
+        router = max(self.routers, key=lambda each: f"{name}.{each}.weight" in stored)
+        routed = RoutedMlp(
+            self.norm(f"{name}.{self.mlp_norm}"),
+            self.checkpoint.affine(f"{name}.{router}", experts.count, hidden),
+            self.experts(f"{name}.{router.partition('.')[0]}", experts),
+            expert_gains=experts.scale,
+            shared=self.mlp(index) if self.config.layers[index].mlp_size else None,
+        )
+        if not (routed.shared and self.shared_gate):
+            return routed
+        gate = self.checkpoint.tensor(f"{name}.{self.shared_gate}.weight", 1, hidden)
+        return replace(routed, shared_gate=gate[0])
+
+    def experts(self, module: str, experts: Experts) -> LazyExperts:
+        return gated_experts(self.checkpoint, module, experts, self.config.hidden_size)
 
     def extras(self, index: int) -> Extras:
         return Extras()

@@ -32,7 +32,14 @@ TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "tekken
 _USUAL_BOS = ("<|begin_of_text|>", "<s>")
 _USUAL_EOS = ("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "</s>", "<|im_end|>", "<|endoftext|>")
 # These write nonsense without a BOS. Gemma 4 -it's tokenizer adds none, since its template does.
-_NEEDS_BOS = ("gemma3", "gemma3_text", "gemma4", "gemma4_text")
+_NEEDS_BOS = (
+    "gemma3",
+    "gemma3_text",
+    "gemma4",
+    "gemma4_text",
+    "gemma4_unified",
+    "gemma4_unified_text",
+)
 
 _LLAMA3 = (
     "{{ bos_token }}{% for message in messages %}"

@@ -1,4 +1,8 @@
-"""Gemma 4's text: Gemma 3's layers, with per-layer embeddings, shared KV and wider global heads."""
+"""Gemma 4's text: Gemma 3's layers, with wider global heads.
+
+E2B and E4B have per-layer embeddings and shared KV. In the larger ones, a global layer's keys are
+its values too. The 26B has experts beside each MLP, with norms of their own.
+"""
 
 import math
 from dataclasses import replace
@@ -7,18 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.core.config import TextConfig, require_supported
-from kvrelay.core.layers import AttentionLayer, layer_count
+from kvrelay.core.layers import AttentionLayer, Experts, layer_count
 from kvrelay.models.families.gemma3 import PostNormWeights
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import LazyMatrix
 from kvrelay.models.transformers_config import Fields, read_decoder, read_layer, text_fields
-from kvrelay.models.weights import EmbeddingGate, Extras
+from kvrelay.models.weights import EmbeddingGate, Extras, RoutedMlp
 
 
 def read_text(source: Fields) -> TextConfig:
     fields = text_fields(source, "gemma4_text", "gemma4_unified_text")
     require_supported(fields, "use_bidirectional_attention", None, "vision")
-    require_supported(fields, "enable_moe_block", False)
     indices = range(layer_count(fields["num_hidden_layers"]))
     return read_decoder(
         fields,
@@ -37,6 +40,9 @@ def _read_layer(fields: Fields, index: int) -> AttentionLayer:
     kinds = fields["layer_types"]
     if fields["attention_k_eq_v"] and kinds[index] == "full_attention":
         layer = replace(layer, keys_as_values=True)
+    if fields["model_type"] == "gemma4_text" and fields["enable_moe_block"]:
+        sizes = (fields[name] for name in ("num_experts", "top_k_experts", "moe_intermediate_size"))
+        layer = replace(layer, experts=Experts(*sizes))
     keeping = fields["num_hidden_layers"] - fields["num_kv_shared_layers"]
     if index < keeping:
         return layer
@@ -46,6 +52,22 @@ def _read_layer(fields: Fields, index: int) -> AttentionLayer:
 
 
 class Gemma4Weights(PostNormWeights):
+    shared_linears = PostNormWeights.mlp_linears
+
+    def routed_mlp(self, index: int) -> RoutedMlp:
+        name, hidden = self.layer_name(index), self.config.hidden_size
+        experts, read = self.config.experts[index], self.checkpoint.tensor
+        return RoutedMlp(
+            self.norm(f"{name}.pre_feedforward_layernorm_2"),
+            self.checkpoint.affine(f"{name}.router.proj", experts.count, hidden),
+            self.experts(name, experts),
+            router_norm=read(f"{name}.router.scale", hidden) / math.sqrt(hidden),
+            expert_gains=read(f"{name}.router.per_expert_scale", experts.count),
+            post_norm=self.norm(f"{name}.post_feedforward_layernorm_2"),
+            shared=self.mlp(index),
+            shared_post_norm=self.norm(f"{name}.post_feedforward_layernorm_1"),
+        )
+
     def layer_embeddings(self) -> LazyMatrix | None:
         """A table's row, plus a projection of the token's embedding.
 

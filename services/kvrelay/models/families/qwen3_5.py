@@ -20,7 +20,10 @@ from kvrelay.models.weights import AttentionInput, Extras, RecurrentInput, Stand
 
 
 def read_text(source: Fields) -> TextConfig:
-    fields = text_fields(source, "qwen3_5_text")
+    return read_hybrid(text_fields(source, "qwen3_5_text"))
+
+
+def read_hybrid(fields: Fields) -> TextConfig:
     require_supported(fields, "hidden_act", "silu")  # the convolution's too
     indices = range(layer_count(fields["num_hidden_layers"]))
     return read_decoder(fields, [_read_layer(fields, index) for index in indices])

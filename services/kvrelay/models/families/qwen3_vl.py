@@ -15,7 +15,12 @@ from kvrelay.models.weights import StandardWeights
 
 
 def read_text(source: Fields) -> TextConfig:
-    fields, injected = text_fields(source, "qwen3_vl_text"), len(tapped_layers(source))
+    return read_injected(source, text_fields(source, "qwen3_vl_text"))
+
+
+def read_injected(source: Fields, fields: Fields) -> TextConfig:
+    """`source` is the whole model's config, and `fields` its decoder's."""
+    injected = len(tapped_layers(source))
     layers = read_layers(fields, qk_norm=True, window=None)
     if injected > len(layers):
         raise ModelError(

@@ -39,8 +39,8 @@ _USUAL = {**CLIP_COLORS, "size": {"shortest_edge": 56 * 56, "longest_edge": 28 *
 
 def tapped_layers(source: Mapping[str, Any]) -> list[int]:
     """DeepStack: the tower's layers whose outputs are added to the decoder's first layers."""
-    if source["model_type"] != "qwen3_vl":  # Qwen3.5's config may list some, and its model has none
-        return []
+    if source["model_type"] not in ("qwen3_vl", "qwen3_vl_moe"):
+        return []  # Qwen3.5's config may list some, and its model has none
     return list(source["vision_config"]["deepstack_visual_indexes"])
 
 
