@@ -22,6 +22,7 @@ from tests.support.tiny_decoders import (
     LOCAL,
     MULTIPLIERS,
     QWEN3_5,
+    ROUTED,
     YARN,
     build_decoder,
     decoder_config,
@@ -104,7 +105,7 @@ WITH_TOWERS = {
 }
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", DECODERS | ROUTED)
 def test_logits_match_transformers_in_any_chunks(model_of, bundle_of, family):
     expected = reference_logits(load_reference(model_of(family)), IDS)
     engine = Engine.load(bundle_of(family, "eager"))

@@ -126,12 +126,16 @@ def test_only_what_is_needed_is_fetched_and_from_one_commit(hub, model_of, bundl
     assert sorted(hub.sent) == sorted(needed)
 
 
+QWEN4 = ("qwen4", "qwen4_text", "qwen4_moe", "qwen4_exp")
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "qwen3_moe", "num_experts": 128}, r"experts \(num_experts=128\).* dense"),
-        ({"model_type": "granitemoehybrid", "num_local_experts": 64}, "num_local_experts=64"),
-        ({"model_type": "unheard_of", "n_routed_experts": 256}, "n_routed_experts=256"),
+        ({"model_type": "qwen3", "num_experts": 128}, r"\(num_experts=128\).*'qwen3' as a dense"),
+        ({"n_routed_experts": 256}, "n_routed_experts=256"),
+        ({"model_type": "gemma4_unified_text", "enable_moe_block": True}, "enable_moe_block"),
+        *(({"model_type": name}, "hyper-connections.* indexer") for name in QWEN4),
         ({"text_config": {"enable_moe_block": True}}, "text_config.enable_moe_block=True"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized .*'gptq'.* unquantized"),
         ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "text_config.*'awq'"),

@@ -287,7 +287,7 @@ def _fit_norms(decoder, norms, offset):
     """As training would, divide each weight by the usual size of its channel."""
 
     def fit(norm, arguments):
-        sizes = torch.nn.functional.normalize(arguments[0][0], dim=1).square().mean(0)
+        sizes = torch.nn.functional.normalize(arguments[0].flatten(0, -2), dim=1).square().mean(0)
         norm.weight.copy_((norm.weight + offset) / (sizes / sizes.mean()).sqrt() - offset)
 
     hooks = [norm.register_forward_pre_hook(fit) for norm in norms]

@@ -56,7 +56,7 @@ class Operators(Protocol[Rows]):
 
     def add(self, x: Rows, other: Rows) -> Rows: ...
 
-    def gate(self, x: Rows, by: Rows, name: str) -> Rows:
+    def sigmoid_gate(self, x: Rows, by: Rows, name: str) -> Rows:
         """Multiply each row by one number: the sigmoid of the product of `by` and a gain."""
 
     def experts(self, x: Rows, by: Rows, experts: Experts, activation: str, hadamard: int) -> Rows:
@@ -133,7 +133,7 @@ def layer(
         if not ops.has_linear("down"):
             return total
         shared = weighted(dense(x), "after_shared")
-        shared = ops.gate(shared, plain, "shared") if ops.has_gain("shared") else shared
+        shared = ops.sigmoid_gate(shared, plain, "shared") if ops.has_gain("shared") else shared
         return ops.add(shared, total)
 
     residual = added(residual, ops.matmul(_smoothed(ops, mixed, "out"), "out"), "out")

@@ -118,7 +118,7 @@ class TorchBlock(nn.Module):
     def add(self, x: Tensor, other: Tensor) -> Tensor:
         return other + x
 
-    def gate(self, x: Tensor, by: Tensor, name: str) -> Tensor:
+    def sigmoid_gate(self, x: Tensor, by: Tensor, name: str) -> Tensor:
         return x * torch.sigmoid(by @ getattr(self, f"{name}{GAIN}"))[:, None]
 
     def experts(
