@@ -55,7 +55,7 @@ def test_a_config_with_a_bom_and_crlf_is_the_same_model(model_of, bundle_of, tmp
 
 
 def test_an_interrupted_export_leaves_the_earlier_bundle_whole(model_of, copy):
-    def interrupt(piece, done, total):
+    def interrupt(piece, done, *_):
         if done == 2:
             raise KeyboardInterrupt
 
@@ -64,7 +64,7 @@ def test_an_interrupted_export_leaves_the_earlier_bundle_whole(model_of, copy):
         export_bundle(str(model_of("llama")), copy, EAGER, progress=interrupt)
     assert Bundle.open(copy) == before
     before.verify()
-    assert [path.name for path in copy.parent.iterdir() if path.is_dir()] == ["copy"]
+    assert {path.name for path in copy.parent.iterdir() if path.is_dir()} == {"copy", ".copy.draft"}
 
 
 def test_two_exports_at_once_give_one_whole_bundle(model_of, tmp_path):

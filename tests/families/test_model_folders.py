@@ -177,11 +177,11 @@ def test_code_that_a_model_brings_is_never_run(model_of, bundle_of, tmp_path):
 )
 def test_an_export_that_cannot_write_names_the_file(bundle_of, tmp_path, backend, size, file):
     model = bundle_of("llama", backend).model
-    cause = f"cannot write {tmp_path}/.out.draft/{file}: .*File too large.*make room"
+    cause = f"cannot write {tmp_path}/.out.draft/bundle/{file}: .*File too large.*make room"
     dtype = "float16" if backend == "exported" else None  # so that a program is the largest file
     with pytest.raises(OSError, match=cause), files_of_at_most(size):
         export(model, tmp_path / "out", backend, dtype=dtype)
-    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == []
+    assert not (tmp_path / "out").exists()
 
 
 def test_whoever_can_read_a_manifest_can_read_its_weights(bundle_of):

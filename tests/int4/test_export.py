@@ -1,6 +1,5 @@
 """int4 bundles of the tiny models: how close they are, and that they repeat and resume."""
 
-import json
 import os
 import signal
 import subprocess
@@ -8,12 +7,10 @@ import sys
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from benchmarks.logits import prompt_logits
 from kvrelay.backends.loading import load_backend
 from kvrelay.backends.packed import PackedWeights
-from kvrelay.cli.main import app
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.cache_layout import KVDType
 from kvrelay.core.errors import ModelError
@@ -25,7 +22,8 @@ from kvrelay.export.exporter import export_bundle
 from kvrelay.export.int4.activations import CalibrationActivations
 from kvrelay.export.int4.writer import Int4Writer
 from kvrelay.export.source import open_source
-from kvrelay.hub.bundle_cache import beside, cached_bundle_path, resolve_bundle
+from kvrelay.hub.bundle_cache import resolve_bundle
+from kvrelay.hub.drafts import Draft
 from kvrelay.hub.options import Corpus, ExportOptions, ExportWarning
 from kvrelay.kernels.program import Workspace
 from kvrelay.kernels.threads import run_in_turn
@@ -44,7 +42,7 @@ MOST_KL = 0.15
 @pytest.fixture
 def export(model_of, calibration_of, tmp_path):
     def export(family="llama", text=0, seed=0, out=tmp_path / "out", stop_at=None):
-        def progress(name, done, total):
+        def progress(name, *_):
             if name == stop_at:
                 raise KeyboardInterrupt
 
@@ -129,14 +127,14 @@ def test_a_bundle_takes_only_the_quantization_that_it_has(int4_of):
 def test_an_interrupted_export_resumes_to_the_same_bytes(export, int4_of, calibrated, tmp_path):
     whole = int4_of("gemma4")
     with pytest.raises(KeyboardInterrupt):
-        export("gemma4", stop_at="text.2.out")
-    (cut_short,) = beside(tmp_path / "out", "saved").glob("*/text.0.out-*")
-    os.truncate(cut_short, 1000)
+        export("gemma4", stop_at="text.3.out")
+    weights = Draft(tmp_path / "out").bundle / "weights.bin"
+    os.truncate(weights, weights.stat().st_size - 1)
     calibrated.clear()
-    with pytest.warns(ExportWarning, match="3 parts were saved"):
+    with pytest.warns(ExportWarning, match="Resuming an interrupted export: 3 of"):
         resumed = export("gemma4")
     assert (resumed.files, resumed.fingerprint) == (whole.files, whole.fingerprint)
-    assert set(whole.pieces) - set(calibrated) == {"text.0.in", "text.1.out"}
+    assert set(whole.pieces) - set(calibrated) == {"text.0.in", "text.0.out", "text.1.out"}
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["out"]
 
 
@@ -145,17 +143,6 @@ def test_what_other_inputs_left_is_not_resumed(export, int4_of, other):
     with pytest.raises(KeyboardInterrupt):
         export(stop_at="text.head", **other)
     assert export().files == int4_of("llama").files
-
-
-def test_the_cache_lists_and_removes_an_interrupted_export(export, monkeypatch, tmp_path):
-    monkeypatch.setenv("KVRELAY_CACHE", str(tmp_path))
-    with pytest.raises(KeyboardInterrupt):
-        export(out=cached_bundle_path("org/model", ExportOptions()), stop_at="text.0.out")
-    run = CliRunner().invoke
-    (entry,) = json.loads(run(app, ["cache", "list", "--json"]).stdout)["bundles"]
-    assert entry["state"] == "interrupted" and entry["size"] > 0
-    assert run(app, ["cache", "remove", "org/model"]).exit_code == 0
-    assert not any(path.is_dir() for path in (tmp_path / "bundles").iterdir())
 
 
 KILLED = """

@@ -1,6 +1,6 @@
 """Opens a model for export: its config, its weights and the files for its prompts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -103,21 +103,28 @@ class Source:
     def weight_files(self) -> list[Path]:
         return [*self.checkpoint.files, *(self.modules.files if self.modules else ())]
 
-    def parts(self) -> Parts:
+    def parts(self, finished: Container[str] = ()) -> Parts:
         head = self.modules.head if self.modules else ()
-        return self.family.parts(self.checkpoint, self.whole, self.config, head)
+        return self.family.parts(self.checkpoint, self.whole, self.config, head, finished)
 
 
-def open_source(model: str, options: ExportOptions) -> Source:
+# Told what will be exported before any weights are fetched, and where any Hugging Face ones are.
+Foresee = Callable[[Family, ModelConfig, Location | None], None]
+
+
+def open_source(model: str, options: ExportOptions, foresee: Foresee = lambda *_: None) -> Source:
     """`model` is a Hugging Face model or adapter, by id or folder, or a Meta checkpoint."""
     found = find_model(model, options)
     if isinstance(found, Path):
-        return _open_meta(found, options)
+        source = _open_meta(found, options)
+        foresee(source.family, source.config, None)
+        return source
     if isinstance(found, Adapted):
-        return _open_adapted(found, options)
+        return _open_adapted(found, options, foresee)
     # The config comes first, to refuse an unsupported model before its weights are fetched.
     family, whole = read_config(found.folder, model)
     config = _exported_part(family, whole, options)
+    foresee(family, config, found)
     checkpoint = _open_weights(found)
     if encoder := _open_encoder(found, found.folder, family, checkpoint, whole, options):
         return encoder
@@ -126,12 +133,13 @@ def open_source(model: str, options: ExportOptions) -> Source:
     return Source(family, checkpoint, whole, config, write, _generation(config, found.folder))
 
 
-def _open_adapted(found: Adapted, options: ExportOptions) -> Source:
+def _open_adapted(found: Adapted, options: ExportOptions, foresee: Foresee) -> Source:
     given, base = found.adapter, found.base
     with blaming_the_base(given):
         family, whole = read_config(base.folder, base.model)
     config = _exported_part(family, whole, options)
     adapter = Adapter(found.config, given.weights(ADAPTER_WEIGHTS))
+    foresee(family, config, base)
     with blaming_the_base(given):
         weights = _open_weights(base)
     checkpoint = AdaptedCheckpoint(weights, adapter)

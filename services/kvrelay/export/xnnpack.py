@@ -71,7 +71,8 @@ def write_program(
     """Returns the piece's entry for the manifest, and the piece as ExecuTorch loads it."""
     lowered = lowered_program(piece, scheme)
     program, weights = f"{lowered.name}.pte", f"{name}.ptd"
-    write_file(folder / program, (lowered / "program.pte").read_bytes())
+    if not (folder / program).exists():
+        write_file(folder / program, (lowered / "program.pte").read_bytes())
     _write_weights(scheme.tensors(piece), piece.gain_tensors(), lowered, folder / weights)
     entry = {"program": program, "weights": weights, "max_rows": piece.max_rows}
     entry["input_widths"] = piece.module().input_widths

@@ -9,12 +9,10 @@ import json
 import logging
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from multiprocessing import Pipe
 from pathlib import Path
@@ -32,7 +30,7 @@ from kvrelay.core.bundle import (
 from kvrelay.core.cache_folder import cache_folder
 from kvrelay.core.encoder_config import Task
 from kvrelay.core.errors import InvalidRequestError, ModelError
-from kvrelay.core.files import read_json, sync_to_disk, writing_to
+from kvrelay.core.files import read_json
 from kvrelay.core.prompt_settings import VOCABULARY_FILES, PromptSettings
 from kvrelay.core.sampling_defaults import with_model_card
 from kvrelay.hub.adapters import is_ambiguous, local_base
@@ -307,37 +305,6 @@ def lock_for(out: Path) -> FileLock:
     return FileLock(beside(out, "lock"))
 
 
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Yield an empty folder, which becomes `out` if the block succeeds. Hold `lock_for(out)`.
-
-    Progress that an interrupted export saved for `out` is deleted on success, and kept otherwise.
-    """
-    if out.exists() and not is_bundle(out) and (out.is_file() or any(out.iterdir())):
-        raise ModelError(f"{out} exists and is not a bundle; remove it or choose another --out")
-    draft, old = beside(out, "draft"), beside(out, "old")
-    for left_by_a_crash in (draft, old):
-        shutil.rmtree(left_by_a_crash, ignore_errors=True)
-    draft.mkdir()
-    try:
-        yield draft
-        _flush(draft)
-        if out.exists():
-            out.rename(old)
-        draft.rename(out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    for done_with in (old, beside(out, "saved")):
-        shutil.rmtree(done_with, ignore_errors=True)
-
-
 def beside(out: Path, role: str) -> Path:
-    """The hidden sibling `.NAME.ROLE` of `out`. The roles are lock, draft, saved and old."""
+    """The hidden sibling `.NAME.ROLE` of `out`. The roles are lock, draft and old."""
     return out.with_name(f".{out.name}.{role}")
-
-
-def _flush(folder: Path) -> None:
-    """fsync every file, or a power cut could keep the rename and lose the contents."""
-    for path in (*folder.rglob("*"), folder):
-        with writing_to(path):  # a network disk reports only now that it is full
-            sync_to_disk(path)

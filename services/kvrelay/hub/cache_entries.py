@@ -20,12 +20,13 @@ from kvrelay.core.errors import BundleError, ModelError, shorten
 from kvrelay.core.files import read_json
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.hub.bundle_cache import beside, lock_for, short_name, why_outdated
+from kvrelay.hub.drafts import Draft, forget, known_drafts
 
 BUNDLES, PROGRAMS = "bundles", "programs"
 
 _BUNDLE_NAME = re.compile(rf"(.*)-({'|'.join(BackendName)})-[0-9a-f]{{12}}")
 _PROGRAM_NAME = re.compile(r"\w+-[0-9a-f]{16}")
-_BESIDE = re.compile(r"\.(.+)\.(draft|old|saved)")
+_BESIDE = re.compile(r"\.(.+)\.(draft|old|saved)")  # an earlier release wrote "saved"
 _LOWERING_SCRATCH = re.compile(r"tmp\w{8}")
 
 
@@ -35,7 +36,7 @@ class State(StrEnum):
     UNUSABLE = "unusable"  # damaged, or of a later release
     EXPORTING = "exporting"
     LEFTOVER = "leftover"  # left behind by a crash
-    INTERRUPTED = "interrupted"  # saved progress, from which the next export resumes
+    INTERRUPTED = "interrupted"  # a draft, from which the next export resumes
     LINK = "link"
 
 
@@ -53,7 +54,8 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.path.name
+        """A draft outside the cache goes by its whole path."""
+        return self.path.name if self.path.is_relative_to(cache_folder()) else str(self.path)
 
     def is_of(self, model: str) -> bool:
         """A draft or a damaged bundle may tell its model only by how its name starts."""
@@ -71,7 +73,11 @@ def bundles() -> list[Entry]:
         place = _place_of(path)
         if named := _BUNDLE_NAME.fullmatch(place.name):
             entry = replace(_entry(path, place, is_locked(place)), backend=named[2])
-            entries.append(_described(entry) if entry.state == State.READY else entry)
+            entries.append(_described(entry))
+    listed = {entry.path.parent.resolve() / entry.path.name for entry in entries}
+    for draft in known_drafts():
+        if draft.folder not in listed:
+            entries.append(_described(_entry(draft.folder, draft.out, is_locked(draft.out))))
     return entries
 
 
@@ -134,24 +140,33 @@ def _place_of(path: Path) -> Path:
 def _entry(path: Path, place: Path, busy: bool) -> Entry:
     if path.is_symlink():
         return Entry(path, place, State.LINK, 0)
-    idle = State.INTERRUPTED if path == beside(place, "saved") else State.LEFTOVER
+    draft = Draft(place)
+    idle = State.INTERRUPTED if path == draft.folder and draft.has_progress else State.LEFTOVER
     unfinished = State.EXPORTING if busy else idle
     return Entry(path, place, State.READY if path == place else unfinished, sum(_sizes(path)))
 
 
 def _described(entry: Entry) -> Entry:
-    """A bundle that does not open may still say what it was made from."""
-    try:
-        if why_outdated(Bundle.open(entry.path)):
-            entry = replace(entry, state=State.OUTDATED)
-    except (ModelError, OSError):
-        entry = replace(entry, state=State.UNUSABLE)
+    """A draft, or a bundle that does not open, may still say what it was made from."""
+    if entry.state == State.LINK:
+        return entry
+    description = Draft(entry.place).description
+    if entry.state == State.READY:
+        entry, description = replace(entry, state=_state_of(entry.path)), entry.path / MANIFEST
     with suppress(ModelError, KeyError, TypeError):
-        manifest = read_json(entry.path / MANIFEST)
-        options = list(map(str, manifest.get("export_flags", [])))
-        model = manifest.get("local_path") or manifest["model"]
-        entry = replace(entry, model=str(model), options=options)
+        fields = read_json(description)
+        options = list(map(str, fields.get("export_flags", [])))
+        model = fields.get("local_path") or fields["model"]
+        backend = entry.backend or str(fields["backend"])
+        entry = replace(entry, model=str(model), backend=backend, options=options)
     return entry
+
+
+def _state_of(bundle: Path) -> State:
+    try:
+        return State.OUTDATED if why_outdated(Bundle.open(bundle)) else State.READY
+    except (ModelError, OSError):
+        return State.UNUSABLE
 
 
 def _sizes(path: Path) -> Iterator[int]:
@@ -198,6 +213,7 @@ def remove(entry: Entry) -> bool:
                 _delete(old := beside(path, "old"))
                 path = path.rename(old)
             _delete(path)
+            forget(Draft(entry.place))
     except Timeout:
         return False
     return True

@@ -7,6 +7,7 @@ import errno
 import glob
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -147,6 +148,19 @@ class Location:
                 return path
         raise missing_file(self.model, names[0], self.file_names())
 
+    def bytes_to_download(self, names: Sequence[str]) -> int:
+        """The size of what `weights` would still download. This fetches only the small files."""
+        if not self.commit:
+            return 0
+        self.fetch(SMALL_FILES)
+        for name in names:
+            path = self.folder / name
+            files = (_shards(path) if path.is_file() else None) or {name}
+            missing = [each for each in files if not (self.folder / each).is_file()]
+            with suppress(Exception):  # it has no such file, or the download will give the cause
+                return sum(_hub_file_size(self.model, self.commit, each) for each in missing)
+        return 0
+
     def module_folder(self, name: str, has_weights: bool) -> Path:
         """The folder of one of sentence-transformers' modules, with any config and weights."""
         if not re.fullmatch(r"\w[\w.-]*", name):
@@ -188,6 +202,11 @@ def _hub_file_names(model: str, revision: str | None) -> list[str]:
         return huggingface_hub.HfApi().list_repo_files(model, revision=revision)
     except Exception:
         return []
+
+
+def _hub_file_size(model: str, commit: str, name: str) -> int:
+    url = huggingface_hub.hf_hub_url(model, name, revision=commit)
+    return huggingface_hub.get_hf_file_metadata(url).size or 0
 
 
 def downloaded(model: str, revision: str | None, name: str) -> Path | None:

@@ -1,8 +1,9 @@
 """What a recipe does to the channels on either side of a linear layer, as data."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -25,3 +26,14 @@ class Rewrite(NamedTuple):
 
     inputs: ChannelMap = ChannelMap()
     outputs: ChannelMap = ChannelMap()
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [vars(each) | {"scale": _float64(each.scale).tolist()} for each in self]
+
+    @classmethod
+    def from_json(cls, maps: list[dict[str, Any]]) -> "Rewrite":
+        return cls(*(ChannelMap(**each | {"scale": _float64(each["scale"])}) for each in maps))
+
+
+def _float64(scale: Any) -> Tensor:
+    return torch.as_tensor(scale, dtype=torch.float64)

@@ -1,7 +1,7 @@
 """Cuts any family's decoder into the pieces and tables that `Decoder` loads."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -54,8 +54,14 @@ class DecoderParts:
         self._config = config
         self._weights = weights
         self._sources = sources
+        self._finished: Container[str] = ()
         recipe = QuaRot if config.recipe is Recipe.QUAROT else SmoothQuant
         self._recipe: DecoderRecipe = recipe(config)
+
+    def without(self, finished: Container[str]) -> Parts:
+        """Leave out these pieces, and spare their recipes. Their tables still come."""
+        self._finished = finished
+        return iter(self)
 
     def __iter__(self) -> Parts:
         scale = self._config.embedding_scale
@@ -74,12 +80,14 @@ class DecoderParts:
         elif has_own_input(config, index):
             source = self._input(index)
             yield from self._tables(index, source)
-            yield f"{name}.in", self._recipe.opening(index, source)
+            if f"{name}.in" not in self._finished:
+                yield f"{name}.in", self._recipe.opening(index, source)
         following = None
         if not has_own_input(config, index + 1):
             following = self._input(index + 1)
             yield from self._tables(index + 1, following)
-        yield f"{name}.out", self._block(index, following)
+        if f"{name}.out" not in self._finished:
+            yield f"{name}.out", self._block(index, following)
 
     def _input(self, index: int) -> LayerInput:
         if index in self._config.recurrent_layers:
@@ -120,6 +128,8 @@ class DecoderParts:
         config, (norm, matrix) = self._config, self._weights.head()
         size = math.ceil(config.vocab_size / config.head_slices)
         for index, name in enumerate(head_names(config)):
+            if name in self._finished:
+                continue
             rows = matrix.read(slice(index * size, min((index + 1) * size, config.vocab_size)))
             linear = Affine(functional.pad(rows, (0, 0, 0, size - len(rows))))
             piece = self._recipe.head(linear.times(config.logit_scale), norm)

@@ -1,6 +1,6 @@
 """What a family's one file provides, and what follows from that for every family alike."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -61,10 +61,15 @@ class Family:
         whole: ModelConfig,
         kept: ModelConfig,
         head: Sequence[HeadLayer] = (),
+        finished: Container[str] = (),
     ) -> Parts:
-        """`whole` describes the checkpoint, and `kept` what is exported. `head` is an encoder's."""
+        """`whole` describes the checkpoint, and `kept` what is exported. `head` is an encoder's.
+
+        The text model's pieces that are `finished` may be left out.
+        """
         decoder = kept.text, self.weights(checkpoint, whole.text), _kept_layers(whole, kept)
-        yield from EncoderParts(*decoder, head) if kept.encoder else DecoderParts(*decoder)
+        text = EncoderParts(*decoder, head) if kept.encoder else DecoderParts(*decoder)
+        yield from text.without(finished)
         if self.vision and kept.vision:
             yield from self.vision.parts(checkpoint, kept)
 

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import warnings
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,6 +46,7 @@ def command(
     """Write a bundle: a folder with all that serving needs, which can be copied to other machines.
 
     Without --out it goes to the cache, where the other commands find it under MODEL's name.
+    If it is interrupted, the same command goes on from the last finished piece.
 
     \b
     Examples:
@@ -84,7 +86,7 @@ def _end_with_parent() -> None:
         signal.alarm(_CLEAN_UP_SECONDS)  # which kills it, if native code keeps the handler waiting
         os.kill(os.getpid(), signal.SIGTERM)
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # which deletes the draft
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # which deletes a draft with no progress
     threading.Thread(target=watch, daemon=True).start()
 
 
@@ -101,11 +103,16 @@ def _export(model: str, out: Path, options: ExportOptions, keep_existing: bool) 
     if not (keep_existing and is_bundle(out)):
         find_model(model, options)  # to refuse what it can before the slow imports
         compile_ahead(options.backend, options.kernels)  # export runs each piece to check it
-    from kvrelay.cli.terminal.export_progress import export_progress
+    from kvrelay.cli.terminal.export_progress import ExportDisplay
     from kvrelay.export.exporter import export_bundle
 
-    with export_progress(f"Exporting {model} for the {options.backend} backend") as show:
-        return export_bundle(model, out, options, keep_existing=keep_existing, progress=show)
+    with closing(ExportDisplay(f"Exporting {model} for the {options.backend} backend")) as display:
+        return export_bundle(
+            *(model, out, options),
+            keep_existing=keep_existing,
+            announce=display.announce,
+            progress=display.show,
+        )
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

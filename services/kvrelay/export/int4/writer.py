@@ -1,29 +1,21 @@
 """Stores a decoder's pieces in four bits, each calibrated on the quantized ones before it."""
 
-import hashlib
-import shutil
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
-from llvmlite.binding import get_host_cpu_name
 from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.backends.executorch_runtime import start_threads
-from kvrelay.backends.packed import native_program
+from kvrelay.backends.packed import PackedWeights, native_program
 from kvrelay.core.bundle import PROMPT_FOLDER
 from kvrelay.core.config import TextConfig, head_names
 from kvrelay.core.errors import ModelError
-from kvrelay.core.files import write_file, writing_to
-from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.layers import AttentionLayer, DeltaNetLayer
 from kvrelay.core.resources import usable_cores
 from kvrelay.export.gptq import ErrorFeedback, gptq
@@ -32,46 +24,12 @@ from kvrelay.export.int4.windows import Window, windows_of
 from kvrelay.export.tensor_files import Table
 from kvrelay.export.threads import Map, repeatable_threads
 from kvrelay.export.writers import PieceWriter, check_piece, packed_tensors, write_packed
-from kvrelay.hub.bundle_cache import INT4_VERSION
-from kvrelay.hub.options import Corpus, ExportOptions, ExportWarning
+from kvrelay.hub.options import Corpus, ExportOptions
 from kvrelay.kernels.packed import NR, Bytes, PackedMatrix
 from kvrelay.kernels.program import Workspace
 from kvrelay.models.decoder_parts import text_piece_names
 from kvrelay.models.pieces import Affine, Piece
 from kvrelay.prompt.prompter import Prompter
-
-
-class SavedWork:
-    """The pieces that a long export has finished, kept so that an interrupted one can resume.
-
-    `inputs` is a digest of all that decides them. What other inputs left is deleted. A file is
-    named after its checksum, so one that a crash cut short is never taken.
-    """
-
-    def __init__(self, folder: Path, inputs: str) -> None:
-        self._folder = folder / inputs
-        if not self._folder.is_dir():
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self._folder.glob("*"))
-
-    def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
-        data = safetensors.torch.save({key: each.contiguous() for key, each in tensors.items()})
-        with writing_to(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
-        write_file(self._path(name, data), data)
-
-    def restore(self, name: str) -> dict[str, Tensor] | None:
-        for path in self._folder.glob(f"{name}-*"):
-            if path == self._path(name, data := path.read_bytes()):
-                return safetensors.torch.load(data)
-            path.unlink()
-        return None
-
-    def _path(self, name: str, data: bytes) -> Path:
-        return self._folder / f"{name}-{hashlib.sha256(data).hexdigest()}"
-
 
 _LIKELIEST = 0.05  # of the vocabulary
 _NEIGHBOURS = 15  # panels over which tokens are counted
@@ -131,7 +89,8 @@ _TOLERANCE = 0.1  # for quantizing the activations: the reference has the stored
 class Int4Writer:
     """Takes the pieces in order. Those that only images reach go to the writer of `others`.
 
-    `tables` may grow, and holds a piece's own by the time that it is written.
+    `tables` may grow, and holds a piece's own by the time that it is written. `finished` has the
+    entries of the pieces that an interrupted export stored, through which the text is run again.
     """
 
     def __init__(
@@ -139,12 +98,14 @@ class Int4Writer:
         config: TextConfig,
         windows: Sequence[Window],
         tables: Mapping[str, Table],
-        saved: SavedWork,
+        finished: Mapping[str, dict[str, Any]],
         others: PieceWriter,
         map_: Map,
     ) -> None:
         self._config, self._windows, self._tables = config, windows, tables
-        self._saved, self._others, self._map = saved, others, map_
+        self._others, self._map = others, map_
+        layers = set(text_piece_names(config)) - set(head_names(config))
+        self._to_replay = [entry for name, entry in finished.items() if name in layers]
         self._workspace = Workspace(start_threads(usable_cores()), usable_cores())
         self._widths = BitWidths(config, windows)
 
@@ -157,19 +118,22 @@ class Int4Writer:
     def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
         if name not in text_piece_names(self._config):
             return self._others.write(name, piece, folder)
-        program = partial(native_program, piece.kind, piece.options, workspace=self._workspace)
-        if (tensors := self._saved.restore(name)) is None:
-            matrices = self._calibrated(name, piece)
-            tensors = packed_tensors(piece, matrices)
-            linears = {key: Affine(each.weight(), each.bias) for key, each in matrices.items()}
-            check_piece(name, replace(piece, linears=linears), program(tensors), _TOLERANCE)
-            self._saved.save(name, tensors)
-        else:  # a safetensors file keeps no order
-            matrices = {key: PackedMatrix.from_tensors(key, tensors) for key in piece.linears}
-            tensors = packed_tensors(piece, matrices)
+        while self._to_replay:
+            self._advance(self._to_replay.pop(0), folder)
+        matrices = self._calibrated(name, piece)
+        tensors = packed_tensors(piece, matrices)
+        linears = {key: Affine(each.weight(), each.bias) for key, each in matrices.items()}
+        program = native_program(piece.kind, piece.options, tensors, self._workspace)
+        check_piece(name, replace(piece, linears=linears), program, _TOLERANCE)
         if name not in head_names(self._config):
-            self._activations.advance(program(tensors))
+            self._activations.advance(program)
         return write_packed(piece, tensors, folder)
+
+    def _advance(self, entry: dict[str, Any], folder: Path) -> None:
+        """The file is mapped anew for each piece, so that the earlier ones do not stay resident."""
+        tensors = PackedWeights(folder, self._workspace).tensors(entry)
+        program = native_program(entry["kind"], entry["options"], tensors, self._workspace)
+        self._activations.advance(program)
 
     def _calibrated(self, name: str, piece: Piece) -> dict[str, PackedMatrix]:
         _require_finite(name, piece.tensors())
@@ -194,29 +158,19 @@ def _require_finite(name: str, tensors: Mapping[str, Tensor]) -> None:
         )
 
 
-_COMPUTED_BY = ("kvrelay", "torch", "numba", "numpy")
-
-
 @contextmanager
 def int4_writer(
     config: TextConfig,
     options: ExportOptions,
-    source: Fingerprint,
     folder: Path,
-    saved: Path,
     tables: Mapping[str, Table],
+    finished: Mapping[str, dict[str, Any]],
     others: PieceWriter,
 ) -> Iterator[PieceWriter]:
-    """`folder` has its prompt folder already. Finished pieces are also kept under `saved`."""
+    """`folder` has its prompt folder already."""
     prompter = Prompter(
         folder / PROMPT_FOLDER, context=config.context, vocab_size=config.vocab_size
     )
     windows = windows_of(Corpus.read(options.calibration), prompter)
-    machine = get_host_cpu_name(), *map(version, _COMPUTED_BY)
-    inputs = repr((INT4_VERSION, source, config, windows, machine))
-    work = SavedWork(saved, hashlib.sha256(inputs.encode()).hexdigest()[:32])
-    if count := len(work):
-        message = f"Resuming an interrupted export, of which {count} parts were saved"
-        warnings.warn(message, ExportWarning, stacklevel=1)
     with repeatable_threads() as map_:
-        yield Int4Writer(config, windows, tables, work, others, map_)
+        yield Int4Writer(config, windows, tables, finished, others, map_)

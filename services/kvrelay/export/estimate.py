@@ -1,0 +1,166 @@
+"""Foresees an export's time and disk from the model's config, and refuses one that cannot fit."""
+
+import math
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import huggingface_hub
+from rich.filesize import decimal
+
+from kvrelay.core.bundle import TABLES, BackendName
+from kvrelay.core.config import ModelConfig, has_own_input, head_names
+from kvrelay.core.errors import ModelError
+from kvrelay.core.files import read_json
+from kvrelay.core.resources import usable_cores
+from kvrelay.hub.drafts import Draft
+from kvrelay.hub.files import MODULES, Location, weights_names
+from kvrelay.hub.options import DType, ExportOptions
+
+
+class _Cost(NamedTuple):
+    """Of one weight. The times were measured on two cores of an AMD Zen 5."""
+
+    bits: float
+    nanoseconds: float
+
+
+_INT8 = _Cost(8.05, 20)
+_INT4 = _Cost(4.45, 210)
+_INT4_EXPERT = _Cost(4.4, 210)
+_MXFP4_EXPERT = _Cost(4.4, 30)
+_CALIBRATED_ENCODER = _Cost(8.05, 400)
+_FLOAT_NANOSECONDS = 15
+_TABLE_NANOSECONDS = 10
+_THREADED_SHARE = 0.5  # of the time on one core, which more cores divide among them
+_START_SECONDS = 3.0  # for checksums, the tokenizer and loading the kernels
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`steps` has the seconds of each step that the config names, which a tower's are not."""
+
+    bundle_bytes: int
+    download_bytes: int
+    steps: dict[str, float]
+    tower_pieces: int = 0
+    tower_piece_seconds: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """Apart from any download."""
+        tower = self.tower_pieces * self.tower_piece_seconds
+        return _START_SECONDS + sum(self.steps.values()) + tower
+
+    def seconds_of(self, steps: Collection[str]) -> float:
+        return sum(self.steps.get(name, self.tower_piece_seconds) for name in steps)
+
+
+def estimate_of(
+    config: ModelConfig, tower_pieces: int, weights: Location | None, options: ExportOptions
+) -> Estimate:
+    """`weights` is where they are or will be, if that is a Hugging Face folder."""
+    text, fields = config.text, read_json(weights.config()) if weights else {}
+    download = weights.bytes_to_download(weights_names(fields)) if weights else 0
+    has_head = not (text.layer_norm or (weights and (weights.folder / MODULES).is_file()))
+    is_mxfp4 = "mxfp4" in str(fields.get("quantization_config")).lower()
+    dense, expert, tower, table = _costs(options, text.layer_norm, is_mxfp4)
+    parts = [(name, count, dense) for name, count in _dense_weights(config, has_head)]
+    parts += [
+        (f"text.{index}.out", 3 * each.count * each.size * text.hidden_size, expert)
+        for index, each in text.experts.items()
+    ]
+    table_width = text.hidden_size + len(text.layers) * text.layer_embedding_size
+    parts.append((TABLES, text.vocab_size * table_width, table))
+    # A tower's layer has about 12 square matrices, and its few other pieces are of like size.
+    tower_weights = 12 * config.vision.hidden_size**2 if config.vision else 0
+    bits = sum(count * cost.bits for _, count, cost in parts)
+    bits += tower_pieces * tower_weights * tower.bits
+    pace = 1e-9 * _time_on(usable_cores()) / _time_on(2)
+    steps: dict[str, float] = {}
+    for name, count, cost in parts:
+        steps[name] = steps.get(name, 0) + count * cost.nanoseconds * pace
+    tower_seconds = tower_weights * tower.nanoseconds * pace
+    return Estimate(math.ceil(bits / 8), download, steps, tower_pieces, tower_seconds)
+
+
+def _time_on(cores: int) -> float:
+    return 1 - _THREADED_SHARE + _THREADED_SHARE / cores
+
+
+def _costs(options: ExportOptions, is_bert: bool, is_mxfp4: bool) -> tuple[_Cost, ...]:
+    """Those of the decoder's matrices, of its experts, of a tower and of the tables."""
+    if options.backend != BackendName.EXECUTORCH:
+        bits = 32 if options.dtype in (None, DType.FLOAT32) else 16
+        return (*[_Cost(bits, _FLOAT_NANOSECONDS)] * 3, _Cost(bits, _TABLE_NANOSECONDS))
+    dense, expert = (_INT4, _INT4_EXPERT) if options.is_int4 else (_INT8, _INT8)
+    return (
+        _CALIBRATED_ENCODER if is_bert else dense,
+        _MXFP4_EXPERT if is_mxfp4 else expert,
+        _INT8,
+        _Cost(16, _TABLE_NANOSECONDS),
+    )
+
+
+def _dense_weights(config: ModelConfig, has_head: bool) -> Iterator[tuple[str, int]]:
+    """Pieces' names, each with a number of its weights. A name can come more than once."""
+    text, width = config.text, config.text.hidden_size
+    for index, layer in enumerate(text.layers):
+        is_own = has_own_input(text, index)
+        yield f"text.{index}.in" if is_own else f"text.{index - 1}.out", width * layer.row_width
+        mlp = (2 if text.layer_norm else 3) * layer.mlp_size + 2 * text.layer_embedding_size
+        yield f"text.{index}.out", width * (layer.result_width + mlp)
+    for name in head_names(text) if has_head else ():
+        yield name, width * text.vocab_size // text.head_slices
+
+
+def require_room(estimate: Estimate, draft: Draft) -> None:
+    """What the draft holds already is either used or deleted, so it counts as room."""
+    kept = sum(path.stat().st_size for path in draft.folder.rglob("*") if path.is_file())
+    own, downloads = map(_existing, (draft.folder, Path(huggingface_hub.constants.HF_HUB_CACHE)))
+    needed, what = estimate.bundle_bytes - kept, "the rest of its bundle" if kept else "its bundle"
+    elsewhere = "another place with --out or KVRELAY_CACHE"
+    if estimate.download_bytes and own.stat().st_dev == downloads.stat().st_dev:
+        needed, what = needed + estimate.download_bytes, f"its download and {what}"
+        elsewhere += ", or one for downloads with HF_HOME"
+    elif estimate.download_bytes:
+        _require(estimate.download_bytes, downloads, "its download", "another place with HF_HOME")
+    _require(needed, own, what, elsewhere)
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
+def _require(needed: int, place: Path, what: str, elsewhere: str) -> None:
+    if (free := shutil.disk_usage(place).free) < needed:
+        raise ModelError(
+            f"the export needs about {decimal(needed)} for {what}, and the disk of {place} has "
+            f"{decimal(free)} free; make room there, or choose {elsewhere}"
+        )
+
+
+def about(seconds: float) -> str:
+    if seconds < 100:
+        return f"about {5 * max(round(seconds / 5), 1)} s"
+    minutes = seconds / 60
+    return f"about {minutes:.0f} minutes" if minutes < 100 else f"about {minutes / 60:.1f} hours"
+
+
+_TRUSTED_SECONDS = 5.0  # the estimate weighs as much as having timed this much of the work
+
+
+class Countdown:
+    """Corrects an estimate by how long the steps have really taken, since this was made."""
+
+    def __init__(self, estimate: Estimate, finished_before: Collection[str]) -> None:
+        self._estimate, self._began = estimate, time.monotonic()
+        self._resumed_at = estimate.seconds_of(finished_before)
+
+    def seconds_left(self, finished: Collection[str]) -> float:
+        done, taken = self._estimate.seconds_of(finished), time.monotonic() - self._began
+        pace = (taken + _TRUSTED_SECONDS) / (done - self._resumed_at + _TRUSTED_SECONDS)
+        return max(self._estimate.seconds - _START_SECONDS - done, 0) * pace
