@@ -8,7 +8,7 @@ file, so all on one host share one copy, and loading converts nothing.
 import math
 import mmap
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from kvrelay.core.files import writing_to
 from kvrelay.kernels.low_rank import Terms
 from kvrelay.kernels.memory import mapped_file
 from kvrelay.kernels.packed import PackedMatrix
+from kvrelay.kernels.packed_experts import PackedExperts
 from kvrelay.kernels.program import Program, Workspace
 from kvrelay.models.blocks import BLOCKS, input_widths
 from kvrelay.models.pieces import with_suffix
@@ -32,20 +33,29 @@ Places = dict[str, dict[str, Any]]
 _ALIGNMENT = 64  # a cache line
 
 
-def append_tensors(path: Path, tensors: Mapping[str, Tensor]) -> Places:
-    """Add tensors to the end of the file, and return where each lies."""
+def append_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> Places:
+    """Add tensors to the end of the file, and return where each lies.
+
+    Vectors that follow one another under one name are the parts of one.
+    """
     places: Places = {}
     with writing_to(path), path.open("ab") as file:
-        for name, tensor in tensors.items():
+        for name, tensor in tensors:
             values = tensor.contiguous().numpy()
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            places[name] = {
-                "offset": file.tell(),
-                "dtype": str(values.dtype),
-                "shape": values.shape,
-            }
+            if name in places:
+                places[name]["shape"] = (places[name]["shape"][0] + len(values),)
+            else:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                place = {"offset": file.tell(), "dtype": str(values.dtype), "shape": values.shape}
+                places[name] = place
             file.write(values.data)
     return places
+
+
+def written_tensors(path: Path, places: Places) -> dict[str, Tensor]:
+    """Map tensors that were just appended. Unlike a worker, it touches nothing else in the file."""
+    with path.open("rb") as file:
+        return _views(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), places)
 
 
 class PackedWeights:
@@ -99,7 +109,8 @@ def native_program(
     from kvrelay.kernels.builder import ProgramBuilder  # importing it compiles the matmul
 
     matrices = _matrices(tensors)
-    builder = ProgramBuilder(matrices, with_suffix(tensors, GAIN), workspace, terms)
+    experts = PackedExperts.from_tensors(tensors)
+    builder = ProgramBuilder(matrices, with_suffix(tensors, GAIN), workspace, terms, experts)
     shapes = {name: (each.outputs, each.inputs) for name, each in matrices.items()}
     inputs = map(builder.input, input_widths(shapes, options))
     return builder.finish(*BLOCKS[kind](builder, *inputs, **options))

@@ -131,13 +131,13 @@ _SLIDES = 5  # and for each, how many places around the group's middle
 _SPANNED = 0.95  # the best step leaves a little of the group's range outside
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    compiled = njit(nogil=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})(function)
-    compiled._cache = kernel_cache(function)
-    return compiled
+def compiled(function: Callable[..., Any]) -> Any:
+    native = njit(nogil=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})(function)
+    native._cache = kernel_cache(function)
+    return native
 
 
-@_compiled
+@compiled
 def _round_group(
     wanted: Floats, feedback: Floats, costs: Floats, groups: NDArray[np.uint8]
 ) -> Floats:
@@ -167,7 +167,7 @@ def _round_group(
     return np.rint(wanted - errors)
 
 
-@_compiled
+@compiled
 def _round_to_bytes(wanted: Floats, feedback: Floats, costs: Floats) -> Floats:
     """`_round_group` for a panel of eight bits, which has no scale and offset to search for."""
     errors = np.empty_like(wanted)
@@ -175,7 +175,7 @@ def _round_to_bytes(wanted: Floats, feedback: Floats, costs: Floats) -> Floats:
     return np.rint(wanted - errors)
 
 
-@_compiled
+@compiled
 def _place(
     trial: int, low: Floats, high: Floats, step: Floats, slide: Floats, offset: Floats
 ) -> None:
@@ -192,7 +192,7 @@ def _place(
         offset[i] = slide[i] * room
 
 
-@_compiled
+@compiled
 def _round(
     wanted: Floats,
     feedback: Floats,

@@ -3,7 +3,8 @@
 import hashlib
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,20 +12,21 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from kvrelay.backends.packed import append_tensors, int8_matrices, native_program
+from kvrelay.backends.packed import append_tensors, int8_matrices, native_program, written_tensors
 from kvrelay.backends.pytorch import Graphs, load_piece
 from kvrelay.core.bundle import PACKED_WEIGHTS, BackendName, Kernels
 from kvrelay.core.errors import ModelError
 from kvrelay.core.files import write_file
-from kvrelay.export.quantization import FloatScheme, Int8Scheme, Scheme
+from kvrelay.export.quantization import FloatScheme, Int8Scheme, Scheme, to_int8
 from kvrelay.export.tensor_files import write_tensors
 from kvrelay.hub.options import DType, ExportOptions
 from kvrelay.kernels.packed import PackedMatrix
+from kvrelay.kernels.packed_experts import expert_tensors
 from kvrelay.kernels.program import Workspace
 from kvrelay.kernels.threads import run_in_turn
 from kvrelay.models.backend import PieceFunction
 from kvrelay.models.blocks import runs_natively
-from kvrelay.models.pieces import Piece
+from kvrelay.models.pieces import Affine, LazyExperts, Piece
 from kvrelay.models.torch_block import TorchBlock
 
 _ROWS = 5  # of random input, on which each stored piece is checked
@@ -61,9 +63,38 @@ def packed_tensors(piece: Piece, matrices: Mapping[str, PackedMatrix]) -> dict[s
     return tensors
 
 
-def write_packed(piece: Piece, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
-    entry = {"kind": piece.kind, "options": piece.options, "weights": PACKED_WEIGHTS}
-    return entry | {"tensors": append_tensors(folder / PACKED_WEIGHTS, tensors)}
+def write_packed(
+    piece: Piece,
+    tensors: Mapping[str, Tensor],
+    folder: Path,
+    experts: Iterable[Sequence[PackedMatrix]] = (),
+) -> dict[str, Any]:
+    """`experts` gives the gate, up and down of each of the piece's, which is written at once."""
+    streamed = expert_tensors(experts, piece.experts.is_mxfp4) if piece.experts else ()
+    places = append_tensors(folder / PACKED_WEIGHTS, chain(tensors.items(), streamed))
+    return {
+        "kind": piece.kind,
+        "options": piece.options,
+        "weights": PACKED_WEIGHTS,
+        "tensors": places,
+    }
+
+
+def rounded_experts(name: str, experts: LazyExperts | None) -> Iterator[list[PackedMatrix]]:
+    """Each in int8, unless it is MXFP4 and keeps its own values."""
+    if experts is None:
+        return
+    from kvrelay.export.mxfp4 import pack_mxfp4  # which loads kernels
+
+    def in_int8(linear: Affine) -> PackedMatrix:
+        values, scale = to_int8(linear.weight)
+        return PackedMatrix.of_int8(values.numpy(), scale, linear.bias)
+
+    for number in range(experts.count):
+        expert = experts.read(number)
+        if not all(it.sum().isfinite() for each in expert for it in each if it is not None):
+            raise ModelError(f"expert {number} of the piece {name} has values that are not finite")
+        yield list(map(pack_mxfp4 if experts.is_mxfp4 else in_int8, expert))
 
 
 class Int8Writer:
@@ -81,9 +112,11 @@ class Int8Writer:
             check_piece(name, piece, lowered, self._scheme.tolerance)
             return entry
         tensors = packed_tensors(piece, int8_matrices(self._scheme.tensors(piece)))
+        entry = write_packed(piece, tensors, folder, rounded_experts(name, piece.experts))
+        tensors = written_tensors(folder / PACKED_WEIGHTS, entry["tensors"])
         program = native_program(piece.kind, piece.options, tensors, self._workspace)
         check_piece(name, piece, program, self._scheme.tolerance)
-        return write_packed(piece, tensors, folder)
+        return entry
 
 
 class FloatWriter:

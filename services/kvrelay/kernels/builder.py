@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.core.errors import BundleError
+from kvrelay.core.layers import Experts
 from kvrelay.kernels import matmul, rows
 from kvrelay.kernels.llvm import CACHE_LINE
 from kvrelay.kernels.low_rank import Terms, pack_terms
 from kvrelay.kernels.packed import GROUP, K_BLOCK, NR, PackedMatrix, padded
+from kvrelay.kernels.packed_experts import PackedExperts
 from kvrelay.kernels.program import (
     GROUP_SUMS,
     QUANTIZED,
@@ -30,6 +31,7 @@ from kvrelay.kernels.program import (
     STEP,
     Program,
     Workspace,
+    require,
 )
 
 # The operators that each one can follow within one step, under their names in STEP: "eps" is a
@@ -39,7 +41,7 @@ _FUSES_AFTER: Mapping[str, set[str]] = {
     "gain": {"eps", "centres", "activation", "times"},
     "shift": {"eps", "centres", "activation", "times", "gain"},
     "hadamard": {"eps", "centres", "activation", "times", "gain", "shift"},
-    "plus": {"eps", "activation", "times", "gain", "matrix"},
+    "plus": {"eps", "activation", "times", "gain", "gate", "gated_by", "matrix", "routed"},
 }
 
 
@@ -62,12 +64,14 @@ class ProgramBuilder:
         gains: Mapping[str, Tensor],
         into: Workspace,
         terms: Terms = (),
+        experts: PackedExperts | None = None,
     ) -> None:
+        self._experts = experts
         self._matrices, self._gains, self._workspace, self._terms = matrices, gains, into, terms
         self._widths = [0]  # of each slot
         self._inputs: dict[int, int] = {}
         self._steps: list[dict[str, Any]] = []
-        self._kept_alive: list[Tensor] = []
+        self._kept_alive: list[object] = []
         self._quantized: Value | None = None
         # The index of each step that quantizes, and by name those of the matmuls that read it.
         self._readers: list[tuple[int, dict[str, int]]] = []
@@ -84,9 +88,9 @@ class ProgramBuilder:
 
     def matmul(self, x: Value, name: str) -> Value:
         matrix = self._matrices[name]
-        _require(matrix.inputs == x.width and len(matrix.bits) * NR == padded(matrix.outputs))
+        require(matrix.inputs == x.width and len(matrix.bits) * NR == padded(matrix.outputs))
         for down, up in (each[name] for each in self._terms if name in each):
-            _require((*down.shape, *up.shape) == (len(down), x.width, matrix.outputs, len(down)))
+            require((*down.shape, *up.shape) == (len(down), x.width, matrix.outputs, len(down)))
         return Value(matrix.outputs, x, {"matrix": name})
 
     def norm(self, x: Value, eps: float, layer_norm: bool = False) -> Value:
@@ -112,12 +116,31 @@ class ProgramBuilder:
         return self._then(x, "activation", self._floats(rows.soft_cap(cap)))
 
     def multiply(self, x: Value, other: Value) -> Value:
-        _require(x.width == other.width)
+        require(x.width == other.width)
         return self._then(x, "times", self._stored(other).slot)
 
     def add(self, x: Value, other: Value) -> Value:
-        _require(x.width == other.width)
+        require(x.width == other.width)
         return self._then(x, "plus", self._stored(other).slot)
+
+    def gate(self, x: Value, by: Value, name: str) -> Value:
+        require(x.width == by.width)
+        gate = {"gate": self._vector(self._gains[name], x.width), "gated_by": self._stored(by).slot}
+        return Value(x.width, self._stored(x), gate)
+
+    def experts(
+        self, x: Value, by: Value, experts: Experts, activation: str, hadamard: int
+    ) -> Value:
+        from kvrelay.kernels.experts import RoutedSteps  # importing it compiles its kernels
+
+        require(self._experts is not None and x.width == by.width and not x.slot)
+        assert self._experts is not None
+        numbers = self._floats(rows.ACTIVATIONS[activation])
+        weights = self._experts, self._gains
+        routed = RoutedSteps(experts, x.width, *weights, numbers, hadamard, self._workspace)
+        self._kept_alive.append(routed)
+        steps = routed.steps(self._stored(x).slot, self._stored(by).slot)
+        return Value(x.width, x, {"routed": steps})
 
     def finish(self, *results: Value) -> Program:
         outputs: dict[int, int] = {}
@@ -161,14 +184,19 @@ class ProgramBuilder:
     def _stored(self, x: Value) -> Value:
         """Add the step that computes x, unless one has."""
         if not x.slot:
-            step = self._matmul_step(x) if "matrix" in x.pending else self._row_step(x)
+            if "routed" in x.pending:
+                *first, step = x.pending["routed"]
+                self._steps += first
+                step = step | {"plus": x.pending.get("plus", 0)}
+            else:
+                step = self._matmul_step(x) if "matrix" in x.pending else self._row_step(x)
             x.slot = self._new_slot(x.width)
             self._steps.append(step | {"target": x.slot})
         return x
 
     def _row_step(self, x: Value) -> dict[str, Any]:
         step = {"task": rows.transform_row.address, "width": padded(x.width)}
-        if x.slot or "matrix" in x.pending:
+        if x.slot or x.pending.keys() & {"matrix", "routed"}:
             return step | {"source": self._stored(x).slot}
         assert x.source is not None and ("gain" in x.pending or "centres" not in x.pending)
         step |= x.pending | {"source": x.source.slot, "norm": x.width * ("eps" in x.pending)}
@@ -185,7 +213,7 @@ class ProgramBuilder:
         name = x.pending["matrix"]
         matrix, self._readers[-1][1][name] = self._matrices[name], len(self._steps)
         starts, bias = matrix.starts, torch.zeros(x.width) if matrix.bias is None else matrix.bias
-        _require(matrix.data.dtype is torch.uint8 and matrix.data.shape == (starts[-1],))
+        require(matrix.data.dtype is torch.uint8 and matrix.data.shape == (starts[-1],))
         return {
             "task": matmul.multiply_panel.address,
             "width": padded(x.width),
@@ -204,14 +232,14 @@ class ProgramBuilder:
         return len(self._widths) - 1
 
     def _vector(self, values: Tensor, width: int) -> int:
-        _require(values.shape == (width,))
+        require(values.shape == (width,))
         return self._keep(functional.pad(values.float(), (0, -width % K_BLOCK)))
 
     def _floats(self, values: tuple[float, ...]) -> int:
         return self._keep(torch.tensor(values, dtype=torch.float32))
 
     def _keep(self, tensor: Tensor) -> int:
-        _require(tensor.is_cpu and tensor.is_contiguous())
+        require(tensor.is_cpu and tensor.is_contiguous())
         self._kept_alive.append(tensor)
         return tensor.data_ptr()
 
@@ -220,9 +248,3 @@ def linear_program(matrix: PackedMatrix, workspace: Workspace) -> Program:
     """One matmul alone."""
     builder = ProgramBuilder({"": matrix}, {}, workspace)
     return builder.finish(builder.matmul(builder.input(matrix.inputs), ""))
-
-
-def _require(fits: bool) -> None:
-    """The kernels check no index, so every size is checked here."""
-    if not fits:
-        raise BundleError("a packed piece has weights whose sizes do not fit together")

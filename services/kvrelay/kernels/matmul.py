@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
-from numba import carray, types
+from numba import carray, njit, types
 
 from kvrelay.kernels.isa import ISA
 from kvrelay.kernels.llvm import (
@@ -40,7 +40,15 @@ from kvrelay.kernels.llvm import (
     viewed,
 )
 from kvrelay.kernels.low_rank_kernel import add_up, prefetch_up
-from kvrelay.kernels.packed import GROUP, K_BLOCK, K_BLOCK_BYTES, NR, ZERO_POINT
+from kvrelay.kernels.packed import (
+    GROUP,
+    K_BLOCK,
+    K_BLOCK_BYTES,
+    MXFP4,
+    MXFP4_MAGNITUDES,
+    NR,
+    ZERO_POINT,
+)
 from kvrelay.kernels.program import (
     COUNT,
     GROUP_SUMS,
@@ -59,24 +67,40 @@ _BLOCK_QUADS = K_BLOCK // 4
 _QUADS_IN_A_TURN = 2
 _BYTES_AHEAD = 8192
 _TILES_TO_WIDEN = 3  # from this many tiles of MR rows, unpacking a 4-bit panel once costs less
-_WIDE_BLOCK = K_BLOCK_BYTES[8]
+WIDE_BLOCK = K_BLOCK_BYTES[8]
+_DENSE_KINDS = 4, 8
+_ALL_KINDS = *_DENSE_KINDS, MXFP4
+_MXFP4_ZERO = max(MXFP4_MAGNITUDES)  # is added to each value, since the bytes are unsigned
+_MXFP4_TABLE = [_MXFP4_ZERO + sign * each for sign in (1, -1) for each in MXFP4_MAGNITUDES]
 
 
 @inlined(types.void, *[types.int64] * 9)
-def _microkernel(builder: Any, bits: Any, rows: Any, *arguments: Any) -> None:
+def _multiply_tile(builder: Any, *arguments: Any) -> None:
     """Set int32 `sums[rows, NR]` to the rows times the panel's unsigned bytes.
 
-    Takes (bits, rows, k_blocks, panel, inputs_at, group_sums, sums, ahead, ahead_step). The
+    Takes (kind, rows, k_blocks, panel, inputs_at, group_sums, sums, ahead, ahead_step). The
     inputs are int8 [groups][rows][32], and `group_sums` int32 [groups][rows]. For each K block, as
     many bytes are prefetched from `ahead`, which then moves on by `ahead_step`.
     """
+    _microkernel(builder, _DENSE_KINDS, False, *arguments)
+
+
+@inlined(types.void, *[types.int64] * 9)
+def multiply_records(builder: Any, *arguments: Any) -> None:
+    """The same, but `inputs_at` holds each row's address, and its group sums follow its bytes."""
+    _microkernel(builder, _ALL_KINDS, True, *arguments)
+
+
+def _microkernel(
+    builder: Any, kinds: Sequence[int], apart: bool, kind: Any, rows: Any, *arguments: Any
+) -> None:
     for count in range(1, MR + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(count))):
-            _passes(builder, bits, count, *arguments)
+            _passes(builder, kinds, apart, kind, count, *arguments)
 
 
 @inlined(types.void, *[types.int64] * 4)
-def _sum_bytes(builder: Any, bits: Any, k_blocks: Any, panel: Any, sums: Any) -> None:
+def sum_bytes(builder: Any, kind: Any, k_blocks: Any, panel: Any, sums: Any) -> None:
     """Set int32 `sums[NR]` to the sum of each output's bytes: its product with a row of ones."""
     depth = builder.mul(k_blocks, I64(K_BLOCK))
     ones, group_sums = builder.alloca(I8, depth), builder.alloca(I32, depth)
@@ -84,15 +108,22 @@ def _sum_bytes(builder: Any, bits: Any, k_blocks: Any, panel: Any, sums: Any) ->
         builder.store(I8(1), builder.gep(ones, [index]))
         builder.store(I32(GROUP), builder.gep(group_sums, [index]))
     inputs_at = (builder.ptrtoint(each, I64) for each in (ones, group_sums))
-    _passes(builder, bits, 1, k_blocks, panel, *inputs_at, sums, panel, I64(0))
+    arguments = k_blocks, panel, *inputs_at, sums, panel, I64(0)
+    _passes(builder, _ALL_KINDS, False, kind, 1, *arguments)
 
 
-@inlined(types.void, *[types.int64] * 3)
-def _widen(builder: Any, k_blocks: Any, panel: Any, target: Any) -> None:
-    """Write a panel of four bits as one of eight."""
+@inlined(types.void, *[types.int64] * 4)
+def _widen(builder: Any, kind: Any, *arguments: Any) -> None:
+    """Write a panel of four bits as one of eight. Takes (kind, k_blocks, panel, target)."""
+    for each in 4, MXFP4:
+        with builder.if_then(builder.icmp_signed("==", kind, I64(each))):
+            _widen_kind(builder, each, *arguments)
+
+
+def _widen_kind(builder: Any, kind: int, k_blocks: Any, panel: Any, target: Any) -> None:
     with loop(builder, I64(0), builder.mul(k_blocks, I64(_BLOCK_QUADS)), _QUADS) as first:
         group, wide = (
-            _Group(builder, 4, panel, first, _QUADS, I64(0)),
+            _Group(builder, kind, panel, first, _QUADS, I64(0)),
             moved(builder, target, first, 4 * NR),
         )
         for vector in range(NR // _LANES):
@@ -101,14 +132,14 @@ def _widen(builder: Any, k_blocks: Any, panel: Any, target: Any) -> None:
                 store(builder, viewed(builder, pairs, I32), at(builder, wide, I32, index))
 
 
-@inlined(types.void, *[types.int64] * 7, types.float32)
-def _dequantize(builder: Any, *arguments: Any) -> None:
-    """out = the sum of (weight - ZERO_POINT) * (input + shift) * scales * factor + biases + plus.
+@inlined(types.void, *[types.int64] * 7, types.float32, types.float32)
+def dequantize(builder: Any, *arguments: Any) -> None:
+    """out = the sum of (weight - ZERO_POINT) * (input + shift) * scales * factor + bias + plus.
 
-    Takes (sums, byte_sums, shift_and_sum, scales, biases, plus, out, factor), for one row of a
-    panel. `plus` may be 0 for none.
+    Takes (sums, byte_sums, shift_and_sum, scales, biases, plus, out, factor, share), for one row of
+    a panel. The bias is that share of `biases`, and `plus` may be 0 for none.
     """
-    sums, byte_sums, shift_and_sum, scales, biases, plus, out, factor = arguments
+    sums, byte_sums, shift_and_sum, scales, biases, plus, out, factor, share = arguments
     shift, total = (
         splat(builder, builder.load(at(builder, shift_and_sum, I32, i)), NR) for i in (0, 1)
     )
@@ -117,6 +148,7 @@ def _dequantize(builder: Any, *arguments: Any) -> None:
     exact = builder.sub(exact, builder.mul(total, like(total, ZERO_POINT)))
     scale, bias = (load(builder, at(builder, each, F32, 0), NR) for each in (scales, biases))
     scale = builder.fmul(scale, splat(builder, factor, NR))
+    bias = builder.fmul(bias, splat(builder, share, NR))
     value = variable(builder, fma(builder, builder.sitofp(exact, scale.type), scale, bias))
     with builder.if_then(builder.icmp_signed("!=", plus, I64(0))):
         added = load(builder, at(builder, plus, F32, 0), NR)
@@ -129,33 +161,44 @@ def _vectors(rows: int) -> int:
     return NR // _LANES if rows <= 2 else 2
 
 
-def _passes(builder: Any, bits: Any, rows: int, *arguments: Any) -> None:
-    for kind in K_BLOCK_BYTES:
+def _passes(
+    builder: Any, kinds: Sequence[int], apart: bool, kind: Any, rows: int, *arguments: Any
+) -> None:
+    for each in kinds:
         with (
-            builder.if_then(builder.icmp_signed("==", bits, I64(kind))),
+            builder.if_then(builder.icmp_signed("==", kind, I64(each))),
             loop(builder, I64(0), I64(NR), _vectors(rows) * _LANES) as column,
         ):
-            _pass(builder, kind, rows, column, *arguments)
+            _pass(builder, each, apart, rows, column, *arguments)
 
 
-def _pass(builder: Any, bits: int, rows: int, column: Any, *arguments: Any) -> None:
+def _pass(builder: Any, kind: int, apart: bool, rows: int, column: Any, *arguments: Any) -> None:
     k_blocks, panel, inputs_at, group_sums, sums, ahead, ahead_step = arguments
-    zeros = constant(I32, _LANES, 0)
+    if apart:
+        inputs = [builder.load(at(builder, inputs_at, I64, row)) for row in range(rows)]
+        input_sums = [moved(builder, each, k_blocks, K_BLOCK) for each in inputs]
+    else:
+        inputs = [builder.add(inputs_at, I64(row * GROUP)) for row in range(rows)]
+        input_sums = [builder.add(group_sums, I64(row * 4)) for row in range(rows)]
+    together, zeros = 1 if apart else rows, constant(I32, _LANES, 0)
     totals = [[variable(builder, zeros) for _ in range(_vectors(rows))] for _ in range(rows)]
     # A short loop reads memory in strides that the CPU's own prefetcher follows. With a whole K
     # block in each turn, the arithmetic of 8 rows added to the time of reading, and did not hide.
-    quads = _QUADS_IN_A_TURN if bits == 8 and not BY_NIBBLES else _QUADS
-    turn_bytes = K_BLOCK_BYTES[bits] * quads // _BLOCK_QUADS
+    quads = _QUADS_IN_A_TURN if kind == 8 and not BY_NIBBLES else _QUADS
+    turn_bytes = K_BLOCK_BYTES[abs(kind)] * quads // _BLOCK_QUADS
     # Each pass prefetches its share of a turn's bytes.
     ahead = moved(builder, ahead, column, turn_bytes // NR)
     lines = range(0, turn_bytes * _vectors(rows) * _LANES // NR, CACHE_LINE)
     with loop(builder, I64(0), builder.mul(k_blocks, I64(_BLOCK_QUADS)), quads) as quad:
         start = builder.add(ahead, builder.udiv(builder.mul(quad, ahead_step), I64(_BLOCK_QUADS)))
         index, within = builder.udiv(quad, I64(_QUADS)), builder.urem(quad, I64(_QUADS))
+        offset = builder.mul(quad, I64(4))
+        if not apart:
+            offset = moved(builder, builder.mul(within, I64(4)), index, rows * GROUP)
         group = _Group(
-            *(builder, bits, panel, quad, quads, column),
-            moved(builder, moved(builder, inputs_at, index, rows * GROUP), within, 4),
-            moved(builder, group_sums, index, rows * 4),
+            *(builder, kind, panel, quad, quads, column),
+            [builder.add(each, offset) for each in inputs],
+            [moved(builder, each, index, together * 4) for each in input_sums],
             [at(builder, start, I8, line) for line in lines],
         )
         (_add_by_nibbles if BY_NIBBLES else _add_by_bytes)(builder, group, totals)
@@ -173,14 +216,18 @@ class _Group:
     """
 
     builder: Any
-    bits: int
+    kind: int
     panel: Any
     first: Any
     quads: int
     column: Any
-    inputs_at: Any = None
-    group_sums: Any = None
+    inputs_at: Sequence[Any] = ()  # of each row
+    group_sums: Sequence[Any] = ()
     lines: Sequence[Any] = ()  # to prefetch
+
+    @property
+    def bits(self) -> int:
+        return abs(self.kind)
 
     def prefetch(self, quad: int) -> None:
         count = len(self.lines)
@@ -189,10 +236,10 @@ class _Group:
 
     def inputs(self, row: int, quad: int) -> Any:
         """Four of a row's bytes, in every lane."""
-        return self._everywhere(self.inputs_at, row * _QUADS + quad)
+        return self._everywhere(self.inputs_at[row], quad)
 
     def input_sum(self, row: int) -> Any:
-        return self._everywhere(self.group_sums, row)
+        return self._everywhere(self.group_sums[row], 0)
 
     def parameters(self, vector: int) -> tuple[Any, Any]:
         """The group scale in each 16 bits of an output's lane, and the offset in each byte."""
@@ -201,6 +248,9 @@ class _Group:
         packed = load(builder, at(builder, self._in_block(NR), I8, index), _LANES)
         spread = viewed(builder, picked(builder, packed, [i // 4 for i in range(4 * _LANES)]), I16)
         low = builder.and_(spread, like(spread, 15))
+        if self.kind == MXFP4:
+            zeros = builder.mul(low, like(low, _MXFP4_ZERO * 0x0101))
+            return low, builder.sub(like(low, ZERO_POINT * 0x0101 - (1 << 16)), zeros)
         offset = builder.mul(self._nibbles(spread)[1], builder.sub(like(low, 16), low))
         return builder.add(low, like(low, 1)), offset
 
@@ -221,15 +271,18 @@ class _Group:
             return self.stored(vector)
         # No byte passes 255, so nothing carries from one into the next.
         builder, (scale, offset) = self.builder, self.parameters(vector)
-        return (builder.add(builder.mul(codes, scale), offset) for codes in self.stored(vector))
+        values = self.stored(vector)
+        if self.kind == MXFP4:
+            values = (ISA.look_up(builder, _MXFP4_TABLE, codes) for codes in values)
+        return (builder.add(builder.mul(each, scale), offset) for each in values)
 
     def planes(self, vector: int) -> Iterator[tuple[Iterator[Any], Any]]:
         """Each quad's nibbles and their factor: once for codes, and twice for bytes."""
-        if self.bits == 4:
+        if self.kind == 4:
             yield self.stored(vector), self.parameters(vector)[0]
             return
         for high in (0, 1):
-            nibbles = (self._nibbles(each)[high] for each in self.stored(vector))
+            nibbles = (self._nibbles(each)[high] for each in self.bytes(vector))
             yield nibbles, constant(I16, 2 * _LANES, 16**high)
 
     def _in_block(self, group_bytes: int) -> Any:
@@ -279,7 +332,7 @@ def _add_by_nibbles(builder: Any, group: _Group, totals: list[list[Any]]) -> Non
         for vectors, sums in zip(totals, parts, strict=True):
             for total, part, (_, factor) in zip(vectors, sums, planes, strict=True):
                 add(total, part, factor)
-    for vector in columns if group.bits == 4 else ():
+    for vector in columns if group.kind == 4 else ():
         spread = viewed(builder, group.parameters(vector)[1], I32)
         offset = viewed(builder, builder.and_(spread, like(spread, 255)), I16)
         for row, vectors in enumerate(totals):
@@ -291,13 +344,31 @@ def _in_order(builder: Any, value: Any) -> Any:
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], True)
 
 
+@njit(inline="always")
+def prepared_panel(
+    kind: int, k_blocks: int, panel: int, size: int, following: int, rows: int
+) -> tuple[int, int, int, int]:
+    """The `kind`, `panel`, `ahead` and `ahead_step` with which to multiply so many rows.
+
+    One tile of MR rows reads the panel as it arrives. Several each fetch a share of the next.
+    """
+    tiles = (rows + MR - 1) // MR
+    is_streamed = tiles == 1 and following == panel + size
+    ahead = panel + _BYTES_AHEAD if is_streamed else following
+    if kind != 8 and tiles >= _TILES_TO_WIDEN and not BY_NIBBLES:
+        wide = room_for(k_blocks * WIDE_BLOCK)
+        _widen(kind, k_blocks, panel, wide)
+        kind, panel = 8, wide
+    return kind, panel, ahead, size // (k_blocks * tiles)
+
+
 @task
 def sum_panel(arguments: Any, index: int) -> None:
     """Fill in a panel's part of `byte_sums`, once, as the weights are loaded."""
     step = carray(arguments, 1, STEP)[0]
     starts = integers_at(step.starts)
-    bits = 8 if starts[index + 1] - starts[index] == step.k_blocks * _WIDE_BLOCK else 4
-    _sum_bytes(bits, step.k_blocks, step.data + starts[index], step.byte_sums + 4 * index * NR)
+    bits = 8 if starts[index + 1] - starts[index] == step.k_blocks * WIDE_BLOCK else 4
+    sum_bytes(bits, step.k_blocks, step.data + starts[index], step.byte_sums + 4 * index * NR)
 
 
 @task
@@ -308,16 +379,13 @@ def multiply_panel(arguments: Any, item: int) -> None:
     start = row_block * ROWS_PER_TASK
     stop = min(integers_at(frame[COUNT])[0], start + ROWS_PER_TASK)
     panel, size = step.data + starts[index], starts[index + 1] - starts[index]
-    bits = 8 if size == k_blocks * _WIDE_BLOCK else 4
+    bits = 8 if size == k_blocks * WIDE_BLOCK else 4
     depth, column = k_blocks * K_BLOCK, index * NR
     scales, biases = step.scales + 4 * column, step.biases + 4 * column
     byte_sums = step.byte_sums + 4 * column
-    # One tile of MR rows reads the panel as it arrives. Several each fetch a share of the next.
-    tiles = (stop - start + MR - 1) // MR
-    ahead, ahead_step = panel + (size if tiles > 1 else _BYTES_AHEAD), size // (k_blocks * tiles)
-    if bits == 4 and tiles >= _TILES_TO_WIDEN and not BY_NIBBLES:
-        bits, packed, panel = 8, panel, room_for(k_blocks * _WIDE_BLOCK)
-        _widen(k_blocks, packed, panel)
+    bits, panel, ahead, ahead_step = prepared_panel(
+        bits, k_blocks, panel, size, panel + size, stop - start
+    )
     sums = room_for(4 * MR * NR)
     if step.low_rank:
         prefetch_up(step, frame, index, start, stop)
@@ -325,13 +393,13 @@ def multiply_panel(arguments: Any, item: int) -> None:
         rows = min(MR, stop - first)
         inputs = frame[QUANTIZED] + first * depth
         group_sums = frame[GROUP_SUMS] + 4 * first * depth // GROUP
-        _microkernel(bits, rows, k_blocks, panel, inputs, group_sums, sums, ahead, ahead_step)
-        ahead += size // tiles
+        _multiply_tile(bits, rows, k_blocks, panel, inputs, group_sums, sums, ahead, ahead_step)
+        ahead += ahead_step * k_blocks
         for row in range(first, first + rows):
             plus = row_address(frame, step.plus, row, step.width, column)
             out = row_address(frame, step.target, row, step.width, column)
             own, shift_and_sum = sums + 4 * NR * (row - first), frame[ROW_SUMS] + 8 * row
             factor = floats_at(frame[ROW_SCALES])[row]
-            _dequantize(own, byte_sums, shift_and_sum, scales, biases, plus, out, factor)
+            dequantize(own, byte_sums, shift_and_sum, scales, biases, plus, out, factor, 1.0)
         if step.low_rank:
             add_up(step, frame, index, first, first + rows)

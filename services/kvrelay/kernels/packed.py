@@ -12,6 +12,9 @@ lies together, because that is what a dot-product instruction takes. One K block
     eight bits: bytes [16 quads][NR][4]
     four bits:  group parameters [2 groups][NR], then codes [8 pairs of quads][NR][4], with the
                 second quad of a pair in the high nibbles
+
+Experts that were published in MXFP4 keep its codes. Their group parameter is a power of two, and
+`byte = 128 + the code's value * group parameter`.
 """
 
 from collections.abc import Mapping
@@ -29,6 +32,8 @@ GROUP = 32
 K_BLOCK = 2 * GROUP
 ZERO_POINT = 128
 K_BLOCK_BYTES = {8: NR * K_BLOCK, 4: NR * (K_BLOCK // 2 + K_BLOCK // GROUP)}
+MXFP4 = -4  # a panel's *kind* is its bits, or this
+MXFP4_MAGNITUDES = 0, 1, 2, 3, 4, 6, 8, 12  # twice those of E2M1. A code's top bit is its sign
 
 
 def padded(width: int) -> int:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.core.errors import BundleError
 from kvrelay.kernels.llvm import CACHE_LINE, atomic_add, integers_at, pointer_to, room_for, task
 from kvrelay.kernels.low_rank import RowAdapters
 from kvrelay.kernels.memory import HUGE_PAGE, empty_rows, huge_pages
@@ -25,6 +26,8 @@ _BAND_ROWS = 64
 _BANDS_FOR_A_THREAD = 4  # at least, or the threads would finish too far apart
 _MOST_BAND_WEIGHTS = 12 << 20
 _LEAST_MAPPING = 128 * HUGE_PAGE
+ROUTER_ROWS = 16  # in one task of a router
+_BLOCK_ROWS = 1, ROWS_PER_TASK, _BAND_ROWS, ROUTER_ROWS
 
 # A *frame* is an int64 array of addresses. It begins with these, and the slots follow.
 (
@@ -53,6 +56,8 @@ _STEP_FIELDS = (
     "hadamard",  # the size of the matrix, or 0
     "quantizes",  # 1 to leave the result in QUANTIZED, and not in `target`
     "remainder",  # 1 to quantize instead what quantizing the result would lose
+    "gate",  # float32 [width]: the sigmoid of its product with `gated_by` multiplies the row
+    "gated_by",  # a slot
     # For a matmul:
     "panels",
     "k_blocks",
@@ -65,6 +70,11 @@ _STEP_FIELDS = (
     "low_rank",  # the table of `downs` or of `ups`: see `low_rank.py`
     "adapters",  # one more than there are
     "rank_bytes",  # of a row of RANKS
+    # For each step of a routed MLP:
+    "experts",  # its CALL: see `router_kernel.py`
+    "tasks",  # for each `per` rows, or if that is 0, for each of `items`
+    "per",
+    "items",  # which an earlier step may set
 )
 STEP = np.dtype([*((name, np.int64) for name in _STEP_FIELDS), ("eps", np.float64)])
 
@@ -78,21 +88,24 @@ def row_address(frame: Any, slot: int, row: int, width: int, column: int = 0) ->
 
 
 class RowCount:
-    """What native code reads: how many rows there are, how many of ROWS_PER_TASK, and of bands.
+    """What native code reads: how many rows there are, and how many blocks of each size.
 
     It also has the number of each row's adapter.
     """
 
     def __init__(self) -> None:
-        self._values = np.zeros(3, np.int64)
+        self._values = np.zeros(len(_BLOCK_ROWS), np.int64)
         self.rows = self._values.ctypes.data
-        self.row_blocks, self.bands = self.rows + 8, self.rows + 16
         self._adapters = np.zeros(MAX_ROWS, np.int64)
         self.adapters = self._adapters.ctypes.data
 
     def set(self, rows: int, adapters: RowAdapters | None) -> None:
         self._adapters[:rows] = 0 if adapters is None else adapters
-        self._values[:] = rows, -(-rows // ROWS_PER_TASK), -(-rows // _BAND_ROWS)
+        self._values[:] = [-(-rows // size) for size in _BLOCK_ROWS]
+
+    def blocks(self, size: int) -> int:
+        """The address of the number of blocks of so many rows."""
+        return self.rows + 8 * _BLOCK_ROWS.index(size)
 
 
 class Workspace:
@@ -101,7 +114,7 @@ class Workspace:
     def __init__(self, parallel_for: ParallelFor, threads: int) -> None:
         self.parallel_for = parallel_for
         self.threads = threads
-        self._buffers: dict[tuple[int, int], Tensor] = {}
+        self._buffers: dict[tuple[int | str, int], Tensor] = {}
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
@@ -112,7 +125,7 @@ class Workspace:
         taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         return taken
 
-    def address(self, index: int, row_bytes: int) -> int:
+    def address(self, index: int | str, row_bytes: int) -> int:
         """Room for MAX_ROWS rows. Programs that give the same arguments get the same room."""
         key = index, row_bytes
         if key not in self._buffers:
@@ -239,7 +252,7 @@ class Program:
     def _in_bands(self, scratch: dict[int, int], workspace: Workspace) -> Stage | None:
         steps, scratch_bytes = self._steps, _BAND_ROWS * sum(scratch.values())
         weights = (steps["panels"] * steps["k_blocks"]).sum() * NR * K_BLOCK
-        if weights > _MOST_BAND_WEIGHTS:
+        if weights > _MOST_BAND_WEIGHTS or steps["experts"].any():
             return None
         sizes = np.zeros_like(self._frame)  # of a row, and negative for the inputs and outputs
         sizes[[*scratch, ADAPTERS]] = [*scratch.values(), -8]
@@ -250,7 +263,7 @@ class Program:
         own = rooms, scratch_bytes, flags.ctypes.data, self.threads
         arguments = np.array([steps.ctypes.data, len(steps), *frame, *own], np.int64)
         self._kept_alive += [sizes, flags, arguments]
-        return Stage(_run_band.address, arguments.ctypes.data, self._count.bands)
+        return Stage(_run_band.address, arguments.ctypes.data, self._count.blocks(_BAND_ROWS))
 
     def _bound(self, frame: NDArray[np.int64], count: RowCount) -> list[Stage]:
         """A matmul has a task for each panel and block of rows, and any other step for each row."""
@@ -260,9 +273,20 @@ class Program:
         self._kept_alive += [steps, frame]
         stages = []
         for index, step in enumerate(steps):
-            items = (count.row_blocks, step["panels"]) if step["panels"] else (count.rows, 1)
+            if step["panels"]:
+                items = count.blocks(ROWS_PER_TASK), step["panels"]
+            elif step["experts"] and not step["per"]:
+                items = steps["items"][index:].ctypes.data, step["tasks"]
+            else:
+                items = count.blocks(step["per"] or 1), step["tasks"] or 1
             stages.append(Stage(step["task"], steps[index:].ctypes.data, *items))
         return stages
+
+
+def require(fits: bool) -> None:
+    """The kernels check no index, so every size is checked as a program is built."""
+    if not fits:
+        raise BundleError("a packed piece has weights whose sizes do not fit together")
 
 
 def _padded_rows(rows: Tensor, count: int, width: int) -> Tensor:

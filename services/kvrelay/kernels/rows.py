@@ -51,7 +51,7 @@ from kvrelay.kernels.program import (
     STEP,
     row_address,
 )
-from kvrelay.kernels.simd import sum_of_products
+from kvrelay.kernels.simd import sigmoid, sum_of_products
 
 # The numbers a, b, p, q and r of sigmoid(a x + b x^3) (p x + q) + r.
 Activation = tuple[float, float, float, float, float]
@@ -69,7 +69,7 @@ def soft_cap(cap: float) -> Activation:
 
 
 @inlined(types.void, *[types.int64] * 8, types.float32)
-def _transform(builder: Any, *arguments: Any) -> None:
+def transform(builder: Any, *arguments: Any) -> None:
     """target = hadamard(activation(source) * times * gain * factor + plus).
 
     Takes (width, source, activation, times, gain, plus, hadamard, target, factor), with 0 for a
@@ -103,7 +103,7 @@ def _transform(builder: Any, *arguments: Any) -> None:
 
 
 @inlined(types.float32, *[types.int64] * 6)
-def _quantize(builder: Any, *arguments: Any) -> Any:
+def quantize(builder: Any, *arguments: Any) -> Any:
     """Quantize a row to int8, as (byte + shift) * scale, in a tile of `rows`. Returns the scale.
 
     Takes (width, source, rows, tile, group_sums, shift_and_sum). The addresses are the row's own,
@@ -150,8 +150,8 @@ def _centre(builder: Any, width: Any, source: Any, target: Any, count: Any) -> A
 
 
 @inlined(types.void, types.int64, types.int64, types.float32)
-def _subtract_rounded(builder: Any, width: Any, row: Any, scale: Any) -> None:
-    """Leave in a row what `_quantize` lost of it, given the scale that it chose."""
+def subtract_rounded(builder: Any, width: Any, row: Any, scale: Any) -> None:
+    """Leave in a row what `quantize` lost of it, given the scale that it chose."""
     factor = splat(builder, builder.fdiv(F32(1), scale), GROUP)
     with loop(builder, I64(0), width, GROUP) as index:
         x = load(builder, at(builder, row, F32, index), GROUP)
@@ -202,18 +202,21 @@ def transform_row(arguments: Any, row: int) -> None:
         source = target
     elif step.norm:
         factor /= math.sqrt(sum_of_products(source, source, width) / step.norm + step.eps)
+    if step.gate:
+        by = row_address(frame, step.gated_by, row, width)
+        factor *= sigmoid(sum_of_products(by, step.gate, width))
     activation, gain = step.activation, step.gain
-    _transform(width, source, activation, times, gain, plus, step.hadamard, target, factor)
+    transform(width, source, activation, times, gain, plus, step.hadamard, target, factor)
     if step.quantizes:
         member = row % MR
         first = row - member
         tile = frame[QUANTIZED] + first * width + member * GROUP
         group_sums = frame[GROUP_SUMS] + 4 * (first * width // GROUP + member)
         rows = min(MR, integers_at(frame[COUNT])[0] - first)
-        scale = _quantize(width, target, rows, tile, group_sums, frame[ROW_SUMS] + 8 * row)
+        scale = quantize(width, target, rows, tile, group_sums, frame[ROW_SUMS] + 8 * row)
         if step.remainder:
-            _subtract_rounded(width, target, scale)
-            scale = _quantize(width, target, rows, tile, group_sums, frame[ROW_SUMS] + 8 * row)
+            subtract_rounded(width, target, scale)
+            scale = quantize(width, target, rows, tile, group_sums, frame[ROW_SUMS] + 8 * row)
         floats_at(frame[ROW_SCALES])[row] = scale
         if step.low_rank:
             project_down(step, frame, row, tile, rows)

@@ -38,6 +38,12 @@ def power_of_two(builder: Any, x: Any) -> Any:
     return builder.extract_element(exp2(builder, splat(builder, x, 4)), I32(0))
 
 
+@inlined(types.float32, types.float32)
+def sigmoid(builder: Any, x: Any) -> Any:
+    ones = constant(F32, 4, 1.0)
+    return builder.extract_element(by_sigmoid(builder, ones, splat(builder, x, 4)), I32(0))
+
+
 @inlined(types.void, *[types.int64] * 3, types.float32, types.float32)
 def blend(builder: Any, count: Any, target: Any, other: Any, ours: Any, theirs: Any) -> None:
     """target = target * ours + other * theirs. Here `count` is a multiple of LANES."""

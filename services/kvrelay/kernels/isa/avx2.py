@@ -1,5 +1,6 @@
 """x86 with 256-bit vectors, with or without AVX-VNNI."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,6 +13,7 @@ class Avx2(Portable):
     name = "avx2"
     vpmaddubsw = "llvm.x86.avx2.pmadd.ub.sw"
     vpmaddwd = "llvm.x86.avx2.pmadd.wd"
+    vpshufb = "llvm.x86.avx2.pshuf.b"
 
     def __init__(self, vnni: bool) -> None:
         self.name += "+vnni" * vnni
@@ -34,6 +36,12 @@ class Avx2(Portable):
             return builder.add(total, self.multiply_words(builder, *words))
         operands = [total, viewed(builder, weights, I8), viewed(builder, inputs, I8)]
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", total.type, operands)
+
+    def look_up(self, builder: Any, table: Sequence[int], codes: Any) -> Any:
+        indices = viewed(builder, codes, I8)
+        tables = indices.type([*table] * (self.lanes // 4))  # one in each 128 bits
+        values = call(builder, self.vpshufb, indices.type, [tables, indices])
+        return builder.bitcast(values, codes.type)
 
     def multiply_bytes(self, builder: Any, unsigned: Any, signed: Any) -> Any:
         words = ir.VectorType(I16, 2 * self.lanes)

@@ -8,6 +8,7 @@ class Avx512(Avx2):
     lanes = 16
     vpmaddubsw = "llvm.x86.avx512.pmaddubs.w.512"
     vpmaddwd = "llvm.x86.avx512.pmaddw.d.512"
+    vpshufb = "llvm.x86.avx512.pshuf.b.512"
 
     def __init__(self, vnni: bool) -> None:
         super().__init__(vnni)

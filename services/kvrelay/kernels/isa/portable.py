@@ -3,9 +3,10 @@
 Other instruction sets override it. They may change the speed of a result, but never its bits.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from kvrelay.kernels.llvm import I32, like, viewed
+from kvrelay.kernels.llvm import I8, I32, like, viewed
 
 
 class Portable:
@@ -33,6 +34,14 @@ class Portable:
             value = builder.ashr(builder.shl(inputs, like(total, 24 - shift)), like(total, 24))
             total = builder.add(total, builder.mul(weight, value))
         return total
+
+    def look_up(self, builder: Any, table: Sequence[int], codes: Any) -> Any:
+        """Replace each byte, which is under 16, by that entry of a table of bytes."""
+        values = indices = viewed(builder, codes, I8)
+        for index, entry in enumerate(table):
+            is_it = builder.icmp_unsigned("==", indices, like(indices, index))
+            values = builder.select(is_it, like(indices, entry), values)
+        return builder.bitcast(values, codes.type)
 
     def multiply_bytes(self, builder: Any, unsigned: Any, signed: Any) -> Any:
         """Multiply bytes, and add neighbouring products into int16 lanes."""
