@@ -46,7 +46,7 @@ def _encode(weight: Any, codes: Any, groups: Any, scales: Any) -> None:
                 own *= 2
             groups[output, group] = own
             factors[group * GROUP : (group + 1) * GROUP] = 1 / (own * scale)
-        flat, target = row.reshape(-1), codes[output]
+        flat, target = weight[output].reshape(-1), codes[output]
         for index in range(len(flat)):
             size, code = abs(flat[index]) * factors[index], np.int32(8 * (flat[index] < 0))
             for halfway in _HALFWAYS:

@@ -123,7 +123,7 @@ class ProgramBuilder:
         require(x.width == other.width)
         return self._then(x, "plus", self._stored(other).slot)
 
-    def gate(self, x: Value, by: Value, name: str) -> Value:
+    def sigmoid_gate(self, x: Value, by: Value, name: str) -> Value:
         require(x.width == by.width)
         gate = {"gate": self._vector(self._gains[name], x.width), "gated_by": self._stored(by).slot}
         return Value(x.width, self._stored(x), gate)

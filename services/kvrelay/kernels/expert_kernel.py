@@ -2,8 +2,8 @@
 
 Rows are not gathered. Each is quantized once into a *record*, and the microkernel is given the
 addresses of a tile's records. A record has the row's bytes, an int32 sum for each group of them,
-and at its end the row's shift, sum and scale. Nothing here checks an index: `experts.py` builds every
-argument.
+and at its end the row's shift, sum and scale. Nothing here checks an index: `experts.py` builds
+every argument.
 """
 
 import math
