@@ -6,7 +6,7 @@ scored by that program's rule, so its figure can stand beside that of `--kl-dive
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,12 +30,34 @@ def stored_windows(reference: Path) -> Iterator[tuple[tuple[int, ...], torch.Ten
             raise KvrelayError(f"{reference} was not written by llama-perplexity")
         length, vocabulary, count = map(int, np.fromfile(file, "<i4", 3))
         windows = np.fromfile(file, "<i4", count * length).reshape(count, length)
-        padded = vocabulary + vocabulary % 2
-        position = np.dtype([("scale", "<f4", 1), ("least", "<f4", 1), ("steps", "<u2", padded)])
         for tokens in windows:
-            rows = np.fromfile(file, position, length - 1 - length // 2)
+            rows = np.fromfile(file, _position(vocabulary), length - 1 - length // 2)
             expected = rows["least"] + rows["scale"] * rows["steps"][:, :vocabulary]
             yield tuple(tokens.tolist()), torch.from_numpy(expected)
+
+
+def store_windows(
+    out: Path, windows: Sequence[Sequence[int]], logits: Sequence[torch.Tensor]
+) -> None:
+    """Writes what `stored_windows` reads. Each window's logits are [token, vocabulary]."""
+    length, vocabulary = logits[0].shape
+    with out.open("wb") as file:
+        file.write(_MAGIC)
+        np.array([length, vocabulary, len(windows)], "<i4").tofile(file)
+        np.array(windows, "<i4").tofile(file)
+        for each in logits:
+            expected = each[length // 2 : -1].log_softmax(-1).numpy()
+            rows = np.zeros(len(expected), _position(vocabulary))
+            rows["least"] = expected.max(-1, keepdims=True) + _LEAST_LOG_PROBABILITY
+            rows["scale"] = -_LEAST_LOG_PROBABILITY / np.iinfo(np.uint16).max
+            steps = (expected - rows["least"]).clip(0) / rows["scale"]
+            rows["steps"][:, :vocabulary] = np.rint(steps)
+            rows.tofile(file)
+
+
+def _position(vocabulary: int) -> np.dtype[np.void]:
+    padded = vocabulary + vocabulary % 2
+    return np.dtype([("scale", "<f4", 1), ("least", "<f4", 1), ("steps", "<u2", padded)])
 
 
 def window_kl(expected: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ The method that all rows share:
 - Servers get the same requests from the same client, over their OpenAI APIs. Text prompts are words
   of one token each. Decoding is greedy, with a bias that makes every token one whole word, so that
   each streamed chunk is one token. Speculation is off, unless a row says otherwise.
+  Mixtures of experts get real text and no bias, since their speed depends on the tokens.
 - Every request is new. A cache hit, a failed request or a wrong token count stops the row.
 - A peer runs at the best settings that a short trial finds. The results hold every setting tried,
   and its score.

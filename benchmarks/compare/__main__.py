@@ -36,6 +36,7 @@ def command(
     llama_cpp: Annotated[Path | None, _folder("llama.cpp's programs, built for this CPU.")] = None,
     llama_cpp_source: Annotated[Path | None, _folder("Its source, for the converter.")] = None,
     ik_llama: Annotated[Path | None, _folder("ik_llama.cpp's programs, likewise.")] = None,
+    ik_llama_source: Annotated[Path | None, _folder("Its source, for the experts rows.")] = None,
     openvino: Annotated[
         Path | None,
         _folder(
@@ -58,13 +59,17 @@ def command(
     quality_model: Annotated[
         str, Option(help="Whose int4 is scored, beside --large-model's. Also for the kv rows.")
     ] = "ibm-granite/granite-4.0-350m",
+    experts_model: str = "ibm-granite/granite-3.1-1b-a400m-instruct",
     small_embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
     base_embedder: str = "sentence-transformers/all-mpnet-base-v2",
+    gpt_oss_layers: Annotated[
+        int, Option(min=1, max=24, help="Of the random gpt-oss-20b. 12 take 22 GB of disk in all.")
+    ] = 12,
     rows: Annotated[
         str | None,
         Option(
             help="With commas: rows, their first words, or the groups peers, targets, "
-            "embeddings, server, extra, long, scorecard and all.",
+            "embeddings, gptoss, server, extra, long, scorecard and all.",
             show_default="peers,targets; with --llama-server, the server's",
         ),
     ] = None,
@@ -99,6 +104,7 @@ def command(
         "--llama-cpp": llama_cpp,
         "--llama-cpp-source": llama_cpp_source,
         "--ik-llama": ik_llama,
+        "--ik-llama-source": ik_llama_source,
         "--openvino": openvino,
     }
     setup = Setup(
@@ -108,8 +114,10 @@ def command(
         vision=Model(vision_model, sees=True, gguf=vision_gguf, mmproj=mmproj),
         large=Model(large_model, gguf=large_gguf),
         quality=Model(quality_model),
+        experts=Model(experts_model),
         small_embedder=Model(small_embedder),
         base_embedder=Model(base_embedder),
+        gpt_oss_layers=gpt_oss_layers,
         cores=_two_cores(),
         logs=out / "logs",
         runs=runs,

@@ -13,9 +13,11 @@ from benchmarks.compare.rows import (
     embedding_load,
     embeddings,
     engines,
+    experts,
     four_bits,
     gaps,
     goodput,
+    gpt_oss,
     handoff,
     health,
     kv_error,
@@ -31,12 +33,13 @@ from benchmarks.compare.rows import (
 from benchmarks.compare.setup import BenchmarkError, Bits, Folder, Setup
 from kvrelay.core.errors import shorten
 
-Group = Literal["peers", "targets", "embeddings", "server", "extra", "long"]
+Group = Literal["peers", "targets", "embeddings", "gptoss", "server", "extra", "long"]
 # Each group's table.
 HEADINGS: dict[Group, str] = {
     "peers": "Against the fastest peer",
     "targets": "The other targets",
     "embeddings": "Embeddings",
+    "gptoss": "Random weights in the shape of gpt-oss-20b",
     "server": "Against llama-server",
     "extra": "On its own",
     "long": "The long rows",
@@ -46,6 +49,7 @@ _SCORECARD = {"int4-large", "int8-large", "context", "photo", "startup", "kv"}
 
 _LLAMA: tuple[Folder, ...] = ("--llama-cpp", "--llama-cpp-source")
 _PEERS: tuple[Folder, ...] = (*_LLAMA, "--ik-llama", "--openvino")
+_GGML: tuple[Folder, ...] = (*_LLAMA, "--ik-llama", "--ik-llama-source")
 _ENCODERS: tuple[Folder, ...] = (*_LLAMA, "--openvino")
 
 
@@ -114,6 +118,10 @@ ROWS = (
     Row("int8-small", "peers", _engines("small", 8, engines.SHORT_PROMPTS), _PEERS, 12, 6, 35),
     Row("context-small", "peers", _CONTEXT_SMALL, _PEERS, 10, 24, trials=145),
     Row("photo", "peers", photo.against_openvino, ("--openvino",), 40, 1.5),
+    Row("experts-int8", "peers", partial(experts.against_peers, bits=8), _GGML, 20, 10, trials=90),
+    Row("experts-int4", "peers", partial(experts.against_peers, bits=4), _GGML, 20, 10, trials=80),
+    Row("experts-kl-int8", "targets", partial(experts.quality, bits=8), _LLAMA, 15, 0),
+    Row("experts-kl-int4", "targets", partial(experts.quality, bits=4), _LLAMA, 15, 0),
     Row("recurrent-int8", "peers", recurrent.against_llama_cpp, _LLAMA, 20, 15),
     Row("recurrent-depth", "targets", recurrent.depth, (), 15, 12),
     Row("scale-tokens", "targets", scaling.tokens, (), 7, 5),
@@ -122,6 +130,9 @@ ROWS = (
     _embeddings("small", 45, 16, trials=130),
     _embeddings("base", 70, 16, trials=120),
     Row("embed-load", "embeddings", embedding_load.under_a_job, (), 160, 0),
+    Row("gptoss-export", "gptoss", gpt_oss.export, (), 0, 0),
+    Row("gptoss-memory", "gptoss", gpt_oss.memory, (), 25, 0),
+    Row("gptoss-speed", "gptoss", gpt_oss.against_peers, _GGML, 40, 30, trials=400),
     Row("prefill-1", "server", partial(speed.prefill, threads=1), _LLAMA, 16, 2.5),
     Row("decode-1", "server", partial(speed.one_stream, threads=1), _LLAMA, 8, 3.5),
     Row("streams-1", "server", partial(speed.eight_streams, threads=1), _LLAMA, 42, 18),

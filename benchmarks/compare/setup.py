@@ -10,7 +10,9 @@ from typing import Literal
 from kvrelay.core.errors import KvrelayError
 
 # The flags that say where the peers are.
-Folder = Literal["--llama-cpp", "--llama-cpp-source", "--ik-llama", "--openvino"]
+Folder = Literal[
+    "--llama-cpp", "--llama-cpp-source", "--ik-llama", "--ik-llama-source", "--openvino"
+]
 Bits = Literal[8, 4]
 
 
@@ -41,8 +43,10 @@ class Setup:
     vision: Model
     large: Model
     quality: Model
+    experts: Model
     small_embedder: Model
     base_embedder: Model
+    gpt_oss_layers: int
     cores: tuple[int, ...]
     logs: Path
     runs: int

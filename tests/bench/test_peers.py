@@ -1,10 +1,12 @@
 """The comparison with the bare engines, int4 and speculation: parsing, arithmetic and fairness."""
 
+import json
 import os
 import struct
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import fields, replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,10 +15,19 @@ import torch
 from PIL import Image
 
 from benchmarks import divergence
-from benchmarks.compare import arena, machine, plots, processes, report, results, work
-from benchmarks.compare.peers import batched_bench, gguf, openvino, perplexity
+from benchmarks.compare import (
+    arena,
+    machine,
+    plots,
+    processes,
+    random_gpt_oss,
+    report,
+    results,
+    work,
+)
+from benchmarks.compare.peers import batched_bench, gguf, llama_streams, openvino, perplexity
 from benchmarks.compare.peers.peer import EVERY_KIND, Peer, Shape
-from benchmarks.compare.rows import engines, kv_error, kv_types, photo, speculation
+from benchmarks.compare.rows import engines, experts, kv_error, kv_types, photo, speculation
 from benchmarks.compare.rows.engines import EIGHT, ONE, SHORT_PROMPTS
 from benchmarks.compare.setup import BenchmarkError, Model, Setup
 from kvrelay.bench.targets import RequestTiming
@@ -78,6 +89,51 @@ def test_kl_from_a_stored_file_is_torchs(tmp_path):
     torch.testing.assert_close(
         divergence.window_kl(stored, actual[1] + 3), kl.sum(-1)[4:7], atol=1e-3, rtol=0
     )
+
+
+def test_stored_logits_are_read_back_as_their_log_probabilities(tmp_path):
+    logits = 6 * torch.randn(2, 8, 33, generator=torch.Generator().manual_seed(0))
+    windows = [tuple(range(8)), tuple(range(8, 16))]
+    divergence.store_windows(tmp_path / "stored", windows, list(logits))
+    tokens, stored = zip(*divergence.stored_windows(tmp_path / "stored"), strict=True)
+    assert list(tokens) == windows
+    expected = logits[:, 4:7].log_softmax(-1)
+    floored = expected.clamp(min=expected.amax(-1, keepdim=True) - 16)
+    assert (floored > expected).any()
+    torch.testing.assert_close(torch.stack(stored), floored, atol=2e-4, rtol=0)
+
+
+def test_each_stream_of_a_mixture_of_experts_has_a_passage_of_its_own_and_no_bias():
+    prompts = partial(experts.passages, tuple(range(600)))
+    queries = experts.queries(prompts, EIGHT, 5, "")
+    assert [query.prompt for query in queries] == prompts(EIGHT)
+    assert len({token for query in queries for token in query.prompt}) == 8 * 32
+    assert not any(query.logit_bias for query in queries)
+    with pytest.raises(BenchmarkError, match="255 tokens is too short"):
+        experts.passages(tuple(range(255)), EIGHT)
+
+
+def test_a_peer_whose_streams_write_the_same_tokens_stops_the_row():
+    def rates(written):
+        answer = {"prompt_seconds": 1, "step_seconds": 0.5, "written": written}
+        return llama_streams.parse_rates(f"loaded\n{json.dumps(answer)}\n", Shape(2, 4, 1))
+
+    assert rates([[1, 2], [1, 3]]) == {"2 streams": 4}
+    with pytest.raises(BenchmarkError, match="wrote the same tokens"):
+        rates([[1, 2], [1, 2]])
+
+
+@pytest.mark.slow
+def test_transformers_reads_the_random_models_mxfp4_as_the_values_that_were_rounded():
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    values = torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
+    blocks, exponents = random_gpt_oss.to_mxfp4(values)
+    scales = (exponents + 127).to(torch.uint8)
+    read = convert_moe_packed_tensors(blocks.view(1, 64, 1, 16), scales.view(1, 64, 1))[0].T
+    # The widest step, from 4 to 6, is twice a group's scale.
+    assert ((read - values).abs() <= exponents.exp2()[:, None]).all()
+    assert (read - values).norm() < 0.15 * values.norm()
 
 
 def test_the_importance_matrix_sees_all_parts_of_the_text():
@@ -161,8 +217,8 @@ async def test_a_trial_ends_early_only_on_the_shape_where_the_peer_is_hopeless(i
 @pytest.mark.parametrize(
     ("settings", "eight_bits"),
     [
-        (batched_bench._LLAMA_CPP, "-ctk q8_0 -ctv q8_0"),
-        (batched_bench._IK_LLAMA, "-ctk q8_0 -ctv q8_0"),
+        (batched_bench.LLAMA_CPP_SETTINGS, "-ctk q8_0 -ctv q8_0"),
+        (batched_bench.IK_LLAMA_SETTINGS, "-ctk q8_0 -ctv q8_0"),
         (openvino._SETTINGS, "KV_CACHE_PRECISION=u8"),
     ],
 )

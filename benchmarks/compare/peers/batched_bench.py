@@ -18,7 +18,7 @@ _PROGRAM = "llama-batched-bench"
 _KV_PADDING = 256
 
 _KV_8 = "-ctk q8_0 -ctv q8_0"
-_LLAMA_CPP: dict[str, tuple[Kind, ...]] = {
+LLAMA_CPP_SETTINGS: dict[str, tuple[Kind, ...]] = {
     "-fa on": EVERY_KIND,
     f"-fa on {_KV_8}": EVERY_KIND,
     "-fa off": EVERY_KIND,
@@ -26,7 +26,7 @@ _LLAMA_CPP: dict[str, tuple[Kind, ...]] = {
 }
 # -rtr repacks the weights as they are loaded. Without it, ik_llama.cpp converts them for each large
 # batch, which only a prompt can gain from. Its flash attention pulls ahead as the context grows.
-_IK_LLAMA: dict[str, tuple[Kind, ...]] = {
+IK_LLAMA_SETTINGS: dict[str, tuple[Kind, ...]] = {
     "-rtr -fa on": EVERY_KIND,
     f"-rtr -fa on {_KV_8}": EVERY_KIND,
     "-rtr -fa off": ("short", "batch"),
@@ -38,9 +38,14 @@ _IK_LLAMA: dict[str, tuple[Kind, ...]] = {
 async def peers(setup: Setup, model: Model, bits: Bits) -> list[Peer]:
     file = await gguf.quantized(setup, model, bits)
     return [
-        Peer("llama.cpp", _LLAMA_CPP, partial(_open, setup, "--llama-cpp", file)),
-        Peer("ik_llama.cpp", _IK_LLAMA, partial(_open, setup, "--ik-llama", file)),
+        Peer("llama.cpp", LLAMA_CPP_SETTINGS, partial(_open, setup, "--llama-cpp", file)),
+        Peer("ik_llama.cpp", IK_LLAMA_SETTINGS, partial(_open, setup, "--ik-llama", file)),
     ]
+
+
+def model_flags(setup: Setup, file: Path, shape: Shape, setting: str) -> Command:
+    context = shape.streams * (shape.prompt + shape.steps) + _KV_PADDING
+    return ["-m", file, "-t", len(setup.cores), "-c", context, *setting.split()]
 
 
 def parse_rates(output: str, shape: Shape) -> Rates:
@@ -56,11 +61,9 @@ def parse_rates(output: str, shape: Shape) -> Rates:
 @asynccontextmanager
 async def _open(setup: Setup, folder: Folder, file: Path, setting: str) -> AsyncIterator[Run]:
     async def run(shape: Shape) -> Rates:
-        context = shape.streams * (shape.prompt + shape.steps) + _KV_PADDING
         command: Command = [
-            *(setup.program(folder, _PROGRAM), "-m", file, "-t", len(setup.cores), "-c", context),
+            *(setup.program(folder, _PROGRAM), *model_flags(setup, file, shape, setting)),
             *("-npp", shape.prompt, "-ntg", shape.steps, "-npl", shape.streams),
-            *setting.split(),
         ]
         output = await output_of(command, setup, folder.removeprefix("--"), with_errors=True)
         return parse_rates(output, shape)

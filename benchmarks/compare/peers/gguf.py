@@ -14,10 +14,18 @@ KINDS: dict[Bits, str] = {8: "Q8_0", 4: "Q4_K_M"}
 # Seven or eight thousand tokens in all.
 _PASSAGES, _PASSAGE_CHARACTERS = 32, 900
 
-# A token reads one row of the embeddings, unless they are also the head.
+# A token reads one row of the embeddings, unless they are also the head, and its chosen experts.
 _COUNT_BYTES = """
 import sys, gguf
-sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(sys.argv[1]).tensors}
+reader = gguf.GGUFReader(sys.argv[1])
+def fact(name):
+    return reader.get_field(name).contents()
+def read(tensor):
+    if "_exps." not in tensor.name:
+        return int(tensor.n_bytes)
+    experts = fact("general.architecture") + ".expert"
+    return int(tensor.n_bytes) * fact(experts + "_used_count") // fact(experts + "_count")
+sizes = {tensor.name: read(tensor) for tensor in reader.tensors}
 print(sum(sizes.values()) - ("output.weight" in sizes) * sizes["token_embd.weight"])
 """
 

@@ -11,7 +11,7 @@
   that is hopelessly behind in its trial has that figure in place of its first round.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
@@ -22,6 +22,7 @@ from benchmarks.compare.peers.peer import Peer, Shape, measures
 from benchmarks.compare.results import Goal, Line, Side
 from benchmarks.compare.servers import KvrelayConfig, Server
 from benchmarks.compare.setup import Bits, Model
+from kvrelay.bench.workloads import Query
 
 ONE = Shape(streams=1, prompt=512, steps=24)
 EIGHT = Shape(streams=8, prompt=32, steps=16)
@@ -29,6 +30,8 @@ SHORT_PROMPTS = (ONE, EIGHT)
 
 # The least ratio, by measure.
 Targets = Mapping[str, float]
+# kvrelay's request for each stream of a shape, given the tokens to write and the round's content.
+Queries = Callable[[Shape, int, str], Sequence[Query]]
 
 
 async def against_peers(
@@ -44,20 +47,26 @@ async def against_peers(
         *await batched_bench.peers(setup, model, bits),
         await openvino.peer(setup, model, bits),
     ]
-    return await against(arena, model, bits, peers, shapes, targets)
+    config = KvrelayConfig(model, threads=2, cores=2, bits=bits)
+    return await against(arena, config, peers, shapes, targets)
+
+
+def _made_up(shape: Shape, max_tokens: int, content: str) -> list[Query]:
+    return loads.texts(shape.streams, shape.prompt, max_tokens, content)
 
 
 async def against(
     arena: Arena,
-    model: Model,
-    bits: Bits,
+    config: KvrelayConfig,
     peers: Sequence[Peer],
     shapes: Sequence[Shape],
     targets: Targets,
+    queries: Queries = _made_up,
 ) -> list[Line]:
-    (server,) = await arena.kvrelays(KvrelayConfig(model, threads=2, cores=2, bits=bits))
+    model, bits = config.model, config.bits
+    (server,) = await arena.kvrelays(config)
     turns = await at_their_best(arena, peers, model, bits, shapes)
-    rounds = await arena.in_turn({"kvrelay": partial(_our_turn, server, shapes), **turns})
+    rounds = await arena.in_turn({"kvrelay": partial(our_turn, server, shapes, queries), **turns})
     return [
         against_fastest(f"{model.title}, int{bits}: {title}", rounds, measure, targets.get(measure))
         for shape in shapes
@@ -77,17 +86,19 @@ def against_fastest(
     return Line(title, "tokens/s", ours, fastest, Goal(at_least=target), tuple(peers))
 
 
-async def _our_turn(server: Server, shapes: Sequence[Shape], content: str, run: int) -> Figures:
+async def our_turn(
+    server: Server, shapes: Sequence[Shape], queries: Queries, content: str, run: int
+) -> Figures:
     figures: Figures = {}
     for shape in shapes:
         if shape.streams == 1:
-            timing = await server.ask(loads.text(shape.prompt, shape.steps + 1, content))
+            timing = await server.ask(queries(shape, shape.steps + 1, content)[0])
             figures |= shape.rates(timing.first_token, sum(timing.gaps))
         else:
             # The first streams write a few tokens while the others' prompts are computed.
-            queries = loads.texts(shape.streams, shape.prompt, 8 * shape.steps, content)
+            streams = queries(shape, 8 * shape.steps, content)
             (measure,) = shape.titles
-            figures[measure] = await loads.decode_rate(server, queries, shape.steps)
+            figures[measure] = await loads.decode_rate(server, streams, shape.steps)
     return figures
 
 

@@ -13,7 +13,7 @@ from benchmarks.compare.peers import batched_bench
 from benchmarks.compare.random_model import recurrent_model
 from benchmarks.compare.results import Goal, Line, Side
 from benchmarks.compare.rows import engines, scaling
-from benchmarks.compare.servers import Kvrelay
+from benchmarks.compare.servers import Kvrelay, KvrelayConfig
 
 _TARGETS = {"prefill": 2.0, "one stream": 1.2}
 _SHORT, _LONG = 500, 5000
@@ -23,7 +23,8 @@ _STEPS = 48
 async def against_llama_cpp(arena: Arena) -> list[Line]:
     model = await recurrent_model(arena.setup)
     llama_cpp, _ = await batched_bench.peers(arena.setup, model, 8)
-    return await engines.against(arena, model, 8, [llama_cpp], engines.SHORT_PROMPTS, _TARGETS)
+    config = KvrelayConfig(model, threads=2, cores=2)
+    return await engines.against(arena, config, [llama_cpp], engines.SHORT_PROMPTS, _TARGETS)
 
 
 async def depth(arena: Arena) -> list[Line]:
