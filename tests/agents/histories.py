@@ -155,12 +155,14 @@ def reference_ids(tokenizer, chat, format):
     if tools and format == "phi":
         messages[:0] = [{"role": "system", "content": ""}] * (messages[0]["role"] != "system")
         messages[0]["tools"] = json.dumps(tools, ensure_ascii=False)
+    switched_off = {"enable_thinking": False, "thinking": False}
+    switched_off |= {"reasoning_effort": "low"} if format == "harmony" else {}
     return tokenizer.apply_chat_template(
         messages,
         tools=[{"type": "function", "function": it} for it in tools] or None,
         add_generation_prompt=True,
         return_dict=False,
-        **{"enable_thinking": False, "thinking": False} if chat.reasoning_effort else {},
+        **switched_off if chat.reasoning_effort else {},
     )
 
 

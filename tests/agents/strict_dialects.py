@@ -55,6 +55,43 @@ _GEMMA = (
     "{{ text if own else m.content }}{{ '<turn|>' if m.content or not turn.open }}"
     "{% endif %}{% endfor %}{{ '<|turn>model\n' if add_generation_prompt and not turn.open }}"
 )
+# Declares tools as TypeScript, without inner descriptions. Prints one call of a message, takes the
+# text beside it for reasoning, and keeps reasoning only until the next answer.
+_GPT_OSS = (
+    "{% macro kind(s) %}{% if s.type == 'array' %}{{ kind(s['items']) if s['items'] }}[]"
+    "{% elif s.type == 'object' %}({% for k, it in (s.properties or {}).items() %}"
+    "{{ k }}: {{ kind(it) }}, {% endfor %}){% elif s.type == 'string' and s.enum %}"
+    "{{ s.enum | join(' | ') }}{% else %}{{ s.type or 'any' }}{{ ' | null' if s.nullable }}"
+    "{% endif %}{% endmacro %}"
+    "<|start|>system<|message|>Today is {{ strftime_now('%Y-%m-%d') }}.\n"
+    "Reasoning: {{ reasoning_effort | default('medium') }}<|end|>"
+    "{% set rules = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% if rules or tools %}<|start|>developer<|message|>{{ rules + '\n' }}"
+    "{% for f in (tools or []) | map(attribute='function') %}"
+    "{{ '// ' + f.description }}\ntype {{ f.name }} = ("
+    "{% for k, it in ((f.parameters and f.parameters.properties) or {}).items() %}"
+    "{{ '// ' + it.description + '\n' if it.description }}{{ k }}: {{ kind(it) }}"
+    "{{ ' = ' + it.default if it.enum and 'default' in it }},\n{% endfor %})\n{% endfor %}<|end|>"
+    "{% endif %}{% set called = namespace(name=none) %}{% for m in messages %}"
+    "{% if m.role == 'user' %}{{ '<|start|>user<|message|>' + m.content }}<|end|>"
+    "{% elif m.role == 'tool' %}{{ '<|start|>functions.' + called.name }} to=assistant"
+    "<|channel|>commentary<|message|>{{ m.content | tojson }}<|end|>"
+    "{% elif m.role == 'assistant' %}{% set later = messages[loop.index:] %}"
+    "{{ raise_exception('a header') if '<|channel|>final' in m.content + (m.thinking or '') }}"
+    "{{ raise_exception('both') if m.tool_calls and m.content and m.thinking }}"
+    "{% set thought = m.thinking or (m.content if m.tool_calls) %}"
+    "{% set answers = later | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') %}"
+    "{% if thought and (not answers | list if m.tool_calls"
+    " else not later and not add_generation_prompt) %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ thought }}<|end|>{% endif %}"
+    "{% set called.name = m.tool_calls[0].function.name if m.tool_calls else none %}"
+    "{% if m.tool_calls %}<|start|>assistant to=functions.{{ called.name }}"
+    "<|channel|>commentary json<|message|>{{ m.tool_calls[0].function.arguments | tojson }}<|call|>"
+    "{% else %}{{ '<|start|>assistant<|channel|>final<|message|>' + m.content }}"
+    "{{ '<|end|>' if later or add_generation_prompt else '<|return|>' }}{% endif %}{% endif %}"
+    "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+_HARMONY_NAMES = ("start", "end", "channel", "message", "constrain", "return", "call")
 _TAKING_TURNS = (
     "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
     "{{ raise_exception('take turns') if m.role != loop.cycle('user', 'assistant') }}"
@@ -88,6 +125,10 @@ STRICT = {
     "gemma4": _GEMMA4._replace(template=_GEMMA, specials=(*_GEMMA4.specials, "<|tool_response>")),
     "ministral": _MINISTRAL._replace(template=_TAKING_TURNS + _MINISTRAL.template),
     "llama3": _LLAMA3._replace(template=_FIRST_WITH_TOOLS + _LLAMA3.template),
+    # Its vocabulary joins a dot to the word after it.
+    "gpt-oss": Dialect(
+        "harmony", _GPT_OSS, tuple(f"<|{it}|>" for it in _HARMONY_NAMES), (".get", "=functions")
+    ),
     # Its files declare none of its markers special.
     "phi4": _PHI4._replace(specials=(), words=_PHI4.specials),
     "no system": Dialect(

@@ -38,7 +38,9 @@ def test_any_history_is_taken_whole_and_forges_nothing(name):
 
 
 @pytest.mark.parametrize("tools", [(), TOOLS], ids=["no tools", "tools"])
-@pytest.mark.parametrize("name", ["qwen3.5", "ministral", "system first", "system dropped"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", "ministral", "gpt-oss", "system first", "system dropped"]
+)
 def test_a_late_system_message_is_a_users_text_in_its_place(name, tools):
     earlier = (RULES, HI, YES)
     for after in (), (says("user", "More"),):
@@ -106,7 +108,7 @@ def test_a_call_with_no_result_does_not_take_that_of_the_next():
     assert text_on("gemma4", HI, call("f")).endswith('This call has no result.<|"|>')
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3", "no system"])
+@pytest.mark.parametrize("name", ["gemma4", "gpt-oss", "qwen3", "no system"])
 def test_every_field_of_a_hard_or_sloppy_schema_is_declared(name):
     assert list(faults_in_tools(speaker(STRICT[name]).prompter)) == []
 
@@ -263,7 +265,7 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(opening, printed)
     assert [text.split()[0] for text in texts] == printed.split()
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "ministral"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "ministral", "gpt-oss"])
 def test_a_context_that_ends_in_a_call_holds_what_its_result_will_follow(name):
     prompter, chat = speaker(STRICT[name]).prompter, CHATS["result"]
     _, held = History(Prompt(())).plus(replace(chat, messages=chat.messages[:-1]), (), prompter)

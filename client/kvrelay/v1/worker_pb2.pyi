@@ -232,6 +232,8 @@ class Thought(_message.Message):
     CLOSING_FIELD_NUMBER: _builtins.int
     BEGUN_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    CHANNELS_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
     opening: _builtins.str
     """The marker before it."""
     closing: _builtins.str
@@ -240,6 +242,10 @@ class Thought(_message.Message):
     """Whether the prompt ends inside it."""
     budget: _builtins.int
     """As reasoning_budget in GenerateRequest."""
+    channels: _builtins.str
+    """The format of a model that writes a header before each part of its answer, such as "harmony"."""
+    ended: _builtins.bool
+    """Whether the prompt ends inside the text of such an answer."""
     def __init__(
         self,
         *,
@@ -247,10 +253,12 @@ class Thought(_message.Message):
         closing: _builtins.str = ...,
         begun: _builtins.bool = ...,
         budget: _builtins.int | None = ...,
+        channels: _builtins.str = ...,
+        ended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "begun", b"begun", "budget", b"budget", "closing", b"closing", "opening", b"opening"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "begun", b"begun", "budget", b"budget", "channels", b"channels", "closing", b"closing", "ended", b"ended", "opening", b"opening"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
     _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015

@@ -16,12 +16,18 @@ class Thought:
     """The markers around a model's reasoning, such as "<think>" and "</think>".
 
     `begun` is true if the prompt ends inside the reasoning. `budget` limits its tokens.
+
+    `channels` names the format of a model that writes a header before each part of its answer, such
+    as "harmony". The markers then only stand for those headers in inline reasoning. `ended` is true
+    if the prompt ends inside such an answer's text.
     """
 
     opening: str
     closing: str
     begun: bool = False
     budget: int | None = None
+    channels: str = ""
+    ended: bool = False
 
 
 @dataclass(frozen=True)
@@ -133,10 +139,10 @@ class Job:
 
     @property
     def guided(self) -> bool:
-        """Whether the sampler may have to mask tokens. Reasoning without a budget needs no mask."""
+        """Whether the sampler may have to mask tokens. Reasoning between tags needs no mask."""
         thought = self.structure.thought
-        has_budget = thought is not None and thought.budget is not None
-        return bool(self.constraint or self.structure.calls or has_budget)
+        steers_thought = thought and (thought.budget is not None or thought.channels)
+        return bool(self.constraint or self.structure.calls or steers_thought)
 
     @property
     def rules(self) -> list[Rules]:

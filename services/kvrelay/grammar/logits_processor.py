@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from math import inf
 
 import numpy as np
 from cachetools import LRUCache, cached
@@ -33,6 +32,7 @@ _KEPT = 1024
 # An ordinary mask takes a millisecond or two.
 _SLOW_SECONDS = 0.02
 _MOST_FORCED = 128  # bytes
+_WITHOUT_GRAMMAR = (Section.HEADER, Section.THOUGHT, Section.GAP)
 
 
 class TokenIndex:
@@ -201,7 +201,8 @@ class GuidedLogitsProcessor:
 
     Reasoning and free text run with no grammar. There, the only masked tokens are those that would
     complete a marker, such as `<tool_call>`, and go on with text that cannot follow it. So the
-    grammar can always take over after the marker.
+    grammar can always take over after the marker. A model with channels is also held to the headers
+    that may come next, and kept from writing a header's tokens inside a message.
     """
 
     def __init__(
@@ -211,16 +212,15 @@ class GuidedLogitsProcessor:
         constraint: CompiledGrammar | None,
         calls: CompiledGrammar | None,
     ) -> None:
-        thought, call_spec = job.structure.thought, job.structure.calls
+        call_spec = job.structure.calls
         self._index = index
         self._sections = SectionTracker(index.tokenizer, job)
-        self._budget = thought.budget if thought else None
         self._stop_ids = job.stop_token_ids
         self._ends = [id_ for id_ in job.stop_token_ids if index.is_special(id_)]
         self._calls = calls
         self._required = bool(call_spec and call_spec.required)
         self._constraint = None if self._required else constraint
-        self._constrains_answer = bool(constraint or call_spec)
+        self._constrains_answer = bool(constraint or call_spec or self._sections.channels)
         self._matcher = self._fresh_matcher()
         self._tail = b""  # the last few bytes written
         self._is_spaced = True  # whether the last key had a space after its colon
@@ -228,8 +228,12 @@ class GuidedLogitsProcessor:
 
     def mask(self, logits: Row) -> None:
         """Set to -inf the logit of every token that cannot come next. `logits` is [vocab_size]."""
-        section = self._sections.section
-        if section is Section.THOUGHT:
+        section, channels = self._sections.section, self._sections.channels
+        if channels and section in (Section.THOUGHT, Section.TEXT):
+            logits[channels.header_ids] = -np.inf
+        if section is Section.HEADER:
+            self._mask_header(logits)
+        elif section is Section.THOUGHT:
             self._mask_thought(logits)
         elif section is Section.CALLS:
             assert self._matcher is not None
@@ -250,16 +254,18 @@ class GuidedLogitsProcessor:
         pieces = sections.push(self._index.serialized[token_id])
         if sections.section is Section.CALLS and before is not Section.CALLS:
             self._open_calls(pieces[-1].data)
+        elif Section.HEADER in (before, sections.section):
+            pass  # a constraint holds a message's text, and none of its header
         elif Section.THOUGHT in (before, sections.section) or before is Section.GAP:
             self._leave_thought(token_id, before, any(it.section is Section.TEXT for it in pieces))
         else:
             self._follow(token_id)
-        is_read = sections.section not in (Section.THOUGHT, Section.GAP)
+        is_read = sections.section not in _WITHOUT_GRAMMAR
         self.ended = is_read and self._matcher is not None and self._matcher.finished
 
     def forced(self) -> tuple[int, ...]:
         """The tokens that the grammar forces next, if the answer spaces its JSON as before."""
-        if self._matcher is None or self._sections.section in (Section.THOUGHT, Section.GAP):
+        if self._matcher is None or self._sections.section in _WITHOUT_GRAMMAR:
             return ()
         data = self._matcher.forced(self._is_spaced, self._tail, self._index.byte_tokens)
         return tuple(self._index.encode(data)) if data else ()
@@ -270,9 +276,15 @@ class GuidedLogitsProcessor:
             self._is_spaced = written.startswith(b" ", at + 2)
         self._tail = written[-2:]
 
+    def _mask_header(self, logits: Row) -> None:
+        """Allow the next token of each header, and the turn's end after a whole message of text."""
+        sections, channels = self._sections, self._sections.channels
+        allowed = [self._index.first_token(rest) for rest in sections.rests_of_headers()]
+        has_answered = channels and channels.last is Section.TEXT and not self._required
+        _keep_only(logits, allowed + (self._ends if has_answered and not sections.held else []))
+
     def _mask_thought(self, logits: Row) -> None:
-        sections = self._sections
-        left = inf if self._budget is None else self._budget - sections.tokens_since_opening
+        sections, left = self._sections, self._sections.budget_left
         if left == 1 and not sections.progress(sections.closing):
             # The budget's last token is a line break: a model that is cut off in mid-line tends to
             # go on reasoning after the closing marker.
@@ -290,6 +302,8 @@ class GuidedLogitsProcessor:
         others = [it for marker in sections.call_markers for it in self._next_token_of(marker)]
         if sections.section is Section.START:
             others += self._next_token_of(sections.opening)
+        if self._required and sections.channels and not sections.call_markers:
+            others += self._next_token_of(sections.closing)  # the prompt ended inside the text
         if sections.section is Section.GAP:
             others += map(self._index.first_token, (sections.gap_left, b"\n"))
         if self._matcher is None:

@@ -115,6 +115,7 @@ class CallParser:
     ) -> None:
         self._format = format_named(calls.format)
         self._serialize = partial(serialize_text, specials=specials)
+        self._name_endings = tuple(map(self._serialize, self._format.name_endings(calls.tools)))
         self._signatures = signatures
         self._name_call = name_call
         self._buffer = _Buffer()
@@ -144,7 +145,8 @@ class CallParser:
                 buffer.unread = b"{" + buffer.unread
             if format.id_after_name:
                 name = name.partition(self._serialize(format.id_after_name))[0]
-            self._begin(name.decode(errors="replace"))
+            ending = next((it for it in self._name_endings if name.endswith(it)), b"")
+            self._begin(name.removesuffix(ending).decode(errors="replace"))
             yield from self._read_arguments()
             self._send_arguments()
             self._in_arguments = False

@@ -33,7 +33,7 @@ from kvrelay.core.validation import check_length, check_text, require_unicode
 from kvrelay.grammar.cache import GrammarCache
 from kvrelay.prompt import checks
 from kvrelay.prompt.chat.template import ChatTemplate, chat_settings, turn_ends
-from kvrelay.prompt.chat.thoughts import is_switched_off
+from kvrelay.prompt.chat.thoughts import ends_in_thought, is_switched_off, text_to_continue
 from kvrelay.prompt.chat.variables import check_variables
 from kvrelay.prompt.images.notes import VisionSupport, question_pictures, with_notes
 from kvrelay.prompt.images.tiles import Tiler
@@ -456,15 +456,22 @@ def _expected_thought(
     if not isinstance(chat, Chat) or template is None or (thought := template.thought) is None:
         return None
     budget = 0 if is_switched_off(chat) else request.reasoning_budget
+    tail = b"".join(map(tokenizer.token_bytes, prompt.token_ids[-_TAIL_TOKENS:])).rstrip()
+    if channels := template.channels:
+        # Its headers have to be read in any case. Inline, a constraint holds all that is written.
+        budget = 0 if request.inline_reasoning and request.constraint else budget
+        if chat.continue_final_message:
+            begun = ends_in_thought(chat, thought)
+            return replace(thought, budget=budget, begun=begun, ended=not begun)
+        begun, ended = (
+            tail.endswith(it.encode()) for it in (channels.thought, channels.answers[0])
+        )
+        return replace(thought, budget=budget, begun=begun, ended=ended)
     if request.inline_reasoning and (request.constraint or (budget is None and not chat.tools)):
         return None
     thought = replace(thought, budget=budget)
-    if chat.continue_final_message:
-        text = "".join(part for part in chat.messages[-1].parts if isinstance(part, str)).strip()
-        if text:
-            is_open = text.startswith(thought.opening) and thought.closing not in text
-            return replace(thought, begun=True) if is_open else None
-    tail = b"".join(map(tokenizer.token_bytes, prompt.token_ids[-_TAIL_TOKENS:])).rstrip()
+    if text_to_continue(chat):
+        return replace(thought, begun=True) if ends_in_thought(chat, thought) else None
     if tail.endswith(thought.closing.encode()):
         return None
     return replace(thought, begun=tail.endswith(thought.opening.encode()))

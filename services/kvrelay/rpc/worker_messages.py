@@ -123,7 +123,9 @@ def job_from_proto(request: worker_pb2.DecodeRequest) -> Job:
 
 def _thought_from_proto(thought: worker_pb2.Thought) -> Thought:
     budget = thought.budget if thought.HasField("budget") else None
-    return Thought(thought.opening, thought.closing, thought.begun, budget)
+    return Thought(
+        thought.opening, thought.closing, thought.begun, budget, thought.channels, thought.ended
+    )
 
 
 def _calls_from_proto(calls: worker_pb2.Calls) -> ToolCallSpec:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.request import Tool
+from kvrelay.grammar.channels import HARMONY, ChannelFormat
 
 # In the xml notation, the first two enclose each argument, and the third ends the arguments.
 PARAMETER, PARAMETER_END, FUNCTION_END = "<parameter=", "</parameter>", "</function>"
@@ -60,12 +61,15 @@ class CallFormat:
     short_ids: bool = False  # the template takes only ids of nine letters and digits
     tools_in_system: bool = False  # it reads them from a field of the system message
     known_by_gap: bool = False  # only its `between` tells it from a later format
+    channels: ChannelFormat | None = None  # a call is a message of theirs, and opens as its header
+    after_name: tuple[str, ...] = ()  # one of these may come before `before_arguments`
 
     @property
     def markup(self) -> tuple[str, ...]:
         """All of the format's fixed text."""
         rest = (self.before_arguments, self.after_arguments, self.between or "", self.closing)
-        return (*map("".join, self.openings), *rest, self.quote, self.id_after_name)
+        optional = (self.id_after_name, *self.after_name)
+        return (*map("".join, self.openings), *rest, self.quote, *optional)
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -74,7 +78,12 @@ class CallFormat:
 
     @property
     def can_write(self) -> bool:
-        return self.notation in ("json", "pythonic")
+        return self.notation in ("json", "pythonic") and not self.channels
+
+    def name_endings(self, tools: Sequence[Tool]) -> list[str]:
+        """Those of `after_name` that cannot be taken for a part of a tool's name, longest first."""
+        distinct = (it for it in self.after_name if not any(t.name.endswith(it) for t in tools))
+        return sorted(distinct, key=len, reverse=True)
 
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
         """Write (name, arguments) pairs, for a template that prints no calls. Needs `can_write`."""
@@ -123,9 +132,23 @@ _QWEN_XML = _each_marked(
 )
 # For a template with no tools or an unknown format. Its markers are never special tokens.
 PLAIN = replace(_HERMES, name="plain", signs=())
+# The recipient comes before or after the channel, and the content type is optional. gpt-oss was
+# taught to call its built-in tools on the analysis channel, and at times calls functions there too.
+_CALL_CHANNELS = ("", "<|channel|>commentary", "<|channel|>analysis")
+_CONTENT_TYPES = ("", " json", " <|constrain|>json", "<|constrain|>json")
+_HARMONY = CallFormat(
+    "harmony",
+    (HARMONY.thought, HARMONY.answers[0], "<|call|>"),
+    # One token can hold both the dot and the start of the name, so a marker ends well before them.
+    tuple(Opening(f"{channel} to", "=functions.") for channel in _CALL_CHANNELS),
+    before_arguments="<|message|>",
+    channels=HARMONY,
+    after_name=tuple(channel + kind for channel in _CALL_CHANNELS for kind in _CONTENT_TYPES)[1:],
+)
 
 # In the order in which they are tried.
 FORMATS = (
+    _HARMONY,
     replace(_QWEN_XML, name="lfm3", between=f"\n{_QWEN_XML.between}", known_by_gap=True),
     _QWEN_XML,
     _HERMES,

@@ -54,6 +54,7 @@ class CallWriter:
     def __init__(self, calls: ToolCallSpec, specials: Specials) -> None:
         self._parallel = calls.parallel
         self._format = format_named(calls.format)
+        self._name_endings = self._format.name_endings(calls.tools)
         self._specials = specials
         self._grammar, self._probe = Productions(), Probe()
         self._calls: list[str] = []
@@ -93,10 +94,11 @@ class CallWriter:
         early_id = f"({self._markup(format.id_after_name)} {_ID})?" * bool(format.id_after_name)
         late_id = rf'({self._markup(format.id_after_arguments)} {_ID} "\"")?'
         late_id *= bool(format.id_after_arguments)
+        ending = f"({' | '.join(map(self._markup, self._name_endings))})?" * bool(format.after_name)
         lines = {
             "start": f"({openings}) call {more} {self._markup(format.closing)}",
             "call": f"({' | '.join(self._calls)}) {late_id} {self._markup(format.after_arguments)}",
-            "before": f"{early_id} {self._markup(format.before_arguments)}".strip() or '""',
+            "before": f"{early_id}{ending} {self._markup(format.before_arguments)}".strip() or '""',
             "quote": self._markup(format.quote) or '""',
         }
         return self._grammar.text(lines | self._lines)

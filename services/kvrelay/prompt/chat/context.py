@@ -32,6 +32,7 @@ class TemplateCapabilities:
     prints_calls: bool = True  # if not, calls are written into the message's text
     prints_schemas: bool = True  # it prints tools' schemas whole, and does not walk them
     needs_a_list_of_tools: bool = False  # it fails if `tools` is None
+    needs_descriptions: bool = False  # it fails on a tool without one
     # It writes results into the assistant's own turn, and the text beside a call after them.
     results_in_turn: bool = False
     takes_first_for_question: bool = False  # with tools, it treats message 1 as a user's
@@ -42,6 +43,11 @@ class TemplateCapabilities:
     # Maps each reasoning effort that the template does not know to the nearest that it does. None
     # leaves the variable unset.
     efforts: Mapping[str, str | None] = field(default_factory=dict)
+
+    @property
+    def misplaces_call_text(self) -> bool:
+        """Whether the template would not print the text beside a call as the model wrote it."""
+        return self.results_in_turn or self.format.channels is not None
 
     def own_tag(self, tag: str) -> str:
         """A tag for kvrelay to write into a message. A special token's name stays plain text."""
@@ -140,7 +146,7 @@ def _with_fields_moved_in(
         calls = caps.format.write((it["name"], it["arguments"]) for it in functions)
         text, others = parts[-1].get("text", ""), parts[:-1] if "text" in parts[-1] else parts
         parts = [*others, {"type": "text", "text": f"{text}\n{calls}" if text else calls}]
-    if "tool_calls" in fields and caps.results_in_turn and parts[-1].get("text"):
+    if "tool_calls" in fields and caps.misplaces_call_text and parts[-1].get("text"):
         function = fields["tool_calls"][0]["function"]
         function["name"] = f"{LEAD}{parts[-1]['text']}{LEAD}{function['name']}"
         parts = [*parts[:-1], {"type": "text", "text": ""}]
@@ -152,16 +158,20 @@ def _with_fields_moved_in(
 def with_texts_before_calls(markup: str, caps: TemplateCapabilities) -> str:
     """Move the text that accompanies a tool call to before the call, where the model wrote it.
 
-    Gemma 4's templates would print it after the result and end the turn there. So the text is
-    passed through the template inside the call's name, between two LEAD characters.
+    Gemma 4's templates would print it after the result and end the turn there. gpt-oss's would
+    print it as reasoning, or refuse it beside real reasoning. So the text is passed through the
+    template inside the call's name, between two LEAD characters.
     """
-    if not caps.results_in_turn:
+    if not caps.misplaces_call_text:
         return markup
-    opening = "".join(caps.format.openings[0])
+    opening, channels = "".join(caps.format.openings[0]), caps.format.channels
     pieces = markup.split(LEAD)
     for at in range(1, len(pieces), 2):
         if pieces[at - 1].endswith(opening):
-            pieces[at - 1 : at + 1] = pieces[at - 1].removesuffix(opening), pieces[at] + opening
+            text = pieces[at]
+            if channels:
+                text = f"{channels.preamble}{text}{channels.end}{channels.start}"
+            pieces[at - 1 : at + 1] = pieces[at - 1].removesuffix(opening), text + opening
         else:
             pieces[at] = ""  # the name is repeated with the result
     return "".join(pieces)

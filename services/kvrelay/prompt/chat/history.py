@@ -75,6 +75,8 @@ def _prepared(chat: Chat, caps: TemplateCapabilities, show: RenderTools) -> Chat
     if chat.tools and caps.takes_first_for_question:
         messages = _with_a_question_first(tuple(messages))
     tools = tuple(map(limit_depth, offered_tools(chat.tools)))
+    if caps.needs_descriptions:
+        tools = tuple(replace(it, description=it.description or it.name) for it in tools)
     chat = replace(chat, messages=tuple(messages), tools=tools)
     if caps.format is PLAIN:
         return _in_plain_text(chat, caps)

@@ -17,6 +17,7 @@ from kvrelay.core.errors import InvalidRequestError, ModelError, PromptTooLongEr
 from kvrelay.core.files import read_json, read_text
 from kvrelay.core.prompt_settings import ChatSettings, ImageSettings, TokenizerSettings
 from kvrelay.core.request import Chat, Effort, Image, Message, Tool, ToolCall
+from kvrelay.grammar.channels import channels_of
 from kvrelay.grammar.tool_calls.formats import FORMATS, PLAIN
 from kvrelay.prompt.chat import history, thoughts
 from kvrelay.prompt.chat.context import RESULT_TAGS, TemplateCapabilities
@@ -71,6 +72,8 @@ def _probe_capabilities(renderer: Renderer, specials: Collection[str]) -> Templa
         caps,
         prints_schemas=not has_tools
         or adapt_tools(_HARD_TOOLS, partial(renderer.render_tools, caps=caps)) == _HARD_TOOLS,
+        needs_descriptions=has_tools
+        and renderer.render_tools([replace(TOOLS[0], description="")], caps) is None,
         results_in_turn=has_tools and _is_in_order(tried(spoken_call), RESULT, ANSWER),
         takes_first_for_question=has_tools
         and "called_tool" not in (tried(Chat((CALL, RESULT), tools=TOOLS)) or "called_tool"),
@@ -120,6 +123,8 @@ def _is_in_order(text: str | None, *messages: Message) -> bool:
 
 def _efforts(renderer: Renderer, caps: TemplateCapabilities) -> dict[str, str | None]:
     """Map each effort that the template refuses or ignores to the nearest that it knows."""
+    if channels := channels_of(renderer.source):
+        return dict(channels.efforts)
 
     def tried(effort: str) -> str | None:
         is_on = effort != "none"
@@ -161,6 +166,7 @@ class ChatTemplate:
         words: Collection[str] = (),
     ) -> None:
         self.thought = thoughts.thought_of(settings.template)
+        self.channels = channels_of(settings.template)
         self._specials = specials
         self._renderer = Renderer(settings, image_token, specials)
         self.tags: frozenset[str] = frozenset()
@@ -196,7 +202,8 @@ class ChatTemplate:
                 tried.append(candidate)
                 try:
                     rendered = self._renderer.render(self._marked(candidate), caps)
-                    return replace(rendered, images=tuple(images_of(candidate)))
+                    markup = self._with_thought_open(rendered.markup, candidate)
+                    return replace(rendered, markup=markup, images=tuple(images_of(candidate)))
                 except InvalidRequestError as error:
                     refusal = refusal or error  # the first is about the chat as it was sent
         except TooSlowError as error:
@@ -211,11 +218,19 @@ class ChatTemplate:
             for at, message in enumerate(messages):
                 is_continued = chat.continue_final_message and at == len(messages) - 1
                 is_opened = self.caps.opens_thoughts and (chat.inline_reasoning or is_continued)
-                if message.role == "assistant":
+                if message.role == "assistant" and self.channels:
+                    messages[at] = thoughts.with_thought_moved_out(message, thought, is_continued)
+                elif message.role == "assistant":
                     messages[at] = thoughts.with_thought_marked(message, thought, is_opened)
         if chat.continue_final_message and messages[-1].role == "assistant":
             messages[-1] = self._with_calls_marked(messages[-1])
         return replace(chat, messages=tuple(messages))
+
+    def _with_thought_open(self, markup: str, chat: Chat) -> str:
+        """Give a thought that is to be continued its header. The template took it for text."""
+        if not (self.channels and self.thought and thoughts.ends_in_thought(chat, self.thought)):
+            return markup
+        return self.channels.thought.join(markup.rsplit(self.channels.answers[0], 1))
 
     def _with_calls_marked(self, answer: Message) -> Message:
         """Mark the tool-call tags of an answer to be continued, which can end inside a call."""
@@ -303,14 +318,19 @@ def turn_ends(
     """The tokens that end an answer, of which generation_config.json may leave some out.
 
     They are the EOS tokens of config.json, and the token with which the template closes an answer.
+    With channels that token closes each message of an answer, and the format names the turn's ends.
     """
     # A vision model's text config can still name its base model's EOS, which it now pads with.
     text = config.get("text_config") or {}
     of_text = [it for it in as_id_list(text.get("eos_token_id")) if it != text.get("pad_token_id")]
     ends = [*as_id_list(config.get("eos_token_id")), *of_text]
     if chat:
-        closing = ChatTemplate(chat, specials=tokenizer.specials).after_an_answer()
-        ends += [piece for piece in list(tokenizer.split(closing))[:1] if isinstance(piece, int)]
+        template = ChatTemplate(chat, specials=tokenizer.specials)
+        closings = (
+            template.channels.turn_ends if template.channels else [template.after_an_answer()]
+        )
+        firsts = (next(tokenizer.split(closing), "") for closing in closings)
+        ends += [piece for piece in firsts if isinstance(piece, int)]
     # A config may hold its class's default id, which in this vocabulary is a piece of text.
     return [token_id for token_id in ends if token_id in tokenizer.specials.values()]
 

@@ -7,7 +7,8 @@ from itertools import takewhile
 from typing import Any
 
 from kvrelay.core.job import Thought
-from kvrelay.core.request import Chat, Message
+from kvrelay.core.request import Chat, Image, Message
+from kvrelay.grammar.channels import channels_of
 from kvrelay.prompt.chat.escaping import Markup
 
 _MARKERS = (
@@ -21,6 +22,8 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 def thought_of(template: str) -> Thought | None:
     """The reasoning markers, such as `<think>`, that a template's source mentions, if any."""
+    if channels := channels_of(template):
+        return replace(_MARKERS[0], channels=channels.name)
     return next((it for it in _MARKERS if it.opening in template or it.closing in template), None)
 
 
@@ -35,8 +38,8 @@ def with_thought_marked(answer: Message, thought: Thought, is_opened: bool) -> M
 
     `is_opened` says that the template wrote the opening marker, so the text lacks it.
     """
-    texts = [*takewhile(lambda part: type(part) is str, answer.parts)]
-    inside, closing, after = "".join(map(str, texts)).partition(thought.closing)
+    text, others = _opening_text(answer)
+    inside, closing, after = text.partition(thought.closing)
     before, opening, inside = inside.partition(thought.opening)
     if opening:
         is_thought = not before.strip()
@@ -47,7 +50,41 @@ def with_thought_marked(answer: Message, thought: Thought, is_opened: bool) -> M
     if not is_thought:
         return answer
     marked = filter(None, (before, Markup(opening), inside, Markup(closing), after))
-    return replace(answer, parts=(*marked, *answer.parts[len(texts) :]))
+    return replace(answer, parts=(*marked, *others))
+
+
+def with_thought_moved_out(answer: Message, thought: Thought, is_continued: bool) -> Message:
+    """Make reasoning of an inline thought that opens the answer, for a model with channels.
+
+    A thought that is still open and `is_continued` stays as the message's text, without its marker.
+    """
+    text, others = _opening_text(answer)
+    before, opening, rest = text.partition(thought.opening)
+    if before.strip() or not opening:
+        return answer
+    inside, closing, after = rest.partition(thought.closing)
+    if is_continued and not closing:
+        return replace(answer, parts=(inside, *others))
+    reasoning = "\n\n".join(filter(None, (answer.reasoning, inside.strip())))
+    after = after.removeprefix("\n").removeprefix("\n")
+    return replace(answer, parts=(after, *others), reasoning=reasoning)
+
+
+def ends_in_thought(chat: Chat, thought: Thought) -> bool:
+    """Whether the chat is to be continued inside a thought that its last message opens."""
+    text = text_to_continue(chat)
+    return text.startswith(thought.opening) and thought.closing not in text
+
+
+def text_to_continue(chat: Chat) -> str:
+    parts = chat.messages[-1].parts if chat.continue_final_message else ()
+    return "".join(part for part in parts if isinstance(part, str)).strip()
+
+
+def _opening_text(answer: Message) -> tuple[str, tuple[str | Image, ...]]:
+    """The text that an answer begins with, and its other parts."""
+    texts = [*takewhile(lambda part: type(part) is str, answer.parts)]
+    return "".join(map(str, texts)), answer.parts[len(texts) :]
 
 
 def without_thought(text: str, thought: Thought | None) -> str:

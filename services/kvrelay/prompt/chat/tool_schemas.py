@@ -147,12 +147,25 @@ def _unseen(tools: Sequence[Tool], show: RenderTools) -> list[set[_Branch]]:
         owners.append(owner)
         return f"seen{len(owners) - 1}here"
 
-    def numbered(owner: tuple[int, _Branch], schema: Schema) -> Schema:
-        copy = _with_subschemas(schema, partial(numbered, owner))
-        copy["description"] = number(owner)
+    def numbered(owner: tuple[int, _Branch], schema: Schema, label: str = "") -> Schema:
+        label = label or number(owner)
+        others = {key: it for key, it in schema.items() if key not in ("items", "properties")}
+        copy = _with_subschemas(others, partial(numbered, owner)) | {"description": label}
         copy |= {"enum": [number(owner)]} if "enum" in schema else {}
         copy |= {key: number(owner) for key in ("const", "$ref") if key in schema}
+        # gpt-oss's template prints no inner descriptions. Where there is none to lose, it is enough
+        # that it prints the array, or the property's name.
+        if "items" in schema:
+            of_items = partial(numbered, owner, label=label * _lacks_description(schema["items"]))
+            copy |= _with_subschemas({"items": schema["items"]}, of_items)
+        if "properties" in schema:
+            copy["properties"] = dict(field(owner, *it) for it in schema["properties"].items())
         return copy
+
+    def field(owner: tuple[int, _Branch], name: str, schema: Schema) -> tuple[str, Schema]:
+        copy = numbered(owner, schema)
+        is_keyword = name in (*_KINDS, "nullable")  # Gemma 4's templates skip such a property
+        return name + copy["description"] * (_lacks_description(schema) and not is_keyword), copy
 
     def numbered_root(index: int, schema: Schema) -> Schema:
         copy = {}
@@ -170,6 +183,10 @@ def _unseen(tools: Sequence[Tool], show: RenderTools) -> list[set[_Branch]]:
         if at not in seen:
             unseen[index].add(branch)
     return unseen
+
+
+def _lacks_description(schema: Any) -> bool:
+    return isinstance(schema, dict) and not schema.get("description")
 
 
 def _with_the_rest_in_words(tool: Tool, unseen: set[_Branch]) -> Tool:
