@@ -137,8 +137,8 @@ QWEN4 = ("qwen4", "qwen4_text", "qwen4_moe", "qwen4_exp")
         ({"model_type": "gemma4_unified_text", "enable_moe_block": True}, "enable_moe_block"),
         *(({"model_type": name}, "hyper-connections.* indexer") for name in QWEN4),
         ({"text_config": {"enable_moe_block": True}}, "text_config.enable_moe_block=True"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized .*'gptq'.* unquantized"),
-        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "text_config.*'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized .*'hqq'.* unquantized"),
+        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "text_config.*'hqq'"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantized already .*load_in_4bit"),
         ({"quantization": {"group_size": 64, "bits": 4}}, "quantization=4 bits"),
     ],
@@ -148,13 +148,6 @@ def test_experts_and_quantized_weights_are_refused_from_the_config(hub, tmp_path
     with pytest.raises(ModelError, match=f"^owner/model is .*{cause}"):
         export("owner/model", tmp_path / "out")
     assert hub.sent == ["config.json"]
-
-
-def test_ministral_in_fp8_names_its_twin(hub, tmp_path):
-    model = "mistralai/Ministral-3-3B-Instruct-2512"
-    publish(hub, model, with_config({"quantization_config": {"quant_method": "fp8"}}))
-    with pytest.raises(ModelError, match=f"'fp8'.* {model}-BF16$"):
-        export(model, tmp_path / "out")
 
 
 def test_quantization_may_be_told_beside_the_config(hub, tmp_path):

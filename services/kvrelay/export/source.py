@@ -1,5 +1,6 @@
 """Opens a model for export: its config, its weights and the files for its prompts."""
 
+import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,11 +18,19 @@ from kvrelay.core.sampling_defaults import with_model_card
 from kvrelay.export.encoders.modules import Modules, is_encoder, read_modules
 from kvrelay.hub.adapters import overlaid
 from kvrelay.hub.files import ADAPTER_WEIGHTS, CONFIG, MODULES, VOCABULARIES, Location
-from kvrelay.hub.options import ExportOptions
-from kvrelay.hub.sources import Adapted, blaming_the_base, find_model, refuse_experts, weights_of
+from kvrelay.hub.options import ExportOptions, ExportWarning
+from kvrelay.hub.sources import (
+    Adapted,
+    blaming_the_base,
+    find_model,
+    format_of,
+    refuse_experts,
+    weights_of,
+)
 from kvrelay.models.checkpoints.adapter import AdaptedCheckpoint, Adapter
 from kvrelay.models.checkpoints.checkpoint import Checkpoint, FolderCheckpoint
 from kvrelay.models.checkpoints.meta import LONGEST_CONTEXT, MetaCheckpoint
+from kvrelay.models.checkpoints.quantized.checkpoint import QuantizedCheckpoint
 from kvrelay.models.encoders.parts import require_encodable
 from kvrelay.models.families import family_named, family_of
 from kvrelay.models.family import Family
@@ -125,7 +134,7 @@ def open_source(model: str, options: ExportOptions, foresee: Foresee = lambda *_
     family, whole = read_config(found.folder, model)
     config = _exported_part(family, whole, options)
     foresee(family, config, found)
-    checkpoint = _open_weights(found)
+    checkpoint = _open_weights(found, options)
     if encoder := _open_encoder(found, found.folder, family, checkpoint, whole, options):
         return encoder
     images = family.image_settings(found.folder, whole, optional=not config.vision)
@@ -141,7 +150,7 @@ def _open_adapted(found: Adapted, options: ExportOptions, foresee: Foresee) -> S
     adapter = Adapter(found.config, given.weights(ADAPTER_WEIGHTS))
     foresee(family, config, base)
     with blaming_the_base(given):
-        weights = _open_weights(base)
+        weights = _open_weights(base, options)
     checkpoint = AdaptedCheckpoint(weights, adapter)
     size = checkpoint.vocab_size(whole.text.vocab_size)
     whole, config = (replace(c, text=replace(c.text, vocab_size=size)) for c in (whole, config))
@@ -197,11 +206,33 @@ def _open_encoder(
     return Source(family, checkpoint, whole, config, partial(texts.write, config), modules=modules)
 
 
-def _open_weights(model: Location) -> Checkpoint:
+def _open_weights(model: Location, options: ExportOptions) -> Checkpoint:
     weights, fields = weights_of(model), _read_fields(model.folder / CONFIG)
     # Releases of transformers differ in which of a vision model's two configs says so.
     tied = any(each.get("tie_word_embeddings") for each in (fields, fields.get("text_config", {})))
-    return FolderCheckpoint(weights, tied)
+    stored = FolderCheckpoint(weights, tied)
+    if (settings := format_of(model)) is None:
+        return stored
+    checkpoint = QuantizedCheckpoint(stored, settings)
+    kept = (checkpoint.is_mxfp4(name) and ".experts." in name for name in checkpoint.quantized)
+    if options.backend == BackendName.EXECUTORCH and not all(kept):
+        _say_it_is_rounded(f"{model.model} is quantized already ({settings.title})", options)
+    return checkpoint
+
+
+def _say_it_is_rounded(fact: str, options: ExportOptions) -> None:
+    if options.is_int4:
+        outcome = (
+            "--quantization int4 rounds its weights a second time, and the two errors add up. "
+            "For a better int4, export the unquantized model."
+        )
+    else:
+        outcome = (
+            "its weights become int8, which adds little error. --quantization int4 would be "
+            "smaller, but rounds them a second time."
+        )
+    message = f"{fact}. kvrelay's kernels cannot keep its scales, so {outcome}"
+    warnings.warn(message, ExportWarning, stacklevel=1)
 
 
 def _generation(config: ModelConfig, *folders: Path) -> dict[str, Any]:

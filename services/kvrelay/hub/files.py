@@ -23,6 +23,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MODULES = "modules.json"  # of sentence-transformers
 MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's quantizer may leave config.json unchanged
+GPTQ_CONFIG, AWQ_CONFIG = "quantize_config.json", "quant_config.json"  # and so may these two
 
 _META_SHARDS = "consolidated.[0-9][0-9].pth"
 _ORIGINAL = "give the Hugging Face model that it was made from, with safetensors weights"
@@ -42,7 +43,7 @@ SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model")
 VOCABULARIES = ("vocab.txt", "merges.txt", "sentencepiece.bpe.model", "spiece.model")
 _WEIGHTS_FILES = "model.safetensors", "pytorch_model.bin"
 _IN_FOLDERS = "*/*"
-_CONFIGS = (CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG)
+_CONFIGS = (CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 

@@ -4,27 +4,29 @@ Models that kvrelay cannot run are refused here from config.json alone, before a
 downloaded and before torch is imported.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.core.files import read_json
 from kvrelay.hub.adapters import local_base, named_base, refuse_ambiguous
 from kvrelay.hub.files import (
     ADAPTER_CONFIG,
-    MODELOPT_CONFIG,
     Location,
     find_meta_checkpoint,
     is_id,
     weights_names,
 )
 from kvrelay.hub.options import ExportOptions
+from kvrelay.hub.quantized import gptq_weights_names, read_format
 from kvrelay.models.checkpoints.adapter_config import AdapterConfig
 from kvrelay.models.families import module_of
+
+if TYPE_CHECKING:
+    from kvrelay.models.checkpoints.quantized.formats import Format
 
 # Dense models of the same architectures have these too, as 0, null or false.
 _EXPERT_SWITCH = "enable_moe_block"
@@ -32,11 +34,8 @@ _EXPERT_KEYS = (
     *("num_experts", "num_local_experts", "n_routed_experts", "num_routed_experts", "n_experts"),
     *("moe_num_experts", "num_moe_experts", "is_moe", _EXPERT_SWITCH),
 )
-# transformers', MLX's, and that of llm-compressor's early releases.
-_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _DECODER_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "ffn_config")
 _QWEN4 = ("qwen4", "qwen4_moe", "qwen4_exp")
-_HAS_BF16_TWIN = re.compile(r"mistralai/Ministral-3-\d+B-Instruct-\d+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,13 @@ def find_model(model: str, options: ExportOptions) -> Location | Adapted | Path:
 
 
 def weights_of(model: Location) -> Path:
-    return model.weights(weights_names(read_json(model.config())))
+    names = weights_names(read_json(model.config()))
+    return model.weights([*names, *gptq_weights_names(model.folder)])
+
+
+def format_of(model: Location) -> "Format | None":
+    """How the model's weights are quantized, if they are."""
+    return read_format(model.model, _sections(read_json(model.config())), model.folder)
 
 
 @contextmanager
@@ -111,7 +116,7 @@ def _find_base(adapter: Location, chosen: str | None) -> Location:
 def refuse_unsupported(model: str, path: Path) -> None:
     """Check the config.json at `path`. The model's family makes further checks during export."""
     config = read_json(path)
-    _refuse_quantized(model, config, path.parent)
+    read_format(model, _sections(config), path.parent)
     if str(config.get("model_type")).removesuffix("_text") in _QWEN4:
         raise ModelError(
             f"{model} is a Qwen4, which needs two things that kvrelay lacks: hyper-connections, "
@@ -139,40 +144,8 @@ def refuse_experts(model: str, config: Mapping[str, Any]) -> None:
                 )
 
 
-def _refuse_quantized(model: str, config: Mapping[str, Any], folder: Path) -> None:
-    for prefix, section in _sections(config):
-        for key in _QUANTIZATION_KEYS:
-            if section.get(key):
-                raise _quantized(model, f"{prefix}{key}={_method(section[key])}")
-    if settings := read_json(folder / MODELOPT_CONFIG, optional=True).get("quantization"):
-        raise _quantized(model, f"{MODELOPT_CONFIG} says {_method(settings)}")
-
-
 def _sections(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     yield prefix, config
     for name in _DECODER_SECTIONS:
         if isinstance(config.get(name), dict):
             yield from _sections(config[name], f"{prefix}{name}.")
-
-
-def _method(settings: object) -> str:
-    if isinstance(settings, dict):
-        if method := settings.get("quant_method") or settings.get("quant_algo"):
-            return shorten(method)
-        if isinstance(bits := settings.get("bits"), int):
-            return f"{bits} bits"
-    return shorten(settings)
-
-
-def _quantized(model: str, evidence: str) -> ModelError:
-    if _HAS_BF16_TWIN.fullmatch(model):
-        original = f"its unquantized twin, {model}-BF16"
-    else:
-        original = (
-            "the unquantized model that it was made from, which its model card names "
-            "(the name may end in -BF16)"
-        )
-    return ModelError(
-        f"{model} is quantized already ({evidence}), and kvrelay does its own quantizing from "
-        f"16-bit or 32-bit weights; use {original}"
-    )

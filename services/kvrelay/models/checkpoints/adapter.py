@@ -35,7 +35,7 @@ class AdaptedCheckpoint(Checkpoint):
 
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self.files = [*base.files, *adapter.tensors.files, adapter.config.path]
-        self.tied = base.tied
+        self.tied, self.read_options = base.tied, base.read_options
         self._base, self._adapter, self._tensors = base, adapter, adapter.tensors
         self._sources = {name: name for name in base.names()}
         self._by_plain_name: dict[str, list[str]] = defaultdict(list)
@@ -56,6 +56,9 @@ class AdaptedCheckpoint(Checkpoint):
     def shape(self, name: str) -> tuple[int, ...]:
         checkpoint, stored = self._start(name)
         return checkpoint.shape(stored)
+
+    def is_mxfp4(self, name: str) -> bool:
+        return name not in self._changes and self._base.is_mxfp4(self._sources.get(name, name))
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         if (change := self._changes.get(name)) is None:
@@ -95,7 +98,7 @@ class AdaptedCheckpoint(Checkpoint):
         samples = (self._base.read(self._sources[name], slice(0, 64)) for name in names)
         if not torch.equal(*samples):
             return  # whatever the config says, the checkpoint holds two matrices
-        self.read_options = ("tie_word_embeddings",)
+        self.read_options += ("tie_word_embeddings",)
         pair = [self._changes.get(name, Change()) for name in names]
         for name, own, other in zip(names, pair, reversed(pair), strict=True):
             shared_copy = other.copy if self._adapter.config.keeps_ties else None

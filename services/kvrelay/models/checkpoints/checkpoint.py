@@ -20,7 +20,12 @@ from kvrelay.core.files import read_json
 from kvrelay.models.checkpoints.names import unwrapped
 from kvrelay.models.pieces import Affine, LazyMatrix
 
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E4M3FNUZ": torch.float8_e4m3fnuz},
+    **{"F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+}
 
 
 class SafetensorsFile:
@@ -44,10 +49,13 @@ class SafetensorsFile:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._header[name]["shape"])
 
+    def dtype(self, name: str) -> torch.dtype | None:
+        return _DTYPES.get(self._header[name]["dtype"])
+
     def read(self, name: str, rows: slice) -> Tensor:
         entry, shape = self._header[name], self.shape(name)
-        if (dtype := _FLOATS.get(entry["dtype"])) is None:
-            raise ModelError(f"{name} is {entry['dtype']}; quantized checkpoints are not supported")
+        if (dtype := self.dtype(name)) is None:
+            raise ModelError(f"{name} is {entry['dtype']}, a type that kvrelay does not read")
         wanted = range(shape[0] if shape else 1)[rows]
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         offset = self._start + entry["data_offsets"][0] + wanted.start * row_bytes
@@ -81,6 +89,9 @@ class PickleFile:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._tensors[name].shape)
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return self._tensors[name].dtype
 
     def read(self, name: str, rows: slice) -> Tensor:
         """A copy, since tied tensors share their memory and a recipe may write to what it reads."""
@@ -160,7 +171,9 @@ class Checkpoint(ABC):
         tensor = self.read(name, rows)
         # An 8-bit float means little without the scale that is stored beside it.
         if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ModelError(f"{name} is {tensor.dtype}; quantized checkpoints are not supported")
+            raise ModelError(
+                f"{name} is {tensor.dtype}, but config.json does not say how it is quantized"
+            )
         return tensor.float()
 
 
@@ -179,6 +192,10 @@ class FolderCheckpoint(Checkpoint):
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._homes[self._stored[name]].shape(self._stored[name])
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        """None for a type that cannot be read."""
+        return self._homes[self._stored[name]].dtype(self._stored[name])
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         return self._homes[self._stored[name]].read(self._stored[name], rows)

@@ -1,0 +1,1 @@
+"""Reads checkpoints that another tool has quantized, as floats."""
