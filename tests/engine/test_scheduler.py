@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import Counter
 from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -15,7 +16,7 @@ from kvrelay.core.config import ModelConfig, TextConfig, VisionConfig
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.fairness import NORMAL
 from kvrelay.core.job import Job, PlacedImage, Prompt, TokenRange
-from kvrelay.core.layers import AttentionLayer, Heads, Rotary
+from kvrelay.core.layers import AttentionLayer, Experts, Heads, Rotary
 from kvrelay.core.request import Image
 from kvrelay.engine.cache.manager import CacheManager
 from kvrelay.engine.scheduler import Scheduler
@@ -198,6 +199,19 @@ def test_a_step_deep_in_a_prompt_has_fewer_rows():
         start = sequence.num_computed_tokens
         ((_, rows[start]),) = run_step(scheduler)[0].work
     assert (rows[0], rows[896], rows[1024], rows[2048]) == (128, 128, 64, 32)
+
+
+@pytest.mark.parametrize(
+    ("count", "chunk", "alone"), [(4, 128, 256), (128, 128, 512), (2, 128, 128), (128, 1, 1)]
+)
+def test_experts_get_longer_chunks_only_while_no_answer_waits(count, chunk, alone):
+    layer = replace(CONFIG.text.layers[0], experts=Experts(count, 2, 64))
+    config = ModelConfig("mixtral", replace(CONFIG.text, layers=(layer,) * 2))
+    scheduler = scheduler_of(64, EngineSettings(chunk_size=chunk), config=config)
+    submit(scheduler, alone, max_tokens=9)
+    prompt = submit(scheduler, 900, arrival=1, token=2)
+    assert [rows for _, rows in run_step(scheduler)[0].work] == [alone]
+    assert dict(run_step(scheduler)[0].work)[prompt] == max(chunk - 1, 1)
 
 
 @pytest.mark.parametrize(("depth", "rows"), [(65_472, 32), (65_536, 16), (196_608, 8)])

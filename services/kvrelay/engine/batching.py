@@ -58,6 +58,7 @@ class Batcher:
         clock: Callable[[], float],
     ) -> None:
         self._vision, self._cache, self._settings = config.vision, cache, settings
+        self._prompt_chunk = settings.prompt_chunk(config.text)
         self._even_depth = _even_depth(config.text, cache.layout.dtype)
         self._scoring_cost = _scoring_cost(config.text)
         self._clock = clock
@@ -127,6 +128,8 @@ class Batcher:
             output.work.append((sequence, 1))
         if not prompts:
             return
+        if not (crowds or any(map(_is_answering, running))):
+            chunk = self._prompt_chunk
         # Decoding rows share the chunk, so that the batch still fits one call of a program.
         budget = max(chunk - len(output.work), (chunk + 1) // 2)
         theirs = [sequence for sequence in prompts if sequence.caller in crowds]
@@ -137,14 +140,18 @@ class Batcher:
         may_read = not self._reads_enough_images(running)
         if theirs:
             budget = max(budget - part, 1)
-            self._add_prompts(output, theirs, part, may_read)
+            self._add_prompts(output, theirs, part, chunk, may_read)
         if not output.encode:
-            self._add_prompts(
-                output, [s for s in prompts if s.caller not in crowds], budget, may_read
-            )
+            others = [sequence for sequence in prompts if sequence.caller not in crowds]
+            self._add_prompts(output, others, budget, chunk, may_read)
 
     def _add_prompts(
-        self, output: SchedulerOutput, prompts: list[Sequence], budget: int, may_read: bool
+        self,
+        output: SchedulerOutput,
+        prompts: list[Sequence],
+        budget: int,
+        chunk: int,
+        may_read: bool,
     ) -> None:
         """First one whose patience has run out, then each caller's shortest, then its next."""
         overdue = [sequence for sequence in prompts if sequence.patience < 0][:1]
@@ -168,7 +175,7 @@ class Batcher:
             if (key := self._cache.next_key(sequence)) in computing:
                 continue
             computing.update([key] if key else [])
-            count = self._affordable(sequence, min(budget, self._longest_chunk(sequence)))
+            count = self._affordable(sequence, min(budget, self._longest_chunk(sequence, chunk)))
             count = min(count, self._cache.max_chunk(sequence), sequence.until_rope_switch)
             output.work.append((sequence, count))
             _charge(sequence, work := self._work(sequence, count), prompts)
@@ -196,12 +203,16 @@ class Batcher:
         counts = range(1, min(sequence.num_uncomputed_tokens, budget) + 1)
         return bisect_right(counts, budget, key=lambda count: self._work(sequence, count)) or 1
 
-    def _longest_chunk(self, sequence: Sequence) -> int:
+    def _longest_chunk(self, sequence: Sequence, chunk: int) -> int:
         """Rows deep in a prompt cost several times more, and everyone waits for a step to end."""
         depth = sequence.num_computed_tokens
         cost = 1 + depth / self._even_depth
         parts = (4 if cost >= 3 else 2 if cost >= 2 else 1) * (1 + depth // _GREAT_DEPTH)
-        return -(-self._settings.chunk_size // parts)
+        return -(-chunk // parts)
+
+
+def _is_answering(sequence: Sequence) -> bool:
+    return sequence.status is SequenceStatus.GENERATING and sequence.num_uncomputed_tokens <= 1
 
 
 def _fair_rows(decoding: list[Sequence], spare_rows: int) -> int | None:

@@ -49,7 +49,7 @@ class Footprint:
         context = text.context if settings.free_windows else None
         self.layout = CacheLayout(text.layers, settings.kv_dtype or KVDType.INT8, context)
         # A window group holds its window and a chunk, which need not begin with a block.
-        self.chunk_blocks = blocks_for(settings.chunk_size) + 1
+        self.chunk_blocks = blocks_for(settings.prompt_chunk(config.text)) + 1
         self._config = config
 
     def by_group(self, positions: int, images: int) -> list[int]:

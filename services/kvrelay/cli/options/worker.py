@@ -148,7 +148,13 @@ class EngineOptions:
         ),
     ] = None
     chunk_size: Annotated[
-        int, flag("chunk-size", "Prompt tokens computed in one step of chunked prefill.", min=1)
+        int,
+        flag(
+            "chunk-size",
+            "Prompt tokens computed in one step of chunked prefill. A mixture of experts takes up "
+            "to four times as many while no answer is waiting.",
+            min=1,
+        ),
     ] = EngineSettings.chunk_size
     prefix_cache: Annotated[
         bool, flag("prefix-cache/--no-prefix-cache", "Reuse the KV of a shared prompt prefix.")
