@@ -140,7 +140,7 @@ def assert_is_sound(prompter, answer):
         tokenizer.token_bytes(it).replace(b"|", b"|" if tokenizer.is_special(it) else b"!")
         for it in answer.token_ids
     ).decode(errors="replace")
-    text = re.sub(r"(<\|end\|>)?<\|(return|call|end_of_text)\|>$", "", text)
+    text = re.sub(r"(<\|end\|>)?<\|(return|call|end_of_text|eot_id)\|>$", "", text)
     messages = [it.partition("<|message|>") for it in text.split(NEXT)]
     kinds = "".join(
         "c" if " to" in it[0] else "r" if "analysis" in it[0] else "t" for it in messages

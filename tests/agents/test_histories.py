@@ -116,6 +116,19 @@ def test_ids_are_shortened_for_a_template_that_wants_nine_characters():
     assert "f[ARGS]{}" in text
 
 
+def test_a_result_gets_the_role_that_the_template_has_for_it():
+    only = "{% for m in messages if m['role'] == 'tool_response' or m.role in 'user assistant' %}"
+    template = DIALECTS["granite3"].template.replace("{% for m in messages %}", only)
+    dialect = DIALECTS["granite3"]._replace(template=template)
+    text = text_of(
+        dialect, Chat((says("user", "Hi"), call("now"), result("now", "ok")), tools=TOOLS)
+    )
+    assert text.endswith(
+        'assistant <|tool_call|>[{"name": "now", "arguments": {}}]<|im_end|>'
+        "<|im_start|>tool_response ok<|im_end|>"
+    )
+
+
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
@@ -130,9 +143,16 @@ def test_a_bad_history_is_refused(message, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"])
-def test_real_templates_give_the_ids_of_transformers(real_speaker, model):
+@pytest.mark.parametrize(
+    ("model", "format"),
+    [
+        ("ibm-granite/granite-4.0-350m", "hermes"),
+        ("HuggingFaceTB/SmolLM3-3B", "hermes"),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "granite3"),
+    ],
+)
+def test_real_templates_give_the_ids_of_transformers(real_speaker, model, format):
     prompter, reference = real_speaker(model)
-    assert prompter.tool_format == "hermes"
+    assert prompter.tool_format == format
     for chat in CHATS.values():
-        assert list(prompter.prompt(chat).token_ids) == reference_ids(reference, chat, "hermes")
+        assert list(prompter.prompt(chat).token_ids) == reference_ids(reference, chat, format)

@@ -19,8 +19,8 @@ CALLS = "\n".join(
 )
 
 
-async def start_thinker(bench, **options):
-    bench.naming = Naming("", chat_template=TEMPLATE)
+async def start_thinker(bench, template=TEMPLATE, **options):
+    bench.naming = Naming("", chat_template=template)
     await bench.start(**options)
 
 

@@ -36,6 +36,7 @@ class TemplateCapabilities:
     # It writes results into the assistant's own turn, and the text beside a call after them.
     results_in_turn: bool = False
     takes_first_for_question: bool = False  # with tools, it treats message 1 as a user's
+    result_role: str = "tool"  # the role under which it takes a tool's result
     keeps_late_system: bool = True  # it writes a system message in mid-conversation in its place
     tells_questions_by_tags: bool = False  # a user's text between RESULT_TAGS is no question
     thinks_in_parts: bool = False  # it reads reasoning from a content part of type "thinking"
@@ -96,7 +97,8 @@ def template_context(
         is_one_text = len(parts) == 1 and "text" in parts[0]
         as_string = is_one_text and message.role in (*string_roles, "tool")
         content = parts[0]["text"] if as_string else parts
-        messages.append({"role": message.role, "content": content, **fields})
+        role = caps.result_role if message.role == "tool" else message.role
+        messages.append({"role": role, "content": content, **fields})
     functions = [
         {key: hidden(it) for key, it in openai_function(tool).items()} for tool in chat.tools
     ]

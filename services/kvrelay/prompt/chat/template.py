@@ -47,6 +47,7 @@ _HARD_TOOLS = (
     Tool("g", "d", json.dumps({"type": "object", "oneOf": [_INNER]})),
 )
 _LEVELS: tuple[str, ...] = get_args(Effort)[1:]
+_COMPARED = re.compile(r"""role\W*==\s*['"](\w+)""")
 
 _ANSWERED = Chat((QUESTION, ANSWER, NEXT_QUESTION))
 _EVERY_KIND = (SYSTEM, QUESTION, replace(CALL, reasoning="a"), RESULT, ANSWER, NEXT_QUESTION)
@@ -60,6 +61,8 @@ def _probe_capabilities(renderer: Renderer, specials: Collection[str]) -> Templa
         thinks_in_parts="[THINK]" in source and "reasoning_content" not in source,
         tells_questions_by_tags=bool(re.search(rf"startswith\(['\"]{RESULT_TAGS[0]}", source)),
     )
+    if "tool" not in (compared := _COMPARED.findall(source)) and "tool_response" in compared:
+        caps = replace(caps, result_role="tool_response")  # as in Granite 3.0
     if renderer.try_render(Chat((QUESTION,)), caps) is None:
         caps = replace(caps, needs_a_list_of_tools=True)
     caps = _with_format(renderer, caps)
