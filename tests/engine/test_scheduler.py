@@ -202,7 +202,7 @@ def test_a_step_deep_in_a_prompt_has_fewer_rows():
 
 
 @pytest.mark.parametrize(
-    ("count", "chunk", "alone"), [(4, 128, 256), (128, 128, 512), (2, 128, 128), (128, 1, 1)]
+    ("count", "chunk", "alone"), [(4, 128, 256), (128, 128, 512), (2, 128, 128), (128, 8, 32)]
 )
 def test_experts_get_longer_chunks_only_while_no_answer_waits(count, chunk, alone):
     layer = replace(CONFIG.text.layers[0], experts=Experts(count, 2, 64))
@@ -211,7 +211,8 @@ def test_experts_get_longer_chunks_only_while_no_answer_waits(count, chunk, alon
     submit(scheduler, alone, max_tokens=9)
     prompt = submit(scheduler, 900, arrival=1, token=2)
     assert [rows for _, rows in run_step(scheduler)[0].work] == [alone]
-    assert dict(run_step(scheduler)[0].work)[prompt] == max(chunk - 1, 1)
+    assert dict(run_step(scheduler)[0].work)[prompt] == chunk - 1
+    assert EngineSettings(chunk_size=1).prompt_chunk(config.text) == 1
 
 
 @pytest.mark.parametrize(("depth", "rows"), [(65_472, 32), (65_536, 16), (196_608, 8)])
