@@ -248,6 +248,15 @@ def test_llama_has_more_than_one_opening(opening):
     assert say("llama3", text, ask(TOOLS)).calls == [("now", {})]
 
 
+def test_granite_3_can_spell_its_marker_as_the_real_model_does():
+    text = written("granite3").replace("<|tool_call|>", "<tool_call>")
+    assert say("granite3", text, ask(TOOLS)).calls == expected("granite3")
+    assert "<tool_call>" not in say("granite3", text, ask(TOOLS, "none", max_tokens=30)).text
+    thinker = DIALECTS["granite3"]._replace(template="<think> " + DIALECTS["granite3"].template)
+    answer = say(thinker, f"<think>Use <tool_call> now.{text}", ask(TOOLS))
+    assert (answer.reasoning, answer.calls) == ("Use <tool_call> now.", expected("granite3"))
+
+
 def test_stop_strings_and_stop_tokens_end_text_but_not_a_call():
     quote = speaker("qwen3").prompter.tokenizer.encode_exactly('"')
     request = ask(TOOLS, stop=("city", "!"), stop_token_ids=tuple(quote), chat=QUICK)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import agent_task
-from tests.support.openai_sdk import open_sdk
+from tests.support.openai_sdk import chat_turn, open_sdk
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("streamed", [False, True])]
 
@@ -14,16 +14,6 @@ ASK = {"model": "any", "temperature": 0}
 def sdk(granite):
     with granite.extra_gateway("--http-port", 0) as (gateway, _), open_sdk(gateway) as sdk:
         yield sdk
-
-
-def chat_turn(sdk, messages, streamed):
-    tools = [{"type": "function", "function": each} for each in agent_task.FUNCTIONS]
-    ask = ASK | {"messages": messages, "tools": tools, "max_tokens": 100}
-    if not streamed:
-        return sdk.chat.completions.create(**ask)
-    usage = {"include_usage": True}
-    with sdk.chat.completions.stream(**ask, stream_options=usage) as stream:
-        return stream.get_final_completion()
 
 
 def response_turn(sdk, items, streamed):

@@ -4,6 +4,7 @@ import ssl
 
 import openai
 
+from tests.support import agent_task
 from tests.support.cluster import PATIENCE
 
 
@@ -17,3 +18,21 @@ def open_sdk(gateway, api_key="unused", ca_cert=None):
         timeout=PATIENCE,
         http_client=openai.DefaultHttpxClient(trust_env=False, verify=verify),
     )
+
+
+def chat_turn(sdk, messages, streamed, **fields):
+    """One greedy completion, with the tools of `agent_task`."""
+    tools = [{"type": "function", "function": each} for each in agent_task.FUNCTIONS]
+    ask = {
+        "model": "any",
+        "temperature": 0,
+        "messages": messages,
+        "tools": tools,
+        "max_tokens": 100,
+        **fields,
+    }
+    if not streamed:
+        return sdk.chat.completions.create(**ask)
+    usage = {"include_usage": True}
+    with sdk.chat.completions.stream(**ask, stream_options=usage) as stream:
+        return stream.get_final_completion()

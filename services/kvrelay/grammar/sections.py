@@ -316,16 +316,16 @@ def _calls_in_thought(tokenizer: Tokenizer, calls: ToolCallSpec) -> list[Marker]
     """The markers that open a tool call inside a thought, which the call then ends.
 
     A thought may just mention a marker that is ordinary text, so such a marker counts only with the
-    line break that follows it in a real call. Bare JSON, and the PLAIN format of models that were
-    never taught tools, do not count: in a thought they are more likely drafts.
+    line break or JSON list that follows it in a real call. Bare JSON, and the PLAIN format of
+    models that were never taught tools, do not count: in a thought they are more likely drafts.
     """
     format = format_named(calls.format)
     if format is PLAIN or not calls.tools:
         return []
     specials, markers = specials_of(tokenizer, format), []
     for marker, rest in (opening for opening in format.openings if not opening.is_bare):
-        if marker not in specials and rest.startswith("\n"):
-            marker, rest = marker + "\n", rest[1:]
+        if marker not in specials and rest.startswith(("\n", "[{")):
+            marker, rest = marker + rest[0], rest[1:]
         markers.append(Marker(serialize_text(marker, specials), serialize_text(rest, specials)))
     return markers
 

@@ -130,6 +130,7 @@ _QWEN_XML = _each_marked(
     after_arguments="\n</tool_call>",
     notation="xml",
 )
+_GRANITE3 = _json_list("granite3", "<|tool_call|>", "<|tool_call|>")
 # For a template with no tools or an unknown format. Its markers are never special tokens.
 PLAIN = replace(_HERMES, name="plain", signs=())
 # The recipient comes before or after the channel, and the content type is optional. gpt-oss was
@@ -179,7 +180,8 @@ FORMATS = (
         short_ids=True,
     ),
     _json_list("phi", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>", tools_in_system=True),
-    _json_list("granite3", "<|tool_call|>", "<|tool_call|>"),
+    # Its template asks for the special token, but Granite 3.1 spells out this other tag instead.
+    replace(_GRANITE3, openings=(*_GRANITE3.openings, Opening("<tool_call>", '[{"name": "'))),
     _quoted("gemma4", "<|tool_call>", "<tool_call|>", '<|"|>'),
     CallFormat(
         "lfm2",
