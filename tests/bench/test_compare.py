@@ -17,7 +17,7 @@ from benchmarks.compare.setup import BenchmarkError, Model, Setup
 from kvrelay.bench.targets import RequestTiming
 from kvrelay.bench.workloads import Query
 from kvrelay.core.config import TextConfig
-from kvrelay.core.layers import AttentionLayer, Heads, Rotary
+from kvrelay.core.layers import AttentionLayer, Experts, Heads, Rotary
 
 
 def line(ours, theirs, **goal):
@@ -61,6 +61,28 @@ def test_the_arithmetic_of_smollm2_135m():
     assert arithmetic.bytes_per_token(text, context=2) == published - norms + 2 * 30 * 3 * (
         64 + 64 + 8
     )
+
+
+def test_the_arithmetic_of_granites_experts_counts_only_those_chosen():
+    layer = AttentionLayer(Heads(16, 8, 64), 0, Rotary(1e5), experts=Experts(32, 8, 512))
+    text = TextConfig(1024, 49155, 8192, 1e-6, (layer,) * 24)
+    published, norms, routers = 1_334_628_352, 49 * 1024, 24 * 32 * 1024
+    unchosen = 24 * (32 - 8) * 3 * 1024 * 512
+    assert arithmetic.bytes_per_token(text, context=0) == published - norms - routers - unchosen
+
+
+def test_a_token_reads_its_share_of_a_bundles_experts_and_none_of_its_tower():
+    def piece(options, **sizes):
+        tensors = {name: {"shape": [2, size], "dtype": "float32"} for name, size in sizes.items()}
+        return {"options": options, "tensors": tensors}
+
+    routed = {"experts": {"count": 8, "chosen": 2}}
+    pieces = {
+        "text.0.out": piece(routed, experts_gain=1, **{"experts.panels": 40}),
+        "text.head": piece({}, data=100),
+        "vision.0": piece({}, data=1000),
+    }
+    assert arithmetic.weights_read(SimpleNamespace(pieces=pieces)) == 8 * (1 + 10 + 100)
 
 
 @pytest.mark.parametrize(
