@@ -19,6 +19,7 @@ from kvrelay.core.errors import ModelError
 from kvrelay.core.files import write_file
 from kvrelay.export.quantization import FloatScheme, Int8Scheme, Scheme, to_int8
 from kvrelay.export.tensor_files import write_tensors
+from kvrelay.export.threads import Map, repeatable_threads
 from kvrelay.hub.options import DType, ExportOptions
 from kvrelay.kernels.packed import PackedMatrix
 from kvrelay.kernels.packed_experts import expert_tensors
@@ -30,6 +31,7 @@ from kvrelay.models.pieces import Affine, LazyExperts, Piece
 from kvrelay.models.torch_block import TorchBlock
 
 _ROWS = 5  # of random input, on which each stored piece is checked
+_EXPERT_WEIGHTS_AT_ONCE = 1 << 26  # each takes about 12 bytes meanwhile
 
 
 class PieceWriter(Protocol):
@@ -80,8 +82,10 @@ def write_packed(
     }
 
 
-def rounded_experts(name: str, experts: LazyExperts | None) -> Iterator[list[PackedMatrix]]:
-    """Each in int8, unless it is MXFP4 and keeps its own values."""
+def rounded_experts(
+    name: str, experts: LazyExperts | None, map_: Map = map
+) -> Iterator[list[PackedMatrix]]:
+    """Each in int8, unless it is MXFP4 and keeps its own values. Small ones go side by side."""
     if experts is None:
         return
     from kvrelay.export.mxfp4 import pack_mxfp4  # which loads kernels
@@ -90,11 +94,16 @@ def rounded_experts(name: str, experts: LazyExperts | None) -> Iterator[list[Pac
         values, scale = to_int8(linear.weight)
         return PackedMatrix.of_int8(values.numpy(), scale, linear.bias)
 
-    for number in range(experts.count):
+    def rounded(number: int) -> list[PackedMatrix]:
         expert = experts.read(number)
         if not all(it.sum().isfinite() for each in expert for it in each if it is not None):
             raise ModelError(f"expert {number} of the piece {name} has values that are not finite")
-        yield list(map(pack_mxfp4 if experts.is_mxfp4 else in_int8, expert))
+        return list(map(pack_mxfp4 if experts.is_mxfp4 else in_int8, expert))
+
+    yield (packed := rounded(0))
+    together = max(1, _EXPERT_WEIGHTS_AT_ONCE // sum(it.outputs * it.inputs for it in packed))
+    for first in range(1, experts.count, together):
+        yield from map_(rounded, range(first, min(first + together, experts.count)))
 
 
 class Int8Writer:
@@ -112,10 +121,12 @@ class Int8Writer:
             check_piece(name, piece, lowered, self._scheme.tolerance)
             return entry
         tensors = packed_tensors(piece, int8_matrices(self._scheme.tensors(piece)))
-        entry = write_packed(piece, tensors, folder, rounded_experts(name, piece.experts))
-        tensors = written_tensors(folder / PACKED_WEIGHTS, entry["tensors"])
-        program = native_program(piece.kind, piece.options, tensors, self._workspace)
-        check_piece(name, piece, program, self._scheme.tolerance)
+        # On many small tensors torch's own threads mostly spin, above all beside a busy server.
+        with repeatable_threads() as map_:
+            entry = write_packed(piece, tensors, folder, rounded_experts(name, piece.experts, map_))
+            tensors = written_tensors(folder / PACKED_WEIGHTS, entry["tensors"])
+            program = native_program(piece.kind, piece.options, tensors, self._workspace)
+            check_piece(name, piece, program, self._scheme.tolerance)
         return entry
 
 
