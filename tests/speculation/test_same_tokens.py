@@ -19,7 +19,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.sampler import Sampler
 from kvrelay.engine.sequence import SequenceStatus
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.speculation.speculator import MAX_ROWS
+from kvrelay.engine.speculation.step_costs import MAX_ROWS
 from kvrelay.prompt.prompter import Prompter
 from tests.support.drafts import feed_drafts, fix_costs
 from tests.support.lowering import on_executorch

@@ -38,7 +38,8 @@ from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Draft, Sequence, SequenceStatus, check_job
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.speculation.draft_model import DraftModel
-from kvrelay.engine.speculation.speculator import MAX_ROWS, Speculator
+from kvrelay.engine.speculation.speculator import Speculator
+from kvrelay.engine.speculation.step_costs import MAX_ROWS
 from kvrelay.engine.text_prefiller import TextPrefiller
 from kvrelay.engine.token_generator import Rows, TokenGenerator, next_logits, score_rows
 from kvrelay.grammar.cache import GrammarCache
@@ -124,7 +125,8 @@ class Engine:
         self.speculator: Speculator | None = None
         # Elsewhere a draft's rows would round the others differently, and so change tokens.
         if settings.speculate and bundle.is_batch_invariant:
-            self.speculator = Speculator(self.cache, self.context, _draft_model(bundle, settings))
+            drafting = _draft_model(bundle, settings)
+            self.speculator = Speculator(config.text, self.cache, self.context, drafting)
 
     @cached_property
     def grammars(self) -> GrammarCache:

@@ -13,6 +13,7 @@ from kvrelay.engine.capacity import draft_capacity, whole_layout
 from kvrelay.engine.sampler import Row
 from kvrelay.engine.sequence import Sequence
 from kvrelay.engine.speculation.drafters import Guess
+from kvrelay.engine.speculation.expert_reads import ExpertReads
 from kvrelay.engine.speculation.step_costs import Timing
 from kvrelay.kv.pool import KVPool
 from kvrelay.models.backend import Backend
@@ -49,7 +50,8 @@ class DraftModel:
 
     def __init__(self, bundle: Bundle, backend: Backend, vocab_size: int, threads: int) -> None:
         self.window, slots = draft_capacity(bundle)
-        self.timing = Timing()  # of one guess
+        self.reads = ExpertReads(bundle.config.text)
+        self.timing = Timing(self.reads)  # of one guess, from one row
         layout = whole_layout(bundle)
         state = layout.state_blocks
         edges = list(accumulate([blocks_for(self.window), state, state] * slots, initial=0))
@@ -106,7 +108,8 @@ class ModelDrafter:
                 return
             token, probability = sequence.sampler.guess(logits, ahead)
             if len(unseen) <= 2:
-                model.timing.add(time.perf_counter() - started)
+                growth = model.reads.growth(1, len(unseen) - 1)
+                model.timing.add((time.perf_counter() - started) / (1 + growth))
             yield Guess(token, next(prior for least, prior in _PRIORS if probability >= least))
             unseen, ahead = [token], ahead + 1
 

@@ -4,12 +4,12 @@ A row's logits do not depend on its batch, and sampling noise depends only on se
 So a draft's rows are sampled as usual, and kept while they agree with it: no token can change.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from weakref import WeakKeyDictionary
 
+from kvrelay.core.config import TextConfig
 from kvrelay.engine.batching import SchedulerOutput
 from kvrelay.engine.cache.manager import CacheManager
 from kvrelay.engine.sequence import Draft, Sequence
@@ -21,7 +21,8 @@ from kvrelay.engine.speculation.drafters import (
     NgramDrafter,
     PredictionDrafter,
 )
-from kvrelay.engine.speculation.step_costs import StepCosts, situation
+from kvrelay.engine.speculation.expert_reads import ExpertReads
+from kvrelay.engine.speculation.step_costs import MAX_ROWS, CostsBySituation, StepCosts, situation
 
 _PRIOR_WEIGHT = 4  # in guesses
 _MEMORY = 0.95  # of a guess's weight, with each later one
@@ -81,7 +82,6 @@ class AcceptanceTracker:
         return self.chances[-1]
 
 
-MAX_ROWS = 32  # in a step with drafts. By then a row costs its full price with any kernel
 _LEAST_CHANCE = 0.15
 _LEAST_GAIN = 1.04  # less is within the error of the estimates
 _MODEL_PRIOR = 0.75  # high, since a draft model shows how good it is only by being run
@@ -98,8 +98,10 @@ class _Trackers:
 
 
 class Speculator:
-    def __init__(self, cache: CacheManager, context: int, model: DraftModel | None) -> None:
-        self.costs: defaultdict[tuple[int, int], StepCosts] = defaultdict(StepCosts)
+    def __init__(
+        self, text: TextConfig, cache: CacheManager, context: int, model: DraftModel | None
+    ) -> None:
+        self.costs = CostsBySituation(ExpertReads(text))
         self._cache = cache
         self._context = context
         self._model = model
@@ -181,7 +183,8 @@ class Speculator:
             others = [each for s, it in best.items() if s is not sequence for each in it.chances]
             rival = best[sequence].chances if sequence in best else []
             guesses, seconds = tracker.begin(sequence), model.timing.seconds or 0.0
-            while budget.gains_by_more(tracker, limit, seconds, rival, others):
+            second_row = seconds * model.reads.growth(1, 1)
+            while budget.gains_by_more(tracker, limit, seconds, second_row, rival, others):
                 if (guess := next(guesses, None)) is None:
                     break
                 tracker.add(guess)
@@ -224,14 +227,20 @@ class _Budget:
         tracker: AcceptanceTracker,
         limit: int,
         seconds: float,
+        second_row: float,
         rival: list[float],
         others: list[float],
     ) -> bool:
-        """Whether further guesses, of `seconds` each, should beat the draft that there is."""
-        to_beat, _ = self.best(others + max(tracker.chances, rival, key=sum))
+        """Whether further guesses, of `seconds` each, should beat the draft that there is.
+
+        If a draft is right to its end, the draft model's next pass has the last guess as a second
+        row. On a mixture of experts, that takes `second_row` seconds more.
+        """
+        own = max(tracker.chances, rival, key=sum)
+        to_beat, _ = self.best(others + own, second_row * sum(tracker.chances[-1:]))
         chances = tracker.chances.copy()
         for count in range(1, min(limit - len(chances), _MODEL_FORECAST) + 1):
             chances.append(tracker.overall.value * (chances[-1] if chances else 1.0))
-            if self.best(others + chances, count * seconds)[0] > to_beat:
+            if self.best(others + chances, count * seconds + second_row * chances[-1])[0] > to_beat:
                 return True
         return False
