@@ -1,10 +1,6 @@
 """What is fetched from the Hub, and what is said of a model it will not give, on a stand-in."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
@@ -14,74 +10,12 @@ from kvrelay.hub.served_adapters import recorded_base, resolve_adapter
 from kvrelay.hub.sources import refuse_experts
 from tests.families.adapters import CONFIG, WEIGHTS, tuned_kl, write_adapter
 from tests.families.variants import MOST_KL, change_json, export
+from tests.support.hub import files_of, hub, publish
+
+__all__ = ["hub"]
+pytestmark = pytest.mark.usefixtures("hub")
 
 LARGE = {"model.safetensors": b"large"}
-
-
-class Hub(BaseHTTPRequestHandler):
-    """As the real one, it lists a gated model's files to anyone, and refuses only their content."""
-
-    def do_GET(self):
-        owner, name, *rest = urlsplit(self.path).path.removeprefix("/api/models")[1:].split("/")
-        action, revision, *file = map(unquote, rest or ["revision", "main"])
-        revisions = self.server.models.get(f"{owner}/{name}")
-        if revisions is None:
-            return self.reply(401, code="RepoNotFound")
-        if revision not in revisions:
-            return self.reply(404, code="RevisionNotFound")
-        commit, files = revisions[revision]
-        if action == "tree":
-            tree = [{"type": "file", "path": f, "size": len(files[f]), "oid": f} for f in files]
-            return self.reply(200, json.dumps(tree).encode())
-        if action == "revision":
-            return self.reply(200, json.dumps({"id": f"{owner}/{name}", "sha": commit}).encode())
-        if name == "gated":
-            return self.reply(401, code="GatedRepo")
-        if self.command == "GET":
-            self.server.sent.append(file[0])
-            self.server.after_sending()
-        return self.reply(200, files[file[0]], commit=commit)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"{}", code="", commit=""):
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture(autouse=True)
-def hub(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.models, server.sent, server.after_sending = {}, [], lambda: None
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield server
-        server.shutdown()
-
-
-def publish(hub, model, files, branch="main"):
-    commit = hashlib.sha1(repr(files).encode()).hexdigest()
-    hub.models.setdefault(model, {}).update(dict.fromkeys((branch, commit), (commit, files)))
-    return commit
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def with_config(fields):

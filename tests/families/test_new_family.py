@@ -86,7 +86,8 @@ def test_cross_attention_and_a_tower_survive_the_manifest(bundle_of, tmp_path):
     bundle = bundle_of("mllama", "eager")
     first, *rest = bundle.config.text.layers
     text = replace(bundle.config.text, layers=(replace(first, mlp_size=96), *rest))
-    changed = replace(bundle, path=tmp_path, files={}, config=replace(bundle.config, text=text))
+    changed = replace(bundle, path=tmp_path, files={}, pieces={})
+    changed = replace(changed, config=replace(bundle.config, text=text))
     changed.write_manifest()
     assert Bundle.open(tmp_path) == changed
 

@@ -76,12 +76,12 @@ def test_a_chain_refuses_a_plan_for_other_rows(bundle_of):
         decoder._chain.run(torch.zeros(2, bundle.config.text.hidden_size), *plans)
 
 
-def test_a_chain_refuses_weights_for_other_heads(bundle_of):
+def test_weights_for_other_heads_are_refused(bundle_of):
     bundle = bundle_of("llama")
     first, *others = (text := bundle.config.text).layers
     first = replace(first, heads=replace(first.heads, queries=2 * first.heads.queries))
     config = replace(bundle.config, text=replace(text, layers=(first, *others)))
-    with pytest.raises(ValueError, match="cannot take"):
+    with pytest.raises(BundleError, match="config calls for"):
         Engine.load(replace(bundle, config=config))
 
 

@@ -22,15 +22,15 @@ class PyTorchBackend(BundleBackend):
         self._graphs: Graphs = {}
 
     def piece(self, name: str) -> PieceFunction:
-        entry = self.bundle.pieces[name]
-        with self.bundle.reading(entry["weights"]):
-            return load_piece(self.bundle.path, entry, self._graphs)
+        return self._checked(name, lambda entry: load_piece(self.bundle.path, entry, self._graphs))
 
     def adapted_piece(self, name: str, terms: Terms) -> PieceFunction:
-        entry = self.bundle.pieces[name]
-        with self.bundle.reading(entry["weights"]) as path:
-            piece = Piece.from_tensors(entry["kind"], load_file(path), entry["options"])
-        return AdaptedBlock(terms, *piece.block_arguments())
+        def load(entry: dict[str, Any]) -> PieceFunction:
+            tensors = load_file(self.bundle.path / entry["weights"])
+            piece = Piece.from_tensors(entry["kind"], tensors, entry["options"])
+            return AdaptedBlock(terms, *piece.block_arguments())
+
+        return self._checked(name, load)
 
 
 def load_piece(folder: Path, entry: dict[str, Any], graphs: Graphs) -> PieceFunction:

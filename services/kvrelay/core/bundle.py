@@ -11,15 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.core.config import ModelConfig
-from kvrelay.core.errors import BundleError, ModelError
+from kvrelay.core.config_limits import check_config
+from kvrelay.core.errors import BundleError, ModelError, one_line
 from kvrelay.core.files import write_file
 from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.hub_origin import HubOrigin
+from kvrelay.core.manifest_checks import MAX_MANIFEST_BYTES, check_files, check_pieces, check_texts
 from kvrelay.core.old_manifests import check_old_manifest, upgraded_pieces
 from kvrelay.core.stored_config import read_config, write_config
+from kvrelay.core.stored_values import require, require_within
 from kvrelay.core.verified_files import has_digest
 
-FORMAT_VERSION = 7  # which export writes. Every earlier one is read too
+FORMAT_VERSION = 8  # which export writes. Every earlier one is read too
 _FIRST_WITH_CHECKSUM = 5
+_FIRST_FROM_THE_HUB = 6
 _CHECKSUM = "sha256"
 MANIFEST = "kvrelay-bundle.json"
 PROMPT_FOLDER = "prompt"
@@ -28,9 +33,9 @@ PACKED_WEIGHTS = "weights.bin"
 REWRITES = "rewrites.safetensors"  # what LoRA adapters need to run beside the bundle
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
-_UNREADABLE = (
-    *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
-    *(RecursionError, ModelError),
+_BAD_VALUES = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
+    *(RuntimeError, AssertionError),
 )
 
 
@@ -81,6 +86,16 @@ class Bundle:
     format_version: int = FORMAT_VERSION
 
     @property
+    def origin(self) -> HubOrigin | None:
+        """Where on the Hub it is from. None of such a bundle's own programs is ever loaded."""
+        return HubOrigin.of(self.path)
+
+    @property
+    def name(self) -> str:
+        """What it is served as by default. A stranger's `model` could claim another's name."""
+        return origin.repository if (origin := self.origin) else self.model
+
+    @property
     def backend(self) -> BackendName:
         return BackendName(self.fingerprint.backend)
 
@@ -120,34 +135,57 @@ class Bundle:
 
         With `only`, just the files of that folder need be there.
         """
-        try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-            version = _checked_version(path, manifest)
-            bundle = cls(
-                path,
-                manifest["model"],
-                read_config(manifest["config"], manifest.get("config_format", version)),
-                Fingerprint(**manifest["fingerprint"]),
-                upgraded_pieces(manifest["pieces"]) if version < 6 else manifest["pieces"],
-                {name: FileRecord(**record) for name, record in manifest["files"].items()},
-                manifest.get("export_flags", []),
-                manifest.get("reader_version", 0),
-                dict(manifest.get("generation_config", {})),
-                manifest.get("local_path"),
-                version,
-            )
+        with _reading_manifest(path):
+            bundle = cls._of(path, manifest := _read_manifest(path))
             bundle._check_sizes(only)
-            if version < _FIRST_WITH_CHECKSUM and not only:
+            if bundle.format_version < _FIRST_WITH_CHECKSUM and not only:
                 check_old_manifest(path, manifest, bundle.config)
-        except BundleError:
-            raise
-        except _UNREADABLE as error:
-            cause = " ".join(str(error).split())[:300]
-            raise BundleError(
-                f"the bundle {path} is damaged: it has no readable {MANIFEST} ({cause}); "
-                f"write it again with: kvrelay export MODEL --out {shlex.quote(str(path))}"
-            ) from error
         return bundle
+
+    @classmethod
+    def read(cls, path: Path) -> "Bundle":
+        """Read the manifest and check it, where the other files may have yet to be downloaded."""
+        with _reading_manifest(path):
+            return cls._of(path, _read_manifest(path))
+
+    @classmethod
+    def _of(cls, path: Path, manifest: dict[str, Any]) -> "Bundle":
+        version = _checked_version(path, manifest)
+        bundle = cls(
+            path,
+            manifest["model"],
+            read_config(manifest["config"], manifest.get("config_format", version)),
+            Fingerprint(**manifest["fingerprint"]),
+            upgraded_pieces(manifest["pieces"]) if version < 6 else manifest["pieces"],
+            {name: FileRecord(**record) for name, record in manifest["files"].items()},
+            manifest.get("export_flags", []),
+            manifest.get("reader_version", 0),
+            dict(manifest.get("generation_config", {})),
+            manifest.get("local_path"),
+            version,
+        )
+        check_texts(manifest, is_foreign=bundle.origin is not None)
+        check_files(manifest["files"])
+        check_config(bundle.config)
+        check_pieces(bundle.pieces, manifest["files"])
+        require(bundle.fingerprint.backend in list(BackendName), "its backend is unknown")
+        if bundle.origin and (cause := bundle._why_it_needs_trust()):
+            raise BundleError(
+                f"{bundle.name} is not run from the Hub: {cause}. Ask its author to export it "
+                "again with this release's defaults. If you trust the author with this machine, "
+                f"run `{bundle.origin.download_command} --local-dir DIR`, and give DIR"
+            )
+        return bundle
+
+    def _why_it_needs_trust(self) -> str | None:
+        programs = [entry for entry in self.pieces.values() if "program" in entry]
+        if self.format_version < _FIRST_FROM_THE_HUB:
+            return f"it has format {self.format_version}, whose programs cannot be checked"
+        if programs and self.backend is not BackendName.EXECUTORCH:
+            return "loading its .pt2 programs could run any code"
+        if not all("description" in entry and "tensors" not in entry for entry in programs):
+            return "its .pte programs have no description from which to build them here"
+        return None
 
     def write_manifest(self) -> None:
         fields = asdict(self) | {"config": write_config(self.config)}
@@ -163,7 +201,7 @@ class Bundle:
         """
         for name, record in self.files.items():
             if name.startswith(folder) and not has_digest(self.path / name, record.sha256):
-                raise self._damaged(f"{name} does not match its checksum")
+                raise self.damaged(f"{name} does not match its checksum")
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Path]:
@@ -188,19 +226,31 @@ class Bundle:
                 continue
             file = self.path / name
             if not file.is_file():
-                raise self._damaged(f"{name} is missing")
+                raise self.damaged(f"{name} is missing")
             if file.stat().st_size != record.size:
-                raise self._damaged(f"{name} has {file.stat().st_size} bytes, not {record.size}")
+                raise self.damaged(f"{name} has {file.stat().st_size} bytes, not {record.size}")
 
     @property
     def export_command(self) -> str:
-        """The command that writes this bundle again."""
+        """The command that writes this bundle again. A stranger's flags could name any file."""
+        if self.origin:
+            return "kvrelay export MODEL --out DIR"
         command = ["kvrelay", "export", self.model, "--out", str(self.path)]
         return shlex.join([*command, "--backend", self.fingerprint.backend, *self.export_flags])
 
-    def _damaged(self, cause: str) -> BundleError:
-        remedy = f"write it again with: {self.export_command}"
-        return BundleError(f"the bundle {self.path} is damaged: {cause}; {remedy}")
+    def damaged(self, cause: str) -> BundleError:
+        return _damaged(self.path, cause, self.export_command)
+
+    @contextmanager
+    def blaming(self, part: str, *library_errors: type[Exception]) -> Iterator[None]:
+        """For a block that builds something from the bundle's values, and fails if they are bad."""
+        errors: tuple[type[Exception], ...] = (*_BAD_VALUES, *library_errors)
+        try:
+            yield
+        except BundleError:
+            raise
+        except errors as error:
+            raise self.damaged(f"{part} cannot be loaded ({one_line(error)})") from error
 
 
 def is_bundle(path: Path) -> bool:
@@ -221,6 +271,35 @@ def refuse_stock_program(path: Path) -> None:
         )
 
 
+def _read_manifest(path: Path) -> dict[str, Any]:
+    require_within("its size", (path / MANIFEST).stat().st_size, 0, MAX_MANIFEST_BYTES)
+    return json.loads((path / MANIFEST).read_bytes())
+
+
+@contextmanager
+def _reading_manifest(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BundleError:
+        raise
+    except (*_BAD_VALUES, OSError, ModelError) as error:
+        command = f"kvrelay export MODEL --out {shlex.quote(str(path))}"
+        raise _damaged(
+            path, f"it has no readable {MANIFEST} ({one_line(error)})", command
+        ) from error
+
+
+def _damaged(path: Path, cause: str, export_command: str) -> BundleError:
+    if origin := HubOrigin.of(path):
+        return BundleError(
+            f"the bundle {origin.repository} is damaged: {cause}; fetch it again with "
+            f"`{origin.download_command} --force-download`, and if that fails too, tell its author"
+        )
+    return BundleError(
+        f"the bundle {path} is damaged: {cause}; write it again with: {export_command}"
+    )
+
+
 def _checksum(content: dict[str, Any]) -> str:
     """A digest of the values alone, whatever an editor did to spaces, key order or 1.0."""
 
@@ -234,14 +313,15 @@ def _checksum(content: dict[str, Any]) -> str:
 def _checked_version(path: Path, manifest: dict[str, Any]) -> int:
     """A checksum that is there is checked whatever the version says, since that may be damaged."""
     version: int = manifest["format_version"]
+    require_within("format_version", version, 1, 1 << 16)
     if _CHECKSUM in manifest or _FIRST_WITH_CHECKSUM <= version <= FORMAT_VERSION:
         content = {key: value for key, value in manifest.items() if key != _CHECKSUM}
         if manifest.get(_CHECKSUM) != _checksum(content):
             raise ValueError("it does not match its checksum")
     if version > FORMAT_VERSION:
+        other = f", or write it again with: kvrelay export MODEL --out {shlex.quote(str(path))}"
         raise BundleError(
             f"the bundle {path} has format {version}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade kvrelay, or write it again with: "
-            f"kvrelay export MODEL --out {shlex.quote(str(path))}"
+            f"{FORMAT_VERSION}; upgrade kvrelay{'' if HubOrigin.of(path) else other}"
         )
     return version

@@ -59,3 +59,10 @@ def shorten(value: object, limit: int = 60) -> str:
         value = value[: limit + 1]
     text = ascii(value)
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def one_line(error: Exception) -> str:
+    """Another library's error as one short, printable line, though it may quote a file."""
+    is_missing = isinstance(error, KeyError) and " " not in str(error)
+    words = f"{'no ' * is_missing}{error}".split()
+    return "".join(filter(str.isprintable, " ".join(words)[:300])) or type(error).__name__

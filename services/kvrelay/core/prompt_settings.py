@@ -8,8 +8,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from kvrelay.core.errors import BundleError
+from kvrelay.core.config_limits import MAX_TILE_SIZE
+from kvrelay.core.errors import BundleError, one_line
 from kvrelay.core.files import write_file
+from kvrelay.core.stored_values import require, require_plain_numbers, require_within
 
 SETTINGS_FILE = "settings.json"
 
@@ -19,6 +21,13 @@ VOCABULARY_FILES: dict[VocabularyFormat, str] = {
     "tiktoken": "tokenizer.tiktoken",
     "sentencepiece": "tokenizer.model",
     "tekken": "tokenizer.tekken",
+}
+_MOST_MARKS = 1024  # BOS or EOS tokens around one prompt
+_MOST_TILES_A_SIDE = 64
+_IMAGE_RANGES = {
+    "tile_size": (1, MAX_TILE_SIZE),
+    "positions_per_tile": (0, 1 << 16),
+    "max_tiles": (1, 64),
 }
 
 
@@ -93,13 +102,18 @@ class PromptSettings:
 
     @classmethod
     def read(cls, folder: Path) -> "PromptSettings":
+        from pydantic import TypeAdapter  # late, so that --help does not wait for it
+
         path = folder / SETTINGS_FILE
         try:
-            return cls.from_json(path.read_bytes())
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            settings = TypeAdapter(cls).validate_json(path.read_bytes(), extra="forbid")
+            settings._check_ranges()
+        except (OSError, ValueError) as error:
             raise BundleError(
-                f"{path} cannot be read ({error}); write the bundle again with: kvrelay export"
+                f"{path} cannot be read ({one_line(error)}); "
+                "write the bundle again with: kvrelay export"
             ) from error
+        return settings
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "PromptSettings":
@@ -109,6 +123,17 @@ class PromptSettings:
             fields["chat"] and ChatSettings(**fields["chat"]),
             fields["images"] and ImageSettings(**fields["images"]),
         )
+
+    def _check_ranges(self) -> None:
+        """A bundle's author could have written any value. Raises ValueError."""
+        require_plain_numbers("a setting", self)
+        for name in "bos_count", "eos_count":
+            require_within(name, getattr(self.tokenizer, name), 0, _MOST_MARKS)
+        if images := self.images:
+            for name, (least, most) in _IMAGE_RANGES.items():
+                require_within(name, getattr(images, name), least, most)
+            require_within("edge", images.edge, 0, _MOST_TILES_A_SIDE * images.tile_size)
+            require(len(images.mean) == len(images.std) == 3, "it needs three means and three stds")
 
     def as_json(self) -> str:
         return json.dumps(asdict(self), indent=1, sort_keys=True)

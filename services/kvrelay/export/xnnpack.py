@@ -17,7 +17,6 @@ from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
 from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor_layout import TensorLayout
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
-from torch import Tensor
 
 from kvrelay.backends.executorch import load_program
 from kvrelay.backends.executorch_runtime import start_threads
@@ -73,16 +72,17 @@ def write_program(
     program, weights = f"{lowered.name}.pte", f"{name}.ptd"
     if not (folder / program).exists():
         write_file(folder / program, (lowered / "program.pte").read_bytes())
-    _write_weights(scheme.tensors(piece), piece.gain_tensors(), lowered, folder / weights)
-    entry = {"program": program, "weights": weights, "max_rows": piece.max_rows}
+    write_weights(piece, scheme, lowered, folder / weights)
+    entry: dict[str, Any] = {"program": program, "weights": weights, "max_rows": piece.max_rows}
     entry["input_widths"] = piece.module().input_widths
+    shapes = {key: [*tensor.shape] for key, tensor in piece.tensors().items()}
+    entry["description"] = {"kind": piece.kind, "options": piece.options, "shapes": shapes}
     start_threads(usable_cores())
-    return entry, load_program(folder, entry)
+    return entry, load_program(folder / program, folder, entry)
 
 
-def _write_weights(
-    tensors: dict[str, Tensor], gains: dict[str, Tensor], lowered: Path, path: Path
-) -> None:
+def write_weights(piece: Piece, scheme: Int8Scheme, lowered: Path, path: Path) -> None:
+    tensors, gains = scheme.tensors(piece), dict(sorted(piece.gain_tensors().items()))
     own = {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
     sources: dict[str, str] = json.loads((lowered / "keys.json").read_text())
     buffers = [own.get(source) or (lowered / source).read_bytes() for source in sources.values()]

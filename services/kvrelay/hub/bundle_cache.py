@@ -34,6 +34,7 @@ from kvrelay.core.files import read_json
 from kvrelay.core.prompt_settings import VOCABULARY_FILES, PromptSettings
 from kvrelay.core.sampling_defaults import with_model_card
 from kvrelay.hub.adapters import is_ambiguous, local_base
+from kvrelay.hub.bundles import download_bundle, find_on_hub
 from kvrelay.hub.files import ADAPTER_CONFIG, CONFIG, MODULES, downloaded
 from kvrelay.hub.options import Corpus, ExportOptions, Quantization
 from kvrelay.models.adapters.targets import takes_adapters
@@ -68,16 +69,20 @@ def resolve_bundle(
     options: ExportOptions | None = None,
     *,
     for_adapters: bool = False,
+    only: str = "",
 ) -> Bundle:
-    """Open `model` if it is a bundle. Otherwise find its bundle in the cache, or make it.
+    """Open `model` if it is a bundle, here or on the Hub. Else find one in the cache, or make it.
 
     `backend`, if given, takes the place of the one in `options`. With `for_adapters`, a cached
-    bundle that lacks what they need is outdated too.
+    bundle that lacks what they need is outdated too. With `only`, just that folder of a bundle on
+    the Hub is downloaded.
     """
     refuse_stock_program(Path(model))
     options = options or ExportOptions()
     if is_bundle(Path(model)):
-        return _open_as_given(Path(model), backend, options)
+        _refuse_other_options(bundle := Bundle.open(Path(model)), backend, options)
+        return bundle
+    asked = replace(options, revision=None)
     options = replace(options, backend=backend or options.backend)
     options.check()
     options.check_applies_to(model)
@@ -85,6 +90,9 @@ def resolve_bundle(
     if is_bundle(successor):
         return Bundle.open(successor)
     if not is_bundle(path):
+        if found := find_on_hub(model, options.revision):
+            _refuse_other_options(Bundle.read(found.folder), backend, asked)
+            return download_bundle(found, only)
         _export_in_another_process(model, path, options)
     reason = why_outdated(bundle := Bundle.open(path))
     if not reason and for_adapters and _is_too_old_for_adapters(bundle):
@@ -126,9 +134,11 @@ def resolve_draft_model(model: str | None, target: Bundle, speculate: bool) -> P
     return draft.path.resolve()
 
 
-def _open_as_given(path: Path, backend: BackendName | None, options: ExportOptions) -> Bundle:
-    """Open a bundle that was given as the model, and refuse options that it does not match."""
-    bundle = Bundle.open(path)
+def _refuse_other_options(
+    bundle: Bundle, backend: BackendName | None, options: ExportOptions
+) -> None:
+    """Refuse the options that a bundle which was given as the model does not match."""
+    path, source = (bundle.name, "MODEL") if bundle.origin else (bundle.path, bundle.model)
     replace(options, backend=backend or options.backend).check_kernels()
     quantization = bundle.fingerprint.quantization.partition("-")[0]
     flags = replace(options, quantization=None, kernels=None).flags()
@@ -146,14 +156,14 @@ def _open_as_given(path: Path, backend: BackendName | None, options: ExportOptio
             flags += ["--kernels=xnnpack"] if options.kernels != Kernels.NATIVE else []
         raise ModelError(
             f"{path} is a bundle already, so {names} cannot apply; write another with: "
-            f"kvrelay export {shlex.join([bundle.model, '--out', 'DIR', *flags])}"
+            f"kvrelay export {shlex.join([source, '--out', 'DIR', *flags])}"
         )
     if backend not in (None, bundle.backend):
         raise ModelError(
             f"the bundle {path} is for the {bundle.backend} backend; for {backend}, "
-            f"write another with: kvrelay export {bundle.model} --out DIR --backend {backend}"
+            f"write another with: kvrelay export {shlex.quote(source)} --out DIR "
+            f"--backend {backend}"
         )
-    return bundle
 
 
 def _export_in_another_process(model: str, path: Path, options: ExportOptions) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import huggingface_hub
 
+from kvrelay.core.bundle import MANIFEST, is_bundle
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.core.files import read_json
 
@@ -25,6 +26,7 @@ MODULES = "modules.json"  # of sentence-transformers
 MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's quantizer may leave config.json unchanged
 GPTQ_CONFIG, AWQ_CONFIG = "quantize_config.json", "quant_config.json"  # and so may these two
 
+META_SUFFIXES = (".pth", ".pt")
 _META_SHARDS = "consolidated.[0-9][0-9].pth"
 _ORIGINAL = "give the Hugging Face model that it was made from, with safetensors weights"
 # By file name: what the file is, and the way out.
@@ -43,7 +45,7 @@ SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model")
 VOCABULARIES = ("vocab.txt", "merges.txt", "sentencepiece.bpe.model", "spiece.model")
 _WEIGHTS_FILES = "model.safetensors", "pytorch_model.bin"
 _IN_FOLDERS = "*/*"
-_CONFIGS = (CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)
+_CONFIGS = (CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG, MANIFEST)
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
@@ -59,7 +61,7 @@ def find_meta_checkpoint(model: str) -> Path | None:
     path = Path(model)
     if path.is_file():
         _refuse_other_file(path)
-    if path.suffix in (".pth", ".pt") and not path.exists():
+    if path.suffix in META_SUFFIXES and not path.exists():
         raise ModelError(f"the checkpoint {shorten(model, 200)} does not exist")
     if path.is_file() and not path.match(_META_SHARDS):
         return path
@@ -131,6 +133,11 @@ class Location:
         return here.union(_hub_file_names(self.model, self.commit)) if self.commit else here
 
     def config(self) -> Path:
+        if is_bundle(self.folder):
+            raise ModelError(
+                f"{self.model} is a bundle already, so it cannot be exported again or have an "
+                "adapter merged into it; give it as MODEL, with --adapter for any adapter"
+            )
         if not (self.folder / CONFIG).is_file():
             raise missing_file(self.model, CONFIG, self.file_names())
         return self.folder / CONFIG

@@ -152,7 +152,7 @@ def _require_same_tokens(
         if data and data != expected and (expected or text != pad):
             theirs = shorten(expected.decode(errors="replace")) if expected else "no token"
             raise ModelError(
-                f"{folder} has another tokenizer than {bundle.model}: token {token} is "
+                f"{folder} has another tokenizer than {bundle.name}: token {token} is "
                 f"{shorten(text)}, where the base has {theirs}; to merge the adapter instead, "
                 "give it as the model"
             )

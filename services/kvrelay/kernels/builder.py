@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.core.config_limits import MAX_WIDTH
 from kvrelay.core.layers import Experts
 from kvrelay.kernels import matmul, rows
 from kvrelay.kernels.llvm import CACHE_LINE
@@ -88,6 +89,7 @@ class ProgramBuilder:
 
     def matmul(self, x: Value, name: str) -> Value:
         matrix = self._matrices[name]
+        require(0 < matrix.inputs <= MAX_WIDTH and matrix.outputs > 0)
         require(matrix.inputs == x.width and len(matrix.bits) * NR == padded(matrix.outputs))
         for down, up in (each[name] for each in self._terms if name in each):
             require((*down.shape, *up.shape) == (len(down), x.width, matrix.outputs, len(down)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.core.config_limits import MAX_WIDTH
 from kvrelay.core.layers import ROUTER_GAINS, Experts
 from kvrelay.kernels import expert_kernel, router_kernel
 from kvrelay.kernels.packed import K_BLOCK, MXFP4, NR, padded
@@ -37,6 +38,7 @@ class RoutedSteps:
     ) -> None:
         """`activation` is the address of its numbers."""
         self._experts, self._width, self._size = experts, padded(hidden), padded(experts.size)
+        require(max(hidden, experts.size) <= MAX_WIDTH)
         require(not hadamard or K_BLOCK % hadamard == 0)
         self._tensors = self._router(hidden, gains) | self._weights(hidden, packed)
         # With no Hadamard transform to spread its outliers, a row needs more than eight bits.
@@ -92,6 +94,7 @@ class RoutedSteps:
         shape = self._experts.count, 2 * self._size + self._width
         _checked(packed.mxfp4, torch.bool)
         _checked(packed.bits, torch.uint8, shape[0], shape[1] // NR)
+        require(set(packed.bits.unique().tolist()) <= {4, 8})
         starts = packed.starts(hidden, self._experts.size)
         return {
             "data": _checked(packed.panels, torch.uint8, int(starts[-1])),

@@ -6,7 +6,9 @@ The field names here are the keys of that file, so they are a stored format.
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from string import Formatter
 
+from kvrelay.core.errors import BundleError, one_line
 from kvrelay.core.files import write_file
 from kvrelay.core.prompt_settings import VOCABULARY_FILES
 
@@ -21,6 +23,12 @@ class Run:
     ids: tuple[int, ...] = ()
     text: str = ""
     type: int = 0  # the token type of all its tokens
+
+    def __post_init__(self) -> None:
+        """Any other field could reach into Python's objects, or pad a text to gigabytes."""
+        for _, *field in Formatter().parse(self.text):
+            if field not in ([None, None, None], ["query", "", None], ["text", "", None]):
+                raise ValueError("a layout can have no field but {query} and {text}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,10 @@ class Layouts:
     def read(cls, folder: Path) -> "Layouts":
         from pydantic import TypeAdapter  # late, so that --help does not wait for it
 
-        return TypeAdapter(cls).validate_json((folder / _FILE).read_bytes())
+        try:
+            return TypeAdapter(cls).validate_json((folder / _FILE).read_bytes())
+        except (OSError, ValueError) as error:
+            raise BundleError(f"{folder / _FILE} cannot be read: {one_line(error)}") from error
 
     def write(self, folder: Path) -> None:
         write_file(folder / _FILE, json.dumps(asdict(self), indent=1, sort_keys=True).encode())

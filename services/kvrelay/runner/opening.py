@@ -50,12 +50,11 @@ class ModelSpec:
         return open_model(path, template)
 
     def _open_bundle(self, path: Path, template: str | None) -> OpenedModel:
-        if callable(self.backend):
-            # The eager bundle is the one whose weights are plain tensors.
-            name, factory = None if is_bundle(path) else BackendName.EAGER, self.backend
-        else:
-            name, factory = self.backend, None
-        bundle = resolve_bundle(self.model, name, self.export)
+        name, factory = (None, self.backend) if callable(self.backend) else (self.backend, None)
+        export = self.export
+        if factory and not is_bundle(path):  # an eager export's weights are plain tensors
+            export = replace(export, backend=BackendName.EAGER)
+        bundle = resolve_bundle(self.model, name, export)
         bundle.config.task.require(Task.GENERATE)
         kv_cache = self.kv_cache is not False
         speculate = self.engine.speculate and kv_cache

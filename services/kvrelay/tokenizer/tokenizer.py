@@ -11,7 +11,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvrelay.core.errors import BundleError, InvalidRequestError, ModelError, shorten
+from kvrelay.core.errors import BundleError, InvalidRequestError, ModelError, one_line, shorten
 from kvrelay.core.prompt_settings import VOCABULARY_FILES, PromptSettings, TokenizerSettings
 from kvrelay.core.validation import require_unicode
 from kvrelay.tokenizer.slices import encode_in_slices
@@ -137,7 +137,8 @@ class Tokenizer:
             return cls(load_vocabulary(settings.format, path.read_bytes()), settings)
         except Exception as error:  # tokenizers raises nothing narrower
             raise BundleError(
-                f"{path} cannot be read ({error}); write the bundle again with: kvrelay export"
+                f"{path} cannot be read ({one_line(error)}); "
+                "write the bundle again with: kvrelay export"
             ) from error
 
     def encode(
@@ -255,7 +256,7 @@ def require_same_tokens(target: "Bundle", draft: "Bundle") -> None:
         is_text = not (ours.is_special(token) or theirs.is_special(token))
         if is_text and our and their and our != their:
             raise ModelError(
-                f"the draft model {draft.model} has another tokenizer than {target.model}: token "
+                f"the draft model {draft.name} has another tokenizer than {target.name}: token "
                 f"{token} is {_shown(their)}, not {_shown(our)}; choose a smaller model of the "
                 "same family"
             )

@@ -52,7 +52,7 @@ class BaseWorker(ABC, Generic[E]):
         self.server = Server(f"{role} worker", settings.server)
         self.hang_seconds = settings.hang_seconds
         self.adapters: Sequence[ServedAdapter] = ()
-        self._bundle, self._model_name = bundle, settings.model_name or bundle.model
+        self._bundle, self._model_name = bundle, settings.model_name or bundle.name
         self._role = _ROLES[role]
         self.server.add(
             worker_pb2_grpc.add_WorkerServiceServicer_to_server, self, "kvrelay.v1.WorkerService"

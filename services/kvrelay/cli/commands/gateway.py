@@ -19,9 +19,11 @@ from kvrelay.cli.options.server import (
     ClusterOptions,
     ListenOptions,
     Port,
+    Revision,
     exit_on_signals,
 )
 from kvrelay.cli.start_up import lasting_imports
+from kvrelay.core.bundle import PROMPT_FOLDER
 from kvrelay.rpc.settings import StartupError
 
 _ADDRESS_HELP = "workers: HOST:PORT for one, or dns:///NAME:PORT for every address of a name."
@@ -52,6 +54,7 @@ def command(
             show_default="whatever the workers run",
         ),
     ] = None,
+    revision: Revision = None,
     models: ModelsFile = None,
     prefill: Annotated[
         list[str] | None, flag("prefill", f"Prefill {_ADDRESS_HELP}", metavar="ADDR...")
@@ -88,6 +91,8 @@ def command(
         raise StartupError(_NO_DECODE)
     if models and (model or options.served_model_name):
         raise StartupError("with --models, put every model and its name in that file")
+    if revision is not None and not model:
+        raise StartupError("--revision is for MODEL; give that too, or leave it out")
     with lasting_imports():
         import asyncio
 
@@ -96,6 +101,7 @@ def command(
         from kvrelay.gateway.models.hosted import HostedCatalog
         from kvrelay.gateway.service import Catalog, GatewayPlan, run_gateway
         from kvrelay.hub.bundle_cache import resolve_bundle
+        from kvrelay.hub.options import ExportOptions
         from kvrelay.rpc.logs import configure_logging
         from kvrelay.rpc.settings import require_free
         from kvrelay.rpc.tracing_export import exporting_traces
@@ -121,7 +127,8 @@ def command(
     for wanted in filter(None, (port, http_port, listen.health_port, listen.metrics_port)):
         require_free(plan.server.host, wanted)
     _allow_many_connections()
-    bundle = resolve_bundle(model, backend) if model else None
+    export = ExportOptions(revision=revision)
+    bundle = resolve_bundle(model, backend, export, only=PROMPT_FOLDER) if model else None
     if bundle and not (bundle.config.encoder or decode):
         raise StartupError(_NO_DECODE)
     file = WantedFile(models, partial(read_wanted, naming=naming)) if models else None

@@ -24,7 +24,7 @@ from kvrelay.cli.options.models import (
 )
 from kvrelay.cli.options.server import ListenOptions, Model, Port, exit_on_signals
 from kvrelay.cli.options.worker import Adapters, EngineOptions, SpeculationOptions, parse_adapters
-from kvrelay.core.bundle import DEFAULT_MODEL, Bundle, is_bundle
+from kvrelay.core.bundle import DEFAULT_MODEL
 from kvrelay.rpc.settings import (
     SECRET_VARIABLE,
     ClusterSecret,
@@ -180,20 +180,25 @@ def _specs(
 
 def _base_of(name: str, source: str, specs: list[ModelSpec]) -> ModelSpec:
     """Of several models, the one that the adapter says it was trained on."""
+    from kvrelay.hub.bundles import source_model
     from kvrelay.hub.served_adapters import recorded_base
 
     if len(specs) == 1:
         return specs[0]
     base = recorded_base(source)
-    for spec in specs:
-        path = Path(spec.source)
-        own = Bundle.open(path).model if is_bundle(path) else spec.source
-        if base and (own.lower() == base.lower() or Path(own).resolve() == Path(base).resolve()):
-            return spec
+    # A bundle's manifest may have to be fetched, so the names as they were given come first.
+    for name_of in str, source_model:
+        for spec in specs:
+            if base and _is_same_model(name_of(spec.source), base):
+                return spec
     raise StartupError(
         f"the adapter {name} is for {base or 'a model that it does not name'}, which is not among "
         "these models; give its base in a --models file"
     )
+
+
+def _is_same_model(one: str, other: str) -> bool:
+    return one.lower() == other.lower() or Path(one).resolve() == Path(other).resolve()
 
 
 def _environment(secret: str, *kept: str) -> dict[str, str]:

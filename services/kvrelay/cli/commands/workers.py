@@ -18,6 +18,7 @@ from kvrelay.cli.options.server import (
     ListenOptions,
     Model,
     Port,
+    Revision,
     ServedModelName,
     checked_model_name,
     exit_on_signals,
@@ -63,6 +64,7 @@ OpenWorker = Callable[["Engine", WorkerSettings], AbstractAsyncContextManager["W
 def prefill(
     model: Model,
     *,
+    revision: Revision = None,
     port: Port = 50061,
     name: Name = None,
     served_model_name: ServedModelName = None,
@@ -81,7 +83,7 @@ def prefill(
           --mtls-cert tls.crt --mtls-key tls.key --mtls-ca ca.crt
     """
     settings = _prepare_process("prefill", name, served_model_name, port, listen, cluster, engine)
-    bundle, adapters = _resolve(model, engine, parse_adapters(adapter))
+    bundle, adapters = _resolve(model, revision, engine, parse_adapters(adapter))
     if bundle.config.encoder:
         _run_encoding_worker("prefill", bundle, engine, settings, workers_on_host)
         return
@@ -98,6 +100,7 @@ def prefill(
 def decode(
     model: Model,
     *,
+    revision: Revision = None,
     port: Port = 50071,
     name: Name = None,
     served_model_name: ServedModelName = None,
@@ -123,7 +126,7 @@ def decode(
     handoff = HandoffSettings(networks or HandoffSettings.allow_prefill, local_prefill_tokens)
     from kvrelay.hub.bundle_cache import resolve_draft_model
 
-    bundle, adapters = _resolve(model, engine, parse_adapters(adapter))
+    bundle, adapters = _resolve(model, revision, engine, parse_adapters(adapter))
     draft = resolve_draft_model(speculation.draft_model, bundle, speculation.enabled)
     if bundle.config.encoder:
         _run_encoding_worker("decode", bundle, engine, settings, workers_on_host)
@@ -141,13 +144,15 @@ def decode(
 
 
 def _resolve(
-    model: str, options: EngineOptions, sources: dict[str, str]
+    model: str, revision: str | None, options: EngineOptions, sources: dict[str, str]
 ) -> tuple[Bundle, tuple[ServedAdapter, ...]]:
     """This comes before torch loads, so that a wrong name fails fast."""
     from kvrelay.hub.bundle_cache import resolve_bundle
+    from kvrelay.hub.options import ExportOptions
     from kvrelay.hub.served_adapters import resolve_adapters
 
-    bundle = resolve_bundle(model, options.backend, for_adapters=bool(sources))
+    export = ExportOptions(revision=revision)
+    bundle = resolve_bundle(model, options.backend, export, for_adapters=bool(sources))
     return bundle, resolve_adapters(sources, bundle)
 
 

@@ -26,7 +26,18 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["text", "json"]
 Model = Annotated[
     str,
-    typer.Argument(envvar="KVRELAY_MODEL", help="A Hugging Face id, a local folder or a bundle."),
+    typer.Argument(
+        envvar="KVRELAY_MODEL", help="A model or a bundle: its Hugging Face id or folder."
+    ),
+]
+Revision = Annotated[
+    str | None,
+    flag(
+        "revision",
+        "A branch, tag or commit of a Hugging Face id.",
+        metavar="REV",
+        show_default="main",
+    ),
 ]
 Backend = Annotated[
     BackendName | None,
@@ -39,7 +50,7 @@ ServedModelName = Annotated[
         "served-model-name",
         "The model's name in requests, answers, /v1/models and status.",
         metavar="NAME",
-        show_default="the name that it was exported under",
+        show_default="its Hugging Face id, or the name that it was exported under",
     ),
 ]
 ChatTemplateFile = Annotated[

@@ -45,9 +45,9 @@ def name_by_bundles(entries: Sequence[Entry]) -> None:
         if entry.plan and not entry.spec.naming.name:
             others = [it for it in entries if it is not entry]
             taken = {it.spec.source for it in others}
-            taken |= {it.plan.bundle.model if it.plan else it.name for it in others}
+            taken |= {it.plan.bundle.name if it.plan else it.name for it in others}
             taken |= {adapter.naming.name for it in entries for adapter in it.spec.adapters}
-            name = entry.plan.bundle.model
+            name = entry.plan.bundle.name
             entry.name = entry.spec.source if name in taken else name
 
 

@@ -96,7 +96,7 @@ class DiscoveredCatalog:
         return sorted(found, key=lambda it: (bool(it.adapter), it.naming.name))
 
     def _each_reported(self) -> Iterator[Wanted]:
-        only = self._defaults.name or (self.bundle.model if self.bundle else "")
+        only = self._defaults.name or (self.bundle.name if self.bundle else "")
         if only:
             yield Wanted(replace(self._defaults, name=only))
         for worker in self._fleet.workers:

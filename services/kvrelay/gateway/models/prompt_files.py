@@ -12,7 +12,7 @@ import grpc
 
 from kvrelay.core.bundle import MANIFEST, PROMPT_FOLDER, Bundle
 from kvrelay.core.errors import KvrelayError, UnavailableError, shorten
-from kvrelay.core.limits import MIB
+from kvrelay.core.manifest_checks import MAX_MANIFEST_BYTES, MAX_PROMPT_BYTES
 from kvrelay.gateway.attempt import is_task_cancelled
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
 from kvrelay.gateway.models.listing import AdapterListing
@@ -21,7 +21,7 @@ from kvrelay.v1.worker_pb2 import GetPromptFilesRequest
 
 logger = logging.getLogger(__name__)
 
-_MAX_BYTES = 256 * MIB  # a large tokenizer has a tenth of this
+_MAX_BYTES = MAX_MANIFEST_BYTES + MAX_PROMPT_BYTES
 _FETCH_SECONDS = 60.0
 _RETRY_SECONDS = 5.0
 

@@ -14,11 +14,12 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.core.bundle import REWRITES, Bundle
+from kvrelay.core.stored_values import require
 from kvrelay.kernels.low_rank import LowRank
 from kvrelay.models.adapters.targets import INDEX, Targets
 from kvrelay.models.adapters.tracing import NumberedCheckpoint
@@ -69,7 +70,8 @@ class RewrittenAdapter:
     def terms(self, piece: str) -> dict[str, LowRank]:
         """The term of each of the piece's linear layers that the adapter changes."""
         terms = {}
-        with self._bundle.reading(REWRITES) as path, safe_open(path, "pt") as file:
+        blaming = self._bundle.blaming(f"{piece} in {REWRITES}", SafetensorError)
+        with blaming, self._bundle.reading(REWRITES) as path, safe_open(path, "pt") as file:
             for linear, entry in self._targets.pieces[piece].items():
                 if self._changes.keys().isdisjoint(entry["sources"]):
                     continue
@@ -77,6 +79,8 @@ class RewrittenAdapter:
                     file.get_tensor(f"{piece}.{linear}.{part}")
                     for part in ("places", "inputs", "outputs")
                 )
+                require(places.dim() == 1 and max(inputs.dim(), outputs.dim()) < 2, "wrong shapes")
+                require(inputs.dtype is outputs.dtype is torch.float32, "scales are not float32")
                 downs, ups = zip(*map(self._factors, entry["sources"]), strict=True)
                 # Place -1 is the row of zeros at the end.
                 up = functional.pad(torch.block_diag(*ups), (0, 0, 0, 1))[places]

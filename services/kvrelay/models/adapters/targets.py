@@ -1,20 +1,23 @@
 """Which of its base's layers an adapter may change, as a bundle records them. Loads no torch."""
 
-import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from kvrelay.core.adapters import MAX_RANK
 from kvrelay.core.bundle import REWRITES, BackendName, Bundle, Kernels
+from kvrelay.core.config_limits import MAX_WIDTH
 from kvrelay.core.errors import ModelError
+from kvrelay.core.stored_values import require, require_within
 from kvrelay.models.checkpoints.adapter_changes import AdapterChanges, Change
 from kvrelay.models.checkpoints.names import EMBEDDINGS, HEAD, plain_name
 
 INDEX = "index"  # the key of the `Targets` in the metadata of a bundle's REWRITES file
+_MOST_SOURCES = 16
+_MOST_OUTPUTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,28 @@ class Targets:
 
     @classmethod
     def read(cls, bundle: Bundle) -> "Targets":
+        from pydantic import TypeAdapter  # late, so that --help does not wait for it
+
         require_adaptable(bundle)
         bundle.verify(REWRITES)
-        with bundle.reading(REWRITES) as path, safe_open(path, "np") as file:
-            return cls(**json.loads(file.metadata()[INDEX]))
+        blaming = bundle.blaming(REWRITES, SafetensorError)
+        with blaming, bundle.reading(REWRITES) as path, safe_open(path, "np") as file:
+            targets = TypeAdapter(cls).validate_json(file.metadata()[INDEX], strict=True)
+            targets._check_sizes()
+        return targets
+
+    def _check_sizes(self) -> None:
+        """A term has the ranks of all its sources, and the kernel sums them on its stack."""
+        for outputs, inputs in self.shapes.values():
+            require_within("a layer's outputs", outputs, 1, _MOST_OUTPUTS)
+            require_within("a layer's inputs", inputs, 1, MAX_WIDTH)
+        for entry in (each for piece in self.pieces.values() for each in piece.values()):
+            require_within(
+                "the number of a layer's sources", len(entry["sources"]), 0, _MOST_SOURCES
+            )
+            require(self.shapes.keys() >= set(entry["sources"]), "a layer has an unknown source")
+            for side in "inputs", "outputs":
+                require_within("a Hadamard transform's size", entry[side]["hadamard"], 0, 1024)
 
     def match(self, adapter: AdapterChanges, is_zero: Callable[[str], bool]) -> dict[str, Change]:
         """The adapter's changes by the tensor that each is to. Refuses what cannot run beside it.
@@ -68,7 +89,7 @@ _OTHER = "it is an adapter of another model, so serve it beside the one that it 
 def require_adaptable(bundle: Bundle) -> None:
     if bundle.config.encoder:
         raise ModelError(
-            f"{bundle.model} embeds or reranks, and only a model that generates text takes "
+            f"{bundle.name} embeds or reranks, and only a model that generates text takes "
             "adapters beside it; to merge the adapter instead, give it as the model"
         )
     if not takes_adapters(bundle.backend, bundle.kernels):

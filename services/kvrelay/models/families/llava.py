@@ -16,6 +16,7 @@ from kvrelay.models.families import llama
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Parts, Piece
 from kvrelay.models.rotation import reading, writing
+from kvrelay.models.shapes import Shapes, tower_shapes
 from kvrelay.models.torch_block import ACTIVATIONS
 from kvrelay.models.vision.encoder import (
     Encoder,
@@ -102,6 +103,16 @@ def tower_parts(checkpoint: Checkpoint, config: ModelConfig) -> Parts:
     yield "vision.connector", Piece("projection", {"project": second})
 
 
+def shapes_of(config: ModelConfig) -> Shapes:
+    vision = config.require_vision()
+    shapes, width = tower_shapes(vision), vision.hidden_size
+    shapes.tables["vision.positions"] = vision.patches_in(1) + 1, width
+    shapes.tables["vision.norm"] = 2, width
+    shapes.add_projection("vision.widen", width, config.text.hidden_size)
+    shapes.add_projection("vision.connector", config.text.hidden_size, config.text.hidden_size)
+    return shapes
+
+
 class LlavaTower:
     def __init__(self, config: ModelConfig, backend: Backend, kernel: AttentionKernel) -> None:
         self._config = config.require_vision()
@@ -134,5 +145,6 @@ FAMILY = Family(
         parts=tower_parts,
         piece_count=lambda config: config.layers + 4,
         tower=LlavaTower,
+        shapes=shapes_of,
     ),
 )

@@ -14,7 +14,12 @@ from kvrelay.models.families import llama
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Affine
 from kvrelay.models.vision.encoder import read_gate
-from kvrelay.models.vision.mllama_tower import MllamaTower, read_tower_config, tower_parts
+from kvrelay.models.vision.mllama_tower import (
+    MllamaTower,
+    read_tower_config,
+    shapes_of,
+    tower_parts,
+)
 from kvrelay.models.vision.tower import Vision, colors, square_side
 from kvrelay.models.weights import Mlp, StandardWeights
 
@@ -82,5 +87,6 @@ FAMILY = Family(
         parts=tower_parts,
         piece_count=lambda config: config.layers + config.options["global_layers"] + 4,
         tower=MllamaTower,
+        shapes=shapes_of,
     ),
 )

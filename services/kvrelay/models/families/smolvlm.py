@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvrelay.core.config import ModelConfig, VisionConfig
 from kvrelay.core.prompt_settings import ImageSettings
+from kvrelay.core.stored_values import require, require_within
 from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from kvrelay.models.families import llama
 from kvrelay.models.family import Family
 from kvrelay.models.pieces import Affine, Parts, Piece
 from kvrelay.models.rotation import reading, rotate, writing
+from kvrelay.models.shapes import Shapes, tower_shapes
 from kvrelay.models.vision.encoder import (
     Encoder,
     LayerNames,
@@ -72,6 +74,16 @@ def _connector(checkpoint: Checkpoint) -> Affine:
     )
 
 
+def shapes_of(config: ModelConfig) -> Shapes:
+    vision = config.require_vision()
+    shapes, width, merge = tower_shapes(vision), vision.hidden_size, vision.options["merge"]
+    require_within("merge", merge, 1, vision.tile_size)
+    require(vision.positions_per_tile * merge**2 == vision.patches_in(1), "merge does not fit")
+    shapes.tables["vision.positions"] = vision.patches_in(1), width
+    shapes.add_projection("vision.connector", width * merge**2, config.text.hidden_size)
+    return shapes
+
+
 class SmolVlmTower:
     def __init__(self, config: ModelConfig, backend: Backend, kernel: AttentionKernel) -> None:
         self._config = config.require_vision()
@@ -108,5 +120,6 @@ FAMILY = Family(
         parts=tower_parts,
         piece_count=lambda config: config.layers + 3,
         tower=SmolVlmTower,
+        shapes=shapes_of,
     ),
 )

@@ -14,11 +14,14 @@ from torch.nn import functional
 
 from kvrelay.core.config import ModelConfig, VisionConfig, require_supported
 from kvrelay.core.errors import ModelError, shorten
+from kvrelay.core.layers import MAX_LAYERS
+from kvrelay.core.stored_values import require, require_within
 from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece
 from kvrelay.models.rotation import rotate, unrotate, writing
+from kvrelay.models.shapes import Shapes, tower_shapes
 from kvrelay.models.vision.encoder import (
     Encoder,
     LayerNames,
@@ -111,6 +114,23 @@ def _connector(checkpoint: Checkpoint, config: ModelConfig) -> Affine:
     tapped = weight[:, width:].reshape(len(weight), width, taps).transpose(1, 2)
     parts = torch.cat([weight[:, None, :width], tapped], dim=1)
     return writing(Affine(rotate(parts).flatten(1), bias))
+
+
+def shapes_of(config: ModelConfig) -> Shapes:
+    vision = config.require_vision()
+    shapes, width, options = tower_shapes(vision), vision.hidden_size, vision.options
+    require(vision.positions_per_tile == vision.patches_in(1) + 1, "a tile lacks its class token")
+    require_within("global_layers", options["global_layers"], 1, MAX_LAYERS)
+    for tap in options["taps"]:
+        require_within("a tap", tap, -1, vision.layers - 1)
+    shapes.add_encoder("vision.global", options["global_layers"], width)
+    tiles = options["aspect_ratios"], options["max_tiles"]
+    shapes.tables["vision.positions"] = *tiles, vision.positions_per_tile, width
+    shapes.tables["vision.global.positions"] = *tiles, 1, width
+    shapes.tables |= dict.fromkeys(("vision.norm", "vision.global.norm"), (2, width))
+    features = width * (1 + len(options["taps"]))
+    shapes.add_projection("vision.connector", features, config.text.hidden_size)
+    return shapes
 
 
 class MllamaTower:

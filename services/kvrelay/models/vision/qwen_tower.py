@@ -18,11 +18,13 @@ from kvrelay.core.config import ModelConfig, VisionConfig, require_supported
 from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import Heads
 from kvrelay.core.prompt_settings import ImageSettings
+from kvrelay.core.stored_values import require, require_within
 from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece
 from kvrelay.models.rotation import rotate, writing
+from kvrelay.models.shapes import AtLeast, Shapes, tower_shapes
 from kvrelay.models.torch_block import ACTIVATIONS
 from kvrelay.models.vision.encoder import Encoder, LayerNames, encoder_parts
 from kvrelay.models.vision.tower import CLIP_COLORS, ImageFeatures, Vision, colors
@@ -113,6 +115,21 @@ def _merger_parts(checkpoint: Checkpoint, source: str, name: str, config: ModelC
     yield f"{name}.down", Piece("projection", {"project": down})
 
 
+def _shapes(config: ModelConfig) -> Shapes:
+    vision = config.require_vision()
+    shapes, tapped = tower_shapes(vision), vision.options["tapped"]
+    require_within("the tower's theta", vision.options["theta"], 1.0, math.inf)
+    require(not vision.tile_size % vision.patch_size, "a square is not whole patches")
+    layers = len(set(tapped) & set(range(vision.layers)))
+    require(layers == len(tapped) == config.text.injected_layers, "its tapped layers do not fit")
+    shapes.tables["vision.positions"] = AtLeast(1), vision.hidden_size
+    square = vision.hidden_size * vision.patches_in(1)
+    for number in range(1 + len(tapped)):
+        shapes.add_projection(f"vision.merger.{number}.up", square, square)
+        shapes.add_projection(f"vision.merger.{number}.down", square, config.text.hidden_size)
+    return shapes
+
+
 class QwenTower:
     """Its rows are the patches of the first position, then of the second, and so on."""
 
@@ -186,4 +203,5 @@ QWEN_VISION = Vision(
     parts=_parts,
     piece_count=lambda config: config.layers + 4 + 2 * len(config.options["tapped"]),
     tower=QwenTower,
+    shapes=_shapes,
 )

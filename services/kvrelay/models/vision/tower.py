@@ -16,6 +16,7 @@ from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Parts
+from kvrelay.models.shapes import Shapes
 from kvrelay.prompt.images.tiles import Tiles
 
 # Takes a model's config.json and its image processor's settings, as they were saved.
@@ -94,6 +95,7 @@ class Vision:
     """`read_config` gives None for a decoder that was saved alone.
 
     `decoder_family` is the family that the model belongs to without its images, if not its own.
+    `shapes` gives those of the tower's pieces and tables, and raises ValueError for bad options.
     """
 
     read_config: Callable[[Mapping[str, Any]], VisionConfig | None]
@@ -101,4 +103,5 @@ class Vision:
     parts: Callable[[Checkpoint, ModelConfig], Parts]
     piece_count: Callable[[VisionConfig], int]
     tower: Callable[[ModelConfig, Backend, AttentionKernel], VisionTower]
+    shapes: Callable[[ModelConfig], Shapes]
     decoder_family: str | None = None
