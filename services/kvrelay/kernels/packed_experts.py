@@ -46,7 +46,7 @@ def expert_tensors(
     experts: Iterable[Sequence[PackedMatrix]], is_mxfp4: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """What is stored of experts, given as gate, up and down. EXPERT_PANELS comes in many parts."""
-    bits, scales, biases = [], [], []
+    bits, scales, biases = (list[Tensor]() for _ in range(3))
     for gate, up, down in experts:
         pairs = chain(*zip(_pairs(gate), _pairs(up), strict=True), _pairs(down))
         data, *others = map(torch.cat, zip(*pairs, strict=True))
