@@ -2,12 +2,14 @@
 
 import json
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.core.bundle import MANIFEST
 from kvrelay.core.errors import ModelError
+from kvrelay.models.checkpoints.checkpoint import PickleFile
 from tests.families.variants import (
     MOST_KL,
     change_json,
@@ -188,3 +190,12 @@ def test_whoever_can_read_a_manifest_can_read_its_weights(bundle_of):
     bundle = bundle_of("llama", "eager")
     modes = {(bundle.path / name).stat().st_mode for name in bundle.files}
     assert modes == {(bundle.path / MANIFEST).stat().st_mode}
+
+
+def test_a_pickle_does_not_stay_resident_as_it_is_read(tmp_path):
+    path = tmp_path / "pytorch_model.bin"
+    torch.save({str(each): torch.full((1 << 20,), float(each)) for each in range(12)}, path)
+    file = PickleFile(path)
+    assert [file.read(name, slice(None)).mean() for name in file.names] == [*range(12)]
+    resident = sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
+    assert resident < path.stat().st_size / 2

@@ -59,7 +59,7 @@ def calibrated(monkeypatch):
     monkeypatch.setattr(
         Int4Writer,
         "_calibrated",
-        lambda self, name, piece: names.append(name) or calibrate(self, name, piece),
+        lambda self, name, *others: names.append(name) or calibrate(self, name, *others),
     )
     return names
 

@@ -11,7 +11,7 @@ import torch
 
 from kvrelay.backends.packed import native_program
 from kvrelay.core.errors import BundleError
-from kvrelay.export.int4.activations import hessians_of
+from kvrelay.export.int4.hessians import hessians_of
 from kvrelay.kernels import cpu
 from kvrelay.kernels.builder import ProgramBuilder, linear_program
 from kvrelay.kernels.packed import PackedMatrix

@@ -43,7 +43,7 @@ class ErrorFeedback:
     costs: Tensor
 
     @classmethod
-    def of(cls, hessian: Tensor, tokens: int) -> "ErrorFeedback":
+    def of(cls, hessian: Tensor, tokens: float) -> "ErrorFeedback":
         """`hessian` is X^T X for the inputs X, over this many tokens."""
         hessian = _damped(hessian, tokens)
         if padding := -len(hessian) % GROUP:
@@ -64,7 +64,7 @@ class ErrorFeedback:
         return cls(order, shares, within, roots.square().view(-1, GROUP))
 
 
-def _damped(hessian: Tensor, tokens: int) -> Tensor:
+def _damped(hessian: Tensor, tokens: float) -> Tensor:
     """Add to the diagonal, for what other text may do. A shorter calibration text adds more."""
     damped = hessian / hessian.diagonal().mean().clamp(min=1e-30)
     damped.diagonal().add_(_LEAST_DAMPING + len(hessian) / tokens)

@@ -12,21 +12,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.backends.executorch_runtime import start_threads
-from kvrelay.backends.packed import PackedWeights, native_program
-from kvrelay.core.bundle import PROMPT_FOLDER
+from kvrelay.backends.packed import append_tensors, native_program, written_tensors
+from kvrelay.core.bundle import PACKED_WEIGHTS, PROMPT_FOLDER
 from kvrelay.core.config import TextConfig, head_names
-from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import AttentionLayer, DeltaNetLayer
 from kvrelay.core.resources import usable_cores
 from kvrelay.export.gptq import ErrorFeedback, gptq
-from kvrelay.export.int4.activations import CalibrationActivations, hessians_of
+from kvrelay.export.int4.activations import CalibrationActivations
+from kvrelay.export.int4.experts import ExpertCalibration
+from kvrelay.export.int4.hessians import hessians_of, require_finite
 from kvrelay.export.int4.windows import Window, windows_of
 from kvrelay.export.tensor_files import Table
 from kvrelay.export.threads import Map, repeatable_threads
 from kvrelay.export.writers import PieceWriter, check_piece, packed_tensors, write_packed
 from kvrelay.hub.options import Corpus, ExportOptions
 from kvrelay.kernels.packed import NR, Bytes, PackedMatrix
-from kvrelay.kernels.program import Workspace
+from kvrelay.kernels.program import Program, Workspace
 from kvrelay.models.decoder_parts import text_piece_names
 from kvrelay.models.pieces import Affine, Piece
 from kvrelay.prompt.prompter import Prompter
@@ -84,6 +85,7 @@ def _likeliest(vocab_size: int, windows: Sequence[Window]) -> NDArray[np.bool_]:
 
 
 _TOLERANCE = 0.1  # for quantizing the activations: the reference has the stored weights
+_EXPERT_TOLERANCE = 0.4  # but not those of the experts, whose four bits give them about 0.2
 
 
 class Int4Writer:
@@ -119,27 +121,43 @@ class Int4Writer:
         if name not in text_piece_names(self._config):
             return self._others.write(name, piece, folder)
         while self._to_replay:
-            self._advance(self._to_replay.pop(0), folder)
-        matrices = self._calibrated(name, piece)
+            self._activations.advance(self._program(self._to_replay.pop(0), folder))
+        require_finite(name, piece.tensors().values())
+        # The experts go first, since what follows them is calibrated on their results.
+        entry, expert_results = self._write_experts(name, piece, folder)
+        matrices = self._calibrated(name, piece, expert_results)
         tensors = packed_tensors(piece, matrices)
+        entry["tensors"] |= append_tensors(folder / PACKED_WEIGHTS, tensors.items())
+        del expert_results
         linears = {key: Affine(each.weight(), each.bias) for key, each in matrices.items()}
-        program = native_program(piece.kind, piece.options, tensors, self._workspace)
-        check_piece(name, replace(piece, linears=linears), program, _TOLERANCE)
+        program = self._program(entry, folder)
+        tolerance = _EXPERT_TOLERANCE if piece.experts else _TOLERANCE
+        check_piece(name, replace(piece, linears=linears), program, tolerance)
         if name not in head_names(self._config):
             self._activations.advance(program)
-        return write_packed(piece, tensors, folder)
+        return entry
 
-    def _advance(self, entry: dict[str, Any], folder: Path) -> None:
-        """The file is mapped anew for each piece, so that the earlier ones do not stay resident."""
-        tensors = PackedWeights(folder, self._workspace).tensors(entry)
-        program = native_program(entry["kind"], entry["options"], tensors, self._workspace)
-        self._activations.advance(program)
+    def _program(self, entry: dict[str, Any], folder: Path) -> Program:
+        tensors = written_tensors(folder / PACKED_WEIGHTS, entry["tensors"])
+        return native_program(entry["kind"], entry["options"], tensors, self._workspace)
 
-    def _calibrated(self, name: str, piece: Piece) -> dict[str, PackedMatrix]:
-        _require_finite(name, piece.tensors())
+    def _write_experts(
+        self, name: str, piece: Piece, folder: Path
+    ) -> tuple[dict[str, Any], Sequence[Tensor]]:
+        """The piece's entry so far, and what any experts give for each batch of the text."""
+        if piece.experts is None:
+            return write_packed(piece, {}, folder), ()
+        experts = ExpertCalibration(name, piece, self._activations, self._workspace, self._map)
+        return write_packed(piece, {}, folder, experts.rounded()), experts.results
+
+    def _calibrated(
+        self, name: str, piece: Piece, expert_results: Sequence[Tensor]
+    ) -> dict[str, PackedMatrix]:
         is_head = name in head_names(self._config)
-        hessians, sources = hessians_of(piece, self._activations, self._workspace, is_head)
-        _require_finite(name, hessians)
+        hessians, sources = hessians_of(
+            piece, self._activations, self._workspace, is_head, expert_results
+        )
+        require_finite(name, hessians.values())
         factored = partial(ErrorFeedback.of, tokens=sum(map(len, self._windows)))
         feedbacks = dict(zip(hessians, self._map(factored, hessians.values()), strict=True))
         matrices = {}
@@ -148,14 +166,6 @@ class Int4Writer:
             bits = self._widths.of(name, linear, len(weights.weight))
             matrices[linear] = gptq(weights, feedback, bits, self._map)
         return matrices
-
-
-def _require_finite(name: str, tensors: Mapping[str, Tensor]) -> None:
-    if not all(each.sum().isfinite() for each in tensors.values()):
-        raise ModelError(
-            f"the piece {name} cannot be calibrated: the checkpoint holds or gives values that "
-            "are not finite"
-        )
 
 
 @contextmanager

@@ -81,11 +81,19 @@ def load_pickle(path: Path) -> dict[Any, Any]:
     return state if isinstance(state, dict) else {}
 
 
+_MOST_RESIDENT = 16 << 20  # of each file
+
+
 class PickleFile:
     def __init__(self, path: Path) -> None:
-        state = load_pickle(path).items()
-        self._tensors = {str(name): each for name, each in state if isinstance(each, Tensor)}
+        self._path = path
+        self._load()
         self.names = list(self._tensors)
+
+    def _load(self) -> None:
+        state = load_pickle(self._path).items()
+        self._tensors = {str(name): each for name, each in state if isinstance(each, Tensor)}
+        self._resident = 0
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._tensors[name].shape)
@@ -97,6 +105,9 @@ class PickleFile:
         """A copy, since tied tensors share their memory and a recipe may write to what it reads."""
         tensor = self._tensors[name].detach()
         part = tensor[rows] if tensor.ndim else tensor
+        self._resident += part.nbytes
+        if self._resident > _MOST_RESIDENT and zipfile.is_zipfile(self._path):
+            self._load()  # mapping the file anew lets go of the pages that were read
         return part.clone(memory_format=torch.contiguous_format)
 
 
