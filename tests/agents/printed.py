@@ -131,7 +131,8 @@ def main():
             continue
         listener = Listener(dialect, {"f": SCHEMA})
         lost = [it for it in ARGUMENTS if not listener.takes(it)]
-        calls = [("f", {"text": "a", "flag": True}), ("f", {})][: 1 if format == "llama3" else 2]
+        most = 1 if format_named(format).between is None else 2
+        calls = [("f", {"text": "a", "flag": True}), ("f", {})][:most]
         several = Listener(dialect, {"f": SCHEMA}, parallel=True).hears(*calls) == calls
         print(f"{path.stem}: {format}: {len(lost)} of {len(ARGUMENTS)} lost", *lost[:8], end="")
         print("" if several else ", and a list of calls")

@@ -176,6 +176,7 @@ def test_random_logits_give_sound_turns_that_go_on_alike_from_any_token(prompter
     assert finished >= count // 2
 
 
+@pytest.mark.slow
 def test_an_answer_that_is_cut_anywhere_shows_no_header_and_no_call(prompter):
     request = ask(TOOLS)
     ids = say(GPT_OSS, f"{ANALYSIS}So.{NEXT}{COMMENTARY}Wait.{NEXT}{CALL}", request).token_ids
@@ -220,6 +221,11 @@ def test_a_schema_holds_the_final_channel_alone(tools):
     assert parts(THINKING + CALL, request)[2] == CALLED * bool(tools)
     spaced = Constraint("choices", ("\n\nx",))
     assert parts(THINKING + FINAL, ask(tools, constraint=spaced))[1] == "\n\nx"
+
+
+def test_end_ends_the_turn_only_if_the_request_says_so(prompter):
+    request = ask(stop_token_ids=(prompter.tokenizer.specials["<|end|>"],))
+    assert parts(f"{THINKING}{FINAL}4", request) == (THOUGHT, "", [])
 
 
 def test_a_stop_string_ends_the_text():

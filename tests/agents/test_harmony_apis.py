@@ -5,6 +5,7 @@ import shutil
 from contextlib import AsyncExitStack
 
 import pytest
+from tokenizers import Tokenizer
 
 from kvrelay.client import Message, Tool
 from kvrelay.prompt.prompter import Prompter
@@ -12,6 +13,7 @@ from kvrelay.runner import GenerationConfig, TextLLMRunner
 from tests.agents import answers
 from tests.agents.test_harmony import ANALYSIS, COMMENTARY, FINAL, GPT_OSS, NEXT, assert_is_sound
 from tests.gateway.conftest import Bench
+from tests.prompt.text_families import write_json
 from tests.resume.test_points import CHAT, TOOL, events_of, point_after, without
 from tests.support.anthropic_sdk import ask
 from tests.support.scripted_agent import SCHEMA, start_agents
@@ -34,6 +36,7 @@ HISTORY = (
     f"<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>"
     f'<|start|>functions.weather to=assistant{COMMENTARY}"Sleet"{NEXT}'
 )
+_LISTED_ENDS = ("<|return|>", "<|end|>")
 QUESTION = {"role": "user", "content": "Weather?"}
 FUNCTION = {"name": "weather", "parameters": SCHEMA}
 
@@ -47,6 +50,9 @@ def bundle(model_of, exported, tmp_path_factory):
         for old, new in zip(LLAMA3_SPECIALS[2:], GPT_OSS.specials, strict=False):
             text = text.replace(old, new)
         path.write_text(text)
+    # A config that lists <|end|> as an EOS must not end an answer at its reasoning.
+    ends = map(Tokenizer.from_file(str(source / "tokenizer.json")).token_to_id, _LISTED_ENDS)
+    write_json(source, generation_config={"eos_token_id": list(ends)})
     (source / "chat_template.jinja").write_text(GPT_OSS.template)
     return exported(source)
 

@@ -292,7 +292,8 @@ class GuidedLogitsProcessor:
         elif left <= 1:
             _keep_only(logits, self._next_token_of(sections.closing))
         elif self._constrains_answer:
-            logits[self._ends] = -np.inf
+            closing = sections.closing.data  # which the caller may have made a stop token
+            logits[[it for it in self._ends if self._index.serialized[it] != closing]] = -np.inf
             for marker in sections.closing, *sections.calls_in_thought:
                 self._forbid_overruns(logits, marker)
 

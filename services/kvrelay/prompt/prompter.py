@@ -91,6 +91,8 @@ class Prompter:
         specials, words = self.tokenizer.specials, self.tokenizer.words
         self._template = ChatTemplate(chat, image_token, specials, words) if chat else None
         self.reasons = self._template is not None and self._template.thought is not None
+        if self._template and (channels := self._template.channels):
+            self.eos_ids -= {specials.get(channels.end)}  # it would end an answer at its reasoning
         tags = self._template.tags if self._template else ()
         self._chat_tokenizer = self.tokenizer.with_tags(tags)
         self._infiller = Infiller.find(self._chat_tokenizer, vocab_size)
