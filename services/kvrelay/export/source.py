@@ -214,25 +214,24 @@ def _open_weights(model: Location, options: ExportOptions) -> Checkpoint:
     if (settings := format_of(model)) is None:
         return stored
     checkpoint = QuantizedCheckpoint(stored, settings)
-    kept = (checkpoint.is_mxfp4(name) and ".experts." in name for name in checkpoint.quantized)
+    kept = [checkpoint.is_mxfp4(name) and ".experts." in name for name in checkpoint.quantized]
     if options.backend == BackendName.EXECUTORCH and not all(kept):
-        _say_it_is_rounded(f"{model.model} is quantized already ({settings.title})", options)
+        which = "its weights outside the experts" if any(kept) else "its weights"
+        message = f"{model.model} is quantized already ({settings.title}). "
+        warnings.warn(message + _second_rounding(which, options), ExportWarning, stacklevel=1)
     return checkpoint
 
 
-def _say_it_is_rounded(fact: str, options: ExportOptions) -> None:
+def _second_rounding(which: str, options: ExportOptions) -> str:
     if options.is_int4:
-        outcome = (
-            "--quantization int4 rounds its weights a second time, and the two errors add up. "
+        return (
+            f"--quantization int4 rounds {which} a second time, and the two errors add up. "
             "For a better int4, export the unquantized model."
         )
-    else:
-        outcome = (
-            "its weights become int8, which adds little error. --quantization int4 would be "
-            "smaller, but rounds them a second time."
-        )
-    message = f"{fact}. kvrelay's kernels cannot keep its scales, so {outcome}"
-    warnings.warn(message, ExportWarning, stacklevel=1)
+    return (
+        f"kvrelay's kernels cannot keep that format, so {which} become int8. "
+        "--quantization int4 would be smaller, but rounds them a second time."
+    )
 
 
 def _generation(config: ModelConfig, *folders: Path) -> dict[str, Any]:

@@ -55,12 +55,14 @@ class Fp8(Format):
 class Awq(Format):
     title = "AWQ"
 
-    bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
-    group_size: _GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    bits: Literal[4] = Field(default=4, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: _GroupSize = Field(
+        default=128, validation_alias=AliasChoices("group_size", "q_group_size")
+    )
     zero_point: Literal[True] = True
     version: _AwqLayout = "gemm"
     format: _AwqLayout = "gemm"
-    backend: str | None = Field(None, exclude=True)
+    backend: str | None = Field(default=None, exclude=True)
     rotation: _Off = None
     adapter: _Off = None
 
@@ -86,7 +88,7 @@ class Gptq(Format):
     group_size: _GroupSize = None
     desc_act: bool = False
     checkpoint_format: _GptqLayout = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+        default="gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
     dynamic: dict[str, GptqOverride] | None = None
     pack_dtype: Literal["int32"] = "int32"
@@ -96,7 +98,7 @@ class Gptq(Format):
 
 
 class CompressedWeights(BaseModel):
-    num_bits: int = Field(8, ge=1, le=8)
+    num_bits: int = Field(default=8, ge=1, le=8)
     type: Annotated[Literal["int", "float"], _Lower] = "int"
     symmetric: bool = True
     strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
@@ -140,7 +142,7 @@ class CompressedTensors(Format):
     transform_config: Transforms | None = None
     sparsity_config: Sparsity | None = None
     config_groups: dict[str, CompressedGroup] = {}
-    format: _CompressedLayout = Field("dense", validate_default=True)
+    format: _CompressedLayout = Field(default="dense", validate_default=True)
 
     @field_validator("format")
     @classmethod

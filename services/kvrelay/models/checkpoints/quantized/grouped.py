@@ -11,7 +11,13 @@ from torch import Tensor
 
 from kvrelay.models.checkpoints.checkpoint import FolderCheckpoint
 from kvrelay.models.checkpoints.quantized.formats import Awq, Gptq
-from kvrelay.models.checkpoints.quantized.tensor import FLOATS, QuantizedTensor, ceil_div, unpack
+from kvrelay.models.checkpoints.quantized.tensor import (
+    FLOATS,
+    QuantizedTensor,
+    Shape,
+    ceil_div,
+    unpack,
+)
 
 _WORDS = (torch.int32,)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in its word each of eight outputs lies
@@ -78,7 +84,7 @@ class GptqTensor(_Grouped):
         # Some layers may have other bits than the rest, which their zero points' size gives away.
         overrides = (settings.dynamic or {}).values()
         widths = [*(each.bits for each in overrides if each.bits), settings.bits]
-        by_shape = {(groups, ceil_div(outputs * bits, 32)): bits for bits in widths}
+        by_shape: dict[Shape, int] = {(groups, ceil_div(outputs * n, 32)): n for n in widths}
         self._bits = by_shape[self._claim(self._zeros_name, _WORDS, *by_shape)]
         inputs = words * 32 // self._bits
         self.shape, self._group_size = (outputs, inputs), settings.group_size or inputs

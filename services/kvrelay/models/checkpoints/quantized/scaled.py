@@ -56,11 +56,11 @@ class Fp8Tensor(_BlockScaled):
         super().__init__(stored, name)
         self.shape = self._claim_matrix(name, FP8, most=3)
         scale = f"{name}_scale" if f"{name}_scale" in stored.names() else f"{name}_scale_inv"
-        blocks: list[Block] = [(None, None), (1, None)]
-        if settings.weight_block_size:
-            blocks = [settings.weight_block_size]
-        elif len(self.shape) == 3:
-            blocks.append((None, 1))  # some models stack [experts, inputs, outputs]
+        blocks: list[Block] = [settings.weight_block_size] if settings.weight_block_size else []
+        if not blocks or scale.endswith("_scale"):  # as an embedding table has, among blocks
+            blocks += [(None, None), (1, None)]
+            if len(self.shape) == 3:
+                blocks.append((None, 1))  # some models stack [experts, inputs, outputs]
         if "weight_block_size" not in settings.model_fields_set:
             blocks.append((128, 128))  # transformers' default
         self._claim_scales(scale, blocks)
@@ -79,7 +79,8 @@ class CompressedTensor(_BlockScaled):
 
     def __init__(self, stored: FolderCheckpoint, name: str, scheme: CompressedWeights) -> None:
         super().__init__(stored, name)
-        self._bits, self._is_packed = scheme.num_bits, f"{name}_packed" in stored.names()
+        self._bits = scheme.num_bits
+        self._is_packed = any(f"{name}_{part}" in stored.names() for part in ("packed", "shape"))
         self._zeros, self._order = f"{name}_zero_point", f"{name}_g_idx"
         if self._is_packed:
             self._claim_packed()

@@ -1,0 +1,1 @@
+"""Checks kvrelay against the libraries that write quantized checkpoints."""
