@@ -202,7 +202,7 @@ def test_a_cache_that_cannot_be_written_to_stops_no_export_elsewhere(
     ("command", "config", "cause"),
     [
         (["export", "--out=out"], {"model_type": "gpt2"}, "'gpt2' is not supported"),
-        (["run", "--"], {"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
+        (["run", "--"], {"model_type": "qwen4_moe"}, "hyper-connections"),
         (["serve", "--port=0", "--no-http"], {"model_type": "llama"}, "no model.safetensors"),
     ],
 )

@@ -14,6 +14,7 @@ from tests.families.variants import IDS, MOST_KL, ONE_IMAGE, copy_with, export, 
 from tests.support.reference import load_reference, mean_kl, reference_logits
 from tests.support.tiny_decoders import (
     DECODERS,
+    EXPERTS,
     GEMMA4,
     GEMMA4_LARGE,
     GLOBAL,
@@ -23,6 +24,7 @@ from tests.support.tiny_decoders import (
     MULTIPLIERS,
     QWEN3_5,
     ROUTED,
+    SHARED_EXPERT,
     YARN,
     build_decoder,
     decoder_config,
@@ -64,6 +66,13 @@ RELATIVES = {
         "qwen3_5_text",
         QWEN3_5 | {"linear_num_key_heads": 4, "attention_bias": True, "tie_word_embeddings": True},
     ),
+    "granite-shared": (
+        "granitemoeshared",
+        ROUTED["granite_moe"][1] | {"shared_intermediate_size": 96},
+    ),
+    "qwen2_moe": ("qwen2_moe", EXPERTS | SHARED_EXPERT | {"rope_theta": 1e7}),
+    "qwen3_moe-sparse": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
+    "qwen3_5_moe-text": ("qwen3_5_moe_text", ROUTED["qwen3_5_moe"][1]),
     "llama-yarn-biased": (
         "llama",
         {"attention_bias": True, "rope_parameters": YARN | {"rope_theta": 1e7, "truncate": False}},

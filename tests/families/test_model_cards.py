@@ -18,6 +18,8 @@ CARD = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
         ("qwen3_5", None, CARD),
         ("qwen3_5", {"_from_model_config": True, "eos_token_id": 2}, CARD),
         ("qwen3_5", {"temperature": 0.5}, {"temperature": 0.5}),
+        ("qwen3_5_moe", None, CARD),
+        ("lfm2_moe", None, {"temperature": 0.3, "min_p": 0.15, "repetition_penalty": 1.05}),
         ("llama", None, {}),
     ],
 )

@@ -143,6 +143,7 @@ ROUTED = {
         EXPERTS | {"head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": [1]},
     ),
     "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5 | EXPERTS | SHARED_EXPERT),
+    "qwen3_vl_moe": ("qwen3_vl_moe", QWEN3_VL | EXPERTS),
     "gpt_oss": ("gpt_oss", GPT_OSS),
     "gemma4_moe": (
         "gemma4_text",

@@ -75,6 +75,7 @@ def write_decoder(parts, folder, seed=0):
     plant_outliers(model.get_decoder())
     if model.config.model_type in TOWERS:
         plant_in_tower(model.model.visual)
+    if model.config.model_type in (*TOWERS, "lfm2_moe"):
         model.generation_config.do_sample = True  # or a model card's values would apply
     for part in parts:
         part.save_pretrained(folder)

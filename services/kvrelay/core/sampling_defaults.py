@@ -13,10 +13,15 @@ logger = logging.getLogger(__name__)
 
 _OPTIONS = {option.name: option for option in NUMBER_OPTIONS if option.name in DEFAULTABLE}
 _NAMES = (*_OPTIONS, "do_sample")
-# Defaults from the model cards of families that publish no generation_config.json. Qwen3.5's cards
-# give several sets, all with this top_k. This is the set for thinking mode, which every size
-# shares.
-_MODEL_CARDS = {"qwen3_5": {"temperature": 1.0, "top_p": 0.95, "top_k": 20}}
+# What makers recommend, for families whose generation_config.json can be missing or set nothing.
+# Qwen3.5's cards give several sets, all with this top_k. This is the set for thinking mode, which
+# every size shares.
+_QWEN3_5 = {"temperature": 1.0, "top_p": 0.95, "top_k": 20}
+_MODEL_CARDS: dict[str, dict[str, float]] = {
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "lfm2_moe": {"temperature": 0.3, "min_p": 0.15, "repetition_penalty": 1.05},
+}
 
 
 def with_model_card(generation_config: Mapping[str, Any], family: str) -> dict[str, Any]:
