@@ -16,6 +16,7 @@ from tests.support.reference import mean_kl, processed, reference_logits
 from tests.support.tiny_decoders import DECODERS
 
 USUAL = ("llama", "granite4", "qwen3_5", "gemma4")
+ROUTING = ("router.proj", "shared_expert_gate")  # which only a merged adapter can change
 
 
 def distances(bundle, folder, tuned):
@@ -34,9 +35,10 @@ def test_an_adapter_of_every_linear_layer_gives_the_logits_of_peft(
     model_of, bundle_of, exported, tmp_path, family
 ):
     tuned = write_adapter(model_of(family), tmp_path, **ALL_LINEAR, lora_alpha=4)
-    layers = tuned.get_decoder().layers.modules()
+    modules = tuned.get_decoder().layers.named_modules()
+    layers = [each for name, each in modules if not name.endswith(ROUTING)]
     assert sum(hasattr(each, "lora_A") for each in layers) * 3 == sum(
-        isinstance(each, torch.nn.Linear) for each in tuned.get_decoder().layers.modules()
+        isinstance(each, torch.nn.Linear) for each in layers
     )
     quantized = exported(model_of(family), text_only=family.startswith("qwen3_"))
     for bundle in (bundle_of(family, "eager"), quantized):

@@ -38,6 +38,10 @@ def test_a_kind_of_cache_is_relayed_and_survives_a_death(bundle_of, tmp_path, ca
     assert_same_tokens_on_a_cluster(bundle_of(FAMILY_OF_CACHE[cache]), tmp_path)
 
 
+def test_a_mixture_of_experts_is_relayed_and_survives_a_death(bundle_of, tmp_path):
+    assert_same_tokens_on_a_cluster(bundle_of("gpt_oss"), tmp_path)
+
+
 def test_int4_is_relayed_and_survives_a_death(int4_of, tmp_path):
     assert_same_tokens_on_a_cluster(int4_of("gemma4"), tmp_path)
 

@@ -3,6 +3,8 @@
 tests/engine/test_logits.py does this for the Llamas and their towers.
 """
 
+from itertools import product
+
 import pytest
 
 from kvrelay.backends.executorch import runs_packed
@@ -12,22 +14,28 @@ from kvrelay.models.blocks import runs_natively
 from kvrelay.models.pieces import Piece
 from kvrelay.prompt.prompter import Prompter
 from tests.families.variants import IDS, LONG_CHAT, LONG_IDS, MOST_KL, chat_kl, text_kl
-from tests.support.tiny_decoders import DECODERS, TOWERS
+from tests.support.lowering import marking_slow
+from tests.support.tiny_decoders import DECODERS, ROUTED, TOWERS
 from tests.support.tiny_models import FAMILIES
 
 # Between them, their pieces have all that any family's have, as a test below checks.
 ON_XNNPACK = ("smolvlm", "qwen2", "gemma4", "qwen3_5")
+DENSE = [family for family in DECODERS if family not in ROUTED]  # no traced program has experts
+# Float16 KV moves a router's scores by about 1 in 1,000, which changes its choice for a few tokens
+# in 2,000. Those differ a million times more than the rest, so float32's limit cannot hold for them.
+REROUTED = 0.005
 
 
 def assert_close(bundle, model, family, most):
     assert text_kl(bundle, model, IDS) < most
-    assert text_kl(bundle, model, LONG_IDS) < most
+    spared = REROUTED if family in ROUTED and bundle.backend == "eager" else 0
+    assert text_kl(bundle, model, LONG_IDS, spared) < most
     if family in TOWERS:
         assert len(Prompter.from_bundle(bundle).prompt(LONG_CHAT)) >= 2000
-        assert chat_kl(bundle, model, LONG_CHAT) < most
+        assert chat_kl(bundle, model, LONG_CHAT, spared) < most
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", marking_slow(DECODERS))
 def test_int8_matches_transformers(model_of, exported, family):
     """test_decoders.py has the same for float32."""
     model = model_of(family)
@@ -35,8 +43,9 @@ def test_int8_matches_transformers(model_of, exported, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", MOST_KL)
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize(
+    ("family", "backend"), [*product(DENSE, MOST_KL), *product(ROUTED, ("eager", "executorch"))]
+)
 def test_each_backend_matches_transformers_over_the_whole_context(
     model_of, bundle_of, family, backend
 ):
@@ -67,4 +76,4 @@ def test_the_families_on_xnnpack_take_every_branch_of_the_blocks(model_of):
                     found |= {(part.kind, name) for name in names}
         return found
 
-    assert branches([*FAMILIES, *DECODERS]) - branches(ON_XNNPACK) == set()
+    assert branches([*FAMILIES, *DENSE]) - branches(ON_XNNPACK) == set()

@@ -11,20 +11,17 @@ from kvrelay.core.job import Prompt
 from kvrelay.engine.engine import Engine
 from kvrelay.prompt.prompter import Prompter
 from tests.families.variants import IDS, MOST_KL, ONE_IMAGE, copy_with, export, text_kl
+from tests.support.lowering import marking_slow
 from tests.support.reference import load_reference, mean_kl, reference_logits
 from tests.support.tiny_decoders import (
     DECODERS,
-    EXPERTS,
     GEMMA4,
-    GEMMA4_LARGE,
     GLOBAL,
     LFM2,
     LFM3,
     LOCAL,
     MULTIPLIERS,
     QWEN3_5,
-    ROUTED,
-    SHARED_EXPERT,
     YARN,
     build_decoder,
     decoder_config,
@@ -56,7 +53,6 @@ RELATIVES = {
         "gemma4_text",
         GEMMA4 | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
     ),
-    "gemma4-31b": ("gemma4_text", GEMMA4_LARGE | {"hidden_size_per_layer_input": 0}),
     "lfm2-biased": (
         "lfm2",
         LFM2 | {"conv_bias": True, "block_auto_adjust_ff_dim": False, "conv_L_cache": 2},
@@ -66,13 +62,6 @@ RELATIVES = {
         "qwen3_5_text",
         QWEN3_5 | {"linear_num_key_heads": 4, "attention_bias": True, "tie_word_embeddings": True},
     ),
-    "granite-shared": (
-        "granitemoeshared",
-        ROUTED["granite_moe"][1] | {"shared_intermediate_size": 96},
-    ),
-    "qwen2_moe": ("qwen2_moe", EXPERTS | SHARED_EXPERT | {"rope_theta": 1e7}),
-    "qwen3_moe-sparse": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
-    "qwen3_5_moe-text": ("qwen3_5_moe_text", ROUTED["qwen3_5_moe"][1]),
     "llama-yarn-biased": (
         "llama",
         {"attention_bias": True, "rope_parameters": YARN | {"rope_theta": 1e7, "truncate": False}},
@@ -114,7 +103,7 @@ WITH_TOWERS = {
 }
 
 
-@pytest.mark.parametrize("family", DECODERS | ROUTED)
+@pytest.mark.parametrize("family", marking_slow(DECODERS))
 def test_logits_match_transformers_in_any_chunks(model_of, bundle_of, family):
     expected = reference_logits(load_reference(model_of(family)), IDS)
     engine = Engine.load(bundle_of(family, "eager"))

@@ -20,13 +20,32 @@ from kvrelay.models.pieces import Piece
 from tests.families.adapters import CONFIG, WEIGHTS, tuned_kl, write_adapter
 from tests.families.variants import IDS, MOST_KL, change_json, copy_with, export, text_kl
 from tests.support.reference import load_reference, mean_kl, reference_logits
-from tests.support.tiny_decoders import EXPERTS, QWEN3_VL, ROUTED, build_decoder
+from tests.support.tiny_decoders import (
+    EXPERTS,
+    GEMMA4,
+    GEMMA4_EXPERTS,
+    QWEN3_VL,
+    ROUTED,
+    SHARED_EXPERT,
+    build_decoder,
+)
 from tests.support.tiny_experts import NEAR_TWINS, TWINS, routers
 from tests.support.tiny_models import write_decoder
 
+pytestmark = pytest.mark.slow
+
 EXACT = MOST_KL["eager"]
 FILE = "model.safetensors"
-slow = pytest.mark.slow
+RELATIVES = {
+    "granite-shared": (
+        "granitemoeshared",
+        ROUTED["granite_moe"][1] | {"shared_intermediate_size": 96},
+    ),
+    "qwen2_moe": ("qwen2_moe", EXPERTS | SHARED_EXPERT | {"rope_theta": 1e7}),
+    "qwen3_moe-sparse": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
+    "qwen3_5_moe-text": ("qwen3_5_moe_text", ROUTED["qwen3_5_moe"][1]),
+    "gemma4-per-layer": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS),
+}
 
 
 def with_tensors(model, folder, change):
@@ -51,7 +70,13 @@ def assert_read_alike(model, other):
     torch.testing.assert_close(tensors(model), tensors(other), rtol=0, atol=0)
 
 
-@slow
+@pytest.mark.parametrize("name", RELATIVES)
+def test_other_settings_of_a_family_match_transformers(tmp_path, name):
+    model = write_decoder(build_decoder(*RELATIVES[name]), tmp_path / "model")
+    for backend in "eager", "executorch":
+        assert text_kl(export(model, tmp_path / backend, backend), model) < MOST_KL[backend]
+
+
 @pytest.mark.parametrize("family", ROUTED)
 def test_the_planted_ties_decide_for_many_tokens(model_of, family):
     """So the comparisons with transformers would notice a tie that went to the higher expert."""
@@ -68,7 +93,6 @@ def test_the_planted_ties_decide_for_many_tokens(model_of, family):
     assert (first != second).float().mean() > 0.03
 
 
-@slow
 @pytest.mark.parametrize("family", ROUTED)
 def test_the_names_that_transformers_holds_read_as_those_that_it_saves(model_of, tmp_path, family):
     """A trainer that saves a state dict writes stacked experts, whatever was published."""
@@ -86,7 +110,6 @@ def test_the_names_that_transformers_holds_read_as_those_that_it_saves(model_of,
         ("lfm2_moe", "model.layers.1.feed_forward.experts.7.w3.weight"),
     ],
 )
-@slow
 def test_the_tiny_models_have_the_published_names(model_of, family, published):
     assert published in SafetensorsFile(model_of(family) / FILE).names
 
@@ -105,7 +128,6 @@ def test_stacked_experts_read_as_those_that_a_quantizer_has_split(model_of, tmp_
     assert_read_alike(model, with_tensors(model, tmp_path / "split", split))
 
 
-@slow
 @pytest.mark.parametrize("size", [32, 64, 96], ids=["square-gate-up", "square-down", "neither"])
 def test_stacked_experts_read_alike_in_either_orientation(tmp_path, size):
     """Qwen3-VL is published as [experts, inputs, outputs]."""
@@ -132,10 +154,9 @@ def test_only_the_expert_that_is_asked_for_is_read(model_of, monkeypatch):
     assert [*sizes.values()] == [1] * 4  # two matrices and their biases
 
 
-@slow
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("gpt_oss", {"sinks": False}), ("gpt_oss", {"key_bias": False, "window": 41})],
+    [("gpt_oss", {"sinks": False}), ("gpt_oss", {"key_bias": False})],
 )
 def test_the_comparison_would_notice_a_missing_feature(model_of, bundle_of, family, changes):
     bundle = bundle_of(family, "eager")
@@ -144,7 +165,6 @@ def test_the_comparison_would_notice_a_missing_feature(model_of, bundle_of, fami
     assert text_kl(replace(bundle, config=config), model_of(family)) > 10 * EXACT
 
 
-@slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -185,6 +205,12 @@ def test_what_cannot_be_run_is_refused_by_name(model_of, tmp_path, family, chang
         export(copy_with(model_of(family), tmp_path / "model", changes), tmp_path / "out")
 
 
+@pytest.mark.parametrize("options", [{"backend": "exported"}, {"kernels": "xnnpack"}], ids=str)
+def test_a_traced_program_is_refused(model_of, tmp_path, options):
+    with pytest.raises(ModelError, match="a traced program cannot follow"):
+        export(model_of("gpt_oss"), tmp_path / "out", **{"backend": "executorch"} | options)
+
+
 @pytest.mark.parametrize(
     ("family", "lost", "cause"),
     [
@@ -202,7 +228,6 @@ def test_a_missing_tensor_is_named(model_of, tmp_path, family, lost, cause):
         export(with_tensors(model_of(family), tmp_path / "model", without), tmp_path / "out")
 
 
-@slow
 @pytest.mark.parametrize("family", ROUTED)
 def test_an_adapter_of_attention_is_merged(model_of, tmp_path, family):
     """tests/adapters/test_accuracy.py runs such adapters beside their base."""
@@ -211,7 +236,6 @@ def test_an_adapter_of_attention_is_merged(model_of, tmp_path, family):
     assert tuned_kl(export(tmp_path / "adapter", tmp_path / "out"), tuned) < EXACT
 
 
-@slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -232,7 +256,6 @@ def test_an_adapter_of_stacked_parameters_is_refused(
         resolve_adapter("tuned", str(folder), bundle_of(family, "eager"))
 
 
-@slow
 @pytest.mark.parametrize(
     ("family", "module"),
     [

@@ -15,9 +15,9 @@ from kvrelay.engine.async_engine import AsyncEngine
 from kvrelay.engine.engine import Engine
 from tests.families.baseline import Baseline, job, plain_engine
 from tests.support.drafts import feed_drafts
-from tests.support.lowering import SLOW_TO_LOWER
+from tests.support.lowering import ONLY_IN_SLOW_TESTS, SLOW_TO_LOWER
 from tests.support.stack import Stack
-from tests.support.tiny_decoders import DECODERS
+from tests.support.tiny_decoders import DECODERS, ROUTED
 from tests.support.tiny_models import FAMILIES
 from tests.workers.fleet import until
 
@@ -29,9 +29,10 @@ QUICK_FAILOVERS = {"llama-int8", "gemma4-int8", "qwen3_5-int8-text", "smolvlm-in
 def names():
     """A family, its quantization, and "text" if its tower is left out to save lowering it."""
     int8 = [(family, "int8") for family in (*FAMILIES, *DECODERS)]
-    for family, quantization in *int8, ("llama", "int4"), ("gemma4", "int4"), ("qwen3_5", "int4"):
+    int4 = [(family, "int4") for family in ("llama", "gemma4", "qwen3_5", "gpt_oss")]
+    for family, quantization in *int8, *int4:
         yield f"{family}-{quantization}"
-        if family in SLOW_TO_LOWER:
+        if family in SLOW_TO_LOWER and family not in ROUTED:
             yield f"{family}-{quantization}-text"
 
 
@@ -40,6 +41,7 @@ def on_every_bundle(is_quick):
 
     def case(name, dtype):
         is_slow = not is_quick(name) or (dtype is KVDType.FLOAT16 and name not in QUICK_FAILOVERS)
+        is_slow |= name.partition("-")[0] in ONLY_IN_SLOW_TESTS or name == "gpt_oss-int4"
         return pytest.param(name, dtype, marks=[pytest.mark.slow] * is_slow)
 
     return pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tests.families.variants import copy_with, export
 from tests.support.reference import question
 
 CARD = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
+LFM_CARD = {"temperature": 0.3, "min_p": 0.15, "repetition_penalty": 1.05}
 
 
 @pytest.mark.parametrize(
@@ -18,8 +19,8 @@ CARD = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
         ("qwen3_5", None, CARD),
         ("qwen3_5", {"_from_model_config": True, "eos_token_id": 2}, CARD),
         ("qwen3_5", {"temperature": 0.5}, {"temperature": 0.5}),
-        ("qwen3_5_moe", None, CARD),
-        ("lfm2_moe", None, {"temperature": 0.3, "min_p": 0.15, "repetition_penalty": 1.05}),
+        pytest.param("qwen3_5_moe", None, CARD, marks=pytest.mark.slow),
+        pytest.param("lfm2_moe", None, LFM_CARD, marks=pytest.mark.slow),
         ("llama", None, {}),
     ],
 )

@@ -56,18 +56,18 @@ def export(model, out, backend="eager", **options):
     return export_bundle(str(model), out, ExportOptions(BackendName(backend), **options))
 
 
-def text_kl(bundle, model, ids=IDS):
+def text_kl(bundle, model, ids=IDS, spared=0.0):
     expected = reference_logits(load_reference(model), ids)
-    return mean_kl(expected, prompt_logits(Engine.load(bundle), Prompt(ids)))
+    return mean_kl(expected, prompt_logits(Engine.load(bundle), Prompt(ids)), spared)
 
 
-def chat_kl(bundle, model, chat=ONE_IMAGE):
+def chat_kl(bundle, model, chat=ONE_IMAGE, spared=0.0):
     engine = Engine.load(bundle)
     prompt = Prompter.from_bundle(engine.bundle).prompt(chat)
     ids, image_inputs = processed(model, chat)
     assert prompt.token_ids == ids
     expected = reference_logits(load_reference(model), ids, **image_inputs)
-    return mean_kl(expected, prompt_logits(engine, prompt))
+    return mean_kl(expected, prompt_logits(engine, prompt), spared)
 
 
 @contextmanager

@@ -9,7 +9,12 @@ import pytest
 import kvrelay.export
 
 # No other model shares these families' towers, so each is traced and lowered for its own tests.
-SLOW_TO_LOWER = ("llava", "mllama", "qwen3_5", "qwen3_vl")
+SLOW_TO_LOWER = ("llava", "mllama", "qwen3_5", "qwen3_vl", "qwen3_5_moe", "qwen3_vl_moe")
+# To keep `make test` short, gpt-oss stands in it for all the mixtures of experts.
+ONLY_IN_SLOW_TESTS = (
+    *("granite_moe", "mixtral", "qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "lfm2_moe"),
+    *("gemma4_moe", "gemma4_unified"),
+)
 # The exported backend traces every bundle anew, for seconds. The fast tests run it on "llama".
 SLOW_TO_TRACE = (*SLOW_TO_LOWER, "llama2", "llama3", "smolvlm")
 # All that decides a lowered program, beside what the program cache's own key holds.
@@ -18,7 +23,12 @@ LOWERING_SOURCES = ("export/lowering.py", "export/quantization.py", "models/*blo
 
 def on_executorch(families):
     """As the parameters of a test that has no `backend`, and so is not marked by its name."""
-    return [pytest.param(f, marks=[pytest.mark.slow] * (f in SLOW_TO_LOWER)) for f in families]
+    return marking_slow(families, SLOW_TO_LOWER)
+
+
+def marking_slow(families, others=()):
+    slow = {*ONLY_IN_SLOW_TESTS, *others}
+    return [pytest.param(f, marks=[pytest.mark.slow] * (f in slow)) for f in families]
 
 
 def programs_name():

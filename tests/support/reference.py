@@ -103,6 +103,8 @@ def _part(part):
     return {"type": "image", "image": PillowImage.open(io.BytesIO(part.data)).convert("RGB")}
 
 
-def mean_kl(reference, logits):
+def mean_kl(reference, logits, spared=0.0):
+    """Over all positions but the `spared` share of them, where it is largest."""
     expected, actual = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
-    return float((expected.exp() * (expected - actual)).sum(-1).mean())
+    each = (expected.exp() * (expected - actual)).sum(-1).flatten().sort().values
+    return float(each[: len(each) - int(spared * len(each))].mean())

@@ -184,6 +184,7 @@ DECODERS = {
     "lfm3": ("lfm3", LFM3),
     "qwen3_5": ("qwen3_5", QWEN3_5),
     "qwen3_vl": ("qwen3_vl", QWEN3_VL),
+    **ROUTED,
 }
 TOWERS = {"qwen3_5": QWEN_TOWER, "qwen3_vl": QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}}
 TOWERS |= {"qwen3_5_moe": TOWERS["qwen3_5"], "qwen3_vl_moe": TOWERS["qwen3_vl"]}

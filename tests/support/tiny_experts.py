@@ -19,6 +19,9 @@ def plant_in_experts(layer):
         if hasattr(block, "expert_bias"):  # LFM's, which is no parameter
             block.expert_bias.copy_(0.2 * torch.arange(len(block.expert_bias)).cos())
             _tie(block.expert_bias)
+        if hasattr(block, "shared_expert"):  # together they add as much as one MLP would
+            block.shared_expert.down_proj.weight /= 2
+            block.experts.down_proj /= 2
         if hasattr(block, "experts") and not block.experts.is_transposed:
             size = block.experts.down_proj.shape[2]
             block.experts.gate_up_proj[UNEVEN_EXPERT, size : size + 2] *= UNEVEN

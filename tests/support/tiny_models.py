@@ -14,7 +14,6 @@ from transformers.models.mllama.image_processing_pil_mllama import MllamaImagePr
 
 from tests.support.tiny_decoders import (
     DECODERS,
-    ROUTED,
     TOWERS,
     build_decoder,
     plant_in_tower,
@@ -59,8 +58,8 @@ def write_tiny_model(family: str, folder: Path, seed: int = 0) -> Path:
     """Write a model and its tokenizer or processor. `seed` changes the weights alone."""
     folder.mkdir(parents=True, exist_ok=True)
     hf.logging.disable_progress_bar()
-    if family in DECODERS | ROUTED:
-        return write_decoder(build_decoder(*(DECODERS | ROUTED)[family]), folder, seed)
+    if family in DECODERS:
+        return write_decoder(build_decoder(*DECODERS[family]), folder, seed)
     model, processor = _BUILDERS[family](folder)
     _randomize(model, seed)
     model.save_pretrained(folder, max_shard_size="200KB" if family == "llama3" else "1GB")
