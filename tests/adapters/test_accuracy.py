@@ -12,7 +12,7 @@ from kvrelay.prompt.prompter import Prompter
 from tests.adapters.serving import ALL_LINEAR, engine_with, served_logits
 from tests.families.adapters import IDS, write_adapter
 from tests.families.variants import MOST_KL, ONE_IMAGE, export
-from tests.support.reference import mean_kl, processed, reference_logits
+from tests.support.reference import load_reference, mean_kl, processed, reference_logits
 from tests.support.tiny_decoders import DECODERS
 
 USUAL = ("llama", "granite4", "qwen3_5", "gemma4")
@@ -34,7 +34,11 @@ def distances(bundle, folder, tuned):
 def test_an_adapter_of_every_linear_layer_gives_the_logits_of_peft(
     model_of, bundle_of, exported, tmp_path, family
 ):
-    tuned = write_adapter(model_of(family), tmp_path, **ALL_LINEAR, lora_alpha=4)
+    targets = ALL_LINEAR["target_modules"]
+    if family in ("mixtral", "qwen3_moe"):  # for a pattern, PEFT would take the experts too
+        modules = load_reference(model_of(family)).get_decoder().named_modules()
+        targets = [name for name, each in modules if isinstance(each, torch.nn.Linear)]
+    tuned = write_adapter(model_of(family), tmp_path, target_modules=targets, lora_alpha=4)
     modules = tuned.get_decoder().layers.named_modules()
     layers = [each for name, each in modules if not name.endswith(ROUTING)]
     assert sum(hasattr(each, "lora_A") for each in layers) * 3 == sum(

@@ -13,7 +13,7 @@ from kvrelay.hub.options import ExportOptions
 from kvrelay.models.blocks import runs_natively
 from kvrelay.models.pieces import Piece
 from kvrelay.prompt.prompter import Prompter
-from tests.families.variants import IDS, LONG_CHAT, LONG_IDS, MOST_KL, chat_kl, text_kl
+from tests.families.variants import IDS, LONG_CHAT, LONG_IDS, MOST_KL, REROUTED, chat_kl, text_kl
 from tests.support.lowering import marking_slow
 from tests.support.tiny_decoders import DECODERS, ROUTED, TOWERS
 from tests.support.tiny_models import FAMILIES
@@ -21,9 +21,6 @@ from tests.support.tiny_models import FAMILIES
 # Between them, their pieces have all that any family's have, as a test below checks.
 ON_XNNPACK = ("smolvlm", "qwen2", "gemma4", "qwen3_5")
 DENSE = [family for family in DECODERS if family not in ROUTED]  # no traced program has experts
-# Float16 KV moves a router's scores by about 1 in 1,000, which changes its choice for a few tokens
-# in 2,000. Those differ a million times more than the rest, so float32's limit cannot hold for them.
-REROUTED = 0.005
 
 
 def assert_close(bundle, model, family, most):

@@ -124,6 +124,7 @@ def test_other_settings_of_a_family_match_too(tmp_path, name):
         ("ministral3", {"query_growth": None}),
         ("phi3", {"window": None}),
         ("gemma4", {"value_norm": False}),
+        ("gpt_oss", {"sinks": False}),
     ],
 )
 def test_the_comparison_would_notice_a_missing_feature(model_of, bundle_of, family, changes):

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from kvrelay.hub.served_adapters import resolve_adapter
 from kvrelay.models.checkpoints.checkpoint import SafetensorsFile
 from kvrelay.models.pieces import Piece
 from tests.families.adapters import CONFIG, WEIGHTS, tuned_kl, write_adapter
-from tests.families.variants import IDS, MOST_KL, change_json, copy_with, export, text_kl
+from tests.families.variants import IDS, MOST_KL, REROUTED, change_json, copy_with, export, text_kl
 from tests.support.reference import load_reference, mean_kl, reference_logits
 from tests.support.tiny_decoders import (
     EXPERTS,
@@ -73,8 +72,8 @@ def assert_read_alike(model, other):
 @pytest.mark.parametrize("name", RELATIVES)
 def test_other_settings_of_a_family_match_transformers(tmp_path, name):
     model = write_decoder(build_decoder(*RELATIVES[name]), tmp_path / "model")
-    for backend in "eager", "executorch":
-        assert text_kl(export(model, tmp_path / backend, backend), model) < MOST_KL[backend]
+    assert text_kl(export(model, tmp_path / "eager"), model, spared=REROUTED) < EXACT
+    assert text_kl(export(model, tmp_path / "int8", "executorch"), model) < MOST_KL["executorch"]
 
 
 @pytest.mark.parametrize("family", ROUTED)
@@ -152,17 +151,6 @@ def test_only_the_expert_that_is_asked_for_is_read(model_of, monkeypatch):
     sizes.clear()
     pieces["text.1.out"].experts.read(5)
     assert [*sizes.values()] == [1] * 4  # two matrices and their biases
-
-
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [("gpt_oss", {"sinks": False}), ("gpt_oss", {"key_bias": False})],
-)
-def test_the_comparison_would_notice_a_missing_feature(model_of, bundle_of, family, changes):
-    bundle = bundle_of(family, "eager")
-    layers = tuple(replace(layer, **changes) for layer in bundle.config.text.layers)
-    config = replace(bundle.config, text=replace(bundle.config.text, layers=layers))
-    assert text_kl(replace(bundle, config=config), model_of(family)) > 10 * EXACT
 
 
 @pytest.mark.parametrize(

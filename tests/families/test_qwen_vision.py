@@ -25,7 +25,6 @@ from tests.families.variants import LONG_CHAT, MOST_KL, chat_kl, copy_with, expo
 from tests.support.pictures import encoded
 from tests.support.reference import load_reference, noise_image, question
 from tests.support.stack import stack
-from tests.support.tiny_decoders import TOWERS
 
 __all__ = ["stack"]
 
@@ -87,7 +86,7 @@ def test_any_shape_has_the_processors_grid_and_keeps_to_the_budget(tiler, detail
             assert 4 * rows * columns == theirs.get_number_of_image_patches(height, width)
 
 
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
 def test_logits_with_two_pictures_match_transformers(model_of, bundle_of, monkeypatch, family):
     monkeypatch.setattr("kvrelay.models.vision.encoder._MOST_ROWS_IN_A_SLICE", 300)
     assert chat_kl(bundle_of(family, "eager"), model_of(family), LONG_CHAT) < MOST_KL["eager"]

@@ -24,6 +24,9 @@ from tests.support.reference import (
 )
 
 MOST_KL = {"eager": 1e-5, "exported": 1e-5, "executorch": 0.01}
+# Float16 KV moves a router's scores by about 1 in 1,000, which changes its choice for a few tokens
+# in 2,000. Their KL is up to a million times the rest's, so float32's limit can spare this share.
+REROUTED = 0.005
 IDS = tuple(random.Random(0).choices(range(10, 500), k=300))
 LONG_IDS = tuple(random.Random(0).choices(range(10, 500), k=2040))
 ONE_IMAGE = question("What is this?", noise_image(0))
