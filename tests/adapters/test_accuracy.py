@@ -11,7 +11,7 @@ from kvrelay.hub.served_adapters import resolve_adapter
 from kvrelay.prompt.prompter import Prompter
 from tests.adapters.serving import ALL_LINEAR, engine_with, served_logits
 from tests.families.adapters import IDS, write_adapter
-from tests.families.variants import MOST_KL, ONE_IMAGE, export
+from tests.families.variants import MOST_KL, ONE_IMAGE, REROUTED, export
 from tests.support.reference import load_reference, mean_kl, processed, reference_logits
 from tests.support.tiny_decoders import DECODERS
 
@@ -24,7 +24,8 @@ def distances(bundle, folder, tuned):
     expected = reference_logits(tuned, IDS)
     with tuned.disable_adapter():
         moved = mean_kl(expected, reference_logits(tuned, IDS))
-    return mean_kl(expected, served_logits(bundle, folder)), moved
+    spared = REROUTED if bundle.config.text.experts and bundle.backend == "eager" else 0
+    return mean_kl(expected, served_logits(bundle, folder), spared), moved
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,6 @@ from tests.families.variants import IDS, MOST_KL, REROUTED, change_json, copy_wi
 from tests.support.reference import load_reference, mean_kl, reference_logits
 from tests.support.tiny_decoders import (
     EXPERTS,
-    GEMMA4,
-    GEMMA4_EXPERTS,
     QWEN3_VL,
     ROUTED,
     SHARED_EXPERT,
@@ -30,11 +28,13 @@ from tests.support.tiny_decoders import (
 )
 from tests.support.tiny_experts import NEAR_TWINS, TWINS, routers
 from tests.support.tiny_models import write_decoder
+from tests.support.tiny_tokenizers import VOCAB_SIZE
 
 pytestmark = pytest.mark.slow
 
 EXACT = MOST_KL["eager"]
 FILE = "model.safetensors"
+PER_LAYER = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB_SIZE}
 RELATIVES = {
     "granite-shared": (
         "granitemoeshared",
@@ -43,7 +43,7 @@ RELATIVES = {
     "qwen2_moe": ("qwen2_moe", EXPERTS | SHARED_EXPERT | {"rope_theta": 1e7}),
     "qwen3_moe-sparse": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
     "qwen3_5_moe-text": ("qwen3_5_moe_text", ROUTED["qwen3_5_moe"][1]),
-    "gemma4-per-layer": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS),
+    "gemma4-per-layer": ("gemma4_text", ROUTED["gemma4_moe"][1] | PER_LAYER),
 }
 
 

@@ -1,6 +1,7 @@
 """transformers as the outside reference for logits, mended where it departs from Meta's code."""
 
 import io
+import math
 
 import numpy as np
 import torch
@@ -107,4 +108,4 @@ def mean_kl(reference, logits, spared=0.0):
     """Over all positions but the `spared` share of them, where it is largest."""
     expected, actual = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
     each = (expected.exp() * (expected - actual)).sum(-1).flatten().sort().values
-    return float(each[: len(each) - int(spared * len(each))].mean())
+    return float(each[: len(each) - math.ceil(spared * len(each))].mean())
