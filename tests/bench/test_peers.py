@@ -113,14 +113,18 @@ def test_each_stream_of_a_mixture_of_experts_has_a_passage_of_its_own_and_no_bia
         experts.passages(tuple(range(255)), EIGHT)
 
 
-def test_a_peer_whose_streams_write_the_same_tokens_stops_the_row():
+def test_a_peer_whose_streams_are_alike_or_unlike_the_other_peers_stops_the_row():
+    answers = llama_streams.Answers()
+
     def rates(written):
         answer = {"prompt_seconds": 1, "step_seconds": 0.5, "written": written}
-        return llama_streams.parse_rates(f"loaded\n{json.dumps(answer)}\n", Shape(2, 4, 1))
+        return answers.rates(f"loaded\n{json.dumps(answer)}\n", Shape(2, 4, 1))
 
-    assert rates([[1, 2], [1, 3]]) == {"2 streams": 4}
+    assert rates([[1, 2], [1, 3]]) == rates([[1, 2], [5, 3]]) == {"2 streams": 4}
     with pytest.raises(BenchmarkError, match="wrote the same tokens"):
         rates([[1, 2], [1, 2]])
+    with pytest.raises(BenchmarkError, match="continue the same prompts differently"):
+        rates([[4, 2], [5, 3]])
 
 
 @pytest.mark.slow

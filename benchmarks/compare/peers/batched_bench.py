@@ -17,10 +17,10 @@ from benchmarks.compare.setup import BenchmarkError, Bits, Folder, Model, Setup
 _PROGRAM = "llama-batched-bench"
 _KV_PADDING = 256
 
-_KV_8 = "-ctk q8_0 -ctv q8_0"
+KV_8 = "-ctk q8_0 -ctv q8_0"
 LLAMA_CPP_SETTINGS: dict[str, tuple[Kind, ...]] = {
     "-fa on": EVERY_KIND,
-    f"-fa on {_KV_8}": EVERY_KIND,
+    f"-fa on {KV_8}": EVERY_KIND,
     "-fa off": EVERY_KIND,
     "-fa on --kv-unified": ("batch",),
 }
@@ -28,10 +28,10 @@ LLAMA_CPP_SETTINGS: dict[str, tuple[Kind, ...]] = {
 # batch, which only a prompt can gain from. Its flash attention pulls ahead as the context grows.
 IK_LLAMA_SETTINGS: dict[str, tuple[Kind, ...]] = {
     "-rtr -fa on": EVERY_KIND,
-    f"-rtr -fa on {_KV_8}": EVERY_KIND,
+    f"-rtr -fa on {KV_8}": EVERY_KIND,
     "-rtr -fa off": ("short", "batch"),
     "-fa on": ("short", "long"),
-    f"-fa on {_KV_8}": ("long",),
+    f"-fa on {KV_8}": ("long",),
 }
 
 

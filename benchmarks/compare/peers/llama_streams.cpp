@@ -83,6 +83,11 @@ static void warm_up(llama_context *context, Streams streams) {
     forget(context);
 }
 
+// By default llama.cpp also writes debugging lines, in the middle of a timed pass.
+static void log_errors(ggml_log_level level, const char *text, void *) {
+    if (level == GGML_LOG_LEVEL_ERROR) std::cerr << text;
+}
+
 int main(int count, char **arguments) {
     Settings settings;
     // The parser skips its first argument, which is STEPS here.
@@ -90,6 +95,7 @@ int main(int count, char **arguments) {
     Streams streams = read_prompts(arguments[1]);
     size_t length = streams.at(0).size(), steps = std::stoul(arguments[2]);
 
+    llama_log_set(log_errors, nullptr);
     llama_backend_init();
 #ifdef IK_LLAMA
     const std::string &file = settings.model;

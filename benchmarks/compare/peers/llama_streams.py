@@ -6,6 +6,7 @@ Each run is a new process, which loads the model, warms up, and times its forwar
 """
 
 import json
+import operator
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -44,7 +45,12 @@ _LLAMA_CPP = Engine(
     "--llama-cpp-source",
     ("libllama-common.so", "libllama.so", "libggml-base.so"),
     ("-std=c++17",),
-    batched_bench.LLAMA_CPP_SETTINGS,
+    # With 8-bit KV it aborts on Granite's experts, whose graph outgrows the room that it reserves.
+    {
+        flags: kinds
+        for flags, kinds in batched_bench.LLAMA_CPP_SETTINGS.items()
+        if "-ctk" not in flags
+    },
 )
 _IK_LLAMA = Engine(
     "ik_llama.cpp",
@@ -53,28 +59,43 @@ _IK_LLAMA = Engine(
     ("../common/libcommon.a", "../src/libllama.so", "../ggml/src/libggml.so"),
     ("-std=c++20", "-DIK_LLAMA"),
     # -muge makes one matrix of each expert's gate and up.
-    batched_bench.IK_LLAMA_SETTINGS | {"-rtr -muge -fa on": EVERY_KIND, "-muge -fa on": EVERY_KIND},
+    batched_bench.IK_LLAMA_SETTINGS
+    | {
+        "-rtr -muge -fa on": EVERY_KIND,
+        "-muge -fa on": ("short",),
+        f"-muge -fa on {batched_bench.KV_8}": ("short",),
+    },
 )
 
 
+class Answers:
+    """Reads the driver's answers, and refuses those whose tokens would make the times unfair."""
+
+    def __init__(self) -> None:
+        self._first_tokens: dict[Shape, list[int]] = {}
+
+    def rates(self, output: str, shape: Shape) -> Rates:
+        answer = json.loads(output.splitlines()[-1])  # the engines print lines of their own first
+        if len(set(map(tuple, answer["written"]))) < shape.streams:
+            raise BenchmarkError("two streams wrote the same tokens, and so shared their experts")
+        # Rounding changes a few tokens. An engine that computes the model wrongly changes them all,
+        # and its rows choose other experts than the model's would.
+        first = [tokens[0] for tokens in answer["written"]]
+        earlier = self._first_tokens.setdefault(shape, first)
+        if sum(map(operator.ne, first, earlier)) > (shape.streams + 1) // 2:
+            raise BenchmarkError(
+                "the peers continue the same prompts differently; for Granite, ik_llama.cpp needs "
+                f"{_SOURCE.with_name('ik_granite.patch')}"
+            )
+        return shape.rates(answer["prompt_seconds"], answer["step_seconds"])
+
+
 async def peers(setup: Setup, file: Path, prompts: Prompts) -> list[Peer]:
+    opened = partial(_open, setup, file, prompts, Answers())
     return [
-        Peer(
-            each.name,
-            each.settings,
-            partial(_open, setup, await _compiled(setup, each), file, prompts),
-        )
+        Peer(each.name, each.settings, partial(opened, await _compiled(setup, each)))
         for each in (_LLAMA_CPP, _IK_LLAMA)
     ]
-
-
-def parse_rates(output: str, shape: Shape) -> Rates:
-    """The engines print lines of their own before the driver's."""
-    answer = json.loads(output.splitlines()[-1])
-    written = set(map(tuple, answer["written"]))
-    if len(written) < shape.streams:
-        raise BenchmarkError("two streams wrote the same tokens, and so shared their experts")
-    return shape.rates(answer["prompt_seconds"], answer["step_seconds"])
 
 
 async def _compiled(setup: Setup, engine: Engine) -> Path:
@@ -95,7 +116,7 @@ async def _compiled(setup: Setup, engine: Engine) -> Path:
 
 @asynccontextmanager
 async def _open(
-    setup: Setup, program: Path, file: Path, prompts: Prompts, setting: str
+    setup: Setup, file: Path, prompts: Prompts, answers: Answers, program: Path, setting: str
 ) -> AsyncIterator[Run]:
     async def run(shape: Shape) -> Rates:
         with tempfile.NamedTemporaryFile("w") as ids:
@@ -103,6 +124,6 @@ async def _open(
             ids.flush()
             flags = batched_bench.model_flags(setup, file, shape, setting)
             output = await output_of([program, ids.name, shape.steps, *flags], setup, "streams")
-        return parse_rates(output, shape)
+        return answers.rates(output, shape)
 
     yield run
