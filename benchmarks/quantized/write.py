@@ -8,10 +8,13 @@ Each case becomes a folder in OUT, for `benchmarks.quantized.compare`.
 
 import argparse
 import os
+import tempfile
 from collections.abc import Callable
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -34,7 +37,9 @@ def autoawq(model: str, out: str, rows: Rows, group: int) -> Any:
     source = AutoAWQForCausalLM.from_pretrained(model, torch_dtype=torch.float32, device_map="cpu")
     settings = {"zero_point": True, "q_group_size": group, "w_bit": 4, "version": "GEMM"}
     tokenizer, length = AutoTokenizer.from_pretrained(model), len(rows[0])
-    source.quantize(tokenizer, settings, rows, max_calib_seq_len=length, apply_clip=False)
+    # Its search keeps the first weights with `cpu()`, which on a CPU makes no copy.
+    with mock.patch.object(torch.Tensor, "cpu", lambda tensor: tensor.clone()):
+        source.quantize(tokenizer, settings, rows, max_calib_seq_len=length, apply_clip=False)
     source.save_quantized(out)
     return source.model  # with the packed layers that it saved: on a CPU its loader needs IPEX
 
@@ -109,9 +114,14 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     ids = tokenizer.encode(PROSE.read_text(encoding="utf-8"))
     scored, *rows = (ids[start : start + 256] for start in (0, 256, 512))
+    model = (
+        str(Path(arguments.model).resolve()) if Path(arguments.model).exists() else arguments.model
+    )
+    folder = arguments.out.resolve()
     for case in arguments.cases:
-        out = arguments.out / case
-        loaded = CASES[case](arguments.model, str(out), rows, arguments.group_size)
+        out = folder / case
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # where they leave logs
+            loaded = CASES[case](model, str(out), rows, arguments.group_size)
         tokenizer.save_pretrained(out)
         with torch.no_grad():
             logits = loaded.eval()(input_ids=torch.tensor([scored])).logits[0]

@@ -47,7 +47,10 @@ class _Grouped(QuantizedTensor):
         else:
             groups = torch.arange(self.shape[1]) // self._group_size
         codes = self._codes(range(self.shape[0])[rows]).contiguous()
-        return codes.float().sub_(zeros[:, groups]).mul_(scales[:, groups])
+        zeros, scales = (
+            it.contiguous().gather(1, groups.expand_as(codes)) for it in (zeros, scales)
+        )
+        return scales.mul_(codes.short().sub_(zeros))
 
 
 class AwqTensor(_Grouped):
