@@ -2,7 +2,8 @@
 
 Answers are greedy, and each round has other prompts. Every answer starts with a speculator that has
 timed nothing, which is its worst case. "Priced as dense" is a speculator that is not told of the
-model's experts. A rate is over the steps in which every stream is running.
+model's experts. A rate is over the steps in which every stream is running, and is the better
+of two runs, since other work can only slow one.
 """
 
 import argparse
@@ -15,10 +16,11 @@ from pathlib import Path
 
 from kvrelay.core.config import TextConfig
 from kvrelay.core.job import Job, Token
+from kvrelay.core.layers import CrossAttentionLayer
 from kvrelay.core.request import Chat, Message, Request
 from kvrelay.core.sampling import Sampling
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.sequence import SequenceStatus
+from kvrelay.engine.sequence import Sequence, SequenceStatus
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.speculation.speculator import Speculator
 from kvrelay.hub.bundle_cache import resolve_bundle
@@ -28,14 +30,17 @@ PROMPTS = tomllib.loads((Path(__file__).parent / "compare/rows/speculation.toml"
 TASKS = {
     "Free prose": PROMPTS["prose"],
     "Editing": [f"{each['edit']}\n\n{each['text']}" for each in PROMPTS["passages"]],
+    "Copying": [f"Repeat this text exactly.\n\n{each['text']}" for each in PROMPTS["passages"]],
 }
 
 
 def run(engine: Engine, jobs: list[Job], text: TextConfig | None) -> tuple[float, list[list[int]]]:
     """Tokens a second, and each stream's tokens, with a speculator for `text` or with none."""
-    engine.speculator = text and Speculator(text, engine.cache, engine.context, None)
+    engine.speculator = Speculator(text, engine.cache, engine.context, None) if text else None
     with ExitStack() as stack:
-        streams = {stack.enter_context(engine.hold(job)): [] for job in jobs}
+        streams: dict[Sequence, list[int]] = {
+            stack.enter_context(engine.hold(job)): [] for job in jobs
+        }
         for each in streams:
             each.status = SequenceStatus.PREFILLING
         while any(each.num_uncomputed_tokens for each in streams):
@@ -45,7 +50,7 @@ def run(engine: Engine, jobs: list[Job], text: TextConfig | None) -> tuple[float
         engine.step()  # a first token needs no forward pass
         start = time.perf_counter()
         while all(each.status is SequenceStatus.GENERATING for each in streams):
-            for sequence, event in engine.step():
+            for sequence, event in engine.step() or ():
                 streams[sequence] += [event.id] if isinstance(event, Token) else []
         seconds = time.perf_counter() - start
     return sum(map(len, streams.values())) / seconds, [*streams.values()]
@@ -62,7 +67,8 @@ def main() -> None:
     bundle = resolve_bundle(arguments.model, None)
     engine = Engine.load(bundle, EngineSettings(threads=arguments.threads))
     prompter, text = Prompter.from_bundle(bundle), bundle.config.text
-    dense = replace(text, layers=tuple(replace(each, experts=None) for each in text.layers))
+    own = (each for each in text.layers if not isinstance(each, CrossAttentionLayer))
+    dense = replace(text, layers=tuple(replace(each, experts=None) for each in own))
 
     def job(prompt: str) -> Job:
         chat = Chat((Message("user", (prompt,)),))
@@ -74,14 +80,13 @@ def main() -> None:
             rounds = []
             for number in range(arguments.rounds):
                 jobs = [job(prompts[(number + at) % len(prompts)]) for at in range(streams)]
-                # Off runs twice, so that a drift in the machine's speed favours neither side.
                 rates, tokens = zip(
-                    *(run(engine, jobs, it) for it in (None, text, dense, None)), strict=True
+                    *(run(engine, jobs, it) for it in (None, text, dense) * 2), strict=True
                 )
                 for one, other in zip(tokens[0], tokens[1], strict=True):
                     assert one[: len(other)] == other[: len(one)], "speculation changed a token"
-                off = (rates[0] + rates[3]) / 2
-                rounds.append((off, rates[1] / off, rates[2] / off))
+                off, on, other = map(max, rates[:3], rates[3:])
+                rounds.append((off, on / off, other / off))
             offs, ratios, as_dense = zip(*rounds, strict=True)
             off, ratio, other = map(statistics.median, (offs, ratios, as_dense))
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"

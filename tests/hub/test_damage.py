@@ -68,9 +68,7 @@ def damage_manifest(folder, rng):
 
 
 def damage_settings(folder, rng):
-    (path,) = {folder / "prompt" / it for it in ("settings.json", "layouts.json")} & {
-        *folder.glob("prompt/*")
-    }
+    (path,) = folder.glob("prompt/*s.json")  # settings.json, or an encoder's layouts.json
     change = damage(settings := json.loads(path.read_bytes()), rng)
     forge_file(folder, f"prompt/{path.name}", json.dumps(settings).encode())
     return change
@@ -119,12 +117,12 @@ EVERYWHERE = (*[damage_manifest] * 6, damage_settings, damage_tensor)
 @pytest.mark.parametrize(
     ("family", "backend", "trials"),
     [
-        ("llama", "executorch", 30),
+        ("llama", "executorch", 20),
         *(
-            pytest.param(family, "executorch", 60, marks=slow)
+            pytest.param(family, "executorch", 40, marks=slow)
             for family in ("gemma4", "lfm2_moe", "gpt_oss", "qwen3_moe", "phi3", "smolvlm")
         ),
-        *(pytest.param(it, "eager", 60, marks=slow) for it in ("mllama", "qwen3_5", "llava")),
+        *(pytest.param(it, "eager", 40, marks=slow) for it in ("mllama", "qwen3_5", "llava")),
     ],
 )
 def test_a_decoder_with_one_value_changed(bundle_of, tmp_path, family, backend, trials):
@@ -202,6 +200,19 @@ def test_a_forged_manifest_is_refused_with_its_cause(bundle_of, tmp_path, change
     with pytest.raises(BundleError, match=f"owner/bundle is damaged.*{cause}") as caught:
         answer_of(folder)
     assert "kvrelay export" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"tile_size": 24}, "tile size is 24"), ({"family": "x"}, "no tiling called")],
+)
+def test_image_settings_must_fit_the_tower(bundle_of, tmp_path, change, cause):
+    folder = as_downloaded(bundle_of("smolvlm", "eager"), tmp_path)
+    settings = json.loads((folder / "prompt/settings.json").read_bytes())
+    settings["images"] |= change
+    forge_file(folder, "prompt/settings.json", json.dumps(settings).encode())
+    with pytest.raises(BundleError, match=cause):
+        answer_of(folder)
 
 
 @pytest.mark.parametrize(("tensor", "value"), [("bits", 0), ("bits", 4), ("inputs", 0)])

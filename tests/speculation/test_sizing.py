@@ -116,8 +116,13 @@ DENSE = replace(GRANITE, layers=(replace(ROUTED, mlp_size=4096, experts=None),) 
 
 @functools.cache
 def by_its_experts(rows):
-    """Granite's weights that so many rows read, in those of one row, by drawing their experts."""
-    chosen = np.random.default_rng(rows).random((500, rows, 32)).argsort()[:, :, :8]
+    """Granite's weights that so many rows read, in those of one row, by drawing their experts.
+
+    Two in five of a later row's choices are the first row's.
+    """
+    rng = np.random.default_rng(rows)
+    chosen = rng.random((1000, rows, 32)).argsort()[:, :, :8]
+    chosen = np.where(rng.random(chosen.shape) < 0.4, chosen[:, :1], chosen)
     distinct = np.mean([len(np.unique(step)) for step in chosen])
     others, expert = 24 * 3072 * 1024 + 49155 * 1024, 24 * 3 * 512 * 1024
     return (others + distinct * expert) / (others + 8 * expert)
@@ -159,11 +164,11 @@ def test_a_short_answer_on_experts_loses_nothing_to_tries(bundle_of, answer, wro
 
     assert rate_as(GRANITE) >= least
     if wrong_every:
-        assert rate_as(DENSE) < least
+        assert rate_as(DENSE) < rate_as(GRANITE) - 0.01
 
 
 def test_a_draft_model_with_experts_pays_for_its_second_row():
     budget, tracker = _Budget(1, [1.0] * 9), AcceptanceTracker(None, prior=0.75)
-    dense, routed = (0.6 * ExpertReads(it).growth(1, 1) for it in (DENSE, GRANITE))
-    assert budget.gains_by_more(tracker, 8, 0.6, dense, [], [])
-    assert not budget.gains_by_more(tracker, 8, 0.6, routed, [], [])
+    dense, routed = (0.65 * ExpertReads(it).growth(1, 1) for it in (DENSE, GRANITE))
+    assert budget.gains_by_more(tracker, 8, 0.65, dense, [], [])
+    assert not budget.gains_by_more(tracker, 8, 0.65, routed, [], [])

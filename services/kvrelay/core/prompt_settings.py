@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from kvrelay.core.config import VisionConfig
 from kvrelay.core.config_limits import MAX_TILE_SIZE
-from kvrelay.core.errors import BundleError, one_line
+from kvrelay.core.errors import BundleError, ModelError, one_line
 from kvrelay.core.files import write_file
 from kvrelay.core.stored_values import require, require_plain_numbers, require_within
 
@@ -93,6 +94,16 @@ class ImageSettings:
     pixel_range: tuple[int, ...] = ()
     video_token: str = ""
 
+    def require_fit(self, vision: VisionConfig) -> None:
+        for name, theirs, ours in (
+            ("tile size", self.tile_size, vision.tile_size),
+            ("max_image_tiles", self.max_tiles, vision.options.get("max_tiles", self.max_tiles)),
+        ):
+            if theirs != ours:
+                raise ModelError(
+                    f"the image processor's {name} is {theirs}, but the model's is {ours}"
+                )
+
 
 @dataclass(frozen=True)
 class PromptSettings:
@@ -133,6 +144,9 @@ class PromptSettings:
             for name, (least, most) in _IMAGE_RANGES.items():
                 require_within(name, getattr(images, name), least, most)
             require_within("edge", images.edge, 0, _MOST_TILES_A_SIDE * images.tile_size)
+            ids = self.tokenizer.specials
+            is_shared = [*ids.values()].count(ids.get(images.token, -1)) > 1
+            require(not is_shared, "another special token has the image token's id")
             require(len(images.mean) == len(images.std) == 3, "it needs three means and three stds")
 
     def as_json(self) -> str:

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from kvrelay.core.bundle import Bundle
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, ModelError
 from kvrelay.engine.background import BackgroundTasks
 from kvrelay.engine.capacity import tile_slots
 from kvrelay.engine.sequence import Sequence
@@ -69,6 +69,8 @@ class ImagePrefiller:
         if vision and bundle.config.vision:
             tower = vision.tower(bundle.config, backend, decoder.attention)
             self._vision = Tiler.load(bundle.prompt_folder), tower
+            with bundle.blaming("its image settings", ModelError):
+                self._vision[0].settings.require_fit(bundle.config.vision)
         self.images_encoded = 0
 
     def warm(self) -> None:

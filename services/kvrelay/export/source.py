@@ -10,7 +10,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from kvrelay.core.bundle import BackendName, Kernels
-from kvrelay.core.config import ModelConfig, Recipe, VisionConfig
+from kvrelay.core.config import ModelConfig, Recipe
 from kvrelay.core.errors import ModelError
 from kvrelay.core.files import read_json
 from kvrelay.core.prompt_settings import ImageSettings, PromptSettings
@@ -78,22 +78,13 @@ def write_prompt_folder(
     if config.vision is None:
         replace(settings, images=None).write(out)
     elif settings.images:
-        _require_same_tiles(settings.images, config.vision)
+        settings.images.require_fit(config.vision)
     for token in (settings.tokenizer.bos_id or 0, *settings.tokenizer.eos_ids):
         if token >= config.text.vocab_size:
             raise ModelError(
                 f"the BOS or EOS id {token} is outside the model's {config.text.vocab_size} "
                 "tokens; check --tokenizer and --metadata"
             )
-
-
-def _require_same_tiles(images: ImageSettings, vision: VisionConfig) -> None:
-    for name, theirs, ours in (
-        ("tile size", images.tile_size, vision.tile_size),
-        ("max_image_tiles", images.max_tiles, vision.options.get("max_tiles", images.max_tiles)),
-    ):
-        if theirs != ours:
-            raise ModelError(f"the image processor's {name} is {theirs}, but the model's is {ours}")
 
 
 @dataclass(frozen=True)

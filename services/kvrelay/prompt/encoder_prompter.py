@@ -10,8 +10,9 @@ import numpy as np
 
 from kvrelay.core import limits
 from kvrelay.core.config import ModelConfig
+from kvrelay.core.encoder_config import Task
 from kvrelay.core.encoding import EmbedRequest, RerankRequest, Sequences, Vectors, normalized
-from kvrelay.core.errors import ComputeError, InvalidRequestError, shorten
+from kvrelay.core.errors import BundleError, ComputeError, InvalidRequestError, one_line, shorten
 from kvrelay.core.executor import stop_if_abandoned
 from kvrelay.core.validation import check_limit, check_text
 from kvrelay.prompt.layouts import TOKENIZER_FILE, Layout, Layouts
@@ -52,7 +53,15 @@ class EncoderPrompter:
         self.config, self.context = config.encoder, config.text.context
         self.vocab_size = config.text.vocab_size
         self._layouts = Layouts.read(prompt_folder)
-        self._tokenizer = Tokenizer.from_file(str(prompt_folder / TOKENIZER_FILE))
+        texts = {sum(bool(run.text) for run in it.runs) for it in self._layouts.by_prompt.values()}
+        if not texts or not texts <= ({1} if config.task is Task.EMBED else {1, 2}):
+            raise BundleError(f"the layouts in {prompt_folder} do not have a place for each text")
+        try:
+            self._tokenizer = Tokenizer.from_file(str(prompt_folder / TOKENIZER_FILE))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise BundleError(
+                f"{prompt_folder / TOKENIZER_FILE} cannot be read: {one_line(error)}"
+            ) from error
         self._tokenizer.encode_special_tokens = True  # that is, as text
 
     def prepare(self, request: EmbedRequest | RerankRequest) -> Prepared:

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from kvrelay.core import limits
-from kvrelay.core.errors import InvalidRequestError, ModelError
+from kvrelay.core.errors import BundleError, InvalidRequestError, ModelError, shorten
 from kvrelay.core.process_pool import ChildLimitError, ProcessPool
 from kvrelay.core.prompt_settings import ImageSettings, PromptSettings
 from kvrelay.core.request import Image
@@ -57,6 +57,8 @@ class Tiler:
     """
 
     def __init__(self, settings: ImageSettings) -> None:
+        if settings.family not in TILINGS:
+            raise BundleError(f"this release has no tiling called {shorten(settings.family)}")
         self.settings = settings
         self._tiling = TILINGS[settings.family](settings)
         self._processes = ProcessPool(limits.MAX_IMAGE_MEMORY_BYTES, [cut_image.__module__])
