@@ -56,7 +56,7 @@ def test_the_time_left_follows_the_real_pace(monkeypatch):
     assert countdown.seconds_left(["a", "b"]) == pytest.approx(6000, rel=0.01)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5", "gpt_oss"])
 def test_the_estimate_has_the_pieces_and_the_size_of_the_bundle(bundle_of, family):
     bundle = bundle_of(family, "eager")
     config = replace(bundle.config, vision=None)

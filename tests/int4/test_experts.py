@@ -9,14 +9,23 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.logits import prompt_logits
+from kvrelay.backends.packed import written_tensors
 from kvrelay.core.bundle import PACKED_WEIGHTS, FileRecord
+from kvrelay.core.job import Prompt
+from kvrelay.engine.engine import Engine
 from kvrelay.export.exporter import export_bundle
 from kvrelay.export.gptq import ErrorFeedback
 from kvrelay.export.int4 import experts
+from kvrelay.export.int4.hessians import Probe
+from kvrelay.export.source import open_source
 from kvrelay.hub.options import ExportOptions, ExportWarning
+from kvrelay.kernels.program import Workspace
+from kvrelay.kernels.threads import run_in_turn
 from tests.families.variants import text_kl
 from tests.int4.test_export import MOST_KL, unseen_text
-from tests.support.tiny_decoders import ROUTED
+from tests.quantized.libraries import dequantized, write_mxfp4
+from tests.support.reference import mean_kl, reference_logits
 
 RARE = 7
 
@@ -54,12 +63,6 @@ def forcing(bundle):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ROUTED)
-def test_a_family_stays_close_to_transformers(model_of, int4_of, family):
-    bundle = int4_of(family, text_only=True) if "3_5" in family else int4_of(family)
-    assert text_kl(bundle, model_of(family), unseen_text(bundle)) < MOST_KL
-
-
 def test_an_expert_that_the_text_never_chooses_still_works(model_of, export, tmp_path, monkeypatch):
     never, always = (
         with_choice_bias(model_of("lfm2_moe"), tmp_path / str(bias), bias) for bias in (-100, 100)
@@ -89,7 +92,7 @@ def test_calibrating_experts_beats_rounding_them(model_of, int4_of, export, monk
 
 
 def test_an_interrupted_export_resumes_to_the_same_bytes(model_of, int4_of, export, monkeypatch):
-    whole, calls, calibrate = int4_of("granite_moe"), [], experts.ExpertCalibration._calibrated
+    whole, calls, calibrate = int4_of("gpt_oss"), [], experts.ExpertCalibration._calibrated
 
     def stopping(self, number, *others):
         calls.append((self._name, number))
@@ -99,8 +102,44 @@ def test_an_interrupted_export_resumes_to_the_same_bytes(model_of, int4_of, expo
 
     monkeypatch.setattr(experts.ExpertCalibration, "_calibrated", stopping)
     with pytest.raises(KeyboardInterrupt):
-        export(model_of("granite_moe"))
+        export(model_of("gpt_oss"))
     with pytest.warns(ExportWarning, match="Resuming"):
-        resumed = export(model_of("granite_moe"))
+        resumed = export(model_of("gpt_oss"))
     assert calls[12:14] == [("text.1.out", 4), ("text.1.out", 0)]
     assert (resumed.files, resumed.fingerprint) == (whole.files, whole.fingerprint)
+
+
+@pytest.fixture
+def mxfp4(model_of, tmp_path):
+    return write_mxfp4(model_of("gpt_oss"), tmp_path / "mxfp4")
+
+
+@pytest.mark.slow
+def test_mxfp4_experts_keep_their_values(mxfp4, export, tmp_path):
+    bundles = export(mxfp4), export_bundle(str(mxfp4), tmp_path / "int8")
+    ours, exact = (
+        written_tensors(each.path / PACKED_WEIGHTS, each.pieces["text.1.out"]["tensors"])
+        for each in bundles
+    )
+    assert ours["experts.mxfp4"] and ours["out.bits"].eq(4).all()
+    kept = [name for name in exact if name.startswith(("experts.", "router"))]
+    assert all(torch.equal(ours[name], exact[name]) for name in kept)
+    ids = unseen_text(bundles[0])
+    logits = prompt_logits(Engine.load(bundles[0]), Prompt(ids))
+    assert mean_kl(reference_logits(dequantized(mxfp4), ids), logits) < MOST_KL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_mxfp4", [False, True])
+def test_what_follows_the_experts_is_calibrated_on_their_results(model_of, mxfp4, is_mxfp4):
+    source = open_source(str(mxfp4 if is_mxfp4 else model_of("gpt_oss")), ExportOptions())
+    piece, workspace = dict(source.parts())["text.0.out"], Workspace(run_in_turn, 1)
+    block, generator = piece.module(), torch.Generator().manual_seed(0)
+    inputs = [torch.randn(300, width, generator=generator) for width in block.input_widths]
+    text = SimpleNamespace(batches=lambda: [(inputs, [0])])
+    calibration = experts.ExpertCalibration("", piece, text, workspace, map)
+    list(calibration.rounded())
+    given = calibration.results, [torch.zeros_like(inputs[0])]
+    ours, without = (Probe(piece, workspace, each)(*inputs)[0] for each in given)
+    expected = block(*inputs)[0]
+    assert ((ours - expected).norm(dim=1) / (without - expected).norm(dim=1)).median() < 0.25

@@ -159,7 +159,7 @@ export_bundle(
 
 @pytest.mark.slow
 def test_killed_on_one_core_and_resumed_on_all_it_is_the_same(model_of, exported, tmp_path):
-    model, out = str(model_of("gemma4")), tmp_path / "out"
+    model, out = str(model_of("gemma4_moe")), tmp_path / "out"
     killed = subprocess.run([sys.executable, "-c", KILLED, model, out], check=False)
     assert killed.returncode == -signal.SIGKILL
     command = [sys.executable, "-m", "kvrelay.cli", "export", model, "--quantization", "int4"]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import huggingface_hub
 from rich.filesize import decimal
 
-from kvrelay.core.bundle import TABLES, BackendName
-from kvrelay.core.config import ModelConfig, has_own_input, head_names
+from kvrelay.core.bundle import TABLES, BackendName, Kernels
+from kvrelay.core.config import ModelConfig, TextConfig, has_own_input, head_names
 from kvrelay.core.errors import ModelError
 from kvrelay.core.files import read_json
 from kvrelay.core.resources import usable_cores
@@ -28,15 +28,25 @@ class _Cost(NamedTuple):
     nanoseconds: float
 
 
-_INT8 = _Cost(8.05, 20)
-_INT4 = _Cost(4.45, 210)
-_INT4_EXPERT = _Cost(4.4, 210)
-_MXFP4_EXPERT = _Cost(4.4, 30)
-_CALIBRATED_ENCODER = _Cost(8.05, 400)
-_FLOAT_NANOSECONDS = 15
-_TABLE_NANOSECONDS = 10
+class _Costs(NamedTuple):
+    dense: _Cost
+    expert: _Cost
+    head: _Cost
+    tower: _Cost
+    table: _Cost
+
+
+_INT8_WEIGHT = _Cost(8.1, 9.5)
+_INT8 = _Costs(_INT8_WEIGHT, _INT8_WEIGHT, _INT8_WEIGHT, _INT8_WEIGHT, table=_Cost(16, 6))
+_INT4 = _INT8._replace(dense=_Cost(4.45, 210), expert=_Cost(4.35, 140), head=_Cost(4.5, 50))
+_MXFP4_EXPERT = _Cost(4.3, 4)
+_MXFP4_EXPERT_UNDER_INT4 = _Cost(4.3, 20)  # the calibration text runs through it
+_CALIBRATED_ENCODER = _Cost(8.1, 500)
+_FLOAT_NANOSECONDS = 8
 _THREADED_SHARE = 0.5  # of the time on one core, which more cores divide among them
-_START_SECONDS = 3.0  # for checksums, the tokenizer and loading the kernels
+_START_SECONDS = 1.5  # for the tokenizer and the kernels
+_TRACING_SECONDS = 12  # for the programs of a tower, of XNNPACK or of the exported backend
+_CHECKSUM_NANOSECONDS = 1.2  # for each weight of the checkpoint
 
 
 @dataclass(frozen=True)
@@ -48,12 +58,13 @@ class Estimate:
     steps: dict[str, float]
     tower_pieces: int = 0
     tower_piece_seconds: float = 0.0
+    start_seconds: float = 0.0
 
     @property
     def seconds(self) -> float:
         """Apart from any download."""
         tower = self.tower_pieces * self.tower_piece_seconds
-        return _START_SECONDS + sum(self.steps.values()) + tower
+        return self.start_seconds + sum(self.steps.values()) + tower
 
     def seconds_of(self, steps: Collection[str]) -> float:
         return sum(self.steps.get(name, self.tower_piece_seconds) for name in steps)
@@ -67,54 +78,56 @@ def estimate_of(
     download = weights.bytes_to_download(weights_names(fields)) if weights else 0
     has_head = not (text.layer_norm or (weights and (weights.folder / MODULES).is_file()))
     is_mxfp4 = "mxfp4" in str(fields.get("quantization_config")).lower()
-    dense, expert, tower, table = _costs(options, text.layer_norm, is_mxfp4)
-    parts = [(name, count, dense) for name, count in _dense_weights(config, has_head)]
-    parts += [
-        (f"text.{index}.out", 3 * each.count * each.size * text.hidden_size, expert)
-        for index, each in text.experts.items()
-    ]
-    table_width = text.hidden_size + len(text.layers) * text.layer_embedding_size
-    parts.append((TABLES, text.vocab_size * table_width, table))
+    costs = _costs(options, text.layer_norm, is_mxfp4)
+    parts = list(_weights(text, costs, has_head))
     # A tower's layer has about 12 square matrices, and its few other pieces are of like size.
     tower_weights = 12 * config.vision.hidden_size**2 if config.vision else 0
     bits = sum(count * cost.bits for _, count, cost in parts)
-    bits += tower_pieces * tower_weights * tower.bits
+    bits += tower_pieces * tower_weights * costs.tower.bits
     pace = 1e-9 * _time_on(usable_cores()) / _time_on(2)
     steps: dict[str, float] = {}
     for name, count, cost in parts:
         steps[name] = steps.get(name, 0) + count * cost.nanoseconds * pace
-    tower_seconds = tower_weights * tower.nanoseconds * pace
-    return Estimate(math.ceil(bits / 8), download, steps, tower_pieces, tower_seconds)
+    tower_seconds = tower_weights * costs.tower.nanoseconds * pace
+    start = _START_SECONDS + 1e-9 * _CHECKSUM_NANOSECONDS * sum(count for _, count, _ in parts)
+    start += _TRACING_SECONDS * _has_programs(config, options)
+    return Estimate(math.ceil(bits / 8), download, steps, tower_pieces, tower_seconds, start)
+
+
+def _has_programs(config: ModelConfig, options: ExportOptions) -> bool:
+    if options.backend == BackendName.EXECUTORCH:
+        return bool(config.vision) or options.kernels == Kernels.XNNPACK
+    return options.backend == BackendName.EXPORTED
 
 
 def _time_on(cores: int) -> float:
     return 1 - _THREADED_SHARE + _THREADED_SHARE / cores
 
 
-def _costs(options: ExportOptions, is_bert: bool, is_mxfp4: bool) -> tuple[_Cost, ...]:
-    """Those of the decoder's matrices, of its experts, of a tower and of the tables."""
+def _costs(options: ExportOptions, is_bert: bool, is_mxfp4: bool) -> _Costs:
     if options.backend != BackendName.EXECUTORCH:
-        bits = 32 if options.dtype in (None, DType.FLOAT32) else 16
-        return (*[_Cost(bits, _FLOAT_NANOSECONDS)] * 3, _Cost(bits, _TABLE_NANOSECONDS))
-    dense, expert = (_INT4, _INT4_EXPERT) if options.is_int4 else (_INT8, _INT8)
-    return (
-        _CALIBRATED_ENCODER if is_bert else dense,
-        _MXFP4_EXPERT if is_mxfp4 else expert,
-        _INT8,
-        _Cost(16, _TABLE_NANOSECONDS),
-    )
+        each = _Cost(32 if options.dtype in (None, DType.FLOAT32) else 16, _FLOAT_NANOSECONDS)
+        return _Costs(each, each, each, each, each)
+    costs = _INT4 if options.is_int4 else _INT8
+    if is_mxfp4:
+        return costs._replace(expert=_MXFP4_EXPERT_UNDER_INT4 if options.is_int4 else _MXFP4_EXPERT)
+    return costs._replace(dense=_CALIBRATED_ENCODER) if is_bert else costs
 
 
-def _dense_weights(config: ModelConfig, has_head: bool) -> Iterator[tuple[str, int]]:
-    """Pieces' names, each with a number of its weights. A name can come more than once."""
-    text, width = config.text, config.text.hidden_size
+def _weights(text: TextConfig, costs: _Costs, has_head: bool) -> Iterator[tuple[str, int, _Cost]]:
+    """The steps' names, each with a number of its weights. A name can come more than once."""
+    width = text.hidden_size
     for index, layer in enumerate(text.layers):
-        is_own = has_own_input(text, index)
-        yield f"text.{index}.in" if is_own else f"text.{index - 1}.out", width * layer.row_width
+        opening = f"text.{index}.in" if has_own_input(text, index) else f"text.{index - 1}.out"
+        yield opening, width * layer.row_width, costs.dense
         mlp = (2 if text.layer_norm else 3) * layer.mlp_size + 2 * text.layer_embedding_size
-        yield f"text.{index}.out", width * (layer.result_width + mlp)
+        yield f"text.{index}.out", width * (layer.result_width + mlp), costs.dense
+    for index, experts in text.experts.items():
+        yield f"text.{index}.out", width * 3 * experts.count * experts.size, costs.expert
     for name in head_names(text) if has_head else ():
-        yield name, width * text.vocab_size // text.head_slices
+        yield name, width * text.vocab_size // text.head_slices, costs.head
+    layer_embeddings = len(text.layers) * text.layer_embedding_size
+    yield TABLES, text.vocab_size * (width + layer_embeddings), costs.table
 
 
 def require_room(estimate: Estimate, draft: Draft) -> None:
@@ -163,4 +176,4 @@ class Countdown:
     def seconds_left(self, finished: Collection[str]) -> float:
         done, taken = self._estimate.seconds_of(finished), time.monotonic() - self._began
         pace = (taken + _TRUSTED_SECONDS) / (done - self._resumed_at + _TRUSTED_SECONDS)
-        return max(self._estimate.seconds - _START_SECONDS - done, 0) * pace
+        return max(self._estimate.seconds - self._estimate.start_seconds - done, 0) * pace

@@ -1,6 +1,6 @@
 """What a recipe does to the channels on either side of a linear layer, as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ class Rewrite(NamedTuple):
 
     @classmethod
     def from_json(cls, maps: list[dict[str, Any]]) -> "Rewrite":
-        return cls(*(ChannelMap(**each | {"scale": _float64(each["scale"])}) for each in maps))
+        return cls(*(replace(ChannelMap(**it), scale=_float64(it["scale"])) for it in maps))
 
 
 def _float64(scale: Any) -> Tensor:

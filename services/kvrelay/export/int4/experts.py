@@ -113,7 +113,8 @@ class ExpertCalibration:
         tokens = _OWN_TOKENS * len(rows) + _BORROWED_TOKENS * len(borrowed)
         rounded = partial(self._gptq, weights=weights, tokens=tokens)
         gate, up = rounded((expert.gate, expert.up), x)
-        inner = self._inner(*(linear_program(each, self._workspace) for each in (gate, up)), x)
+        program = partial(linear_program, workspace=self._workspace)
+        inner = self._inner(program(gate), program(up), x)
         return [gate, up, *rounded([expert.down], inner)], inner
 
     def _nearest(self, number: int, own: Tensor, wanted: int) -> Tensor:
