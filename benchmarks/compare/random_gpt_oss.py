@@ -84,8 +84,8 @@ def to_mxfp4(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def _experts(name: str, outputs: int, inputs: int, gain: float) -> Shard:
     """Groups are drawn from a pool, since quantizing 19 billion floats would take many minutes.
 
-    The values have heavy tails, as trained weights do. Most rows' exponents span three or four
-    powers of two, and a few rows' span more.
+    The values have heavy tails, as trained weights do. A row's exponents differ by 1 to 3, or by 4
+    in one row of a thousand.
     """
     values = torch.distributions.StudentT(8).sample((1 << 16, _GROUP))
     blocks, exponents = to_mxfp4(values * gain / values.std() / math.sqrt(inputs))
