@@ -103,7 +103,9 @@ async def _compiled(setup: Setup, engine: Engine) -> Path:
 
     async def make(out: Path) -> None:
         command: Command = [
-            *("c++", "-O1", *engine.compiler_flags, _SOURCE, "-o", out, *libraries),
+            *("c++", "-O1", _SOURCE, "-o", out),
+            *engine.compiler_flags,
+            *libraries,
             *(f"-I{setup.program(engine.source, name)}" for name in _HEADERS),
             *(f"-Wl,-rpath,{library.parent}" for library in libraries),
         ]
