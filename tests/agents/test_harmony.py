@@ -364,6 +364,28 @@ def test_what_the_template_would_leave_out_of_a_tool_or_fail_on_is_declared(prom
     assert all(it in text for it in ("type seen_bare", "seen_inner", "[71, 72]"))
 
 
+@pytest.mark.parametrize(
+    ("unit", "default"),
+    [
+        ({"anyOf": [TEXT | {"enum": ["C", "F"]}, {"type": "null"}], "default": None}, "null"),
+        ({"type": "integer", "enum": [1, 2], "default": 2}, "2"),
+    ],
+)
+def test_a_default_that_the_template_fails_on_costs_a_tool_no_argument(prompter, unit, default):
+    tool = Tool("f", "Do.", json.dumps(record(city=TEXT, unit=unit | {"description": "Which."})))
+    text = text_of(prompter, Chat((HI,), tools=(tool,)))
+    assert f"type f = (city: string,\n// Which. The default is {default}.\nunit: " in text
+
+
+def test_text_and_a_call_that_come_as_two_messages_are_one_turn():
+    before = call("e", "", "First."), result("e", "ok")
+    after = result("f", "ok")
+    apart = prompt(HI, *before, says("assistant", "Wait.", THOUGHT), call("f"), after)
+    assert apart == prompt(HI, *before, call("f", "Wait.", THOUGHT), after)
+    said, begun = says("assistant", "Wait."), says("assistant", "<think>So")
+    assert prompt(HI, said, begun, continue_final_message=True).endswith(f"{ANALYSIS}So")
+
+
 def test_text_that_spells_a_header_stays_text(prompter):
     def chat(text):
         called = call("f", text, text, a=text)

@@ -67,6 +67,11 @@ def _prepared(chat: Chat, caps: TemplateCapabilities, show: RenderTools) -> Chat
     messages: Iterable[Message] = map(_with_names_written, chat.messages)
     if caps.results_in_turn:
         messages = _results_after_calls(_merged(messages, "assistant"), caps)
+    elif caps.format.channels:
+        # Text that is sent apart from its call would be a final answer, and drop all reasoning. A
+        # continued message stays apart, since its own start decides its channel.
+        messages, whole = tuple(messages), len(chat.messages) - chat.continue_final_message
+        messages = *_merged(messages[:whole], "assistant"), *messages[whole:]
     messages = _results_in_order(_results_beside_calls(messages), every_call=caps.results_in_turn)
     if not caps.keeps_late_system:
         messages = _late_system_as_user(messages, caps)

@@ -85,7 +85,8 @@ def accepted_tools(tools: Sequence[Tool], show: RenderTools) -> tuple[Tool, ...]
     tidy = _with_schema(tools[0], _tidy_root)
     full = replace(tidy, description=tidy.description or tidy.name)
     full = replace(full, parameters=full.parameters or _NO_PARAMETERS)
-    return (next((it for it in (tidy, full) if show([it]) is not None), _in_words(tools[0])),)
+    tries = tidy, full, _with_schema(full, _with_defaults_in_words)
+    return (next((it for it in tries if show([it]) is not None), _in_words(tools[0])),)
 
 
 def _with_schema(tool: Tool, change: Callable[[Any], Schema]) -> Tool:
@@ -128,6 +129,15 @@ def _tidy(schema: Any) -> Schema:
         if isinstance(names := kept.get(keyword), list):
             kept[keyword] = [name for name in names if isinstance(name, str)]
     return _with_subschemas(kept, _tidy)
+
+
+def _with_defaults_in_words(schema: Schema) -> Schema:
+    """gpt-oss's template fails on an `enum` or a `oneOf` whose default is not a string."""
+    copy = _with_subschemas(schema, _with_defaults_in_words)
+    if copy.keys() & {"enum", "oneOf"} and not isinstance(copy.get("default", ""), str):
+        words = f"The default is {_as_text(copy.pop('default'))}."
+        copy["description"] = f"{copy.get('description', '')} {words}".lstrip()
+    return copy
 
 
 def _in_words(tool: Tool) -> Tool:
