@@ -8,6 +8,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from kvrelay.client import Message, Tool
+from kvrelay.core.job import Job, Prompt
+from kvrelay.core.sampling import Sampling
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.prompt.prompter import Prompter
 from kvrelay.runner import GenerationConfig, TextLLMRunner
 from tests.agents import answers
@@ -201,3 +205,18 @@ def test_a_runner_gives_reasoning_between_think_tags_and_no_header(bundle):
             assert (thought.strip(), text) == (apart.reasoning, apart.text)
             with_both += 1
     assert with_both
+
+
+def test_a_shared_message_hits_the_cache_though_its_end_is_no_eos(model_of, exported, tmp_path):
+    """Past a sliding window, a hit needs a checkpoint, and those follow the ends of messages."""
+    source = shutil.copytree(model_of("gpt_oss"), tmp_path / "model")
+    for path in source.glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("<|im_start|>", "<|end|>"))
+    (source / "chat_template.jinja").write_text(GPT_OSS.template)
+    bundle = exported(source, "eager")
+    end = Prompter.from_bundle(bundle).tokenizer.specials["<|end|>"]
+    engine = Engine.load(bundle, EngineSettings(chunk_size=16, speculate=False))
+    for question in 7, 8:
+        prompt = Prompt((*[5] * 130, end, *[question] * 330))
+        list(engine.generate(Job(prompt, Sampling(seed=0), 1)))
+    assert engine.cache.cached_positions == 128

@@ -43,6 +43,7 @@ from kvrelay.engine.speculation.step_costs import MAX_ROWS
 from kvrelay.engine.text_prefiller import TextPrefiller
 from kvrelay.engine.token_generator import Rows, TokenGenerator, next_logits, score_rows
 from kvrelay.grammar.cache import GrammarCache
+from kvrelay.grammar.channels import channels_of
 from kvrelay.kernels.memory import collapse_resident_memory
 from kvrelay.kernels.stages import Interrupt, InterruptError
 from kvrelay.kv.pool import KVPool
@@ -357,7 +358,11 @@ class Engine:
 
 
 def _message_ends(bundle: Bundle) -> frozenset[int]:
-    return frozenset(PromptSettings.read(bundle.prompt_folder).tokenizer.eos_ids)
+    """With channels, a message has an end of its own, which is no EOS token."""
+    settings = PromptSettings.read(bundle.prompt_folder)
+    ends, specials = frozenset(settings.tokenizer.eos_ids), settings.tokenizer.specials
+    channels = channels_of(settings.chat.template) if settings.chat else None
+    return ends | {specials[channels.end]} if channels and channels.end in specials else ends
 
 
 def _draft_model(target: Bundle, settings: EngineSettings) -> DraftModel | None:
