@@ -80,7 +80,7 @@ def hub(model_of, tmp_path, monkeypatch):
         return snapshot
 
     monkeypatch.setattr(files, "download", download)
-    monkeypatch.setattr(files, "_hub_file_size", lambda *_: 5 * 10**9)
+    monkeypatch.setattr(files, "_size_to_fetch", lambda *_: 5 * 10**9)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(snapshot.parent))
     return fetched
 

@@ -6,6 +6,7 @@ import huggingface_hub
 import pytest
 
 from kvrelay.core.errors import ModelError
+from kvrelay.hub.files import Location
 from kvrelay.hub.served_adapters import recorded_base, resolve_adapter
 from kvrelay.hub.sources import refuse_experts
 from tests.families.adapters import CONFIG, WEIGHTS, tuned_kl, write_adapter
@@ -58,6 +59,16 @@ def test_only_what_is_needed_is_fetched_and_from_one_commit(hub, model_of, bundl
     bundle = export("owner/model", tmp_path / "out")
     assert bundle.fingerprint == bundle_of("llama3", "eager").fingerprint
     assert sorted(hub.sent) == sorted(needed)
+
+
+def test_weights_that_an_earlier_commit_brought_need_no_room_again(hub, model_of):
+    files, names = files_of(model_of("llama")), ["model.safetensors"]
+    publish(hub, "owner/model", files)
+    first = Location.on_hub("owner/model", None)
+    assert first.bytes_to_download(names) == len(files["model.safetensors"])
+    first.weights(names)
+    publish(hub, "owner/model", files | {"README.md": b"A new model card"})
+    assert Location.on_hub("owner/model", None).bytes_to_download(names) == 0
 
 
 QWEN4 = ("qwen4", "qwen4_text", "qwen4_moe", "qwen4_exp")

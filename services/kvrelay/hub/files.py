@@ -166,7 +166,7 @@ class Location:
             files = (_shards(path) if path.is_file() else None) or {name}
             missing = [each for each in files if not (self.folder / each).is_file()]
             with suppress(Exception):  # it has no such file, or the download will give the cause
-                return sum(_hub_file_size(self.model, self.commit, each) for each in missing)
+                return sum(_size_to_fetch(self, each) for each in missing)
         return 0
 
     def module_folder(self, name: str, has_weights: bool) -> Path:
@@ -212,9 +212,11 @@ def _hub_file_names(model: str, revision: str | None) -> list[str]:
         return []
 
 
-def _hub_file_size(model: str, commit: str, name: str) -> int:
-    url = huggingface_hub.hf_hub_url(model, name, revision=commit)
-    return huggingface_hub.get_hf_file_metadata(url).size or 0
+def _size_to_fetch(model: Location, name: str) -> int:
+    """Nothing, if another commit has brought the same content into the cache's blobs/."""
+    url = huggingface_hub.hf_hub_url(model.model, name, revision=model.commit)
+    file = huggingface_hub.get_hf_file_metadata(url)
+    return 0 if (model.folder.parents[1] / "blobs" / str(file.etag)).is_file() else file.size or 0
 
 
 def downloaded(model: str, revision: str | None, name: str) -> Path | None:
