@@ -211,3 +211,19 @@ def test_what_hf_uploads_is_served_split_under_its_id(hub, bundle_of, tmp_path, 
     )
     assert list(answer.token_ids) == list(expected.token_ids)
     assert hub.sent.count(PACKED_WEIGHTS) == 1
+
+
+def test_a_cache_that_hides_where_it_came_from_does_not_make_it_trusted(hub, tmp_path):
+    publish(hub, ID, files_of(FOLDER / "ec6b133" / "bundles" / "llama3-exported"))
+    repository = Path(huggingface_hub.snapshot_download(ID)).parents[1]
+    repository.symlink_to(repository.rename(tmp_path / "on-a-larger-disk"))
+    with pytest.raises(ModelError, match=r"would be trusted.* models--owner--bundle"):
+        resolve_bundle(ID, None)
+
+
+def test_an_adapters_base_is_found_past_a_model_that_cannot_be_fetched(llama, model_of, tmp_path):
+    """Such as one that is served offline from the bundle cache."""
+    write_adapter(model_of("llama"), adapter := tmp_path / "adapter")
+    change_json(adapter / CONFIG, {"base_model_name_or_path": llama.model})
+    specs = [ModelSpec(None, source, None) for source in ("owner/absent", str(llama.path))]
+    assert _base_of("a", str(adapter), specs) is specs[1]

@@ -1,9 +1,12 @@
 """Fetches a bundle from the Hub. It is served from Hugging Face's cache, and never copied."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from kvrelay.core.bundle import MANIFEST, Bundle, is_bundle
+from kvrelay.core.errors import ModelError
+from kvrelay.core.hub_origin import HubOrigin
 from kvrelay.hub.files import META_SUFFIXES, Location, is_id
 
 logger = logging.getLogger(__name__)
@@ -14,7 +17,15 @@ def find_on_hub(model: str, revision: str | None) -> Location | None:
     if Path(model).exists() or not is_id(model) or model.endswith(META_SUFFIXES):
         return None
     found = Location.on_hub(model, revision)
-    return found if is_bundle(found.folder) else None
+    if not is_bundle(found.folder):
+        return None
+    if not HubOrigin.of(found.folder):  # which is all that tells a worker to distrust it
+        raise ModelError(
+            f"{model} would be trusted as a bundle of your own, since a link in Hugging Face's "
+            f"cache leads to {found.folder.resolve()}; name the link's target "
+            f"{found.folder.parents[1].name}, or move the whole cache with HF_HOME"
+        )
+    return found
 
 
 def download_bundle(found: Location, only: str = "") -> Bundle:
@@ -27,5 +38,7 @@ def download_bundle(found: Location, only: str = "") -> Bundle:
 
 def source_model(model: str) -> str:
     """The model that a bundle says it was exported from. For any other MODEL, that itself."""
-    folder = found.folder if (found := find_on_hub(model, None)) else Path(model)
-    return Bundle.read(folder).model if is_bundle(folder) else model
+    with suppress(ModelError):  # loading it gives the cause, unless the bundle cache has it
+        if found := find_on_hub(model, None):
+            return Bundle.read(found.folder).model
+    return Bundle.read(Path(model)).model if is_bundle(Path(model)) else model
