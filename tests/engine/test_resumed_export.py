@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,13 +13,15 @@ from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
 from kvrelay.core.bundle import MANIFEST, BackendName, Bundle
+from kvrelay.core.errors import ModelError
 from kvrelay.export.exporter import export_bundle
 from kvrelay.export.journal import Journal
 from kvrelay.hub.bundle_cache import cached_bundle_path
 from kvrelay.hub.drafts import Draft
 from kvrelay.hub.options import ExportOptions
 from kvrelay.models.recipes import QuaRot
-from tests.families.variants import files_of_at_most
+from tests.families.variants import copy_with, files_of_at_most
+from tests.support.hub import files_of
 from tests.support.tiny_encoders import write_tiny_encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:Resuming")
@@ -131,6 +134,27 @@ def test_the_cache_lists_and_removes_what_is_left(model_of, monkeypatch, tmp_pat
 def test_an_export_that_finished_nothing_leaves_nothing(model_of, tmp_path):
     export(model_of("llama"), tmp_path / "out", "eager", "text.0.in")
     assert not any(path.is_dir() for path in tmp_path.iterdir())
+
+
+def test_a_model_that_no_bundle_can_hold_is_refused_before_any_work(model_of, tmp_path):
+    model = copy_with(model_of("llama"), tmp_path / "model", {"max_position_embeddings": 1 << 25})
+    with pytest.raises(ModelError, match="cannot be exported: context is 33554432"):
+        export(model, tmp_path / "out", "eager")
+    assert not (tmp_path / "out").exists()
+    assert export(model, tmp_path / "out", "eager", "text.0.out", max_seq_length=64)
+
+
+def test_a_replaced_bundle_leaves_the_users_own_files(model_of, bundle_of, tmp_path):
+    out, whole = (
+        shutil.copytree(bundle_of("llama").path, tmp_path / "out"),
+        bundle_of("llama", "eager"),
+    )
+    (out / ".git").mkdir()
+    for name in (own := ("README.md", ".git/HEAD")):
+        (out / name).write_text(name)
+    export(model_of("llama"), out, "eager")
+    assert_same(out, whole)
+    assert files_of(out) == files_of(whole.path) | {name: name.encode() for name in own}
 
 
 @slow

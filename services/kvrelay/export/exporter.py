@@ -19,6 +19,8 @@ from kvrelay.core.bundle import (
     is_bundle,
 )
 from kvrelay.core.config import ModelConfig
+from kvrelay.core.config_limits import check_config
+from kvrelay.core.errors import ModelError
 from kvrelay.core.fingerprint import Fingerprint, digest_of
 from kvrelay.core.stored_config import write_config
 from kvrelay.export.estimate import Countdown, Estimate, about, estimate_of, require_room
@@ -79,6 +81,10 @@ def _open_with_estimate(
     estimates = []
 
     def foresee(family: Family, config: ModelConfig, weights: Location | None) -> None:
+        try:
+            check_config(config)  # or the bundle would be refused only once it is written
+        except ValueError as error:
+            raise ModelError(f"{model} cannot be exported: {error}") from error
         tower = family.vision.piece_count(config.vision) if family.vision and config.vision else 0
         estimates.append(estimate := estimate_of(config, tower, weights, options))
         require_room(estimate, draft)

@@ -9,14 +9,14 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvrelay.core.bundle import is_bundle
+from kvrelay.core.bundle import Bundle, is_bundle
 from kvrelay.core.cache_folder import cache_folder
-from kvrelay.core.errors import ModelError
+from kvrelay.core.errors import BundleError, ModelError
 from kvrelay.core.files import sync_to_disk, write_file, writing_to
 from kvrelay.hub.bundle_cache import beside
 from kvrelay.hub.options import ExportOptions
@@ -75,11 +75,22 @@ def staged(draft: Draft, model: str, options: ExportOptions) -> Iterator[None]:
             out.rename(old)
         draft.bundle.rename(out)
         draft.journal.unlink(missing_ok=True)
+        _keep_other_files(old, out)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         if not draft.has_progress:
             shutil.rmtree(draft.folder, ignore_errors=True)
             forget(draft)
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    """What the old manifest does not list is the user's, such as a model card or a .git."""
+    listed: Container[str] = ()
+    with suppress(BundleError):
+        listed = Bundle.read(old).files
+    for path in list(old.glob("*")):
+        if path.name not in listed and not os.path.lexists(new / path.name):
+            path.rename(new / path.name)
 
 
 def _flush(folder: Path) -> None:
