@@ -70,6 +70,7 @@ def test_some_layers_with_ranks_and_scales_of_their_own(model_of, bundle_of, tmp
         assert error < MOST_KL[backend] and moved > 3 * error
 
 
+@pytest.mark.slow
 def test_on_int4_it_adds_little_to_the_error_of_its_base(model_of, int4_of, tmp_path):
     tuned, bundle = write_adapter(model_of("llama"), tmp_path, **ALL_LINEAR), int4_of("llama")
     error, moved = distances(bundle, tmp_path, tuned)

@@ -111,6 +111,7 @@ def test_forced_calls_validate_and_any_chunking_gives_the_same_events(dialect, c
     assert len(finished) >= (12 if count > 12 else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", NOTATIONS)
 def test_each_schema_can_be_met_in_each_notation(dialect):
     prompter = speaker(dialect).prompter

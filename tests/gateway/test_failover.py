@@ -52,6 +52,7 @@ async def test_a_stop_string_spans_a_failover(bench):
     assert len(bench.decode[0].requests) > 2
 
 
+@pytest.mark.slow
 async def test_a_silent_worker_loses_its_streams(bench):
     await bench.start(decode=2, worker_timeout=2, max_retries=10)
     bench.decode[0].cues = bench.decode[1].cues

@@ -91,6 +91,7 @@ def test_calibrating_experts_beats_rounding_them(model_of, int4_of, export, monk
     assert good < 0.9 * plain
 
 
+@pytest.mark.slow
 def test_an_interrupted_export_resumes_to_the_same_bytes(model_of, int4_of, export, monkeypatch):
     whole, calls, calibrate = int4_of("gpt_oss"), [], experts.ExpertCalibration._calibrated
 

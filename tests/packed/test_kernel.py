@@ -186,6 +186,7 @@ def test_a_row_depends_on_neither_its_batch_nor_the_threads(name):
                 assert torch.equal(part, whole[rows])
 
 
+@pytest.mark.slow
 def test_a_kernel_is_compiled_again_when_a_file_beside_it_changes(tmp_path):
     (tmp_path / "kernel.py").write_text(KERNEL)
     for number in 1, 22:
