@@ -119,6 +119,7 @@ def test_prompt_lengths_around_a_block_a_chunk_and_the_context(cluster, bundle):
             cluster.client.generate([100] * length)
 
 
+@pytest.mark.slow
 def test_three_8_mb_photos_cross_every_hop(client):
     photos = [encoded(noise(3000, 2400, seed), "JPEG", quality=96) for seed in range(3)]
     assert all(len(photo) > 8_000_000 for photo in photos)

@@ -50,6 +50,7 @@ def assert_same(out, whole):
     assert not Draft(out).folder.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "backend"),
     [
@@ -157,6 +158,7 @@ def test_a_replaced_bundle_leaves_the_users_own_files(model_of, bundle_of, tmp_p
     assert files_of(out) == files_of(whole.path) | {name: name.encode() for name in own}
 
 
+@pytest.mark.slow
 @slow
 def test_a_calibrated_encoder_resumes_to_the_same_bytes(tmp_path):
     model = write_tiny_encoder("bert", tmp_path / "model")

@@ -75,6 +75,7 @@ def needed_bytes(config, length):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 async def test_8000_tokens_take_little_more_than_their_windows_and_the_next_turn_hits(
     name, exported, tmp_path, fleet_of
@@ -228,6 +229,7 @@ async def test_a_handoff_takes_the_blocks_for_its_window_from_a_younger_request(
 OPTIONS = {"seed": 1, "temperature": 1, "ignore_eos": True}
 
 
+@pytest.mark.slow
 async def test_answers_that_outgrow_the_pool_are_preempted_and_resume_exactly(stack, bundle_of):
     await stack.start("gemma3", "executorch", prefill=1, contexts=0.3)
     prompts, plain = [text(70, seed) for seed in range(4)], keeping_everything(bundle_of("gemma3"))

@@ -102,6 +102,7 @@ def test_a_file_that_was_not_uploaded_is_named(hub, llama):
         resolve_bundle(ID, None)
 
 
+@pytest.mark.slow
 def test_it_drafts_and_is_an_adapters_base_but_takes_no_merge(llama, model_of, tmp_path):
     assert resolve_draft_model(ID, llama, True) == resolve_bundle(ID, None).path
     write_adapter(model_of("llama"), adapter := tmp_path / "adapter")
@@ -171,6 +172,7 @@ def test_a_tower_runs_on_programs_that_were_built_here(bundle_of, tmp_path):
             answer_of(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -30,6 +30,7 @@ async def fleet(stack):
     return stack.fleet
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

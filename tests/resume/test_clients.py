@@ -100,6 +100,7 @@ async def test_a_stream_that_breaks_thrice_is_whole(bench, wire, start):
     assert all(400 < timeout < 510 for timeout in worker.timeouts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", [{"resume_wait": 0}, {"resume_wait": 0.3}, {"timeout": 2}])
 async def test_with_no_gateway_left_it_gives_up_and_keeps_its_text(bench, wire, start, bound):
     stall(bench, 3)

@@ -59,6 +59,7 @@ async def stop(tasks):
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefill", [0, 1])
 async def test_beside_200_connections_of_one_key_another_is_served(stack, tenants, prefill):
     await tenants(prefill=prefill)
