@@ -1,15 +1,10 @@
 """The router and the grouped matmul, against torch and against themselves in other batches."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from kvrelay.core.errors import BundleError
 from kvrelay.export.mxfp4 import pack_mxfp4
-from kvrelay.kernels import cpu
 from kvrelay.kernels.program import MAX_ROWS
 from kvrelay.models.pieces import Affine
 from tests.packed.products import at_once
@@ -21,7 +16,7 @@ from tests.packed.routed import (
     routed_piece,
     routed_program,
 )
-from tests.packed.test_kernel import TARGETS
+from tests.packed.test_kernel import printed_under
 
 pytestmark = pytest.mark.slow  # compiling the kernels takes seconds
 
@@ -93,11 +88,4 @@ def test_weights_of_another_size_or_type_are_refused(tensor, damage):
 
 @pytest.mark.parametrize("name", ["portable with FMA", "avx2", "avx2+vnni", "avx512"])
 def test_narrower_instruction_sets_give_the_same_bits(name, tmp_path):
-    if not all(cpu.has(feature[1:]) for feature in TARGETS[name].split(",")):
-        pytest.skip(f"this CPU cannot run {name}")
-    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[name]}
-    environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.packed.routed"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == list(map(check_routed, ROUTED))
+    assert printed_under(name, "tests.packed.routed", tmp_path) == list(map(check_routed, ROUTED))

@@ -115,17 +115,22 @@ def test_products_are_exact():
     check_exact_products()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", TARGETS)
-def test_narrower_instruction_sets_give_the_same_products_and_attention(name, tmp_path):
+def printed_under(name, module, tmp_path):
+    """The words that a module prints, with the kernels compiled for one of TARGETS."""
     if not all(cpu.has(feature[1:]) for feature in TARGETS[name].split(",")):
         pytest.skip(f"this CPU cannot run {name}")
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[name]}
     environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.packed.products"]
+    command = [sys.executable, "-m", module]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    isa, products, attention, adapters = done.stdout.split()
+    return done.stdout.split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TARGETS)
+def test_narrower_instruction_sets_give_the_same_products_and_attention(name, tmp_path):
+    isa, products, attention, adapters = printed_under(name, "tests.packed.products", tmp_path)
     assert (isa, products) == (name.split()[0], check_exact_products())
     if "+fma" in TARGETS[name]:  # without it, the floats around the integers round twice
         assert (attention, adapters) == (attention_digest(), check_adapters())

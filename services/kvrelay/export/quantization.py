@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.hub.options import DType
-from kvrelay.models.pieces import Piece
+from kvrelay.kernels.packed import PackedMatrix
+from kvrelay.models.pieces import Affine, Piece
 from kvrelay.models.torch_block import Linear, TorchBlock
 
 _TOLERANCES = {DType.FLOAT32: 1e-3, DType.FLOAT16: 0.02, DType.BFLOAT16: 0.05}
@@ -50,6 +51,11 @@ def to_int8(weight: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor
     if scale is None:  # XNNPACK refuses a scale of zero, which a row of zeros would give
         scale = (torch.maximum(-weight.amin(1), weight.amax(1)) / 127).clamp(min=1e-20)
     return (weight / scale[:, None]).round_().to(torch.int8), scale
+
+
+def packed_int8(linear: Affine) -> PackedMatrix:
+    values, scale = to_int8(linear.weight)
+    return PackedMatrix.of_int8(values.numpy(), scale, linear.bias)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from kvrelay.backends.pytorch import Graphs, load_piece
 from kvrelay.core.bundle import PACKED_WEIGHTS, BackendName, Kernels
 from kvrelay.core.errors import ModelError
 from kvrelay.core.files import write_file
-from kvrelay.export.quantization import FloatScheme, Int8Scheme, Scheme, to_int8
+from kvrelay.export.quantization import FloatScheme, Int8Scheme, Scheme, packed_int8
 from kvrelay.export.tensor_files import write_tensors
 from kvrelay.export.threads import Map, repeatable_threads
 from kvrelay.hub.options import DType, ExportOptions
@@ -27,7 +27,7 @@ from kvrelay.kernels.program import Workspace
 from kvrelay.kernels.threads import run_in_turn
 from kvrelay.models.backend import PieceFunction
 from kvrelay.models.blocks import runs_natively
-from kvrelay.models.pieces import Affine, LazyExperts, Piece
+from kvrelay.models.pieces import LazyExperts, Piece
 from kvrelay.models.torch_block import TorchBlock
 
 _ROWS = 5  # of random input, on which each stored piece is checked
@@ -90,15 +90,11 @@ def rounded_experts(
         return
     from kvrelay.export.mxfp4 import pack_mxfp4  # which loads kernels
 
-    def in_int8(linear: Affine) -> PackedMatrix:
-        values, scale = to_int8(linear.weight)
-        return PackedMatrix.of_int8(values.numpy(), scale, linear.bias)
-
     def rounded(number: int) -> list[PackedMatrix]:
         expert = experts.read(number)
         if not all(it.sum().isfinite() for each in expert for it in each if it is not None):
             raise ModelError(f"expert {number} of the piece {name} has values that are not finite")
-        return list(map(pack_mxfp4 if experts.is_mxfp4 else in_int8, expert))
+        return list(map(pack_mxfp4 if experts.is_mxfp4 else packed_int8, expert))
 
     yield (packed := rounded(0))
     together = max(1, _EXPERT_WEIGHTS_AT_ONCE // sum(it.outputs * it.inputs for it in packed))

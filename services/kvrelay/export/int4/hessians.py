@@ -8,11 +8,10 @@ from torch import Tensor
 from kvrelay.core.errors import ModelError
 from kvrelay.core.layers import Experts
 from kvrelay.export.int4.activations import CalibrationActivations
-from kvrelay.export.quantization import to_int8
+from kvrelay.export.quantization import packed_int8
 from kvrelay.kernels.builder import linear_program
-from kvrelay.kernels.packed import PackedMatrix
 from kvrelay.kernels.program import Program, Workspace
-from kvrelay.models.pieces import Piece
+from kvrelay.models.pieces import Affine, Piece
 from kvrelay.models.torch_block import TorchBlock
 
 # Inside an MLP, a sequence's first row can be hundreds of times the rest, and must not drown them.
@@ -59,8 +58,7 @@ def require_finite(name: str, tensors: Iterable[Tensor]) -> None:
 
 
 def int8_matmul(weight: Tensor, bias: Tensor | None, workspace: Workspace) -> Program:
-    values, scale = to_int8(weight)
-    return linear_program(PackedMatrix.of_int8(values.numpy(), scale, bias), workspace)
+    return linear_program(packed_int8(Affine(weight, bias)), workspace)
 
 
 class Probe(TorchBlock):
