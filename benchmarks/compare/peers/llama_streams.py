@@ -84,8 +84,8 @@ class Answers:
         earlier = self._first_tokens.setdefault(shape, first)
         if sum(map(operator.ne, first, earlier)) > (shape.streams + 1) // 2:
             raise BenchmarkError(
-                "the peers continue the same prompts differently; for Granite, ik_llama.cpp needs "
-                f"{_SOURCE.with_name('ik_granite.patch')}"
+                "the peers continue the same prompts differently; ik_llama.cpp is known to compute "
+                "Granite wrongly (see 'Mixtures of experts' in docs/performance.md)"
             )
         return shape.rates(answer["prompt_seconds"], answer["step_seconds"])
 
