@@ -377,6 +377,21 @@ def test_a_default_that_the_template_fails_on_costs_a_tool_no_argument(prompter,
     assert f"type f = (city: string,\n// Which. The default is {default}.\nunit: " in text
 
 
+@pytest.mark.parametrize(
+    ("unit", "declared"),
+    [
+        ({"type": ["string", "null"], "enum": ["C", "F", None]}, "C | F"),
+        (TEXT | {"nullable": True, "enum": ["C", "F", None]}, "C | F"),
+        ({"anyOf": [TEXT | {"enum": ["C", "F"]}, {"type": "null"}]}, "C | F"),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "integer"),
+    ],
+)
+def test_an_argument_that_may_be_null_is_declared_so(prompter, unit, declared):
+    tool = Tool("f", "Do.", json.dumps(record(city=TEXT, unit=unit)))
+    text = text_of(prompter, Chat((HI,), tools=(tool,)))
+    assert f"// Do.\ntype f = (city: string,\n// May be null.\nunit: {declared},\n)" in text
+
+
 def test_text_and_a_call_that_come_as_two_messages_are_one_turn():
     before = call("e", "", "First."), result("e", "ok")
     after = result("f", "ok")

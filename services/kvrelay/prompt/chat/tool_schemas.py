@@ -67,12 +67,14 @@ def adapt_tools(tools: Sequence[Tool], show: RenderTools) -> tuple[Tool, ...]:
     A well-formed tool that the template already shows whole is unchanged.
     """
     tidy = accepted_tools([_with_schema(tool, _tidy_root) for tool in tools], show)
-    if not tools or not any(unseen := _unseen(tidy, show)):
-        return tidy
+    unseen = _unseen(tidy, show) if tools else []
     pairs = zip(tidy, unseen, strict=True)
-    flat = accepted_tools(
-        [_with_schema(tool, _flat) if lost else tool for tool, lost in pairs], show
-    )
+    flat = tuple(_with_schema(tool, _flat) if lost else tool for tool, lost in pairs)
+    if any("null" in tool.parameters for tool in flat) and _omits_nullable(show):
+        flat = tuple(_with_schema(tool, _with_nulls_in_words) for tool in flat)
+    if flat == tidy and not any(unseen):
+        return tidy
+    flat = accepted_tools(flat, show)
     return tuple(map(_with_the_rest_in_words, flat, _unseen(flat, show)))
 
 
@@ -135,9 +137,30 @@ def _with_defaults_in_words(schema: Schema) -> Schema:
     """gpt-oss's template fails on an `enum` or a `oneOf` whose default is not a string."""
     copy = _with_subschemas(schema, _with_defaults_in_words)
     if copy.keys() & {"enum", "oneOf"} and not isinstance(copy.get("default", ""), str):
-        words = f"The default is {_as_text(copy.pop('default'))}."
-        copy["description"] = f"{copy.get('description', '')} {words}".lstrip()
+        _describe(copy, f"The default is {_as_text(copy.pop('default'))}.")
     return copy
+
+
+def _omits_nullable(show: RenderTools) -> bool:
+    def shown(nullable: bool) -> str | None:
+        arguments = {"a": {"type": "integer", "nullable": nullable}}
+        return show([Tool("f", "d", _as_text({"type": "object", "properties": arguments}))])
+
+    return shown(True) == shown(False)
+
+
+def _with_nulls_in_words(schema: Schema) -> Schema:
+    """gpt-oss's template omits `nullable` on most types, and prints an enum's null as "None"."""
+    copy = _with_subschemas(schema, _with_nulls_in_words)
+    if copy.get("type") == "string" and "enum" in copy:
+        copy["enum"] = [value for value in copy["enum"] if value is not None]
+    if copy.get("nullable") and copy.get("default", "") is not None:  # or the default shows it
+        _describe(copy, "May be null.")
+    return copy
+
+
+def _describe(schema: Schema, words: str) -> None:
+    schema["description"] = f"{schema.get('description', '')} {words}".lstrip()
 
 
 def _in_words(tool: Tool) -> Tool:
