@@ -76,6 +76,21 @@ def test_a_gateway_fetches_no_weights_and_a_worker_offline_says_so(hub, llama, m
         resolve_bundle(ID, None)
 
 
+def test_a_downloaded_one_starts_offline_after_its_branch_moves(hub, llama, bundle_of, monkeypatch):
+    def offline_after(files):
+        publish(hub, ID, files)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        resolve_bundle(ID, None, only=PROMPT_FOLDER)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        return resolve_bundle(ID, None)
+
+    first = resolve_bundle(ID, None).path
+    assert offline_after(files_of(llama.path) | {"README.md": b"New words"}).path == first
+    with pytest.raises(ModelError, match=f"a different bundle .* --revision {first.name}"):
+        offline_after(files_of(bundle_of("llama", seed=1).path))
+    assert resolve_bundle(ID, None, ExportOptions(revision=first.name)).path == first
+
+
 @pytest.mark.parametrize(
     ("backend", "options", "cause"),
     [

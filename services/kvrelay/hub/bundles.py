@@ -1,6 +1,9 @@
 """Fetches a bundle from the Hub. It is served from Hugging Face's cache, and never copied."""
 
+import filecmp
 import logging
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,8 +35,28 @@ def download_bundle(found: Location, only: str = "") -> Bundle:
     """Fetch the files that the manifest lists, or those in the folder `only`, and no others."""
     names = [name for name in Bundle.read(found.folder).files if name.startswith(only)]
     logger.info("Using the bundle %s at commit %s", found.model, found.commit)
-    found.fetch([MANIFEST, *names], ignored=None)
+    try:
+        found.fetch([MANIFEST, *names], ignored=None)
+    except ModelError as error:
+        # Reading the manifest moved the cache's branch to a commit whose files may not be here.
+        cached = list(_downloaded(found.folder.parent, only))
+        for bundle in cached:
+            if filecmp.cmp(bundle.path / MANIFEST, found.folder / MANIFEST, shallow=False):
+                return bundle
+        if cached:
+            raise ModelError(
+                f"{error}. The cache has a different bundle of {found.model}; to use that one, "
+                f"give --revision {cached[0].path.name}"
+            ) from error
+        raise
     return Bundle.open(found.folder, only)
+
+
+def _downloaded(snapshots: Path, only: str) -> Iterator[Bundle]:
+    """The commits that the cache has whole, from the last one downloaded."""
+    for folder in sorted(snapshots.iterdir(), key=os.path.getmtime, reverse=True):
+        with suppress(ModelError):
+            yield Bundle.open(folder, only)
 
 
 def source_model(model: str) -> str:
