@@ -1,5 +1,7 @@
 """What an export says of its time and disk before it starts, and of its progress."""
 
+import errno
+import os
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -99,6 +101,17 @@ def test_a_hub_model_is_announced_before_its_weights_are_fetched(hub, tmp_path, 
     for _ in range(2):
         export_bundle("org/model", tmp_path / "out", EAGER, announce=announce)
     assert said == [(5 * 10**9, False), (0, True)]
+
+
+def test_a_local_model_needs_no_access_to_the_hubs_cache(model_of, tmp_path, monkeypatch):
+    def stat(path, real=os.stat, **options):  # a folder's mode would not stop root
+        if str(path).startswith(f"{tmp_path}/locked/"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, **options)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", f"{tmp_path}/locked/hub")
+    monkeypatch.setattr(os, "stat", stat)
+    assert export_bundle(str(model_of("llama")), tmp_path / "out", EAGER).pieces
 
 
 def test_a_disk_too_small_for_the_download_is_refused_before_it(hub, tmp_path, monkeypatch):

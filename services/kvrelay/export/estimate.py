@@ -1,6 +1,7 @@
 """Foresees an export's time and disk from the model's config, and refuses one that cannot fit."""
 
 import math
+import os
 import shutil
 import time
 from collections.abc import Collection, Iterator
@@ -145,7 +146,8 @@ def require_room(estimate: Estimate, draft: Draft) -> None:
 
 
 def _existing(path: Path) -> Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
+    # `Path.exists` would raise inside a folder that this user cannot enter.
+    return next(filter(os.path.exists, (path, *path.absolute().parents)))
 
 
 def _require(needed: int, place: Path, what: str, elsewhere: str) -> None:
