@@ -11,7 +11,8 @@ from benchmarks.compare import work
 from benchmarks.compare.processes import Command, pinned
 from benchmarks.compare.setup import BenchmarkError, Bits, Model, Setup, progress
 from kvrelay.core.bundle import Bundle, is_bundle
-from kvrelay.hub.bundle_cache import beside, cached_bundle_path
+from kvrelay.hub.bundle_cache import cached_bundle_path
+from kvrelay.hub.drafts import Draft
 from kvrelay.hub.options import ExportOptions, Quantization
 
 
@@ -23,7 +24,7 @@ async def bundle_of(setup: Setup, model: Model, bits: Bits = 8) -> Bundle:
     path = cached_bundle_path(model.name, _options(bits))
     if is_bundle(path):
         return Bundle.open(path)
-    resumes = beside(path, "saved").exists()  # and so would seem quicker than it is
+    resumes = Draft(path).has_progress  # and so would seem quicker than it is
     cost = await _export(setup, model, bits, path)
     bundle = Bundle.open(path)
     if not resumes:
