@@ -12,15 +12,16 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
-from kvrelay.core.bundle import MANIFEST, BackendName, Bundle
+from kvrelay.core.bundle import MANIFEST, BackendName, Bundle, is_exported
 from kvrelay.core.errors import ModelError
 from kvrelay.export.exporter import export_bundle
 from kvrelay.export.journal import Journal
-from kvrelay.hub.bundle_cache import cached_bundle_path
+from kvrelay.hub.bundle_cache import beside, cached_bundle_path
 from kvrelay.hub.drafts import Draft
 from kvrelay.hub.options import ExportOptions
 from kvrelay.models.recipes import QuaRot
 from tests.families.variants import copy_with, files_of_at_most
+from tests.release.cases import FOLDER
 from tests.support.hub import files_of
 from tests.support.tiny_encoders import write_tiny_encoder
 
@@ -145,17 +146,34 @@ def test_a_model_that_no_bundle_can_hold_is_refused_before_any_work(model_of, tm
     assert export(model, tmp_path / "out", "eager", "text.0.out", max_seq_length=64)
 
 
-def test_a_replaced_bundle_leaves_the_users_own_files(model_of, bundle_of, tmp_path):
+@pytest.mark.parametrize(
+    "mishap", [None, "damaged", "killed in the swap", "killed after it", "emptied"]
+)
+def test_a_replaced_bundle_leaves_the_users_own_files(model_of, bundle_of, tmp_path, mishap):
     out, whole = (
         shutil.copytree(bundle_of("llama").path, tmp_path / "out"),
         bundle_of("llama", "eager"),
     )
     (out / ".git").mkdir()
-    for name in (own := ("README.md", ".git/HEAD")):
+    for name in (own := ("README.md", ".git/HEAD", "mine.pte", "text.txt")):
         (out / name).write_text(name)
+    if mishap == "damaged":
+        (out / MANIFEST).write_text("{")
+    elif mishap:
+        out.rename(beside(out, "old"))
+    if mishap == "killed after it":
+        shutil.copytree(whole.path, out)
+    elif mishap == "emptied":
+        out.mkdir()
     export(model_of("llama"), out, "eager")
     assert_same(out, whole)
     assert files_of(out) == files_of(whole.path) | {name: name.encode() for name in own}
+    assert not beside(out, "old").exists()
+
+
+def test_no_file_of_a_released_bundle_is_taken_for_the_users():
+    names = {path.name for it in FOLDER.rglob(MANIFEST) for path in it.parent.iterdir()}
+    assert {name for name in names if not is_exported(name)} == set() != names
 
 
 @pytest.mark.slow

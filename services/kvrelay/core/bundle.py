@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ TABLES = "tables.safetensors"
 PACKED_WEIGHTS = "weights.bin"
 REWRITES = "rewrites.safetensors"  # what LoRA adapters need to run beside the bundle
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_OF_A_PIECE = re.compile(r"(text|vision)\.[\w.]+\.(ptd|safetensors)|\w+-[0-9a-f]{12,}\.pt[e2]")
 
 _BAD_VALUES = (
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
@@ -255,6 +257,12 @@ class Bundle:
 
 def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def is_exported(name: str) -> bool:
+    """Whether export gives that name to a file or folder at the top of a bundle."""
+    fixed = MANIFEST, PROMPT_FOLDER, TABLES, PACKED_WEIGHTS, REWRITES
+    return name in fixed or bool(_OF_A_PIECE.fullmatch(name))
 
 
 def is_stock_program(path: Path) -> bool:

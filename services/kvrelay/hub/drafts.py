@@ -9,14 +9,14 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvrelay.core.bundle import Bundle, is_bundle
+from kvrelay.core.bundle import is_bundle, is_exported
 from kvrelay.core.cache_folder import cache_folder
-from kvrelay.core.errors import BundleError, ModelError
+from kvrelay.core.errors import ModelError
 from kvrelay.core.files import sync_to_disk, write_file, writing_to
 from kvrelay.hub.bundle_cache import beside
 from kvrelay.hub.options import ExportOptions
@@ -60,7 +60,6 @@ def staged(draft: Draft, model: str, options: ExportOptions) -> Iterator[None]:
     If it fails, the draft stays for the next export, unless nothing in it is finished.
     """
     out, old = draft.out, beside(draft.out, "old")
-    shutil.rmtree(old, ignore_errors=True)  # left by a crash
     name = os.path.realpath(model) if Path(model).exists() else model
     description = {"model": name, "backend": options.backend, "export_flags": options.flags()}
     try:
@@ -71,26 +70,27 @@ def staged(draft: Draft, model: str, options: ExportOptions) -> Iterator[None]:
         yield
         _flush(draft.bundle)
         require_replaceable(out)  # again, since hours may have passed
-        if out.exists():
+        if is_bundle(out):
+            _retire(old, out)  # left by a crash
             out.rename(old)
         draft.bundle.rename(out)
         draft.journal.unlink(missing_ok=True)
-        _keep_other_files(old, out)
-        shutil.rmtree(old, ignore_errors=True)
+        _retire(old, out)
     finally:
         if not draft.has_progress:
             shutil.rmtree(draft.folder, ignore_errors=True)
             forget(draft)
 
 
-def _keep_other_files(old: Path, new: Path) -> None:
-    """What the old manifest does not list is the user's, such as a model card or a .git."""
-    listed: Container[str] = ()
-    with suppress(BundleError):
-        listed = Bundle.read(old).files
+def _retire(old: Path, new: Path) -> None:
+    """Delete a replaced bundle, but move the user's files, such as a model card or a .git.
+
+    They are told apart by name, since a damaged manifest is a reason to export again.
+    """
     for path in list(old.glob("*")):
-        if path.name not in listed and not os.path.lexists(new / path.name):
+        if not is_exported(path.name) and not os.path.lexists(new / path.name):
             path.rename(new / path.name)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def _flush(folder: Path) -> None:
