@@ -19,8 +19,9 @@ from kvrelay.kernels.router_kernel import CALL, GROUP_FIELDS, ROUTER_EXPERTS
 
 Step = dict[str, Any]
 
-_MOST_DOWN_PANELS = 4  # in one task, whose sums for 512 rows then take a quarter of a 1 MB cache
-_TASKS_FOR_A_THREAD = 4
+# A task jumps to the next expert after so many panels, and each jump slows the reading of memory.
+_MOST_DOWN_PANELS = 8  # in one task, whose sums for 512 rows then take half of a 1 MB cache
+_TASKS_FOR_A_THREAD = 2
 
 
 class RoutedSteps:

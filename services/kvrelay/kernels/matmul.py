@@ -65,7 +65,8 @@ _LANES = ISA.lanes  # outputs in a vector
 _QUADS = GROUP // 4
 _BLOCK_QUADS = K_BLOCK // 4
 _QUADS_IN_A_TURN = 2
-_BYTES_AHEAD = 8192
+# Prefetching half as far ahead makes up to 4 rows 1 to 4% faster on Zen 5, and 8 int4 rows slower.
+_BYTES_AHEAD, _FEW_ROWS = 8192, 4
 _TILES_TO_WIDEN = 3  # from this many tiles of MR rows, unpacking a 4-bit panel once costs less
 WIDE_BLOCK = K_BLOCK_BYTES[8]
 _DENSE_KINDS = 4, 8
@@ -354,7 +355,8 @@ def prepared_panel(
     """
     tiles = (rows + MR - 1) // MR
     is_streamed = tiles == 1 and following == panel + size
-    ahead = panel + _BYTES_AHEAD if is_streamed else following
+    distance = _BYTES_AHEAD // 2 if rows <= _FEW_ROWS else _BYTES_AHEAD
+    ahead = panel + distance if is_streamed else following
     if kind != 8 and tiles >= _TILES_TO_WIDEN and not BY_NIBBLES:
         wide = room_for(k_blocks * WIDE_BLOCK)
         _widen(kind, k_blocks, panel, wide)
