@@ -2138,6 +2138,8 @@ class WorkerInfo(_message.Message):
     CONTEXTS_FIELD_NUMBER: _builtins.int
     KV_DTYPE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    SELF_TEST_FAILURE_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
     role: Global___WorkerRole.ValueType
     """What it does."""
     name: _builtins.str
@@ -2159,7 +2161,7 @@ class WorkerInfo(_message.Message):
     kv_blocks_total: _builtins.int
     """The size of its KV pool."""
     numerics: _builtins.str
-    """Its kernel versions and instruction set. Workers that differ here round differently."""
+    """Names its arithmetic. Workers with one bundle and the same numerics compute the same bits."""
     context_length: _builtins.int
     """The most positions that it holds of one request. 0 if unknown."""
     contexts: _builtins.int
@@ -2168,6 +2170,10 @@ class WorkerInfo(_message.Message):
     """The type of its KV: "int8" or "float16"."""
     model: _builtins.str
     """The name of the model that it runs."""
+    self_test_failure: _builtins.str
+    """Why its kernels failed their known-answer test, if they did. Its numerics then match no other's."""
+    instruction_set: _builtins.str
+    """The instruction set that its kernels use, such as "avx512+vnni". It changes only their speed."""
     def __init__(
         self,
         *,
@@ -2186,10 +2192,12 @@ class WorkerInfo(_message.Message):
         contexts: _builtins.int = ...,
         kv_dtype: _builtins.str = ...,
         model: _builtins.str = ...,
+        self_test_failure: _builtins.str = ...,
+        instruction_set: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "context_length", b"context_length", "contexts", b"contexts", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "model", b"model", "name", b"name", "numerics", b"numerics", "pid", b"pid", "reason", b"reason", "role", b"role", "state", b"state", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "context_length", b"context_length", "contexts", b"contexts", "instruction_set", b"instruction_set", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "model", b"model", "name", b"name", "numerics", b"numerics", "pid", b"pid", "reason", b"reason", "role", b"role", "self_test_failure", b"self_test_failure", "state", b"state", "waiting_requests", b"waiting_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
