@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 
 # Each process takes a run of neighbouring tests, which share their models and clusters.
-FAST_TESTS = $(BIN)/pytest -m "not slow and not large" -n 2 --dist worksteal
+FAST_TESTS = $(BIN)/pytest -m "not slow and not large and not emulated" -n 2 --dist worksteal
 # The tests of the core that start no server process.
 QUICK := tests/engine tests/release tests/prompt tests/rpc/test_kv_codec.py \
 	-k "not (exported or test_export or test_grammar or test_limits)"
@@ -17,7 +17,7 @@ protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 .PHONY: install demo reference stubs check-stubs lint test-quick test test-fast test-slow test-models \
-	chaos test-network bench
+	test-arm chaos test-network bench
 
 install: $(INSTALLED)
 
@@ -73,6 +73,10 @@ test-slow: install $(BIN)/promtool
 
 test-models: install
 	$(BIN)/pytest -m large
+
+test-arm: install
+	tests/arm/set_up.sh .venv/aarch64 $(BIN)/pip
+	$(BIN)/pytest -m emulated -n 2 --dist worksteal --timeout 7200
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(if $(MODEL),"$(MODEL)")

@@ -51,16 +51,17 @@ def program_or_skip(piece, scheme):
 def lower_pieces(model, backwards):
     from kvrelay.export.quantization import Int8Scheme
     from kvrelay.export.source import open_source
-    from kvrelay.export.xnnpack import lowered_program
+    from kvrelay.export.xnnpack import lowered_program, matmuls_of
     from kvrelay.hub.options import ExportOptions
-    from kvrelay.models.blocks import runs_natively
+    from kvrelay.models.blocks import is_tower_layer
     from kvrelay.models.pieces import Piece
 
     parts = open_source(str(model), ExportOptions()).parts()
     pieces = [
-        part
+        matmul
         for _, part in parts
-        if isinstance(part, Piece) and not runs_natively(part.kind, part.options)
+        if isinstance(part, Piece) and is_tower_layer(part.options)
+        for matmul in matmuls_of(part).values()
     ]
     for piece in reversed(pieces) if backwards else pieces:
         lowered_program(piece, Int8Scheme())

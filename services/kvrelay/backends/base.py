@@ -1,6 +1,5 @@
 """What the built-in backends share."""
 
-import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from kvrelay.core.bundle import TABLES, Bundle
 from kvrelay.core.errors import ModelError
 from kvrelay.core.stored_values import require
+from kvrelay.kernels import cpu
 from kvrelay.kernels.program import Program
 from kvrelay.kernels.threads import ParallelFor, run_in_turn
 from kvrelay.models.backend import PieceFunction
@@ -19,6 +19,9 @@ from kvrelay.models.decoder_parts import EMBEDDINGS
 from kvrelay.models.encoders.shapes import encoder_tables
 from kvrelay.models.families import family_named
 from kvrelay.models.shapes import Shapes, Widths, fits, text_shapes
+
+# Raise it with any change to a bit of what a bundle computes, or of how a token is sampled.
+ROUNDING = 2
 
 
 class BundleBackend(ABC):
@@ -35,8 +38,7 @@ class BundleBackend(ABC):
 
     @property
     def numerics(self) -> str:
-        instructions = torch.backends.cpu.get_cpu_capability().lower()
-        return f"{platform.machine()}-{instructions} torch-{torch.__version__.partition('+')[0]}"
+        return f"kernels-{ROUNDING}{'' if cpu.has_fma() else '-unfused'}"
 
     @abstractmethod
     def piece(self, name: str) -> PieceFunction: ...

@@ -20,6 +20,7 @@ from kvrelay.core.cache_folder import cache_folder
 from kvrelay.core.config_limits import MAX_WIDTH
 from kvrelay.core.errors import ModelError, shorten
 from kvrelay.core.fingerprint import digest_of
+from kvrelay.core.manifest_checks import programs_in
 from kvrelay.core.stored_values import require, require_within
 from kvrelay.core.version import VERSION
 from kvrelay.models.blocks import BLOCKS
@@ -37,7 +38,7 @@ _MOST_ROWS = 2048
 def lower_described(bundle: Bundle) -> None:
     """Lower the programs that the cache lacks, in a child, since that takes 1 GB of memory."""
     with bundle.blaming("its programs"):
-        entries = [entry for entry in bundle.pieces.values() if "program" in entry]
+        entries = programs_in(bundle.pieces)
         for entry in entries:
             _check_description(entry, bundle.files[entry["weights"]].size)
         wanted = {str(_folder(entry)): _identity(entry) for entry in entries}

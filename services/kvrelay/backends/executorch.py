@@ -1,9 +1,10 @@
 """The quantized backend: kvrelay's native kernels and ExecuTorch programs, on one thread pool.
 
-By default the decoder is packed for the native kernels, and the layers of vision towers and of
-cross-attention are programs on XNNPACK. Under `--kernels xnnpack` every piece is such a program.
+By default the decoder is packed for the native kernels, and the matmuls of a vision tower's layers
+are programs on XNNPACK. Under `--kernels xnnpack` each whole piece is such a program.
 """
 
+import hashlib
 import logging
 from functools import partial
 from importlib.metadata import version
@@ -15,7 +16,7 @@ import torch
 from kvrelay.backends import executorch_runtime
 from kvrelay.backends.base import BundleBackend
 from kvrelay.backends.described_programs import described_program, lower_described
-from kvrelay.backends.packed import PackedWeights, native_program
+from kvrelay.backends.packed import PackedWeights, lending_program, native_program
 from kvrelay.core.bundle import Bundle, Kernels
 from kvrelay.core.stored_values import require
 from kvrelay.kernels import cpu
@@ -23,11 +24,9 @@ from kvrelay.kernels.low_rank import Terms
 from kvrelay.kernels.memory import reuse_freed_memory
 from kvrelay.kernels.program import Workspace
 from kvrelay.models.backend import PieceFunction
-from kvrelay.models.blocks import input_widths, runs_natively
+from kvrelay.models.blocks import input_widths, is_tower_layer
 
 log = logging.getLogger(__name__)
-
-_PACKED_ROUNDING = 1  # raise it with any change to how the native kernels round
 
 
 class ExecuTorchBackend(BundleBackend):
@@ -41,13 +40,14 @@ class ExecuTorchBackend(BundleBackend):
         self._workspace = Workspace(self.parallel_for, threads)
         self._weights = PackedWeights(bundle.path, self._workspace)
         with bundle.blaming("its pieces"):
-            self._is_packed = any(map(runs_packed, bundle.pieces.values()))
-        if cpu.has("avx2") and not self._is_packed and bundle.kernels is Kernels.NATIVE:
+            packed = [runs_packed(entry) for entry in bundle.pieces.values()]
+        self._rounds_by_cpu = not all(packed)
+        if cpu.is_tuned_for() and not any(packed) and bundle.kernels is Kernels.NATIVE:
             log.warning(
                 "This bundle is from an earlier release, and would run faster after: %s",
                 bundle.export_command,
             )
-        elif not cpu.has("avx2") and self._is_packed:
+        elif not cpu.is_tuned_for() and any(packed):
             log.warning(
                 "The native kernels are not tuned for this CPU. "
                 "An int8 bundle may run faster if it is exported with --kernels xnnpack"
@@ -55,8 +55,11 @@ class ExecuTorchBackend(BundleBackend):
 
     @property
     def numerics(self) -> str:
-        runtime = f"{super().numerics} executorch-{version('executorch').partition('+')[0]}"
-        return f"{runtime} packed-{_PACKED_ROUNDING}" if self._is_packed else runtime
+        """Read it once the pieces are loaded, when it is known what XNNPACK may round."""
+        if not self._rounds_by_cpu:
+            return super().numerics
+        runtime = version("executorch").partition("+")[0]
+        return f"{super().numerics} executorch-{runtime} {cpu.host_type()}"
 
     def piece(self, name: str) -> PieceFunction:
         return self._checked(
@@ -68,26 +71,53 @@ class ExecuTorchBackend(BundleBackend):
 
     def _native(self, entry: dict[str, Any], terms: Terms = ()) -> PieceFunction:
         tensors = self._weights.tensors(entry)
-        return native_program(entry["kind"], entry["options"], tensors, self._workspace, terms)
+        if "matmuls" not in entry:
+            return native_program(entry["kind"], entry["options"], tensors, self._workspace, terms)
+        programs = {
+            name: (self._matmul(it), it["max_rows"]) for name, it in entry["matmuls"].items()
+        }
+        return lending_program(entry, tensors, programs, self._workspace)
 
-    def _lowered(self, entry: dict[str, Any]) -> PieceFunction:
+    def _matmul(self, entry: dict[str, Any]) -> PieceFunction:
+        """One of a vision tower's, which is tried on rows whose exact result export recorded."""
+        from kvrelay.kernels.lent import trial_rows  # importing it compiles the kernels
+
+        with self.bundle.reading(entry["weights"]):
+            run = self._lowered(entry, copies=False)
+        (result,) = run(torch.from_numpy(trial_rows(*entry["input_widths"])))
+        if answer_digest(result) != entry["answer"] and not self._rounds_by_cpu:
+            self._rounds_by_cpu = True
+            log.warning(
+                "XNNPACK's product with %s is not exact on this CPU, so answers about images "
+                "repeat only on CPUs of this type",
+                entry["weights"],
+            )
+        return run
+
+    def _lowered(self, entry: dict[str, Any], copies: bool = True) -> PieceFunction:
         folder = self.bundle.path
-        if self.bundle.origin:
-            return load_program(described_program(folder, entry), folder, entry)
-        return load_program(folder / entry["program"], folder, entry)
+        own = described_program(folder, entry) if self.bundle.origin else folder / entry["program"]
+        return load_program(own, folder, entry, copies)
+
+
+def answer_digest(result: torch.Tensor) -> str:
+    return hashlib.sha256((result + 0.0).numpy().tobytes()).hexdigest()[:16]  # -0 counts as 0
 
 
 def runs_packed(entry: dict[str, Any]) -> bool:
-    """Whether the native kernels run a piece, and not ExecuTorch's runtime.
+    """Whether the native kernels run a piece, though they may lend its matmuls to ExecuTorch.
 
     Formats 1 to 5 stored all int8 pieces as programs, and most say where their `tensors` lie.
     """
     if "program" not in entry:
         return True
-    return "tensors" in entry and runs_natively(entry["kind"], entry["options"]) and cpu.has("avx2")
+    return "tensors" in entry and not is_tower_layer(entry["options"]) and cpu.is_tuned_for()
 
 
-def load_program(program: Path, folder: Path, entry: dict[str, Any]) -> PieceFunction:
+def load_program(
+    program: Path, folder: Path, entry: dict[str, Any], copies: bool = True
+) -> PieceFunction:
+    """Unless it `copies` its results, they last only until the next call."""
     forward = executorch_runtime.load(program, folder / entry["weights"]).forward
     max_rows, widths = entry["max_rows"], entry["input_widths"]
     if described := entry.get("description"):
@@ -99,7 +129,7 @@ def load_program(program: Path, folder: Path, entry: dict[str, Any]) -> PieceFun
         if (given := [each.shape for each in inputs]) != [(len(inputs[0]), n) for n in widths]:
             raise ValueError(f"a program for rows of widths {widths} cannot take {given}")
         if inputs[0].shape[0] <= max_rows:
-            return forward(inputs)
+            return forward(inputs, copies)
         parts = map(forward, zip(*(each.split(max_rows) for each in inputs), strict=True))
         return [torch.cat(outputs) for outputs in zip(*parts, strict=True)]
 

@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from kvrelay.core.bundle import PACKED_WEIGHTS
 from kvrelay.core.errors import BundleError
 from kvrelay.core.files import writing_to
 from kvrelay.kernels.low_rank import Terms
@@ -24,8 +25,9 @@ from kvrelay.kernels.memory import mapped_file
 from kvrelay.kernels.packed import PackedMatrix
 from kvrelay.kernels.packed_experts import PackedExperts
 from kvrelay.kernels.program import Program, Workspace
+from kvrelay.models.backend import PieceFunction
 from kvrelay.models.blocks import BLOCKS, input_widths
-from kvrelay.models.pieces import with_suffix
+from kvrelay.models.pieces import Piece, with_suffix
 from kvrelay.models.torch_block import GAIN
 
 Places = dict[str, dict[str, Any]]
@@ -50,6 +52,15 @@ def append_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> Places:
                 places[name] = place
             file.write(values.data)
     return places
+
+
+def packed_entry(
+    piece: Piece, folder: Path, tensors: Iterable[tuple[str, Tensor]]
+) -> dict[str, Any]:
+    """Store a piece's tensors, and return its entry for the manifest."""
+    places = append_tensors(folder / PACKED_WEIGHTS, tensors)
+    block = {"kind": piece.kind, "options": piece.options}
+    return block | {"weights": PACKED_WEIGHTS, "tensors": places}
 
 
 def written_tensors(path: Path, places: Places) -> dict[str, Tensor]:
@@ -114,6 +125,25 @@ def native_program(
     shapes = {name: (each.outputs, each.inputs) for name, each in matrices.items()}
     inputs = map(builder.input, input_widths(shapes, options))
     return builder.finish(*BLOCKS[kind](builder, *inputs, **options))
+
+
+def lending_program(
+    entry: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    programs: Mapping[str, tuple[PieceFunction, int]],
+    workspace: Workspace,
+) -> Program:
+    """A vision tower's layer. `programs` has each matmul, with the most rows that it takes."""
+    from kvrelay.kernels.lent import LendingBuilder, LentMatmul
+
+    matmuls = {
+        name: LentMatmul(run, int(tensors[f"{name}.inputs"]), tensors[f"{name}.bias"], max_rows)
+        for name, (run, max_rows) in programs.items()
+    }
+    builder = LendingBuilder(matmuls, with_suffix(tensors, GAIN), workspace)
+    shapes = {name: (len(each.bias), each.inputs) for name, each in matmuls.items()}
+    inputs = map(builder.input, input_widths(shapes, entry["options"]))
+    return builder.finish(*BLOCKS[entry["kind"]](builder, *inputs, **entry["options"]))
 
 
 def _matrices(tensors: Mapping[str, Tensor]) -> dict[str, PackedMatrix]:

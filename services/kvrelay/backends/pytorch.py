@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from kvrelay.backends.base import BundleBackend
 from kvrelay.core.bundle import Bundle
+from kvrelay.kernels import cpu
 from kvrelay.kernels.low_rank import Terms
 from kvrelay.models.backend import PieceFunction
 from kvrelay.models.pieces import Piece
@@ -20,6 +21,12 @@ class PyTorchBackend(BundleBackend):
     def __init__(self, bundle: Bundle, threads: int) -> None:
         super().__init__(bundle, threads)
         self._graphs: Graphs = {}
+
+    @property
+    def numerics(self) -> str:
+        """torch and its BLAS choose their code by the CPU."""
+        code = torch.__version__.partition("+")[0], torch.backends.cpu.get_cpu_capability().lower()
+        return f"{super().numerics} torch-{'-'.join(code)} {cpu.host_type()}"
 
     def piece(self, name: str) -> PieceFunction:
         return self._checked(name, lambda entry: load_piece(self.bundle.path, entry, self._graphs))

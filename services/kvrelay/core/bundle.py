@@ -15,15 +15,21 @@ from kvrelay.core.config import ModelConfig
 from kvrelay.core.config_limits import check_config
 from kvrelay.core.errors import BundleError, ModelError, one_line
 from kvrelay.core.files import write_file
-from kvrelay.core.fingerprint import Fingerprint
+from kvrelay.core.fingerprint import Fingerprint, digest_of
 from kvrelay.core.hub_origin import HubOrigin
-from kvrelay.core.manifest_checks import MAX_MANIFEST_BYTES, check_files, check_pieces, check_texts
+from kvrelay.core.manifest_checks import (
+    MAX_MANIFEST_BYTES,
+    check_files,
+    check_pieces,
+    check_texts,
+    programs_in,
+)
 from kvrelay.core.old_manifests import check_old_manifest, upgraded_pieces
 from kvrelay.core.stored_config import read_config, write_config
 from kvrelay.core.stored_values import require, require_within
 from kvrelay.core.verified_files import has_digest
 
-FORMAT_VERSION = 8  # which export writes. Every earlier one is read too
+FORMAT_VERSION = 9  # which export writes. Every earlier one is read too
 _FIRST_WITH_CHECKSUM = 5
 _FIRST_FROM_THE_HUB = 6
 _CHECKSUM = "sha256"
@@ -119,6 +125,12 @@ class Bundle:
         return replace(self.fingerprint, weights=weights)
 
     @property
+    def stored_weights(self) -> str:
+        """A short digest of the numbers that export wrote, whose last bits its CPU can change."""
+        names = sorted(name for name in self.files if name.endswith((".bin", ".ptd", "tensors")))
+        return digest_of(self.files[name].sha256 for name in names if "/" not in name)[:8]
+
+    @property
     def is_batch_invariant(self) -> bool:
         """Whether a row's logits are the same, bit for bit, whatever shares its step."""
         return self.backend is BackendName.EXECUTORCH
@@ -180,7 +192,7 @@ class Bundle:
         return bundle
 
     def _why_it_needs_trust(self) -> str | None:
-        programs = [entry for entry in self.pieces.values() if "program" in entry]
+        programs = programs_in(self.pieces)
         if self.format_version < _FIRST_FROM_THE_HUB:
             return f"it has format {self.format_version}, whose programs cannot be checked"
         if programs and self.backend is not BackendName.EXECUTORCH:

@@ -52,7 +52,8 @@ def check_texts(manifest: Json, is_foreign: bool) -> None:
 def check_pieces(pieces: Mapping[str, Json], files: Json) -> None:
     """No bytes belong to two pieces, so a small file cannot ask for much memory or time."""
     claimed: Counter[str] = Counter()
-    for name, entry in pieces.items():
+    inner = [each for entry in pieces.values() for each in entry.get("matmuls", {}).items()]
+    for name, entry in (*pieces.items(), *inner):
         what = f"the piece {shorten(name)}"
         for file in entry["weights"], entry.get("program", entry["weights"]):
             require(file in files, f"{what} is in {shorten(file)}, which is not among the files")
@@ -67,6 +68,12 @@ def check_pieces(pieces: Mapping[str, Json], files: Json) -> None:
             claimed[entry["weights"]] += sum(sizes)
     for file, size in claimed.items():
         require(size <= files[file]["size"], f"its pieces overlap in {file}")
+
+
+def programs_in(pieces: Mapping[str, Json]) -> list[Any]:
+    """The entries that have a program: whole pieces, and the matmuls of a vision tower's layers."""
+    inner = (each for entry in pieces.values() for each in entry.get("matmuls", {}).values())
+    return [*(entry for entry in pieces.values() if "program" in entry), *inner]
 
 
 def _check_options(what: str, options: Json) -> None:

@@ -21,6 +21,7 @@ from kvrelay.core.fairness import NORMAL, Load, Priority, has_room
 from kvrelay.core.resources import usable_cores
 from kvrelay.engine.encoding_lanes import Lane, Lanes, Shard
 from kvrelay.engine.priority_lock import PriorityLock
+from kvrelay.engine.self_test import tested_arithmetic
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.virtual_tokens import LOOK_AGAIN_SECONDS
 from kvrelay.models.encoders.encoder import Encoder
@@ -35,10 +36,11 @@ class EncodingEngine:
         bundle.verify()
         threads = settings.threads or usable_cores()
         backend = load_backend(bundle, threads)
-        self.bundle, self.numerics, self.dead = bundle, backend.numerics, False
+        self.bundle, self.dead = bundle, False
         self.computed_tokens = 0
         self._encoder = Encoder(bundle, backend, threads)
         self._encoder.encode([Sequences(np.zeros((1, 2), np.int32), [1])])  # so no request waits
+        self.arithmetic = tested_arithmetic(bundle, backend, None)
         self._capacity = settings.max_running + settings.max_waiting
         self._held: list[Shard] = []
         self._lanes = {low: Lanes() for low in (False, True)}

@@ -35,6 +35,7 @@ from kvrelay.engine.capacity import Footprint, choose_capacity, tile_slots
 from kvrelay.engine.image_prefiller import ImagePrefiller
 from kvrelay.engine.priority_lock import PriorityLock
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.self_test import tested_arithmetic
 from kvrelay.engine.sequence import Draft, Sequence, SequenceStatus, check_job
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.speculation.draft_model import DraftModel
@@ -99,7 +100,6 @@ class Engine:
     def __init__(self, bundle: Bundle, backend: Backend, settings: EngineSettings) -> None:
         config, settings = bundle.config, settings.for_bundle(bundle)
         self.bundle = bundle
-        self.numerics = f"{backend.numerics} kv-{settings.kv_dtype}"
         self.counters = Counters()
         self.plan = SchedulerOutput()  # of the step under way
         self.interrupt = Interrupt()  # while it is set, a step of low priority is given up
@@ -123,6 +123,8 @@ class Engine:
         )
         self.text = TextPrefiller(config.text, self.layout, self.decoder, self.images)
         self.tokens = TokenGenerator(lambda: self.grammars, self.context)
+        self.arithmetic = tested_arithmetic(bundle, backend, self.layout.dtype)
+        self.numerics = self.arithmetic.numerics
         self.speculator: Speculator | None = None
         # Elsewhere a draft's rows would round the others differently, and so change tokens.
         if settings.speculate and bundle.is_batch_invariant:

@@ -16,6 +16,8 @@ from kvrelay.core.errors import ComputeError, InvalidRequestError
 from kvrelay.core.job import Job, Logprobs
 from kvrelay.core.sampling import Sampling
 from kvrelay.grammar.logits_processor import GuidedLogitsProcessor
+from kvrelay.kernels.elementary import log
+from kvrelay.kernels.floats import softmax_weights
 
 Row = NDArray[np.float32]
 # A client that resumes an answer can send any tokens.
@@ -68,9 +70,8 @@ class Sampler:
         """
         logits = self._adjusted(logits, None)
         token = self._pick(logits, ahead)
-        with np.errstate(under="ignore"):
-            weights = np.exp(logits - logits.max())
-        return token, float(weights[token] / weights.sum())
+        weights, total = softmax_weights(logits)
+        return token, float(weights[token]) / total
 
     def forced(self) -> tuple[int, ...]:
         """The tokens that the grammar all but forces next."""
@@ -134,12 +135,11 @@ def noise(settings: Sampling, position: int) -> float:
 def draw(logits: Row, settings: Sampling, uniform: float) -> int:
     """Apply temperature, top-k, top-p and min-p in that order, and pick by `uniform`."""
     # The bounds keep both the factor and its product with -inf meaningful in float32.
-    sharpness = np.float32(min(max(1 / settings.temperature, 1e-30), 1e30))
-    with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((logits - logits.max()) * sharpness)  # the likeliest weighs 1
+    sharpness = min(max(1 / settings.temperature, 1e-30), 1e30)
+    weights, total = softmax_weights(logits, sharpness)  # the likeliest weighs 1
     tokens = likeliest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
     if settings.top_p < 1:
-        tokens = _nucleus(logits, weights, tokens, settings.top_p)
+        tokens = _nucleus(logits, weights, total, tokens, settings.top_p)
     if tokens is not None:
         weights = weights[tokens]
     if settings.min_p:
@@ -160,17 +160,17 @@ def _ranked(logits: Row, tokens: NDArray[np.intp]) -> NDArray[np.intp]:
 
 
 def _nucleus(
-    logits: Row, weights: Row, ranked: NDArray[np.intp] | None, top_p: float
+    logits: Row, weights: Row, total: float, ranked: NDArray[np.intp] | None, top_p: float
 ) -> NDArray[np.intp]:
-    total = float((weights if ranked is None else weights[ranked]).sum(dtype=np.float64))
-    if ranked is None:
+    if ranked is not None:
+        total = weights[ranked].cumsum(dtype=np.float64)[-1]
+    else:
         # Tokens this light cannot add up to 1 - top_p, so most of the vocabulary is never sorted.
         ranked = _ranked(logits, np.flatnonzero(weights >= (1 - top_p) * total / len(weights)))
     return ranked[: weights[ranked].cumsum(dtype=np.float64).searchsorted(top_p * total) + 1]
 
 
 def logprobs_of(logits: Row, token: int, alternatives: int) -> Logprobs:
-    shifted = logits - logits.max()
-    values = shifted - np.log(np.exp(shifted).sum(dtype=np.float64)).astype(np.float32)
+    values = logits - logits.max() - np.float32(log(softmax_weights(logits)[1]))
     top = likeliest(logits, min(alternatives, len(logits))) if alternatives else ()
     return Logprobs(float(values[token]), tuple((int(each), float(values[each])) for each in top))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from kvrelay.backends.packed import append_tensors, int8_matrices, native_program, written_tensors
+from kvrelay.backends.packed import int8_matrices, native_program, packed_entry, written_tensors
 from kvrelay.backends.pytorch import Graphs, load_piece
 from kvrelay.core.bundle import PACKED_WEIGHTS, BackendName, Kernels
 from kvrelay.core.errors import ModelError
@@ -26,7 +26,7 @@ from kvrelay.kernels.packed_experts import expert_tensors
 from kvrelay.kernels.program import Workspace
 from kvrelay.kernels.threads import run_in_turn
 from kvrelay.models.backend import PieceFunction
-from kvrelay.models.blocks import runs_natively
+from kvrelay.models.blocks import is_tower_layer
 from kvrelay.models.pieces import LazyExperts, Piece
 from kvrelay.models.torch_block import TorchBlock
 
@@ -73,13 +73,7 @@ def write_packed(
 ) -> dict[str, Any]:
     """`experts` gives the gate, up and down of each of the piece's, which is written at once."""
     streamed = expert_tensors(experts, piece.experts.is_mxfp4) if piece.experts else ()
-    places = append_tensors(folder / PACKED_WEIGHTS, chain(tensors.items(), streamed))
-    return {
-        "kind": piece.kind,
-        "options": piece.options,
-        "weights": PACKED_WEIGHTS,
-        "tensors": places,
-    }
+    return packed_entry(piece, folder, chain(tensors.items(), streamed))
 
 
 def rounded_experts(
@@ -103,17 +97,18 @@ def rounded_experts(
 
 
 class Int8Writer:
-    """Packs the pieces that the native kernels will run, and lowers the others for XNNPACK."""
+    """Packs pieces for the native kernels, but lowers a vision tower's matmuls for XNNPACK."""
 
     def __init__(self, scheme: Int8Scheme, lowers_all: bool) -> None:
         self._scheme, self._lowers_all = scheme, lowers_all
         self._workspace = Workspace(run_in_turn, 1)
 
     def write(self, name: str, piece: Piece, folder: Path) -> dict[str, Any]:
-        if self._lowers_all or not runs_natively(piece.kind, piece.options):
-            from kvrelay.export.xnnpack import write_program  # which takes seconds to import
+        if self._lowers_all or is_tower_layer(piece.options):
+            from kvrelay.export import xnnpack  # which takes seconds to import
 
-            entry, lowered = write_program(name, piece, self._scheme, folder)
+            write = xnnpack.write_program if self._lowers_all else xnnpack.write_tower_layer
+            entry, lowered = write(name, piece, self._scheme, folder)
             check_piece(name, piece, lowered, self._scheme.tolerance)
             return entry
         tensors = packed_tensors(piece, int8_matrices(self._scheme.tensors(piece)))

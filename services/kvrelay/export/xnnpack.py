@@ -13,22 +13,31 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
 from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor_layout import TensorLayout
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+from torch import Tensor
+from torch.nn import functional
 
-from kvrelay.backends.executorch import load_program
+from kvrelay.backends.executorch import answer_digest, load_program
 from kvrelay.backends.executorch_runtime import start_threads
+from kvrelay.backends.packed import lending_program, packed_entry
 from kvrelay.core.cache_folder import cache_folder
 from kvrelay.core.files import write_file, writing_to
 from kvrelay.core.resources import usable_cores
 from kvrelay.export.quantization import Int8Scheme
 from kvrelay.hub.bundle_cache import RECIPE_VERSION, lock_for, why_unwritable
+from kvrelay.kernels.lent import trial_rows
+from kvrelay.kernels.packed import padded
+from kvrelay.kernels.program import Workspace
+from kvrelay.kernels.threads import run_in_turn
 from kvrelay.models.backend import PieceFunction
-from kvrelay.models.pieces import Piece
+from kvrelay.models.pieces import Affine, Piece
 
 _ALIGNMENT = 64
+_MATMUL_ROWS = 256  # in one call, which pays for the Python between a tower's programs
 
 
 def program_folder(piece: Piece, scheme: Int8Scheme) -> Path:
@@ -79,6 +88,40 @@ def write_program(
     entry["description"] = {"kind": piece.kind, "options": piece.options, "shapes": shapes}
     start_threads(usable_cores())
     return entry, load_program(folder / program, folder, entry)
+
+
+def write_tower_layer(
+    name: str, piece: Piece, scheme: Int8Scheme, folder: Path
+) -> tuple[dict[str, Any], PieceFunction]:
+    """The same, for a piece of which only the matmuls are programs: see `kernels/lent.py`."""
+    tensors, entries, matmuls = piece.gain_tensors(), {}, {}
+    for linear, alone in matmuls_of(piece).items():
+        weight, bias = piece.linears[linear]
+        tensors[f"{linear}.bias"] = torch.zeros(len(weight)) if bias is None else bias
+        tensors[f"{linear}.inputs"] = torch.tensor(weight.shape[1])
+        entries[linear], run = write_program(f"{name}.{linear}", alone, scheme, folder)
+        entries[linear]["answer"] = _exact_answer(scheme.tensors(alone))
+        matmuls[linear] = run, alone.max_rows
+    entry = packed_entry(piece, folder, tensors.items()) | {"matmuls": entries}
+    return entry, lending_program(entry, tensors, matmuls, Workspace(run_in_turn, 1))
+
+
+def matmuls_of(piece: Piece) -> dict[str, Piece]:
+    """Each linear layer as a piece of its own, with no bias, padded as native rows are."""
+
+    def alone(weight: Tensor) -> Piece:
+        outputs, inputs = (padded(size) - size for size in weight.shape)
+        linear = Affine(functional.pad(weight, (0, inputs, 0, outputs)))
+        return Piece("projection", {"project": linear}, max_rows=_MATMUL_ROWS)
+
+    return {name: alone(linear.weight) for name, linear in piece.linears.items()}
+
+
+def _exact_answer(tensors: dict[str, Tensor]) -> str:
+    """What a matmul must give for the trial rows. float64 holds all of these sums exactly."""
+    weight = tensors["project.weight"].double()
+    sums = torch.from_numpy(trial_rows(weight.shape[1])).double() @ weight.T
+    return answer_digest(sums.float() * tensors["project.scale"])
 
 
 def write_weights(piece: Piece, scheme: Int8Scheme, lowered: Path, path: Path) -> None:

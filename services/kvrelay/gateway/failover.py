@@ -74,6 +74,7 @@ class Failover:
         self.starts: list[worker_pb2.Started] = []
         self.migrations = 0
         self.numerics: str | None = None  # of the worker that began the answer
+        self.is_exact = True  # whether any worker with those numerics would give the same answer
         self._job = job
         self._info = info
         self._state = state
@@ -114,7 +115,7 @@ class Failover:
             except AttemptError as failure:
                 self._recover(failure, "prefill")
             else:
-                self.numerics = self.numerics or route.decode.numerics
+                self._note_numerics(route)
                 self._full_since = None
                 self._full.clear()
                 return
@@ -173,8 +174,12 @@ class Failover:
 
     def _add_scores(self, route: Route, scores: list[Logprobs]) -> None:
         self.scores += scores
-        self.numerics = self.numerics or route.decode.numerics
+        self._note_numerics(route)
         self._note_progress()
+
+    def _note_numerics(self, route: Route) -> None:
+        self.numerics = self.numerics or route.decode.numerics
+        self.is_exact &= route.computes_with(self.numerics)
 
     def _note_progress(self) -> None:
         if self._recent_faults:
@@ -263,7 +268,7 @@ class Failover:
         fleet = self._state.fleet
         # The decode worker computes a prompt that is scored, or too long for every prefill worker.
         able = [] if self._score_from else fleet.prefill.holding(self._length)
-        pools = fleet.decode.holding(self._length), able
+        pools = self._fit_decoders(), [worker for worker in able if not worker.unproven]
         decoders: list[RemoteWorker] = []
         prefillers: list[RemoteWorker] = []
         # Workers of two KV types cannot work together, so each type is judged alone.
@@ -271,6 +276,11 @@ class Failover:
             own = self._usable(*([it for it in pool if it.kv_dtype == dtype] for pool in pools))
             decoders, prefillers = decoders + own[0], prefillers + own[1]
         return decoders, prefillers
+
+    def _fit_decoders(self) -> list[RemoteWorker]:
+        """A worker that failed its self-test goes on with no answer that another began."""
+        workers = self._state.fleet.decode.holding(self._length)
+        return [it for it in workers if not it.unproven or self.numerics in (None, it.numerics)]
 
     def _usable(
         self, decoders: list[RemoteWorker], able: list[RemoteWorker]
@@ -291,7 +301,7 @@ class Failover:
         now = time.monotonic()
         self._check_wanted()
         decode = self._state.fleet.decode
-        if self._full and decode.holding(self._length):
+        if self._full and self._fit_decoders():
             self._full_since = self._full_since or now
             if not self._has_begun or now - self._full_since > _OVERLOAD_WAIT_SECONDS:
                 raise OverloadedError("every worker's queue is full; try again later")
@@ -308,6 +318,11 @@ class Failover:
             patience = self._state.settings.failover_wait
             if self._attempt is None and not self._has_begun:
                 patience = min(patience, FIRST_WAIT_SECONDS)
+            if now - began >= patience and decode.holding(self._length):
+                raise UnavailableError(
+                    "the decode workers that are ready failed their self-test, so they cannot go "
+                    "on with this answer; `kvrelay status` says why"
+                )
             if now - began >= patience and decode.ready():
                 raise UnavailableError(
                     f"no ready decode worker has a context of over {self._length} positions, "

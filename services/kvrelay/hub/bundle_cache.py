@@ -58,7 +58,7 @@ _NEIGHBOURS = (
 
 # Raise it, and add a rule below, when export is corrected for some models only. Raising
 # RECIPE_VERSION would export every model again.
-READER_VERSION = 3
+READER_VERSION = 4
 # Version 1 gave these neither Tekken's pattern nor the further tokens that end an answer.
 _UNREPAIRED = ("llama", "smolvlm", "llava", "mllama")
 
@@ -258,6 +258,11 @@ def why_outdated(bundle: Bundle) -> str | None:
         return None
     if not bundle.reader_version:
         return "has none of the model's sampling defaults, and may have a wrong tokenizer"
+    is_native = bundle.backend is BackendName.EXECUTORCH and bundle.kernels is Kernels.NATIVE
+    if bundle.config.vision and is_native:
+        return "has a vision tower that rounds differently on each type of CPU"
+    if bundle.reader_version > 2:
+        return None
     source = _source_folder(bundle)
     if source and (source / MODULES).is_file():
         return "generates text, though the model embeds or reranks"

@@ -1,7 +1,6 @@
 """Attention over paged keys and values, planned once for a batch and run for each layer."""
 
 import ctypes
-import math
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from kvrelay.kernels.attention_kernel import (
     AttentionCall,
     result_width,
 )
+from kvrelay.kernels.elementary import log
 from kvrelay.kernels.memory import empty_rows
 from kvrelay.kernels.threads import ParallelFor
 
@@ -221,8 +221,9 @@ class Attention:
 
 
 def _query_gains(growth: QueryGrowth, positions: list[int]) -> NDArray[np.float32]:
-    gains = [1 + growth.rate * math.log1p(position // growth.period) for position in positions]
-    return np.array(gains, np.float32)
+    periods = [position // growth.period for position in positions]
+    gains = {each: 1 + growth.rate * log(1 + each) for each in set(periods)}
+    return np.array([gains[each] for each in periods], np.float32)
 
 
 def _plan(

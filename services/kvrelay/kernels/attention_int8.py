@@ -9,7 +9,7 @@ the rounding of its weights.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -72,6 +72,7 @@ from kvrelay.kernels.simd import LANES, LOWEST_SCORE, NARROWEST_TILE
 # The left side of a product is kept as the ISA's planes, in rows of 16 quads for each plane.
 _PLANE_BYTES = 4 * SLOT_QUADS
 _WEIGHTS_BYTES = ISA.planes * _PLANE_BYTES
+_QUADS_IN_A_TURN = min(ISA.quads_in_a_load, NARROWEST_TILE // 4)  # which divides every head
 
 
 def _multiply(
@@ -88,16 +89,29 @@ def _multiply(
     (address, bytes to the next row, bytes to the next plane). `right` is int32 [quads][columns],
     given as (address, columns, the address of one to prefetch). With `start`, which gives a row's
     first sum, the right side is the unsigned one. Otherwise the left is.
+
+    With an `input_offset`, the left is stored flipped, so that both sides are of one kind. One more
+    row, of flipped zeros, then gives what that added to each column's sums.
     """
     (rows, quads, columns), (first_row, row_bytes, plane_bytes) = shape, left
     matrix, stride, ahead = right
+    dot = ISA.signed_dot if ISA.input_offset and not start else ISA.dot
 
     def tile(first: Any, count: int, column: Any, width: int) -> None:
         own = [builder.add(first, I64(row)) for row in range(count)]
         places = [builder.add(column, I64(lane)) for lane in range(0, width, ISA.lanes)]
         zeros = [splat(builder, start(row) if start else I32(0), ISA.lanes) for row in own]
         sums = [[variable(builder, zero) for _ in places] for zero in zeros]
-        with loop(builder, I64(0), quads, 1) as quad:
+        nothing = constant(I32, ISA.lanes, 0)
+        excess = [variable(builder, nothing) for _ in places if ISA.input_offset]
+
+        def add(totals: list[Any], ours: Any, vectors: Sequence[Any]) -> None:
+            for total, theirs in zip(totals, vectors, strict=True):
+                pair = (theirs, ours) if start else (ours, theirs)
+                builder.store(dot(builder, builder.load(total), *pair), total)
+
+        def add_quad(first_quad: Any, within: int) -> None:
+            quad = builder.add(first_quad, I64(within))
             indices = [moved(builder, place, quad, stride) for place in places]
             for index in indices[:: CACHE_LINE // (4 * ISA.lanes)]:
                 prefetch(builder, at(builder, ahead, I32, index))
@@ -106,18 +120,24 @@ def _multiply(
             for plane, vectors in enumerate(zip(*split, strict=True)):
                 for row, totals in zip(own, sums, strict=True):
                     address = moved(builder, first_row, row, row_bytes)
-                    pointer = at(builder, moved(builder, address, plane_bytes, plane), I32, quad)
-                    ours = splat(builder, builder.load(pointer), ISA.lanes)
-                    for total, theirs in zip(totals, vectors, strict=True):
-                        pair = (theirs, ours) if start else (ours, theirs)
-                        builder.store(ISA.dot(builder, builder.load(total), *pair), total)
+                    address = moved(
+                        builder, moved(builder, address, plane_bytes, plane), first_quad, 4
+                    )
+                    add(totals, ISA.everywhere(builder, address, within, _QUADS_IN_A_TURN), vectors)
+                if excess:
+                    add(excess, ISA.flipped(builder, nothing), vectors)
+
+        with loop(builder, I64(0), quads, _QUADS_IN_A_TURN) as first_quad:
+            for within in range(_QUADS_IN_A_TURN):
+                add_quad(first_quad, within)
         for row, totals in zip(own, sums, strict=True):
-            for place, total in zip(places, totals, strict=True):
-                finish(row, place, builder.load(total))
+            for index, (place, total) in enumerate(zip(places, totals, strict=True)):
+                too_much = builder.load(excess[index]) if excess else nothing
+                finish(row, place, builder.sub(builder.load(total), too_much))
 
     def strip(first: Any, count: int) -> None:
         widths = (ISA.attention_columns(count), *(() if start else (ISA.lanes,)))
-        whole = builder.add(columns, I64(ISA.lanes - NARROWEST_TILE))
+        whole = builder.add(columns, I64(max(ISA.lanes - NARROWEST_TILE, 0)))
         cover(builder, whole, widths, partial(tile, first, count))
 
     cover(builder, rows, ISA.attention_rows, strip)
@@ -220,7 +240,7 @@ def _weigh(builder: Any, *arguments: Any) -> None:
             )
             quads = builder.or_(quads, bits)
         store_vector(builder, total, _row(builder, totals, row, SLOT_QUADS))
-        for index, plane in enumerate(ISA.split(builder, quads, signed=False)):
+        for index, plane in enumerate(ISA.split(builder, ISA.flipped(builder, quads), False)):
             target = moved(builder, weights, row, _WEIGHTS_BYTES)
             store_vector(builder, plane, at(builder, target, I32, index * SLOT_QUADS))
 

@@ -30,6 +30,7 @@ from kvrelay.kernels.simd import (
     power_of_two,
     rotate_pairs,
     scale,
+    sigmoid,
     sum_of_products,
     times_sigmoid,
 )
@@ -274,7 +275,7 @@ def _write_out(call: Any, head: int, query: int, result: int, width: int) -> Non
     divide(size, result, out, total)
     gates = call.rows + 4 * (token * call.row_size + call.heads * size + own * call.gates)
     if call.gates == 1:
-        scale(size, out, out, np.float32(1 / (1 + math.exp(-floats_at(gates)[0]))))
+        scale(size, out, out, sigmoid(floats_at(gates)[0]))
     elif call.gates:
         times_sigmoid(size, out, gates)
 

@@ -37,12 +37,24 @@ from kvrelay.kernels.program import (
 
 # The operators that each one can follow within one step, under their names in STEP: "eps" is a
 # norm. The kernel in `rows.py` takes the norm of the step's source, so a norm always comes first.
+_SCALED = {"scaled_by", "biases"}
 _FUSES_AFTER: Mapping[str, set[str]] = {
+    "activation": _SCALED,
     "times": {"eps", "activation"},
     "gain": {"eps", "centres", "activation", "times"},
     "shift": {"eps", "centres", "activation", "times", "gain"},
     "hadamard": {"eps", "centres", "activation", "times", "gain", "shift"},
-    "plus": {"eps", "activation", "times", "gain", "gate", "gated_by", "matrix", "routed"},
+    "plus": {
+        "eps",
+        "activation",
+        "times",
+        "gain",
+        "gate",
+        "gated_by",
+        "matrix",
+        "routed",
+        *_SCALED,
+    },
 }
 
 
@@ -96,7 +108,6 @@ class ProgramBuilder:
         return Value(matrix.outputs, x, {"matrix": name})
 
     def norm(self, x: Value, eps: float, layer_norm: bool = False) -> Value:
-        """A LayerNorm needs a gain to follow it, which makes a row's padding zero again."""
         normed = self._then(x, "eps", eps)
         return replace(normed, pending=normed.pending | {"centres": 1}) if layer_norm else normed
 
@@ -118,6 +129,10 @@ class ProgramBuilder:
         return self._then(x, "activation", self._floats(rows.soft_cap(cap)))
 
     def multiply(self, x: Value, other: Value) -> Value:
+        if other.width == 1 < x.width:
+            zeros = self._vector(torch.zeros(x.width), x.width)
+            scaled = {"scaled_by": self._stored(other).slot, "biases": zeros}
+            return Value(x.width, self._stored(x), scaled)
         require(x.width == other.width)
         return self._then(x, "times", self._stored(other).slot)
 
@@ -164,7 +179,11 @@ class ProgramBuilder:
         for slot, width in enumerate(self._widths):
             if slot not in (0, *self._inputs, *outputs):
                 row_bytes[SLOTS + slot] = 4 * padded(width)
-        return Program(steps, row_bytes, self._inputs, outputs, self._workspace, self._kept_alive)
+        slots = row_bytes, self._inputs, outputs
+        return self._program(steps, *slots, self._workspace, self._kept_alive)
+
+    def _program(self, *parts: Any) -> Program:
+        return Program(*parts)
 
     def _add_terms(self, steps: NDArray[Any], quantizing: int, matmuls: dict[str, int]) -> int:
         """Give these steps their adapters' terms. Returns the most ranks that a row then has."""
@@ -200,7 +219,9 @@ class ProgramBuilder:
         step = {"task": rows.transform_row.address, "width": padded(x.width)}
         if x.slot or x.pending.keys() & {"matrix", "routed"}:
             return step | {"source": self._stored(x).slot}
-        assert x.source is not None and ("gain" in x.pending or "centres" not in x.pending)
+        assert x.source is not None
+        if "centres" in x.pending and "gain" not in x.pending:  # makes the padding zero again
+            step["gain"] = self._vector(torch.ones(x.width), x.width)
         step |= x.pending | {"source": x.source.slot, "norm": x.width * ("eps" in x.pending)}
         if (shift := x.pending.get("shift")) is not None:
             step["shift"] = self._vector(shift / math.sqrt(x.pending.get("hadamard", 1)), x.width)

@@ -31,7 +31,7 @@ from kvrelay.kernels.llvm import (
     variable,
 )
 from kvrelay.kernels.recurrent_kernel import CHANNELS, convolve, run_unit
-from kvrelay.kernels.simd import scale, sum_of_products
+from kvrelay.kernels.simd import exp, scale, sigmoid, sum_of_products
 
 _TOKENS_AT_ONCE = 16
 _LENGTH_EPS = 1e-6
@@ -121,12 +121,21 @@ def _prepare(call: Any, unit: int, history: int, token: int, target: int) -> Non
 
 
 @njit(inline="always")
+def _log1p(x: float) -> float:
+    """For x from 0 to 1, as the series of 2 atanh(x / (2 + x)). It is good to 1e-8."""
+    ratio, series = x / (2.0 + x), 0.0
+    for odd in range(15, 0, -2):
+        series = series * ratio * ratio + 2.0 / odd
+    return series * ratio
+
+
+@njit(inline="always")
 def _decay_and_rate(call: Any, head: int, token: int) -> tuple[float, float]:
     rates = floats_at(call.rows + 4 * (token * call.row_size + call.channels + call.out_size))
     x = np.float64(rates[call.value_heads + head]) + floats_at(call.decay_biases)[head]
-    softplus = max(x, 0.0) + math.log1p(math.exp(-abs(x)))
-    decay = math.exp(-floats_at(call.decay_rates)[head] * softplus)
-    return 0.0 if decay < _LEAST_DECAY else decay, 1 / (1 + math.exp(-rates[head]))
+    softplus = max(x, 0.0) + _log1p(exp(-abs(x)))
+    decay = exp(-floats_at(call.decay_rates)[head] * softplus)
+    return 0.0 if decay < _LEAST_DECAY else decay, sigmoid(rates[head])
 
 
 @njit(error_model="numpy")

@@ -214,7 +214,8 @@ def _write_query(builder: Any, size: Any, query: Any, target: Any, largest: Any)
 
     def emit(first: Any, whole: Any) -> None:
         builder.store(builder.add(builder.load(total), whole), total)
-        for index, plane in enumerate(ISA.split(builder, _as_quads(builder, whole), signed=True)):
+        quads = ISA.flipped(builder, _as_quads(builder, whole))
+        for index, plane in enumerate(ISA.split(builder, quads, signed=True)):
             row = builder.add(moved(builder, planes, size, index), first)
             store_vector(builder, plane, at(builder, row, I32, 0))
 

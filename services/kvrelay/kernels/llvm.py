@@ -143,6 +143,14 @@ def picked(builder: Any, vector: Any, lanes: list[int], second: Any = None) -> A
     return builder.shuffle_vector(vector, vector if second is None else second, indices)
 
 
+def joined(builder: Any, vectors: list[Any]) -> Any:
+    """Vectors laid end to end. Their number is a power of two."""
+    while len(vectors) > 1:
+        lanes, pairs = [*range(2 * vectors[0].type.count)], zip(*[iter(vectors)] * 2, strict=True)
+        vectors = [picked(builder, first, lanes, second) for first, second in pairs]
+    return vectors[0]
+
+
 def splat(builder: Any, value: Any, lanes: int) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
     return picked(builder, first, [0] * lanes)

@@ -71,7 +71,7 @@ def _down(builder: Any, *arguments: Any) -> None:
         )
         for quad in range(GROUP // 4):
             prefetch(builder, at(builder, group, I8, _BYTES_AHEAD + quad * _QUAD_BYTES))
-            signed = splat(builder, builder.load(at(builder, inputs, I32, quad)), _LANES)
+            signed = ISA.everywhere(builder, inputs, quad, GROUP // 4)
             for first, sums in zip(vectors, totals, strict=True):
                 place = at(builder, group, I32, (1 + quad) * RANKS_AT_ONCE + first)
                 weights, total = load(builder, place, _LANES), sums[quad % len(sums)]
@@ -110,18 +110,19 @@ def _to_words(builder: Any, ranks: Any, source: Any, target: Any) -> Any:
 def _add_up(builder: Any, pairs: Any, panel: Any, source: Any, target: Any, factor: Any) -> None:
     """target[NR] += panel @ source[2 * pairs] * factor."""
     vectors = range(0, NR, _LANES)
-    totals = [variable(builder, constant(I32, _LANES, 0)) for _ in vectors]
+    totals = [variable(builder, constant(I32, ISA.word_lanes, 0)) for _ in vectors]
     with loop(builder, I64(0), pairs, 1) as pair:
         inputs = splat(builder, builder.load(at(builder, source, I32, pair)), _LANES)
         words, weights = viewed(builder, inputs, I16), moved(builder, panel, pair, PAIR_BYTES)
         for first, total in zip(vectors, totals, strict=True):
             codes = load(builder, at(builder, weights, I8, _SCALES_BYTES + 2 * first), 2 * _LANES)
-            products = ISA.multiply_words(builder, builder.sext(codes, words.type), words)
-            builder.store(builder.add(builder.load(total), products), total)
+            codes = builder.sext(codes, words.type)
+            builder.store(ISA.add_words(builder, builder.load(total), codes, words), total)
     for first, total in zip(vectors, totals, strict=True):
         scales, old = (load(builder, at(builder, it, F32, first), _LANES) for it in (panel, target))
         scales = builder.fmul(scales, splat(builder, factor, _LANES))
-        new = fma(builder, builder.sitofp(builder.load(total), scales.type), scales, old)
+        sums = builder.sitofp(ISA.word_sums(builder, builder.load(total)), scales.type)
+        new = fma(builder, sums, scales, old)
         store(builder, new, at(builder, target, F32, first))
 
 

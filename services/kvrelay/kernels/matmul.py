@@ -26,6 +26,7 @@ from kvrelay.kernels.llvm import (
     fma,
     inlined,
     integers_at,
+    joined,
     like,
     load,
     loop,
@@ -62,9 +63,10 @@ from kvrelay.kernels.program import (
 
 MR, BY_NIBBLES = ISA.mr, ISA.by_nibbles
 _LANES = ISA.lanes  # outputs in a vector
+_vectors = ISA.matmul_vectors
 _QUADS = GROUP // 4
 _BLOCK_QUADS = K_BLOCK // 4
-_QUADS_IN_A_TURN = 2
+_QUADS_IN_A_TURN = max(2, ISA.quads_in_a_load)
 # Prefetching half as far ahead makes up to 4 rows 1 to 4% faster on Zen 5, and 8 int4 rows slower.
 _BYTES_AHEAD, _FEW_ROWS = 8192, 4
 _TILES_TO_WIDEN = 3  # from this many tiles of MR rows, unpacking a 4-bit panel once costs less
@@ -157,11 +159,6 @@ def dequantize(builder: Any, *arguments: Any) -> None:
     store(builder, builder.load(value), at(builder, out, F32, 0))
 
 
-def _vectors(rows: int) -> int:
-    """How many vectors of outputs one pass over a panel computes."""
-    return NR // _LANES if rows <= 2 else 2
-
-
 def _passes(
     builder: Any, kinds: Sequence[int], apart: bool, kind: Any, rows: int, *arguments: Any
 ) -> None:
@@ -202,11 +199,12 @@ def _pass(builder: Any, kind: int, apart: bool, rows: int, column: Any, *argumen
             [moved(builder, each, index, together * 4) for each in input_sums],
             [at(builder, start, I8, line) for line in lines],
         )
-        (_add_by_nibbles if BY_NIBBLES else _add_by_bytes)(builder, group, totals)
-    for row, vectors in enumerate(totals):
+        _add(builder, group, totals)
+    found = [[*map(builder.load, vectors)] for vectors in totals]
+    for row, vectors in enumerate(_unpaired(builder, found) if ISA.by_pairs else found):
         for vector, total in enumerate(vectors):
             index = builder.add(column, I64(row * NR + vector * _LANES))
-            store(builder, builder.load(total), at(builder, sums, I32, index))
+            store(builder, total, at(builder, sums, I32, index))
 
 
 @dataclass(frozen=True)
@@ -237,10 +235,15 @@ class _Group:
 
     def inputs(self, row: int, quad: int) -> Any:
         """Four of a row's bytes, in every lane."""
-        return self._everywhere(self.inputs_at[row], quad)
+        return ISA.everywhere(self.builder, self.inputs_at[row], quad, self.quads)
+
+    def paired_inputs(self, row: int, quad: int) -> Any:
+        """Eight bytes of a row, and the same eight of the next."""
+        places = (at(self.builder, each, I32, quad) for each in self.inputs_at[row : row + 2])
+        return joined(self.builder, [load(self.builder, each, 2) for each in places])
 
     def input_sum(self, row: int) -> Any:
-        return self._everywhere(self.group_sums[row], 0)
+        return ISA.everywhere(self.builder, self.group_sums[row], 0, 1)
 
     def parameters(self, vector: int) -> tuple[Any, Any]:
         """The group scale in each 16 bits of an output's lane, and the offset in each byte."""
@@ -296,10 +299,6 @@ class _Group:
         shifted = self.builder.lshr(pairs, like(pairs, 4))
         return [self.builder.and_(each, like(pairs, 0x0F0F)) for each in (pairs, shifted)]
 
-    def _everywhere(self, address: Any, index: int) -> Any:
-        value = self.builder.load(at(self.builder, address, I32, index))
-        return splat(self.builder, value, _LANES)
-
 
 def _add_by_bytes(builder: Any, group: _Group, totals: list[list[Any]]) -> None:
     columns = range(len(totals[0]))
@@ -309,6 +308,39 @@ def _add_by_bytes(builder: Any, group: _Group, totals: list[list[Any]]) -> None:
             inputs = group.inputs(row, quad)
             for total, each in zip(vectors, weights, strict=True):
                 builder.store(ISA.dot(builder, builder.load(total), each, inputs), total)
+
+
+def _add_by_pairs(builder: Any, group: _Group, totals: list[list[Any]]) -> None:
+    """One instruction multiplies two quads of two rows by those of two outputs.
+
+    So two rows share their totals: the first has outputs 0 and 1 of each vector, and the second 2
+    and 3, each as [output][row]. A last row that has no partner uses dot products.
+    """
+    quads = zip(*map(group.bytes, range(len(totals[0]))), strict=True)
+    for quad, *both in zip(range(0, group.quads, 2), quads, quads, strict=True):
+        for each in quad, quad + 1:
+            group.prefetch(each)
+        for vector, weights in enumerate(zip(*both, strict=True)):
+            first, second = (viewed(builder, each, I32) for each in weights)
+            halves = [picked(builder, first, it, second) for it in ([0, 4, 1, 5], [2, 6, 3, 7])]
+            for row in range(0, len(totals) - 1, 2):
+                inputs = group.paired_inputs(row, quad)
+                for vectors, half in zip(totals[row : row + 2], halves, strict=True):
+                    added = ISA.multiply_pairs(builder, builder.load(vectors[vector]), half, inputs)
+                    builder.store(added, vectors[vector])
+            for index, each in enumerate(weights if len(totals) % 2 else (), quad):
+                total, inputs = totals[-1][vector], group.inputs(len(totals) - 1, index)
+                builder.store(ISA.dot(builder, builder.load(total), each, inputs), total)
+
+
+def _unpaired(builder: Any, totals: list[list[Any]]) -> list[list[Any]]:
+    """From the totals of `_add_by_pairs` to each row's own."""
+    rows = list(totals)
+    for row in range(len(totals) - len(totals) % 2):
+        first, lanes = row - row % 2, [*range(row % 2, 8, 2)]
+        halves = zip(*totals[first : first + 2], strict=True)
+        rows[row] = [picked(builder, low, lanes, high) for low, high in halves]
+    return rows
 
 
 def _add_by_nibbles(builder: Any, group: _Group, totals: list[list[Any]]) -> None:
@@ -338,6 +370,9 @@ def _add_by_nibbles(builder: Any, group: _Group, totals: list[list[Any]]) -> Non
         offset = viewed(builder, builder.and_(spread, like(spread, 255)), I16)
         for row, vectors in enumerate(totals):
             add(vectors[vector], offset, viewed(builder, group.input_sum(row), I16))
+
+
+_add = _add_by_nibbles if BY_NIBBLES else _add_by_pairs if ISA.by_pairs else _add_by_bytes
 
 
 def _in_order(builder: Any, value: Any) -> Any:

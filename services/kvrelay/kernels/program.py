@@ -58,6 +58,8 @@ _STEP_FIELDS = (
     "remainder",  # 1 to quantize instead what quantizing the result would lose
     "gate",  # float32 [width]: the sigmoid of its product with `gated_by` multiplies the row
     "gated_by",  # a slot
+    "scaled_by",  # a slot of one number a row. `source` is first multiplied by it, plus `biases`
+    "whole_scales",  # such a slot, for the scales with which to round `target`: see `lent.py`
     # For a matmul:
     "panels",
     "k_blocks",
@@ -132,6 +134,11 @@ class Workspace:
             self._buffers[key] = self.take(MAX_ROWS * row_bytes)
         return self._buffers[key].data_ptr()
 
+    def floats(self, index: int, width: int) -> Tensor:
+        """The same room, as float32 [MAX_ROWS, width]."""
+        self.address(index, 4 * width)
+        return self._buffers[index, 4 * width].view(torch.float32).view(MAX_ROWS, width)
+
 
 @njit(inline="always")
 def _claim(flags: int, count: int) -> int:
@@ -192,6 +199,8 @@ class Program:
         # Attention and the recurrences know nothing of padding.
         self.can_be_chained = not any(width % K_BLOCK for width in (inputs | outputs).values())
         self._places = [SLOTS + slot for slot in (*inputs, *outputs)]
+        self._row_bytes = np.array([4 * padded(n) for n in (*inputs.values(), *outputs.values())])
+        self._max_rows = MAX_ROWS
         frame = np.zeros(max(*scratch, *self._places) + 1, np.int64)
         for place, size in scratch.items():
             frame[place] = workspace.address(place, size)
@@ -207,22 +216,22 @@ class Program:
     def __call__(self, *inputs: Tensor, adapters: RowAdapters | None = None) -> list[Tensor]:
         """No number in `adapters` may be above the count of those that it was built with."""
         count = inputs[0].shape[0]
-        if count > MAX_ROWS:
-            parts = []
-            for rows in (slice(at, at + MAX_ROWS) for at in range(0, count, MAX_ROWS)):
-                own = None if adapters is None else adapters[rows]
-                parts.append(self(*(each[rows] for each in inputs), adapters=own))
-            return [torch.cat(each) for each in zip(*parts, strict=True)]
         held = [_padded_rows(x, count, n) for x, n in zip(inputs, self.input_widths, strict=True)]
         outputs = [empty_rows(count, padded(width)) for width in self.output_widths]
-        self._frame[self._places] = [each.data_ptr() for each in (*held, *outputs)]
-        self._count.set(count, adapters)
-        is_many = count >= _BAND_ROWS * _BANDS_FOR_A_THREAD * self.threads
-        (self._bands if self._bands and is_many else self._stages).run()
+        starts = [each.data_ptr() for each in (*held, *outputs)]
+        for first in range(0, count, self._max_rows):
+            rows = min(self._max_rows, count - first)
+            self._frame[self._places] = starts + first * self._row_bytes if first else starts
+            self._count.set(rows, None if adapters is None else adapters[first : first + rows])
+            self._run(rows)
         return [
             each[:, :width].contiguous() if width % K_BLOCK else each
             for each, width in zip(outputs, self.output_widths, strict=True)
         ]
+
+    def _run(self, count: int) -> None:
+        is_many = count >= _BAND_ROWS * _BANDS_FOR_A_THREAD * self.threads
+        (self._bands if self._bands and is_many else self._stages).run()
 
     def with_remainders(self) -> "Program":
         """The same, with 16 bits to each activation, for twice the arithmetic.
@@ -256,7 +265,7 @@ class Program:
             return None
         sizes = np.zeros_like(self._frame)  # of a row, and negative for the inputs and outputs
         sizes[[*scratch, ADAPTERS]] = [*scratch.values(), -8]
-        sizes[self._places] = [-4 * padded(n) for n in (*self.input_widths, *self.output_widths)]
+        sizes[self._places] = -self._row_bytes
         frame = self._frame.ctypes.data, len(sizes), sizes.ctypes.data
         rooms = workspace.address(COUNT, -(-scratch_bytes * self.threads // MAX_ROWS))
         flags = np.zeros((self.threads, CACHE_LINE // 8), np.int64)

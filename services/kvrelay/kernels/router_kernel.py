@@ -4,7 +4,6 @@ A *slot* is one row's visit to one expert, and a *group* is a run of one expert'
 choices depend on the row alone. Nothing here checks an index: `experts.py` builds every argument.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ from kvrelay.kernels.llvm import (
     variable,
 )
 from kvrelay.kernels.program import COUNT, ROUTER_ROWS, ROWS_PER_TASK, STEP, row_address
-from kvrelay.kernels.simd import LANES, power_of_two, sigmoid
+from kvrelay.kernels.simd import LANES, exp, sigmoid
 
 ROUTER_EXPERTS = 8  # in one task
 
@@ -99,11 +98,6 @@ def score_experts(arguments: Any, item: int) -> None:
 
 
 @njit(inline="always")
-def _exp(x: float) -> float:
-    return power_of_two(np.float32(x * np.float32(math.log2(math.e))))
-
-
-@njit(inline="always")
 def choose(call: Any, row: int) -> None:
     """Fill in a row's `numbers` and `weights`. The numbers are distinct even if a score is NaN."""
     count, chosen = call.count, call.chosen
@@ -123,12 +117,12 @@ def choose(call: Any, row: int) -> None:
     best, total = scores[numbers[0]], np.float32(SIGMOID_EPS if call.is_sigmoid else 0)
     for place in range(chosen):
         score = scores[numbers[place]]
-        weights[place] = score if call.is_sigmoid else _exp(score - best)
+        weights[place] = score if call.is_sigmoid else exp(score - best)
         total += weights[place]
     if not call.renormalized:
         total = np.float32(1 if call.is_sigmoid else 0)
         for number in range(0 if call.is_sigmoid else count):
-            total += _exp(scores[number] - best)
+            total += exp(scores[number] - best)
     for place in range(chosen):
         weights[place] = weights[place] / total * floats_at(call.expert)[numbers[place]]
 

@@ -13,6 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba import carray, types
 
+from kvrelay.kernels.isa import ISA
 from kvrelay.kernels.llvm import (
     F32,
     I8,
@@ -107,7 +108,8 @@ def quantize(builder: Any, *arguments: Any) -> Any:
     """Quantize a row to int8, as (byte + shift) * scale, in a tile of `rows`. Returns the scale.
 
     Takes (width, source, rows, tile, group_sums, shift_and_sum). The addresses are the row's own,
-    and the last is of two int32: the shift, and the sum of every byte + shift.
+    and the last is of two int32: the shift, and the sum of every byte + shift. If the instruction
+    set has an `input_offset`, the shift makes the bytes unsigned.
     """
     width, source, rows, tile, group_sums, shift_and_sum = arguments
     low, high = _extremes(builder, width, source)
@@ -115,7 +117,7 @@ def quantize(builder: Any, *arguments: Any) -> Any:
     scale = builder.fadd(builder.fdiv(builder.fsub(high, low), F32(254)), F32(1e-30))
     factor = splat(builder, builder.fdiv(F32(1), scale), GROUP)
     top = rounded(builder, splat(builder, high, GROUP), factor)
-    shift = builder.sub(top, like(top, 127))
+    shift = builder.sub(top, like(top, 127 + ISA.input_offset))
     total = variable(builder, constant(I32, GROUP, 0))
     with loop(builder, I64(0), width, GROUP) as index:
         whole = rounded(builder, load(builder, at(builder, source, F32, index), GROUP), factor)
@@ -129,6 +131,32 @@ def quantize(builder: Any, *arguments: Any) -> Any:
     summed = fold(builder, builder.load(total), builder.add)
     builder.store(summed, at(builder, shift_and_sum, I32, 1))
     return scale
+
+
+@inlined(types.float32, types.int64, types.int64)
+def _make_whole(builder: Any, width: Any, row: Any) -> Any:
+    """Round a row to whole numbers that, with zero, span 255. Returns their scale."""
+    low, high = _extremes(builder, width, row)
+    scale = builder.fadd(builder.fdiv(builder.fsub(high, low), F32(255)), F32(1e-30))
+    factor = splat(builder, builder.fdiv(F32(1), scale), GROUP)
+    top = rounded(builder, splat(builder, high, GROUP), factor)
+    bottom = builder.sub(top, like(top, 255))
+    # The least value could round to a neighbour of `bottom`, so it is set. A zero stays one.
+    least = splat(builder, builder.fneg(larger(builder, builder.fneg(low), F32(1e-45))), GROUP)
+    with loop(builder, I64(0), width, GROUP) as index:
+        x = load(builder, place := at(builder, row, F32, index), GROUP)
+        whole = most(builder, "smax", rounded(builder, x, factor), bottom)
+        whole = builder.select(builder.fcmp_ordered("<=", x, least), bottom, whole)
+        store(builder, builder.sitofp(whole, x.type), place)
+    return scale
+
+
+@inlined(types.void, *[types.int64] * 4, types.float32)
+def _scale(builder: Any, width: Any, source: Any, biases: Any, target: Any, factor: Any) -> None:
+    with loop(builder, I64(0), width, GROUP) as index:
+        x, bias = (load(builder, at(builder, it, F32, index), GROUP) for it in (source, biases))
+        scaled = fma(builder, x, splat(builder, factor, GROUP), bias)
+        store(builder, scaled, at(builder, target, F32, index))
 
 
 @inlined(types.float32, *[types.int64] * 3, types.float32)
@@ -197,6 +225,10 @@ def transform_row(arguments: Any, row: int) -> None:
     plus = step.shift or row_address(frame, step.plus, row, width)
     target = room_for(4 * width) if step.quantizes else row_address(frame, step.target, row, width)
     factor = 1 / math.sqrt(max(step.hadamard, 1))
+    if step.scaled_by:
+        scale = floats_at(row_address(frame, step.scaled_by, row, K_BLOCK))[0]
+        _scale(width, source, step.biases, target, scale)
+        source = target
     if step.centres:
         factor /= math.sqrt(_centre(width, source, target, step.norm) + step.eps)
         source = target
@@ -207,6 +239,9 @@ def transform_row(arguments: Any, row: int) -> None:
         factor *= sigmoid(sum_of_products(by, step.gate, width))
     activation, gain = step.activation, step.gain
     transform(width, source, activation, times, gain, plus, step.hadamard, target, factor)
+    if step.whole_scales:
+        scales = floats_at(row_address(frame, step.whole_scales, row, K_BLOCK))
+        scales[0] = _make_whole(width, target)
     if step.quantizes:
         member = row % MR
         first = row - member

@@ -4,10 +4,12 @@ Each sums in one fixed order, so no row depends on its batch. Arguments are raw 
 strides count elements. A `count` is a multiple of NARROWEST_TILE.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
+import numpy as np
+from numba import njit, types
 
 from kvrelay.kernels.llvm import (
     F32,
@@ -36,6 +38,12 @@ LOWEST_SCORE = -1e30  # the maximum of no scores at all. Infinity would give NaN
 @inlined(types.float32, types.float32)
 def power_of_two(builder: Any, x: Any) -> Any:
     return builder.extract_element(exp2(builder, splat(builder, x, 4)), I32(0))
+
+
+@njit(inline="always")
+def exp(x: float) -> float:
+    """For x below 88. libm's own differs between systems."""
+    return power_of_two(np.float32(x * np.float32(math.log2(math.e))))
 
 
 @inlined(types.float32, types.float32)

@@ -28,6 +28,7 @@ from kvrelay.kernels.llvm import (
     fold,
     inlined,
     integers_at,
+    joined,
     larger,
     like,
     load,
@@ -110,14 +111,14 @@ def _products(
     builder: Any, start: Any, stop: Any, vectors: Any, word: Callable[[Any, int], Any]
 ) -> list[Any]:
     """A tile of sums over the vectors from `start` to `stop`, each times `word(index, member)`."""
-    totals = [variable(builder, constant(I32, _LANES, 0)) for _ in range(_TILE)]
+    totals = [variable(builder, constant(I32, ISA.word_lanes, 0)) for _ in range(_TILE)]
     with loop(builder, start, stop, 1) as index:
         pairs = viewed(builder, _vector(builder, vectors, I32, index), I16)
         for member, total in enumerate(totals):
-            products = ISA.multiply_words(builder, pairs, viewed(builder, word(index, member), I16))
-            builder.store(builder.add(builder.load(total), products), total)
+            words = viewed(builder, word(index, member), I16)
+            builder.store(ISA.add_words(builder, builder.load(total), pairs, words), total)
     floats = constant(F32, _LANES, 0).type
-    return [builder.sitofp(builder.load(total), floats) for total in totals]
+    return [builder.sitofp(ISA.word_sums(builder, builder.load(it)), floats) for it in totals]
 
 
 def _greatest(builder: Any, count: Any, size: Any, rows: Any, channel: Any) -> Any:
@@ -161,8 +162,7 @@ def _round_keys(builder: Any, count: Any, size: Any, rows: Any, out: Any) -> Any
     squares = variable(builder, F32(_TINY))
     with loop(builder, I64(0), size, 16) as channel:  # 16 at a time, for the same sum on any ISA
         firsts = (builder.add(channel, I64(first)) for first in range(0, 16, _LANES))
-        parts = [_greatest(builder, count, size, rows, first) for first in firsts]
-        best = picked(builder, parts[0], [*range(16)], parts[-1])
+        best = joined(builder, [_greatest(builder, count, size, rows, first) for first in firsts])
         total = fold(builder, builder.fmul(best, best), builder.fadd)
         builder.store(builder.fadd(builder.load(squares), total), squares)
     length = vector_call(builder, "sqrt", splat(builder, builder.load(squares), _LANES))

@@ -17,7 +17,7 @@ class Backend(Protocol):
 
     @property
     def numerics(self) -> str:
-        """The kernel versions and instruction set. Backends that differ here round differently."""
+        """Names its arithmetic. Backends with the same name must compute the same bits."""
 
     @property
     def parallel_for(self) -> ParallelFor:

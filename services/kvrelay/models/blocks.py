@@ -176,7 +176,7 @@ def _smoothed(ops: Operators[Rows], x: Rows, gain: str) -> Rows:
 BLOCKS: Mapping[str, Callable[..., tuple[Any, ...]]] = {
     "projection": projection,
     "layer": layer,
-    # Unlike a vision tower's, these have a gain after each LayerNorm, as the native kernels need.
+    # An embedder's or a reranker's. A vision tower's layers have the option `layer_norm` instead.
     "encoder_projection": partial(projection, layer_norm=True),
     "encoder_layer": partial(layer, layer_norm=True),
 }
@@ -190,7 +190,6 @@ def input_widths(shapes: Mapping[str, Sequence[int]], options: Mapping[str, Any]
     return [*shapes["out"], *extra]
 
 
-def runs_natively(kind: str, options: Mapping[str, Any]) -> bool:
-    """False for the layers of vision towers and of cross-attention, which XNNPACK runs."""
-    has_own_activation = kind == "projection" and "activation" in options
-    return not (has_own_activation or options.get("layer_norm") or options.get("masked"))
+def is_tower_layer(options: Mapping[str, Any]) -> bool:
+    """Whether a piece is of a vision tower's layers, whose matmuls are ExecuTorch programs."""
+    return bool(options.get("layer_norm"))

@@ -1,7 +1,7 @@
 """From texts' last hidden states to their vectors: pooling, and the steps that follow it.
 
-Each sum here covers one text alone, in an order that its batch cannot change. BLAS chooses its
-order by the shape of the batch, so none is used.
+Each sum here covers one text alone, in an order that neither its batch nor the CPU can change.
+BLAS chooses its order by both, so none is used.
 """
 
 import math
@@ -15,17 +15,20 @@ from torch import Tensor
 
 from kvrelay.core.encoder_config import EncoderConfig, HeadStep, Pooling
 from kvrelay.core.encoding import normalized
+from kvrelay.kernels.elementary import Doubles, erf, sigmoid, tanh
 from kvrelay.models.pieces import Affine
-from kvrelay.models.torch_block import ACTIVATIONS
 
 Floats = NDArray[np.float32]
 
-HEAD_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **ACTIVATIONS,
+HEAD_ACTIVATIONS: dict[str, Callable[[Doubles], Doubles]] = {
     "identity": lambda x: x,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "relu": torch.relu,
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * sigmoid(x),
+    "quick_gelu": lambda x: x * sigmoid(1.702 * x),
+    "gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
+    "gelu_pytorch_tanh": lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
 }
 
 
@@ -82,7 +85,7 @@ class Head:
         x = pooled
         for step, tensors in zip(self._config.head, self._tensors, strict=True):
             if step.kind == "dense":
-                x = np.stack([_dense(row, step.activation, *tensors) for row in x])
+                x = _dense(x, step.activation, *tensors)
             elif step.kind == "layer_norm":
                 x = x - x.mean(1, keepdims=True)
                 x = x / np.sqrt((x * x).mean(1, keepdims=True) + step.eps) * tensors[0] + tensors[1]
@@ -116,6 +119,7 @@ def _pooled(mode: Pooling, rows: Floats, first: int) -> Floats:
 def _dense(
     x: Floats, activation: str, weight: Floats, bias: Floats, skip: Floats | None = None
 ) -> Floats:
-    linear = torch.from_numpy(np.einsum("oi,i->o", weight, x) + bias)
-    result = HEAD_ACTIVATIONS[activation](linear).numpy()
-    return result if skip is None else result + np.einsum("oi,i->o", skip, x)
+    from kvrelay.kernels.floats import linear  # importing it compiles its kernels
+
+    result = HEAD_ACTIVATIONS[activation]((linear(x, weight) + bias).astype(np.float64))
+    return (result if skip is None else result + linear(x, skip)).astype(np.float32)

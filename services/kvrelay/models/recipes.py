@@ -1,7 +1,7 @@
 """The two recipes by which export rewrites a decoder: the same function, but accurate in int8.
 
 Both keep outlier channels out of what a matmul quantizes, and need no calibration data. Sums are
-taken in float64, so that exports on different machines give the same weights.
+taken in float64, so that exports on different machines seldom differ in any bit.
 
 SmoothQuant is the general one. Llama keeps QuaRot, which suits int4 better: on SmolLM2-135M, the
 mean KL divergence on Python code is 0.049 with QuaRot and 0.072 with SmoothQuant.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from kvrelay.core.job import PlacedImage
 from kvrelay.core.layers import Llama3Scaling, LongRope, Rotary, Yarn
+from kvrelay.kernels.elementary import cosines_and_sines, inverse_powers, log
 
 Floats = NDArray[np.float64]
 
@@ -41,7 +42,7 @@ class RopeTable:
             rows = np.arange(start, end)[:, None]
             long = (rows - self.long_start) * self._frequencies
             angles = np.where(rows < self.long_start, rows * self._short, long)
-            self._rows[start:end] = np.hstack([np.cos(angles), np.sin(angles)]) * self._gain
+            self._rows[start:end] = cosines_and_sines(angles) * self._gain
             self._filled = end
         return self._rows[: self._filled]
 
@@ -61,7 +62,7 @@ def _parts(rotary: Rotary, pairs: int) -> NDArray[np.int64]:
 
 def _frequencies(rotary: Rotary, channels: int, length: int) -> Floats:
     """The frequency of each pair of channels, for a sequence of this length."""
-    frequencies = rotary.theta ** -(np.arange(0, channels, 2) / channels) / rotary.factor
+    frequencies = inverse_powers(rotary.theta, channels // 2) / rotary.factor
     frequencies[len(frequencies) - rotary.zero_frequencies :] = 0
     scaling = rotary.scaling
     if scaling is None:
@@ -79,14 +80,15 @@ def _frequencies(rotary: Rotary, channels: int, length: int) -> Floats:
 def _kept_by_llama3(scaling: Llama3Scaling, frequencies: Floats) -> Floats:
     """The share of each frequency that is not scaled: 0 for the lowest, and 1 for the highest."""
     turns = frequencies * scaling.original_context / (2 * math.pi)
-    return np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+    low, high = scaling.low_freq_factor, scaling.high_freq_factor
+    return np.clip((turns - low) / (high - low or 1e-9), 0, 1)
 
 
 def _kept_by_yarn(scaling: Yarn, theta: float, channels: int) -> Floats:
     """The share of each frequency that is not scaled. YaRN's ramp is linear in its index."""
 
     def pair_that_makes(turns: float) -> float:
-        return channels / 2 * math.log(scaling.original_context / (2 * math.pi * turns), theta)
+        return channels / 2 * log(scaling.original_context / (2 * math.pi * turns)) / log(theta)
 
     first, last = pair_that_makes(scaling.beta_fast), pair_that_makes(scaling.beta_slow)
     if scaling.truncate:

@@ -12,6 +12,7 @@ from kvrelay.core.adapters import ServedAdapter
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.fairness import Load
 from kvrelay.core.version import VERSION
+from kvrelay.engine.self_test import Arithmetic
 from kvrelay.rpc.calls import Context
 from kvrelay.rpc.server import Server
 from kvrelay.rpc.worker_messages import fingerprint_to_proto
@@ -45,9 +46,10 @@ class BaseWorker(ABC, Generic[E]):
     """Add the worker's own service to `server`, then serve with `running`."""
 
     def __init__(
-        self, role: str, engine: E, bundle: Bundle, numerics: str, settings: WorkerSettings
+        self, role: str, engine: E, bundle: Bundle, arithmetic: Arithmetic, settings: WorkerSettings
     ) -> None:
-        self.name, self.engine, self.numerics = settings.name, engine, numerics
+        self.name, self.engine, self.numerics = settings.name, engine, arithmetic.numerics
+        self._arithmetic = arithmetic
         self.fingerprint = bundle.serving_fingerprint
         self.server = Server(f"{role} worker", settings.server)
         self.hang_seconds = settings.hang_seconds
@@ -81,6 +83,8 @@ class BaseWorker(ABC, Generic[E]):
         (info, pending), low = self._load(), self._low_load()
         info.role, info.name, info.pid = self._role, self.name, os.getpid()
         info.state, info.numerics, info.model = self._state(), self.numerics, self._model_name
+        info.self_test_failure = self._arithmetic.failure
+        info.instruction_set = self._arithmetic.instruction_set
         info.reason = self.server.calls.fault or ("its engine died" if self.engine.dead else "")
         return worker_pb2.GetWorkerStatusResponse(
             info=info,

@@ -25,7 +25,7 @@ async def encoding_worker(
     role: str, engine: EncodingEngine, settings: WorkerSettings
 ) -> AsyncIterator["EncodingWorker"]:
     """Serve until the block is left."""
-    worker = EncodingWorker(role, engine, engine.bundle, engine.numerics, settings)
+    worker = EncodingWorker(role, engine, engine.bundle, engine.arithmetic, settings)
     register = worker_pb2_grpc.add_EncodeServiceServicer_to_server
     worker.server.add(register, worker, "kvrelay.v1.EncodeService")
     worker.server.registry.register(_Metrics(engine))

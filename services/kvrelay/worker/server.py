@@ -31,8 +31,11 @@ class WorkerServer(BaseWorker[AsyncEngine]):
     def __init__(self, role: str, engine: Engine, settings: WorkerSettings) -> None:
         self.cache = engine.cache
         engine.images.warm()
-        disk = open_disk(engine, settings.disk) if settings.disk else None
-        super().__init__(role, AsyncEngine(engine, disk), engine.bundle, engine.numerics, settings)
+        arithmetic = engine.arithmetic
+        disk = (
+            open_disk(engine, settings.disk) if settings.disk and not arithmetic.failure else None
+        )
+        super().__init__(role, AsyncEngine(engine, disk), engine.bundle, arithmetic, settings)
         self.adapters = engine.adapters
         self.metrics = WorkerMetrics(self.engine.status, self.server.registry)
         if disk:

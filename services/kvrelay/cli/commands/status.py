@@ -124,6 +124,12 @@ def _notes(model: "ModelInfo", workers: "list[Worker]") -> list[str]:
         notes += [f"  {worker.name}: {worker.context_length}" for worker in short]
     notes += _reasons(workers)
     live = [worker for worker in workers if worker.state != "down"]
+    notes += [
+        f"{worker.name} failed its self-test, so it takes over no answer and keeps no KV on disk: "
+        f"{worker.self_test_failure}"
+        for worker in live
+        if worker.self_test_failure
+    ]
     if len({worker.numerics for worker in live}) > 1:
         same, results = ("text", "numbers") if _encodes(model) else ("seed", "tokens")
         notes.append(

@@ -119,6 +119,11 @@ class RemoteWorker:
         return self._info.numerics
 
     @property
+    def unproven(self) -> bool:
+        """Whether its kernels failed their known-answer test."""
+        return bool(self._info.self_test_failure)
+
+    @property
     def kv_dtype(self) -> str:
         return self._info.kv_dtype
 

@@ -96,6 +96,10 @@ class Route:
     work: int
     hashes: PromptHashes
 
+    def computes_with(self, numerics: str) -> bool:
+        workers = filter(None, (self.decode, self.prefill))
+        return all(it.numerics == numerics and not it.unproven for it in workers)
+
 
 @dataclass(frozen=True)
 class Preference:
@@ -105,10 +109,10 @@ class Preference:
     avoid: Collection[RemoteWorker] = ()
     low: bool = False  # the request's priority
 
-    def rank(self, worker: RemoteWorker) -> tuple[bool, bool, bool]:
+    def rank(self, worker: RemoteWorker) -> tuple[bool, ...]:
         """Lower is better, and outweighs any cost. Matching numerics keep the tokens identical."""
         unlike = self.numerics is not None and worker.numerics != self.numerics
-        return worker in self.avoid, worker.lagging, unlike
+        return worker.unproven, worker in self.avoid, worker.lagging, unlike
 
 
 def choose(
@@ -144,6 +148,9 @@ def choose(
 
     decode = best(decoders, decode_cost)
     prefillers = [worker for worker in prefillers if worker.kv_dtype == decode.kv_dtype]
+    # KV of other numerics gives an answer that neither worker could repeat alone.
+    alike = [worker for worker in prefillers if worker.numerics == decode.numerics]
+    prefillers = alike if alike or preference.numerics or decode.unproven else prefillers
     if not prefillers:
         return Route(decode, None, 0, found.hashes)
     prefill = best(prefillers, prefill_cost)

@@ -3,13 +3,16 @@
 from kvrelay.kernels import cpu
 from kvrelay.kernels.isa.avx2 import Avx2
 from kvrelay.kernels.isa.avx512 import Avx512
+from kvrelay.kernels.isa.neon import Neon
 from kvrelay.kernels.isa.portable import Portable
 
 
 def _best() -> Portable:
     if cpu.has("avx512bw"):
         return Avx512(vnni=cpu.has("avx512vnni"))
-    return Avx2(vnni=cpu.has("avxvnni")) if cpu.has("avx2") else Portable()
+    if cpu.has("avx2"):
+        return Avx2(vnni=cpu.has("avxvnni"))
+    return Neon(i8mm=cpu.has("i8mm")) if cpu.has("dotprod") else Portable()
 
 
 ISA = _best()

@@ -5,7 +5,7 @@ from kvrelay.kernels.isa.avx2 import Avx2
 
 class Avx512(Avx2):
     name = "avx512"
-    lanes = 16
+    lanes = word_lanes = 16
     vpmaddubsw = "llvm.x86.avx512.pmaddubs.w.512"
     vpmaddwd = "llvm.x86.avx512.pmaddw.d.512"
     vpshufb = "llvm.x86.avx512.pshuf.b.512"

@@ -6,7 +6,7 @@ Other instruction sets override it. They may change the speed of a result, but n
 from collections.abc import Sequence
 from typing import Any
 
-from kvrelay.kernels.llvm import I8, I32, like, viewed
+from kvrelay.kernels.llvm import I8, I32, at, like, splat, viewed
 
 
 class Portable:
@@ -15,12 +15,30 @@ class Portable:
     mr = 4  # rows that the matmul takes at once, few enough that their sums stay in registers
     # True if the matmul does not use `dot`, but `multiply_bytes` and `multiply_words`.
     by_nibbles = False
+    by_pairs = False  # true if the matmul takes two rows at a time, with `multiply_pairs`
+    # 128 if no instruction multiplies unsigned bytes by signed ones. `dot` then takes its inputs as
+    # unsigned too. They are stored with this added, and each kernel takes it out of its sums.
+    input_offset = 0
+    quads_in_a_load = 1  # how many neighbours `everywhere` can serve with one load
+    word_lanes = 8  # int32 lanes in a total of `add_words`
     planes = 1  # how many vectors `split` makes of one
     attention_rows: tuple[int, ...] = (4, 1)  # the heights of the tiles of integer attention
+
+    def matmul_vectors(self, rows: int) -> int:
+        """How many vectors of outputs one pass over a panel of 32 computes for this many rows."""
+        return 32 // self.lanes if rows <= 2 else 2
 
     def attention_columns(self, rows: int) -> int:
         """The widest tile of this many rows whose sums stay in registers."""
         return 32 if rows <= 3 else 16
+
+    def everywhere(self, builder: Any, address: Any, index: int, run: int) -> Any:
+        """The int32 with this index, among the `run` at an address, in every lane."""
+        return splat(builder, builder.load(at(builder, address, I32, index)), self.lanes)
+
+    def flipped(self, builder: Any, quads: Any) -> Any:
+        """With an `input_offset`, add it to signed bytes, or take it from unsigned ones."""
+        return builder.xor(quads, like(quads, 0x80808080 - 2**32)) if self.input_offset else quads
 
     def split(self, builder: Any, quads: Any, signed: bool) -> list[Any]:
         """Turn int32 lanes of four bytes into the planes that `dot` takes, one after another."""
@@ -34,6 +52,14 @@ class Portable:
             value = builder.ashr(builder.shl(inputs, like(total, 24 - shift)), like(total, 24))
             total = builder.add(total, builder.mul(weight, value))
         return total
+
+    def signed_dot(self, builder: Any, total: Any, left: Any, right: Any) -> Any:
+        """`dot` of two vectors of signed bytes, for an instruction set with an `input_offset`."""
+        raise NotImplementedError
+
+    def multiply_pairs(self, builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
+        """int32 total[2, 2] += unsigned weights[2, 8] @ signed inputs[2, 8].T"""
+        raise NotImplementedError
 
     def look_up(self, builder: Any, table: Sequence[int], codes: Any) -> Any:
         """Replace each byte, which is under 16, by that entry of a table of bytes."""
@@ -53,3 +79,10 @@ class Portable:
         half = like(pairs[0], 16)
         low = builder.mul(*(builder.ashr(builder.shl(each, half), half) for each in pairs))
         return builder.add(low, builder.mul(*(builder.ashr(each, half) for each in pairs)))
+
+    def add_words(self, builder: Any, total: Any, left: Any, right: Any) -> Any:
+        """Add `multiply_words` to a total, which only `word_sums` can read."""
+        return builder.add(total, self.multiply_words(builder, left, right))
+
+    def word_sums(self, builder: Any, total: Any) -> Any:
+        return total

@@ -9,6 +9,7 @@ names of those sources, and the rest of the two maps, are in `Targets.pieces`.
 """
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -28,8 +29,7 @@ from kvrelay.models.checkpoints.adapter import Adapter
 from kvrelay.models.checkpoints.adapter_changes import Change
 from kvrelay.models.checkpoints.names import EMBEDDINGS, HEAD, plain_name
 from kvrelay.models.pieces import Parts, Piece
-from kvrelay.models.recipes import transformed
-from kvrelay.models.rotation import rotate
+from kvrelay.models.rotation import rotate_exactly
 
 
 def stored_rewrites(
@@ -109,5 +109,14 @@ def _mapped(rows: Tensor, by: ChannelMap) -> Tensor:
     """`rows` is [rank, channels]."""
     rows = rows * by.scale
     if by.hadamard:
-        rows[:, by.first :] = transformed(rows[:, by.first :], by.hadamard)
-    return rotate(rows) if by.rotated else rows
+        rows[:, by.first :] = _hadamard(rows[:, by.first :], by.hadamard)
+    return rotate_exactly(rows) if by.rotated else rows
+
+
+def _hadamard(rows: Tensor, most: int) -> Tensor:
+    """The recipes' transform, by butterflies, since BLAS orders its sums by the CPU."""
+    size, x = math.gcd(rows.shape[1], most), rows.double()
+    for distance in (1 << power for power in range(size.bit_length() - 1)):
+        low, high = x.reshape(-1, 2, distance).unbind(1)
+        x = torch.stack([low + high, low - high], dim=1)
+    return (x.reshape(rows.shape) * (1 / math.sqrt(size))).float()

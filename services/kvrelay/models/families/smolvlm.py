@@ -22,6 +22,7 @@ from kvrelay.models.vision.encoder import (
     Encoder,
     LayerNames,
     encoder_parts,
+    layer_norm,
     patches,
     read_vision_config,
 )
@@ -97,7 +98,7 @@ class SmolVlmTower:
         for tile in tiles.pixels:
             x = self._embed(patches(tile, self._config.patch_size))[0] + self._positions
             (x,) = yield from self._encoder.run(x)
-            x = torch.nn.functional.layer_norm(x, x.shape[1:], eps=self._config.options["eps"])
+            x = layer_norm(x, self._config.options["eps"])
             rows.append(self._connect(self._merge(x))[0])
         return ImageFeatures(torch.cat(rows), len(rows))
 

@@ -17,7 +17,7 @@ from kvrelay.kernels.attention import Attention, AttentionKernel, Run
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece, stacked
-from kvrelay.models.rotation import reading, rotate, writing
+from kvrelay.models.rotation import reading, rotate_exactly, writing
 from kvrelay.models.torch_block import ACTIVATIONS
 
 _MOST_ROWS_IN_A_SLICE = 1024
@@ -195,4 +195,12 @@ def norm_table(checkpoint: Checkpoint, name: str, config: VisionConfig) -> Tenso
 def normalised(x: Tensor, table: Tensor, eps: float, shift: Tensor | float = 0.0) -> Tensor:
     """Apply LayerNorm to an unrotated residual, add `shift`, and rotate the result."""
     weight, bias = table.float()
-    return rotate(functional.layer_norm(x, weight.shape, weight, bias, eps) + shift)
+    return rotate_exactly(layer_norm(x, eps) * weight + bias + shift)
+
+
+def layer_norm(x: Tensor, eps: float) -> Tensor:
+    """Without weights. NumPy sums a row in one order on every CPU, and torch does not."""
+    rows = x.contiguous().numpy()
+    centred = rows - rows.mean(-1, keepdims=True)
+    centred /= np.sqrt(np.square(centred).mean(-1, keepdims=True) + np.float32(eps))
+    return torch.from_numpy(centred)

@@ -20,7 +20,7 @@ from kvrelay.kernels.attention import AttentionKernel
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece
-from kvrelay.models.rotation import rotate, unrotate, writing
+from kvrelay.models.rotation import rotate, rotate_exactly, writing
 from kvrelay.models.shapes import Shapes, tower_shapes
 from kvrelay.models.vision.encoder import (
     Encoder,
@@ -155,7 +155,8 @@ class MllamaTower:
         x = layout.ordered(functional.pad(x, (0, 0, 0, layout.extra_rows)))
         x, *tapped = yield from self._local.run(x, layout.padding, taps)
         shift = self._global_positions[ratio].expand(-1, rows + layout.extra_rows, -1)
-        x = normalised(unrotate(x), self._global_norm, _OUTER_EPS, layout.ordered(shift))
+        x = rotate_exactly(x, back=True)
+        x = normalised(x, self._global_norm, _OUTER_EPS, layout.ordered(shift))
         (x,) = yield from self._global.run(x, layout.padding)
         features = torch.cat([each[: layout.kept] for each in (x, *tapped)], dim=1)
         return ImageFeatures(self._connect(features)[0], len(tiles.pixels))

@@ -12,7 +12,6 @@ import torch
 from numpy.typing import NDArray
 from PIL.Image import Resampling
 from torch import Tensor
-from torch.nn import functional
 
 from kvrelay.core.config import ModelConfig, VisionConfig, require_supported
 from kvrelay.core.errors import ModelError
@@ -20,13 +19,14 @@ from kvrelay.core.layers import Heads
 from kvrelay.core.prompt_settings import ImageSettings
 from kvrelay.core.stored_values import require, require_within
 from kvrelay.kernels.attention import AttentionKernel
+from kvrelay.kernels.elementary import cosines_and_sines, inverse_powers
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece
 from kvrelay.models.rotation import rotate, writing
 from kvrelay.models.shapes import AtLeast, Shapes, tower_shapes
 from kvrelay.models.torch_block import ACTIVATIONS
-from kvrelay.models.vision.encoder import Encoder, LayerNames, encoder_parts
+from kvrelay.models.vision.encoder import Encoder, LayerNames, encoder_parts, layer_norm
 from kvrelay.models.vision.tower import CLIP_COLORS, ImageFeatures, Vision, colors
 from kvrelay.prompt.images.tiles import Tiles
 
@@ -151,9 +151,9 @@ class QwenTower:
         for layer in self._encoder.sliced_layers(x, self._rope(shape)):
             yield
             if layer in tapped:
-                squares = _normed(self._squares(x))
+                squares = layer_norm(self._squares(x), _EPS)
                 more.append((yield from self._merged(1 + tapped.index(layer), squares)))
-        rows = yield from self._merged(0, self._squares(_normed(x)))
+        rows = yield from self._merged(0, self._squares(layer_norm(x, _EPS)))
         return ImageFeatures(torch.cat([rows, *more], dim=1), tiles.rows)
 
     def _patches(self, tiles: Tiles) -> Tensor:
@@ -164,17 +164,17 @@ class QwenTower:
     def _learned_positions(self, shape: tuple[int, int]) -> Tensor:
         """The table is a square, which is stretched over the picture."""
         side = math.isqrt(len(self._positions))
-        square = self._positions[: side * side].float().view(1, side, side, -1).permute(0, 3, 1, 2)
-        grid = functional.interpolate(square, shape, mode="bilinear", align_corners=True)
-        return self._in_order(grid[0].permute(1, 2, 0))
+        square = self._positions[: side * side].float().view(side, side, -1)
+        grid = _stretched(_stretched(square.transpose(0, 1), shape[1]).transpose(0, 1), shape[0])
+        return self._in_order(grid)
 
     def _rope(self, shape: tuple[int, int]) -> NDArray[np.float32]:
         """Half of a head's pairs of channels rotate by the patch's row, and half by its column."""
         pairs = self._config.hidden_size // self._config.heads // 4
-        frequencies = self._config.options["theta"] ** -(np.arange(pairs) / pairs)
+        frequencies = inverse_powers(self._config.options["theta"], pairs)
         places = self._in_order(torch.from_numpy(np.indices(shape)).permute(1, 2, 0)).numpy()
         angles = (places[:, :, None] * frequencies).reshape(len(places), -1)
-        return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+        return cosines_and_sines(angles).astype(np.float32)
 
     def _in_order(self, grid: Tensor) -> Tensor:
         """Flatten [row, column, width] into the tower's order, one square after another."""
@@ -193,8 +193,13 @@ class QwenTower:
         return torch.cat(rows)
 
 
-def _normed(x: Tensor) -> Tensor:
-    return functional.layer_norm(x, x.shape[1:], eps=_EPS)
+def _stretched(grid: Tensor, length: int) -> Tensor:
+    """Interpolate linearly along the first axis, keeping both ends. torch's own varies by CPU."""
+    spaces = max(length - 1, 1)
+    below, rests = np.divmod(np.arange(length) * (len(grid) - 1), spaces)
+    above = np.minimum(below + 1, len(grid) - 1)
+    shares = torch.from_numpy((rests / spaces).astype(np.float32))[:, None, None]
+    return grid[below].mul_(1 - shares).add_(grid[above].mul_(shares))
 
 
 QWEN_VISION = Vision(
