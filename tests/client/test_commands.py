@@ -140,10 +140,13 @@ def test_status_explains_a_worker_that_is_down_and_mixed_rounding(scripted):
         pb.WorkerInfo(address="a:1", state=pb.WORKER_STATE_DOWN, reason="[bold]other weights"),
         pb.WorkerInfo(name="d0", address="b:1", pid=7, numerics="avx2", **ready),
         pb.WorkerInfo(name="d1", address="c:1", pid=8, numerics="neon", **ready),
+        pb.WorkerInfo(name="d2", address="d:1", self_test_failure="other bits", **ready),
     ]
     lines = kvrelay("status", "--target", scripted.address).stdout.decode().splitlines()
     assert lines[4].split() == ["decode", "d0", "b:1", "7", "ready", "0", "0", "0/0"]
     assert {"a:1 is down: [bold]other weights", "  d1: neon"} <= set(lines)
+    (failed,) = (line for line in lines if "self-test" in line)
+    assert failed.startswith("d2 failed") and failed.endswith(": other bits")
 
 
 def test_chat_keeps_history_and_attaches_an_image_once(scripted, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 from kvrelay.backends.executorch import runs_packed
 from kvrelay.core.bundle import PACKED_WEIGHTS, Bundle
+from kvrelay.kernels import cpu
 from tests.families.baseline import Baseline
 from tests.support.cluster import KVRELAY, PATIENT, Cluster, Service
 from tests.support.pictures import encoded, noise
@@ -58,7 +59,7 @@ def test_xnnpack_runs_every_piece_across_the_split_and_survives_a_death(model_of
         assert (out / entry["program"]).read_bytes()[4:6] == b"ET"  # a .pte file's identifier
         assert not runs_packed(entry)
     (numerics,) = assert_same_tokens_on_a_cluster(bundle, tmp_path)
-    assert "executorch" in numerics and "packed" not in numerics
+    assert "executorch" in numerics and cpu.host_type() in numerics
 
 
 @pytest.mark.parametrize("family", ["llava", "mllama"])

@@ -10,7 +10,6 @@ import pytest
 from kvrelay.backends.executorch import runs_packed
 from kvrelay.export.source import open_source
 from kvrelay.hub.options import ExportOptions
-from kvrelay.models.blocks import runs_natively
 from kvrelay.models.pieces import Piece
 from kvrelay.prompt.prompter import Prompter
 from tests.families.variants import IDS, LONG_CHAT, LONG_IDS, MOST_KL, REROUTED, chat_kl, text_kl
@@ -67,8 +66,7 @@ def test_the_families_on_xnnpack_take_every_branch_of_the_blocks(model_of):
         found = set()
         for family in families:
             for _, part in open_source(str(model_of(family)), ExportOptions()).parts():
-                # The other pieces are lowered by every int8 export, and so tested with it.
-                if isinstance(part, Piece) and runs_natively(part.kind, part.options):
+                if isinstance(part, Piece):
                     names = *part.tensors(), *part.options, part.options.get("activation")
                     found |= {(part.kind, name) for name in names}
         return found

@@ -2,6 +2,8 @@ import asyncio
 from dataclasses import dataclass, field
 from unittest.mock import Mock
 
+import pytest
+
 from kvrelay.core.cache_layout import BLOCK_SIZE
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.job import PlacedImage, Prompt, TokenRange
@@ -24,6 +26,7 @@ class Load:
     lagging: bool = False
     kv_dtype: str = "int8"
     numerics: str = "avx2"
+    unproven: bool = False
     name: str = ""
     prompts: dict = field(default_factory=dict)
 
@@ -83,6 +86,16 @@ def test_like_numerics_outweigh_load_in_both_roles():
     route = pick(SHORT, [unlike, like], [unlike, like], numerics="avx2")
     assert route.decode is like and route.prefill is like
     assert pick(SHORT, [unlike], numerics="avx2").decode is unlike
+
+
+def test_a_prompt_goes_to_a_prefill_worker_that_rounds_as_its_decode_worker_does():
+    decode, unlike, like = Load(), Load(numerics="neon"), Load(backlog=9000)
+    assert pick(SHORT, [decode], [unlike, like]).prefill is like
+    route = pick(SHORT, [decode], [unlike])
+    assert route.prefill is unlike and not route.computes_with("avx2")
+    # An answer that has begun must keep its numerics, so its decode worker computes it again.
+    route = pick(SHORT, [decode], [unlike], numerics="avx2")
+    assert route.prefill is None and route.computes_with("avx2")
 
 
 async def test_a_burst_is_spread_before_any_poll_could_tell(bench):
@@ -151,6 +164,29 @@ async def test_failover_prefers_a_worker_that_rounds_alike(bench):
 
     assert (await bench.ask())[1].stats.decode_worker == like.name
     assert first.requests and not unlike.requests
+
+
+async def test_a_worker_that_failed_its_self_test_is_a_last_resort_and_takes_over_nothing(bench):
+    await bench.start(prefill=1, decode=2, failover_wait=0.1)
+    sound, *unproven = *bench.decode, *bench.prefill
+    for worker in unproven:
+        worker.info.numerics, worker.info.self_test_failure = worker.name, "other bits"
+    sound.info.active_requests = 20
+    await bench.until(lambda: sum(bool(row.self_test_failure) for row in bench.rows()) == 2)
+    await bench.until(lambda: sum(row.active_requests for row in bench.rows()) == 20)
+
+    assert (await bench.ask())[1].stats.decode_worker == sound.name
+    assert not sound.requests[0].prefill_address
+
+    sound.cues.append(Cue(go := asyncio.Event(), 3))
+    asking = asyncio.ensure_future(bench.ask())
+    await bench.until(lambda: len(sound.requests) == 2)
+    await sound.stop()
+    with pytest.raises(UnavailableError, match="failed their self-test"):
+        await asking
+    go.set()
+    assert not unproven[0].requests
+    assert (await bench.ask())[1].stats.decode_worker == unproven[0].name
 
 
 def test_a_low_priority_prompt_in_flight_attracts_only_low_priority_requests():

@@ -33,7 +33,7 @@ def recorded():
 
 @pytest.fixture
 def assert_recorded(case_of, recorded, tmp_path):
-    """Have another process compute some cases. `run` takes Python's arguments, and gives its output."""
+    """Have another process compute some cases. `run` gives what a module prints."""
 
     def assert_recorded(run, names, instruction_set):
         (cases := tmp_path / "cases.json").write_text(json.dumps({it: case_of(it) for it in names}))

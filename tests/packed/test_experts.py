@@ -16,7 +16,7 @@ from tests.packed.routed import (
     routed_piece,
     routed_program,
 )
-from tests.packed.test_kernel import printed_under
+from tests.support.cpus import IS_X86, run_on
 
 pytestmark = pytest.mark.slow  # compiling the kernels takes seconds
 
@@ -86,6 +86,7 @@ def test_weights_of_another_size_or_type_are_refused(tensor, damage):
         routed_program(piece, tensors | {tensor: damage(tensors[tensor])})
 
 
-@pytest.mark.parametrize("name", ["portable with FMA", "avx2", "avx2+vnni", "avx512"])
-def test_narrower_instruction_sets_give_the_same_bits(name, tmp_path):
-    assert printed_under(name, "tests.packed.routed", tmp_path) == list(map(check_routed, ROUTED))
+@pytest.mark.skipif(not IS_X86, reason="it compiles for x86")
+@pytest.mark.parametrize("name", ["haswell", "alderlake", "skylake-avx512"])
+def test_other_instruction_sets_give_the_same_bits(name, scratch):
+    assert run_on(name, scratch, "tests.packed.routed").split() == list(map(check_routed, ROUTED))

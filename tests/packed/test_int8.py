@@ -12,6 +12,7 @@ from kvrelay.backends.packed import PackedWeights
 from kvrelay.core.bundle import PACKED_WEIGHTS, Bundle
 from kvrelay.core.errors import BundleError
 from kvrelay.core.job import Prompt
+from kvrelay.core.manifest_checks import programs_in
 from kvrelay.engine.engine import Engine
 from kvrelay.export.quantization import Int8Scheme
 from kvrelay.export.source import open_source
@@ -34,14 +35,15 @@ def logits(bundle, chunk_size=128):
     return prompt_logits(Engine.load(bundle), PROMPT, chunk_size)
 
 
-def test_the_decoder_is_packed_and_the_tower_is_not(bundle_of):
+def test_the_decoder_is_packed_and_the_towers_matmuls_are_programs(bundle_of):
     bundle = bundle_of("smolvlm")
     text = [entry for name, entry in bundle.pieces.items() if name.startswith("text.")]
     assert all(runs_packed(entry) and entry["weights"] == PACKED_WEIGHTS for entry in text)
     tower = [bundle.pieces[f"vision.{index}"] for index in range(bundle.config.vision.layers)]
     assert tower
-    assert not any(map(runs_packed, tower))
-    run = {entry["program"] for entry in bundle.pieces.values() if not runs_packed(entry)}
+    assert all({"out", "up", "down"} <= entry["matmuls"].keys() for entry in tower)
+    assert not any(name.endswith(".data") for entry in tower for name in entry["tensors"])
+    run = {entry["program"] for entry in programs_in(bundle.pieces)}
     assert {name for name in bundle.files if name.endswith(".pte")} == run
 
 

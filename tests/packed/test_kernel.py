@@ -1,6 +1,5 @@
 """Packed pieces against whole-number arithmetic, their eager twins, and other batches."""
 
-import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,7 +11,6 @@ import torch
 from kvrelay.backends.packed import native_program
 from kvrelay.core.errors import BundleError
 from kvrelay.export.int4.hessians import hessians_of
-from kvrelay.kernels import cpu
 from kvrelay.kernels.builder import ProgramBuilder, linear_program
 from kvrelay.kernels.packed import PackedMatrix
 from kvrelay.kernels.program import Workspace
@@ -28,15 +26,8 @@ from tests.packed.products import (
     check_exact_products,
     random_matrix,
 )
+from tests.support.cpus import CPUS, IS_X86, run_on
 
-AVX2 = "+avx,+avx2,+f16c,+fma"
-TARGETS = {
-    "portable": "+avx,+f16c",
-    "portable with FMA": "+avx,+f16c,+fma",
-    "avx2": AVX2,
-    "avx2+vnni": f"{AVX2},+avxvnni",
-    "avx512": f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl",
-}
 KERNEL = """
 import numpy as np
 from numba import carray
@@ -115,24 +106,13 @@ def test_products_are_exact():
     check_exact_products()
 
 
-def printed_under(name, module, tmp_path):
-    """The words that a module prints, with the kernels compiled for one of TARGETS."""
-    if not all(cpu.has(feature[1:]) for feature in TARGETS[name].split(",")):
-        pytest.skip(f"this CPU cannot run {name}")
-    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[name]}
-    environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", module]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TARGETS)
-def test_narrower_instruction_sets_give_the_same_products_and_attention(name, tmp_path):
-    isa, products, attention, adapters = printed_under(name, "tests.packed.products", tmp_path)
-    assert (isa, products) == (name.split()[0], check_exact_products())
-    if "+fma" in TARGETS[name]:  # without it, the floats around the integers round twice
+@pytest.mark.skipif(not IS_X86, reason="it compiles for x86")
+@pytest.mark.parametrize("name", ["unfused", "portable", "haswell", "alderlake", "skylake-avx512"])
+def test_other_instruction_sets_give_the_same_products_and_attention(name, scratch):
+    isa, products, attention, adapters = run_on(name, scratch, "tests.packed.products").split()
+    assert (isa, products) == (CPUS[name].instruction_set, check_exact_products())
+    if name != "unfused":  # on which the floats around the integers round twice
         assert (attention, adapters) == (attention_digest(), check_adapters())
 
 

@@ -127,6 +127,22 @@ async def test_kv_that_nobody_can_use_or_that_was_rounded_elsewhere_stays_off_th
     assert len(oldest_first(disk)) == 5
 
 
+async def test_a_worker_that_fails_its_self_test_says_why_and_leaves_the_disk_alone(
+    fleet, disk, monkeypatch
+):
+    sound = await fleet.decode(disk=disk)
+    await sound.ask(JOB)
+    await written(sound, 5)
+    monkeypatch.setattr("kvrelay.engine.self_test.answer", lambda check: "other")
+
+    faulty = await fleet.decode(disk=disk)
+    answer, (ours, theirs) = await faulty.ask(JOB), [await it.info() for it in (sound, faulty)]
+
+    assert "functions, matmul, int8 attention" in theirs.info.self_test_failure
+    assert not ours.info.self_test_failure and theirs.info.numerics != ours.info.numerics
+    assert not answer.started.cached_positions and faulty.worker.engine.disk is None
+
+
 async def test_a_prompt_goes_to_the_worker_whose_disk_has_it(stack, disk, monkeypatch):
     monkeypatch.setattr("kvrelay.gateway.fleet.remote_worker._LOOKUP_SECONDS", 60)
     monkeypatch.setattr("kvrelay.worker.server._DISK_LOOKUP_SECONDS", 60)

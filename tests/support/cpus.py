@@ -1,4 +1,4 @@
-"""Runs a module as on another x86 CPU: with the kernels compiled for it, or the libraries held back.
+"""Runs a module as on another x86 CPU: with kernels compiled for it, or libraries held back.
 
 If the host lacks the CPU's instructions, the kernels keep its vectors, tiles and arithmetic, and
 each wide instruction is done by narrower ones. `python -m tests.support.cpus` does that part.

@@ -277,6 +277,8 @@ class Worker:
     context_length: int
     contexts: int
     model: str
+    instruction_set: str
+    self_test_failure: str
 
     @classmethod
     def from_proto(cls, worker: pb.WorkerInfo) -> Self:

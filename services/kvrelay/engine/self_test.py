@@ -122,7 +122,10 @@ def _floats(*shape: int, seed: int = 0) -> Tensor:
 
 def _matrix(seed: int) -> PackedMatrix:
     """Its panels have four and eight bits in turn."""
-    bits, codes = np.resize(np.uint8([4, 8]), _WIDTH // NR), _bytes(_WIDTH, _WIDTH, seed=seed)
+    bits, codes = (
+        np.resize(np.array([4, 8], np.uint8), _WIDTH // NR),
+        _bytes(_WIDTH, _WIDTH, seed=seed),
+    )
     codes[np.repeat(bits, NR) == 4] &= 15
     scale, bias = _floats(2, _WIDTH, seed=seed)
     groups = _bytes(_WIDTH, _WIDTH // GROUP, seed=seed)

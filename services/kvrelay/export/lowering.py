@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.external_constants_pass import (
     delegate_external_constants_pass_unlifted,
 )
@@ -35,11 +36,16 @@ def lower(piece: Piece, scheme: Int8Scheme, folder: Path) -> None:
     graph = _trace(module, module.input_widths, piece.max_rows).run_decompositions({}).module()
     delegate_external_constants_pass_unlifted(graph, lambda _: _TAG)
     traced = _trace(graph, module.input_widths, piece.max_rows)
+    # XNNPACK may read past the end of a row, unless that is whole vectors, as a matmul's are.
+    copies_inputs = piece.kind != "matmul"
     with writing_to(Path(tempfile.gettempdir())):  # where ExecuTorch serializes
         edge = to_edge_transform_and_lower(traced, partitioner=[XnnpackPartitioner()])
         program = edge.to_executorch(
             # XNNPACK is handed the gains by the program, which must then look them up itself.
-            ExecutorchBackendConfig(external_constants=lambda n: _TAG if n.name in gains else None)
+            ExecutorchBackendConfig(
+                external_constants=lambda n: _TAG if n.name in gains else None,
+                memory_planning_pass=MemoryPlanningPass(alloc_graph_input=copies_inputs),
+            )
         )
     write_file(folder / "program.pte", program.buffer)
     sources = _find_sources(program._named_data, placeholders, folder)

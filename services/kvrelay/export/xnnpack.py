@@ -112,7 +112,7 @@ def matmuls_of(piece: Piece) -> dict[str, Piece]:
     def alone(weight: Tensor) -> Piece:
         outputs, inputs = (padded(size) - size for size in weight.shape)
         linear = Affine(functional.pad(weight, (0, inputs, 0, outputs)))
-        return Piece("projection", {"project": linear}, max_rows=_MATMUL_ROWS)
+        return Piece("matmul", {"project": linear}, max_rows=_MATMUL_ROWS)
 
     return {name: alone(linear.weight) for name, linear in piece.linears.items()}
 

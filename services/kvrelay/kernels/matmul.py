@@ -5,7 +5,7 @@ outputs, which `packed.py` describes, and multiplies it by MR rows at a time. No
 index: `builder.py` builds every argument.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,14 +62,15 @@ from kvrelay.kernels.program import (
 )
 
 MR, BY_NIBBLES = ISA.mr, ISA.by_nibbles
+READS_GROUP_SUMS = BY_NIBBLES or ISA.rows_by_codes > 0
 _LANES = ISA.lanes  # outputs in a vector
-_vectors = ISA.matmul_vectors
 _QUADS = GROUP // 4
 _BLOCK_QUADS = K_BLOCK // 4
 _QUADS_IN_A_TURN = max(2, ISA.quads_in_a_load)
 # Prefetching half as far ahead makes up to 4 rows 1 to 4% faster on Zen 5, and 8 int4 rows slower.
 _BYTES_AHEAD, _FEW_ROWS = 8192, 4
 _TILES_TO_WIDEN = 3  # from this many tiles of MR rows, unpacking a 4-bit panel once costs less
+_ROWS_TO_PAIR = 4  # with fewer, pairing the weights costs what it saves
 WIDE_BLOCK = K_BLOCK_BYTES[8]
 _DENSE_KINDS = 4, 8
 _ALL_KINDS = *_DENSE_KINDS, MXFP4
@@ -165,7 +166,7 @@ def _passes(
     for each in kinds:
         with (
             builder.if_then(builder.icmp_signed("==", kind, I64(each))),
-            loop(builder, I64(0), I64(NR), _vectors(rows) * _LANES) as column,
+            loop(builder, I64(0), I64(NR), ISA.matmul_vectors(rows, each) * _LANES) as column,
         ):
             _pass(builder, each, apart, rows, column, *arguments)
 
@@ -179,14 +180,16 @@ def _pass(builder: Any, kind: int, apart: bool, rows: int, column: Any, *argumen
         inputs = [builder.add(inputs_at, I64(row * GROUP)) for row in range(rows)]
         input_sums = [builder.add(group_sums, I64(row * 4)) for row in range(rows)]
     together, zeros = 1 if apart else rows, constant(I32, _LANES, 0)
-    totals = [[variable(builder, zeros) for _ in range(_vectors(rows))] for _ in range(rows)]
+    count = ISA.matmul_vectors(rows, kind)
+    totals = [[variable(builder, zeros) for _ in range(count)] for _ in range(rows)]
+    add = _way_to_add(kind, rows)
     # A short loop reads memory in strides that the CPU's own prefetcher follows. With a whole K
     # block in each turn, the arithmetic of 8 rows added to the time of reading, and did not hide.
     quads = _QUADS_IN_A_TURN if kind == 8 and not BY_NIBBLES else _QUADS
     turn_bytes = K_BLOCK_BYTES[abs(kind)] * quads // _BLOCK_QUADS
     # Each pass prefetches its share of a turn's bytes.
     ahead = moved(builder, ahead, column, turn_bytes // NR)
-    lines = range(0, turn_bytes * _vectors(rows) * _LANES // NR, CACHE_LINE)
+    lines = range(0, turn_bytes * count * _LANES // NR, CACHE_LINE)
     with loop(builder, I64(0), builder.mul(k_blocks, I64(_BLOCK_QUADS)), quads) as quad:
         start = builder.add(ahead, builder.udiv(builder.mul(quad, ahead_step), I64(_BLOCK_QUADS)))
         index, within = builder.udiv(quad, I64(_QUADS)), builder.urem(quad, I64(_QUADS))
@@ -199,9 +202,9 @@ def _pass(builder: Any, kind: int, apart: bool, rows: int, column: Any, *argumen
             [moved(builder, each, index, together * 4) for each in input_sums],
             [at(builder, start, I8, line) for line in lines],
         )
-        _add(builder, group, totals)
+        add(builder, group, totals)
     found = [[*map(builder.load, vectors)] for vectors in totals]
-    for row, vectors in enumerate(_unpaired(builder, found) if ISA.by_pairs else found):
+    for row, vectors in enumerate(_unpaired(builder, found) if add is _add_by_pairs else found):
         for vector, total in enumerate(vectors):
             index = builder.add(column, I64(row * NR + vector * _LANES))
             store(builder, total, at(builder, sums, I32, index))
@@ -255,8 +258,16 @@ class _Group:
         if self.kind == MXFP4:
             zeros = builder.mul(low, like(low, _MXFP4_ZERO * 0x0101))
             return low, builder.sub(like(low, ZERO_POINT * 0x0101 - (1 << 16)), zeros)
-        offset = builder.mul(self._nibbles(spread)[1], builder.sub(like(low, 16), low))
+        offset = builder.mul(ISA.nibbles(self.builder, spread)[1], builder.sub(like(low, 16), low))
         return builder.add(low, like(low, 1)), offset
+
+    def whole_parameters(self, vectors: int) -> list[Any]:
+        """The group scale and the offset of each output of these vectors, as int32."""
+        builder, outputs = self.builder, vectors * _LANES
+        packed = load(builder, at(builder, self._in_block(NR), I8, self.column), outputs)
+        low, high = builder.and_(packed, like(packed, 15)), builder.lshr(packed, like(packed, 4))
+        both = builder.add(low, like(low, 1)), builder.mul(high, builder.sub(like(low, 16), low))
+        return [builder.zext(each, ir.VectorType(I32, outputs)) for each in both]
 
     def stored(self, vector: int) -> Iterator[Any]:
         """Each quad's bytes, or its codes."""
@@ -268,7 +279,7 @@ class _Group:
         for row in range(self.quads * self.bits // 8):
             index = (first + (row * NR + vector * _LANES) * 4) // 2
             pairs = load(self.builder, at(self.builder, start, I16, index), 2 * _LANES)
-            yield from self._nibbles(pairs) if self.bits == 4 else [pairs]
+            yield from ISA.nibbles(self.builder, pairs) if self.bits == 4 else [pairs]
 
     def bytes(self, vector: int) -> Iterator[Any]:
         if self.bits == 8:
@@ -286,7 +297,7 @@ class _Group:
             yield self.stored(vector), self.parameters(vector)[0]
             return
         for high in (0, 1):
-            nibbles = (self._nibbles(each)[high] for each in self.bytes(vector))
+            nibbles = (ISA.nibbles(self.builder, each)[high] for each in self.bytes(vector))
             yield nibbles, constant(I16, 2 * _LANES, 16**high)
 
     def _in_block(self, group_bytes: int) -> Any:
@@ -295,9 +306,34 @@ class _Group:
         block = moved(builder, self.panel, builder.udiv(index, I64(2)), K_BLOCK_BYTES[4])
         return moved(builder, block, builder.urem(index, I64(2)), group_bytes)
 
-    def _nibbles(self, pairs: Any) -> list[Any]:
-        shifted = self.builder.lshr(pairs, like(pairs, 4))
-        return [self.builder.and_(each, like(pairs, 0x0F0F)) for each in (pairs, shifted)]
+
+def _way_to_add(kind: int, rows: int) -> Callable[[Any, _Group, list[list[Any]]], None]:
+    if BY_NIBBLES:
+        return _add_by_nibbles
+    if kind == 4 and rows <= ISA.rows_by_codes:
+        return _add_by_codes
+    return _add_by_pairs if ISA.by_pairs and rows >= _ROWS_TO_PAIR else _add_by_bytes
+
+
+def _add_by_codes(builder: Any, group: _Group, totals: list[list[Any]]) -> None:
+    """For a few rows, applying a group's scale and offset to its sums costs less than to codes."""
+    count = len(totals[0])
+    scales, offsets = group.whole_parameters(count)
+    for vector in range(count):
+        parts = [constant(I32, _LANES, 0)] * len(totals)
+        for quad, codes in enumerate(group.stored(vector)):
+            if not vector:
+                group.prefetch(quad)
+            parts = [
+                ISA.dot(builder, it, codes, group.inputs(i, quad)) for i, it in enumerate(parts)
+            ]
+        lanes = [*range(vector * _LANES, (vector + 1) * _LANES)]
+        scale, offset = (picked(builder, each, lanes) for each in (scales, offsets))
+        for row, (vectors, part) in enumerate(zip(totals, parts, strict=True)):
+            total = builder.add(builder.load(vectors[vector]), builder.mul(part, scale))
+            builder.store(
+                builder.add(total, builder.mul(offset, group.input_sum(row))), vectors[vector]
+            )
 
 
 def _add_by_bytes(builder: Any, group: _Group, totals: list[list[Any]]) -> None:
@@ -370,9 +406,6 @@ def _add_by_nibbles(builder: Any, group: _Group, totals: list[list[Any]]) -> Non
         offset = viewed(builder, builder.and_(spread, like(spread, 255)), I16)
         for row, vectors in enumerate(totals):
             add(vectors[vector], offset, viewed(builder, group.input_sum(row), I16))
-
-
-_add = _add_by_nibbles if BY_NIBBLES else _add_by_pairs if ISA.by_pairs else _add_by_bytes
 
 
 def _in_order(builder: Any, value: Any) -> Any:

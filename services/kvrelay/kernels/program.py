@@ -33,7 +33,7 @@ _BLOCK_ROWS = 1, ROWS_PER_TASK, _BAND_ROWS, ROUTER_ROWS
 (
     COUNT,  # int64: the number of rows
     QUANTIZED,  # int8: the input of the next matmuls, as [rows / MR][groups][MR][32]
-    GROUP_SUMS,  # int32 [rows / MR][groups][MR], only for a CPU that multiplies by nibbles
+    GROUP_SUMS,  # int32 [rows / MR][groups][MR], only where the matmul reads them
     ROW_SUMS,  # int32 [rows, 2]: each quantized row's shift and sum
     ROW_SCALES,  # float32 [rows]
     ADAPTERS,  # int64 [rows]: the number of each row's adapter, or 0 for none

@@ -41,7 +41,7 @@ from kvrelay.kernels.llvm import (
     variable,
 )
 from kvrelay.kernels.low_rank_kernel import prefetch_down, project_down
-from kvrelay.kernels.matmul import BY_NIBBLES, MR
+from kvrelay.kernels.matmul import MR, READS_GROUP_SUMS
 from kvrelay.kernels.packed import GROUP, K_BLOCK
 from kvrelay.kernels.program import (
     COUNT,
@@ -124,7 +124,7 @@ def quantize(builder: Any, *arguments: Any) -> Any:
         builder.store(builder.add(builder.load(total), whole), total)
         small, place = builder.sub(whole, shift), builder.mul(index, rows)
         store(builder, builder.trunc(small, ir.VectorType(I8, GROUP)), at(builder, tile, I8, place))
-        if BY_NIBBLES:
+        if READS_GROUP_SUMS:
             target = at(builder, group_sums, I32, builder.udiv(place, I64(GROUP)))
             builder.store(fold(builder, small, builder.add), target)
     builder.store(builder.extract_element(shift, I32(0)), at(builder, shift_and_sum, I32, 0))

@@ -176,6 +176,7 @@ def _smoothed(ops: Operators[Rows], x: Rows, gain: str) -> Rows:
 BLOCKS: Mapping[str, Callable[..., tuple[Any, ...]]] = {
     "projection": projection,
     "layer": layer,
+    "matmul": projection,  # one linear layer of a vision tower's layer, as a program of its own
     # An embedder's or a reranker's. A vision tower's layers have the option `layer_norm` instead.
     "encoder_projection": partial(projection, layer_norm=True),
     "encoder_layer": partial(layer, layer_norm=True),

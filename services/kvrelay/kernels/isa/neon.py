@@ -9,7 +9,8 @@ from typing import Any
 from llvmlite import ir
 
 from kvrelay.kernels.isa.portable import Portable
-from kvrelay.kernels.llvm import I8, I32, at, call, load, picked, viewed
+from kvrelay.kernels.llvm import I8, I32, at, call, like, load, picked, viewed
+from kvrelay.kernels.packed import MXFP4
 
 
 class Neon(Portable):
@@ -17,6 +18,7 @@ class Neon(Portable):
     lanes = 4
     word_lanes = 8
     quads_in_a_load = 4
+    rows_by_codes = 4
     attention_rows = (4, 2, 1)
 
     def __init__(self, i8mm: bool) -> None:
@@ -25,9 +27,11 @@ class Neon(Portable):
         self.mr = 8 if i8mm else 4
         self.input_offset = 0 if i8mm else 128  # usdot came with i8mm
 
-    def matmul_vectors(self, rows: int) -> int:
+    def matmul_vectors(self, rows: int, kind: int) -> int:
         """16 sums at most, which leaves half of the 32 registers for weights and inputs."""
-        return 8 if rows == 1 else 4 if rows <= 4 else 2
+        if kind == MXFP4 or rows > (4 if kind == 8 else 2):
+            return 2
+        return 8 if rows == 1 else 4
 
     def attention_columns(self, rows: int) -> int:
         return 32 if rows == 1 else 16
@@ -42,10 +46,15 @@ class Neon(Portable):
         return _add(builder, "udot" if self.input_offset else "usdot", total, weights, inputs)
 
     def signed_dot(self, builder: Any, total: Any, left: Any, right: Any) -> Any:
-        return _add(builder, "sdot", total, left, right)
+        return _add(builder, "sdot", total, right, left)  # only the last can name one lane
 
     def multiply_pairs(self, builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
         return _add(builder, "usmmla", total, weights, inputs)
+
+    def nibbles(self, builder: Any, pairs: Any) -> list[Any]:
+        own = viewed(builder, pairs, I8)
+        both = builder.and_(own, like(own, 15)), builder.lshr(own, like(own, 4))
+        return [builder.bitcast(each, pairs.type) for each in both]
 
     def look_up(self, builder: Any, table: Sequence[int], codes: Any) -> Any:
         indices = viewed(builder, codes, I8)

@@ -16,6 +16,7 @@ class Portable:
     # True if the matmul does not use `dot`, but `multiply_bytes` and `multiply_words`.
     by_nibbles = False
     by_pairs = False  # true if the matmul takes two rows at a time, with `multiply_pairs`
+    rows_by_codes = 0  # up to so many rows, `dot` takes 4-bit codes and not their bytes
     # 128 if no instruction multiplies unsigned bytes by signed ones. `dot` then takes its inputs as
     # unsigned too. They are stored with this added, and each kernel takes it out of its sums.
     input_offset = 0
@@ -24,7 +25,7 @@ class Portable:
     planes = 1  # how many vectors `split` makes of one
     attention_rows: tuple[int, ...] = (4, 1)  # the heights of the tiles of integer attention
 
-    def matmul_vectors(self, rows: int) -> int:
+    def matmul_vectors(self, rows: int, kind: int) -> int:
         """How many vectors of outputs one pass over a panel of 32 computes for this many rows."""
         return 32 // self.lanes if rows <= 2 else 2
 
@@ -60,6 +61,11 @@ class Portable:
     def multiply_pairs(self, builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
         """int32 total[2, 2] += unsigned weights[2, 8] @ signed inputs[2, 8].T"""
         raise NotImplementedError
+
+    def nibbles(self, builder: Any, pairs: Any) -> list[Any]:
+        """The low and the high four bits of each byte, in 16-bit lanes."""
+        shifted = builder.lshr(pairs, like(pairs, 4))
+        return [builder.and_(each, like(pairs, 0x0F0F)) for each in (pairs, shifted)]
 
     def look_up(self, builder: Any, table: Sequence[int], codes: Any) -> Any:
         """Replace each byte, which is under 16, by that entry of a table of bytes."""
