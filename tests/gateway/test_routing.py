@@ -10,6 +10,7 @@ from kvrelay.core.job import PlacedImage, Prompt, TokenRange
 from kvrelay.core.request import Image
 from kvrelay.gateway.fleet.remote_worker import PromptHashes
 from kvrelay.gateway.fleet.routing import CacheLookup, Preference, choose
+from kvrelay.v1 import inference_pb2 as pb
 from tests.support.scripted_worker import Cue
 
 SHORT = Prompt((1,) * 20)
@@ -178,13 +179,15 @@ async def test_a_worker_that_failed_its_self_test_is_a_last_resort_and_takes_ove
     assert (await bench.ask())[1].stats.decode_worker == sound.name
     assert not sound.requests[0].prefill_address
 
-    sound.cues.append(Cue(go := asyncio.Event(), 3))
+    sound.cues.append(Cue(asyncio.Event(), 3))
     asking = asyncio.ensure_future(bench.ask())
     await bench.until(lambda: len(sound.requests) == 2)
-    await sound.stop()
+    sound.info.state = pb.WORKER_STATE_DOWN
+    await bench.until(lambda: any(row.state == pb.WORKER_STATE_DOWN for row in bench.rows()))
+    sound.server.calls.fault = "its engine died"
+    sound.server.calls.end_all()
     with pytest.raises(UnavailableError, match="failed their self-test"):
         await asking
-    go.set()
     assert not unproven[0].requests
     assert (await bench.ask())[1].stats.decode_worker == unproven[0].name
 

@@ -53,6 +53,8 @@ def llama():
 def test_a_cached_bundle_is_exported_again_only_if_that_corrects_it(exports, caplog, case):
     old = cache(case.bundle)
     reason = CORRECTED.get(case.family) if old.reader_version else "sampling defaults"
+    if old.reader_version and old.config.vision and case.backend == "executorch":
+        reason = "each type of CPU"
     first, second = resolve_bundle(MODEL, None), resolve_bundle(MODEL, None)
     if reason:
         assert exports == [first.path] and first.reader_version == READER_VERSION

@@ -67,7 +67,7 @@ def test_each_change_to_a_new_manifest_is_refused_or_changes_nothing(new):
 @pytest.mark.parametrize(
     ("old", "changed_to"),
     [
-        *(('"format_version": 8', f'"format_version": {digit}') for digit in "012345679"),
+        *(('"format_version": 9', f'"format_version": {digit}') for digit in "012345678"),
         ('\n "sha256"', '\n "sha257"'),
         ('"format_version"', '"format_versiom"'),
     ],

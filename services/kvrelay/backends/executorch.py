@@ -111,7 +111,12 @@ def runs_packed(entry: dict[str, Any]) -> bool:
     """
     if "program" not in entry:
         return True
-    return "tensors" in entry and not is_tower_layer(entry["options"]) and cpu.is_tuned_for()
+    if "tensors" not in entry or not cpu.is_tuned_for():
+        return False
+    # Those that only images reach stay programs, so that such a bundle answers as it did.
+    options = entry["options"]
+    is_projector = entry["kind"] == "projection" and "activation" in options
+    return not (is_projector or is_tower_layer(options) or options.get("masked"))
 
 
 def load_program(

@@ -18,13 +18,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from kvrelay.core.bundle import PACKED_WEIGHTS
+from kvrelay.core.config_limits import MAX_WIDTH
 from kvrelay.core.errors import BundleError
 from kvrelay.core.files import writing_to
 from kvrelay.kernels.low_rank import Terms
 from kvrelay.kernels.memory import mapped_file
 from kvrelay.kernels.packed import PackedMatrix
 from kvrelay.kernels.packed_experts import PackedExperts
-from kvrelay.kernels.program import Program, Workspace
+from kvrelay.kernels.program import Program, Workspace, require
 from kvrelay.models.backend import PieceFunction
 from kvrelay.models.blocks import BLOCKS, input_widths
 from kvrelay.models.pieces import Piece, with_suffix
@@ -142,8 +143,12 @@ def lending_program(
     }
     builder = LendingBuilder(matmuls, with_suffix(tensors, GAIN), workspace)
     shapes = {name: (len(each.bias), each.inputs) for name, each in matmuls.items()}
-    inputs = map(builder.input, input_widths(shapes, entry["options"]))
-    return builder.finish(*BLOCKS[entry["kind"]](builder, *inputs, **entry["options"]))
+    require(all(0 < inputs <= MAX_WIDTH and outputs > 0 for outputs, inputs in shapes.values()))
+    inputs = map(builder.input, widths := input_widths(shapes, entry["options"]))
+    program = builder.finish(*BLOCKS[entry["kind"]](builder, *inputs, **entry["options"]))
+    # Only a call shows that each program has the widths of its place.
+    program(*(torch.zeros(1, width, dtype=torch.float32) for width in widths))
+    return program
 
 
 def _matrices(tensors: Mapping[str, Tensor]) -> dict[str, PackedMatrix]:
