@@ -104,6 +104,7 @@ LIMITS = {
     "max_arguments_depth": "Nested objects and arrays in the arguments of an earlier call.",
     "max_history_tool_calls": "Earlier calls in a conversation.",
     "max_salt_characters": "`cache_salt`.",
+    "max_receipt_characters": "`receipt`.",
     "max_contexts": "The contexts that one decode worker keeps.",
     "max_earlier_calls": "Earlier calls that one `Prefill` repeats to build a context again.",
     "max_context_bytes": "One context's text, token ids and images.",

@@ -66,8 +66,11 @@ class ScriptedGateway:
         self.texts, self.deltas = [], deltas
         self.summary = Summary(ending, USAGE, None, 0, "id", tuple(calls))
 
+    def receipt_for(self, requests):
+        return SimpleNamespace(fields=lambda: {"system_fingerprint": "fp_0", "receipt": "kvr1;"})
+
     @asynccontextmanager
-    async def generate(self, request):
+    async def generate(self, request, receipt):
         try:
             async with self.room:
                 await self._act(self.before)

@@ -95,7 +95,7 @@ class Stats:
 
 @dataclass(frozen=True)
 class Answer:
-    """A finished answer. Sending `seed` with the same request repeats it.
+    """A finished answer. Sending `receipt` with the same request repeats it.
 
     `tool_calls` leaves out a call that the token limit cut short. `model` is the name of the model
     that answered, even if the request gave an alias.
@@ -112,6 +112,8 @@ class Answer:
     tool_calls: tuple[ToolCall, ...] = ()
     stop_string: str = ""
     model: str = ""
+    receipt: str = ""
+    system_fingerprint: str = ""
 
     @property
     def message(self) -> Message:
@@ -132,6 +134,8 @@ class Answer:
             tool_calls=tuple(map(ToolCall.from_proto, summary.tool_calls)),
             stop_string=summary.stop_string,
             model=summary.model,
+            receipt=summary.receipt,
+            system_fingerprint=summary.system_fingerprint,
         )
 
 

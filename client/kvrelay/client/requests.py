@@ -103,6 +103,7 @@ class GenerateOptions(ComputeOptions, total=False):
     reasoning_budget: int | None
     inline_reasoning: bool | None
     prediction: str | None
+    receipt: str | None
 
 
 def generate_request(

@@ -786,6 +786,7 @@ class GenerateRequest(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text, without the chat template. Special tokens in it are parsed."""
     max_tokens: _builtins.int
@@ -812,6 +813,10 @@ class GenerateRequest(_message.Message):
     """
     priority: _builtins.int
     """Above 0, the request takes only capacity that is idle. Its tokens are the same."""
+    receipt: _builtins.str
+    """The receipt in the summary of an earlier answer to this request. The answer is then given again
+    as it was, whatever the defaults are now, or refused as INVALID_ARGUMENT with what differs.
+    """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Token ids."""
@@ -883,10 +888,11 @@ class GenerateRequest(_message.Message):
         resume: Global___ResumePoint | None = ...,
         model: _builtins.str = ...,
         priority: _builtins.int = ...,
+        receipt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "chat", b"chat", "constraint", b"constraint", "context", b"context", "inline_reasoning", b"inline_reasoning", "input", b"input", "keep", b"keep", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "parts", b"parts", "reasoning_budget", b"reasoning_budget", "resume", b"resume", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "context", b"context", "ignore_eos", b"ignore_eos", "inline_reasoning", b"inline_reasoning", "input", b"input", "keep", b"keep", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "parts", b"parts", "prediction", b"prediction", "priority", b"priority", "reasoning_budget", b"reasoning_budget", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt", "_inline_reasoning", b"_inline_reasoning", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_reasoning_budget", b"_reasoning_budget", "cache_prompt", b"cache_prompt", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "context", b"context", "ignore_eos", b"ignore_eos", "inline_reasoning", b"inline_reasoning", "input", b"input", "keep", b"keep", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "parts", b"parts", "prediction", b"prediction", "priority", b"priority", "reasoning_budget", b"reasoning_budget", "receipt", b"receipt", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_prompt: _TypeAlias = _typing.Literal["cache_prompt"]  # noqa: Y015
     _WhichOneofArgType__cache_prompt: _TypeAlias = _typing.Literal["_cache_prompt", b"_cache_prompt"]  # noqa: Y015
@@ -1190,6 +1196,8 @@ class Summary(_message.Message):
     STOP_STRING_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Why it ended."""
     seed: _builtins.int
@@ -1200,6 +1208,10 @@ class Summary(_message.Message):
     """The stop string that ended the answer, if one did."""
     model: _builtins.str
     """The name of the model that answered."""
+    receipt: _builtins.str
+    """What decided the answer, beside the request. Send it with that request to repeat the answer."""
+    system_fingerprint: _builtins.str
+    """Changes with the model, its adapter, its template, its sampling defaults and the numerics."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -1228,10 +1240,12 @@ class Summary(_message.Message):
         stop_string: _builtins.str = ...,
         context: Global___ContextPosition | None = ...,
         model: _builtins.str = ...,
+        receipt: _builtins.str = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "stats", b"stats", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "finish_reason", b"finish_reason", "model", b"model", "request_id", b"request_id", "seed", b"seed", "stats", b"stats", "stop_string", b"stop_string", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "finish_reason", b"finish_reason", "model", b"model", "receipt", b"receipt", "request_id", b"request_id", "seed", b"seed", "stats", b"stats", "stop_string", b"stop_string", "system_fingerprint", b"system_fingerprint", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

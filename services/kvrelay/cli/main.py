@@ -17,6 +17,7 @@ from kvrelay.cli.commands import (
     gateway,
     serve,
     status,
+    verify,
     workers,
 )
 from kvrelay.core.errors import KvrelayError
@@ -39,6 +40,7 @@ app.command("generate")(answers.generate)
 app.command("run")(answers.run)
 app.command("embed")(embed.command)
 app.command("batch")(batch.command)
+app.command("verify")(verify.command)
 app.command("export")(export.command)
 app.add_typer(cache.app, name="cache")
 app.command("credentials")(credentials.command)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
+from kvrelay.core.receipt import Receipt
 from kvrelay.core.sampling import Constraint, Sampling
 
 
@@ -118,6 +119,7 @@ class Request:
     `inline_reasoning`, reasoning stays in the text along with its markers. With `echo`, an HTTP
     answer begins with its prompt, and `max_tokens` may be 0. `prediction` is text that the answer
     is expected to resemble, used for speculative decoding. The gateway sets `tenant`: see `Prompt`.
+    With a `receipt`, it asks a gateway for that earlier answer again.
     """
 
     input: Chat | Infill | str | tuple[int, ...]
@@ -138,3 +140,4 @@ class Request:
     echo: bool = False
     prediction: str = ""
     tenant: str = ""
+    receipt: Receipt | None = None

@@ -18,6 +18,7 @@ from kvrelay.core.request import Message, Request
 from kvrelay.gateway.attempt import RequestInfo
 from kvrelay.gateway.failover import Failover
 from kvrelay.gateway.metrics import ModelMetrics, outcome_of
+from kvrelay.gateway.receipts import ReceiptWriter
 from kvrelay.output.events import Delta, GenerateStats, Summary, Usage
 from kvrelay.output.reader import AnswerReader
 from kvrelay.rpc.worker_messages import decode_request
@@ -97,6 +98,7 @@ class AnswerStream:
         tokens: Failover,
         reading: ReaderState,
         metrics: ModelMetrics,
+        receipt: ReceiptWriter,
     ) -> None:
         assert job.sampling.seed is not None
         self.seed = job.sampling.seed
@@ -112,6 +114,7 @@ class AnswerStream:
         self._text = [delta.text for delta in reading.earlier]
         self._reasoning = [delta.reasoning for delta in reading.earlier]
         self._metrics = metrics
+        self._receipt = receipt
         self._drafts = DraftCounts()
         self._first_at = self._last_at = 0.0
         self._unread_since: float | None = None
@@ -141,6 +144,11 @@ class AnswerStream:
     def decode_worker(self) -> str:
         return self._tokens.starts[-1].decode_worker if self.started else ""
 
+    @property
+    def numerics(self) -> str:
+        """Of the workers that have computed the answer so far, for its receipt."""
+        return self._tokens.numerics or ""
+
     def resume_point(self) -> ResumePoint:
         numerics = self._tokens.numerics or ""
         return replace(self._point, finish_reason=self.token_ending, numerics=numerics)
@@ -158,6 +166,7 @@ class AnswerStream:
             self._metrics.queue.observe(max(waited, 0.0))
             self._metrics.prompt_tokens.inc(len(self._job.prompt))
             self._metrics.cached_tokens.inc(self.usage.cached_tokens)
+        self._receipt.add_numerics(self.numerics)
         self._account.add(prompt, self.usage.cached_tokens * counts_prompt, len(self.token_ids))
         self._unread_since = time.monotonic()
 
@@ -181,6 +190,7 @@ class AnswerStream:
             self._unread_since = self._last_at
             yield delta
         await self._tokens.finish()
+        self._complete_receipt(reason)
         self.outcome = reason.value
         self._metrics.duration.observe(time.monotonic() - self._arrival)
         yield self.summary(reason)
@@ -196,6 +206,15 @@ class AnswerStream:
     @property
     def _first(self) -> Started:
         return self._tokens.starts[0] if self.started else Started()
+
+    def _complete_receipt(self, reason: FinishReason) -> None:
+        try:
+            self._receipt.add_numerics(self.numerics)
+            if reason is FinishReason.LENGTH:
+                self._receipt.check_length(len(self._job.prompt), len(self._tokens.generated))
+        except KvrelayError as error:
+            self.outcome = outcome_of(error)
+            raise
 
     def _note_token(self) -> None:
         now = time.monotonic()

@@ -18,6 +18,7 @@ import numpy as np
 from kvrelay.core.encoding import SHORT_TOKENS, EmbedRequest, RerankRequest, Sequences, Vectors
 from kvrelay.core.errors import KvrelayError, MismatchError, OverloadedError, UnavailableError
 from kvrelay.core.limits import MAX_REQUEST_BYTES
+from kvrelay.core.receipt import system_fingerprint
 from kvrelay.gateway.admission import Admission
 from kvrelay.gateway.attempt import RequestInfo, is_task_cancelled
 from kvrelay.gateway.base import INLINE_BYTES, BaseGateway
@@ -70,6 +71,12 @@ class EncodingGateway(BaseGateway):
     @property
     def context(self) -> int:
         return self.prompter.context
+
+    @property
+    def system_fingerprint(self) -> str:
+        """It covers every worker's numerics, since any of them may compute a part of a request."""
+        numerics = {worker.numerics for worker in self.fleet.workers if not worker.is_down}
+        return system_fingerprint(self.bundle.serving_fingerprint.digest, *sorted(numerics))
 
     async def encode(
         self,

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from kvrelay.gateway.base import INLINE_BYTES, BaseGateway
 from kvrelay.gateway.failover import Failover, GatewayState
 from kvrelay.gateway.metrics import outcome_of
 from kvrelay.gateway.offload import run_in
+from kvrelay.gateway.receipts import ReceiptWriter
 from kvrelay.gateway.scoring import ScoredPrompt, first_scored, scores_size, with_a_token_to_draw
 from kvrelay.output.reader import AnswerReader
 from kvrelay.prompt.checks import check_token_ids, images_of, texts_of
@@ -81,8 +82,23 @@ class Gateway(BaseGateway):
         """The tenant whose caches the current request uses. --shared-cache has only one."""
         return "" if self.settings.shared_cache else current_key()
 
-    async def tokenize(self, input: Input, *, any_length: bool = False) -> tuple[int, ...]:
-        work = partial(self.prompter.prompt, input, any_length=any_length, tenant=self.tenant)
+    def receipt_for(self, requests: Sequence[Request]) -> ReceiptWriter:
+        """Begin the receipt of a reply. Pass it to `generate` or `score` with each request."""
+        model = self.model_name, self.bundle.serving_fingerprint, self.adapter
+        return ReceiptWriter(requests, *model, self._prompter, self._offered_numerics)
+
+    def max_tokens(self, request: Request, prompt_length: int, receipt: ReceiptWriter) -> int:
+        """How long an answer may be, in the context that is served now or that its receipt has."""
+        prompter = receipt.prompter(self.context)
+        most = prompter.max_tokens(request, prompt_length)
+        receipt.add_limit(most, prompter.context)
+        return most
+
+    async def tokenize(
+        self, input: Input, *, any_length: bool = False, receipt: ReceiptWriter | None = None
+    ) -> tuple[int, ...]:
+        prompter = receipt.prompter(self.context) if receipt else self.prompter
+        work = partial(prompter.prompt, input, any_length=any_length, tenant=self.tenant)
         return (await self.work_on(input, work)).token_ids
 
     async def work_on(self, input: Contents, work: Callable[[], T]) -> T:
@@ -97,6 +113,7 @@ class Gateway(BaseGateway):
         timeout: float | None = None,
         prompt: Prompt | None = None,
         resume: ResumePoint | None = None,
+        receipt: ReceiptWriter | None = None,
     ) -> AsyncIterator[AnswerStream]:
         """Begin an answer. Leaving the block stops it; any task may do the leaving.
 
@@ -104,7 +121,7 @@ class Gateway(BaseGateway):
         known before anything is streamed. A `prompt` takes the place of the request's input.
         """
         size = min(_size(prompt or request.input) + len(request.prediction), MAX_REQUEST_BYTES)
-        async with self._admit(request, timeout, size, prompt, resume) as (answer, _):
+        async with self._admit(request, timeout, size, prompt, resume, receipt) as (answer, _):
             await answer.start(counts_prompt=_is_first_choice(request))
             if resume:
                 self.metrics.resumes.inc()
@@ -123,7 +140,11 @@ class Gateway(BaseGateway):
 
     @asynccontextmanager
     async def score(
-        self, request: Request, start: int = 0, timeout: float | None = None
+        self,
+        request: Request,
+        start: int = 0,
+        timeout: float | None = None,
+        receipt: ReceiptWriter | None = None,
     ) -> AsyncIterator[ScoredPrompt]:
         """`generate`, with the prompt scored from `start` if `logprobs` is set.
 
@@ -133,7 +154,7 @@ class Gateway(BaseGateway):
         size, only = _size(request.input), request.max_tokens == 0
         size += scores_size(min(size, self.context), request.logprobs)
         request = with_a_token_to_draw(request)
-        async with self._admit(request, timeout, size) as (answer, tokens):
+        async with self._admit(request, timeout, size, receipt=receipt) as (answer, tokens):
             ids = tokens.prompt.token_ids
             tokens.score_prompt(first_scored(start, len(ids), request.logprobs), only=only)
             await answer.start(counts_prompt=_is_first_choice(request))
@@ -151,8 +172,10 @@ class Gateway(BaseGateway):
         size: int,
         prompt: Prompt | None = None,
         resume: ResumePoint | None = None,
+        receipt: ReceiptWriter | None = None,
     ) -> AsyncIterator[tuple[AnswerStream, Failover]]:
         arrival, request = time.monotonic(), replace(request, tenant=self.tenant)
+        receipt = receipt or self.receipt_for([request])
         with ExitStack() as scope:
             name = request_id() if request_id() != "-" else scope.enter_context(request_scope())
             deadline = None if timeout is None else arrival + timeout
@@ -163,42 +186,70 @@ class Gateway(BaseGateway):
             held = scope.enter_context(ExitStack())
             held.enter_context(self.admission.place(size))
             with span("prepare", resumed_tokens=len(resume.token_ids) if resume else None):
-                answer, tokens = await self._prepare(request, info, prompt, resume)
+                answer, tokens = await self._prepare(request, info, prompt, resume, receipt)
             answers.append(answer)
             held.callback(tokens.close)
             scope.callback(asyncio.create_task(self._guard(answer, tokens, held)).cancel)
             yield answer, tokens
 
     async def _prepare(
-        self, request: Request, info: RequestInfo, prompt: Prompt | None, resume: ResumePoint | None
+        self,
+        request: Request,
+        info: RequestInfo,
+        prompt: Prompt | None,
+        resume: ResumePoint | None,
+        receipt: ReceiptWriter,
     ) -> tuple[AnswerStream, Failover]:
+        request = receipt.restored(request)
         contents = prompt or request.input
         if request.constraint or (isinstance(request.input, Chat) and request.input.tools):
             # Rules can take seconds to compile, which a prompt that cannot fit need not wait for.
             rules, prompt = await self._run(
-                contents, partial(self._rules_and_prompt, request, prompt)
+                contents, partial(self._rules_and_prompt, request, prompt, receipt)
             )
             await self._check_rules(rules)
         more = len(request.prediction) + (len(resume.token_ids) * _REPLAY_BYTES if resume else 0)
         job, reading = await self._run(
-            contents, partial(self._resolve, request, prompt, resume), more
+            contents, partial(self._resolve, request, prompt, resume, receipt), more
         )
         job = replace(job, priority=info.account.priority)
         self._state.quarantine.check(job)
-        length = len(job.prompt)
-        tokens = Failover(job, info, self._state, lambda: self.prompter.max_tokens(request, length))
+        tokens = self._tokens_of(request, job, info, receipt)
         tokens.numerics = (resume and resume.numerics) or None
-        return AnswerStream(job, info, tokens, reading, self.metrics), tokens
+        return AnswerStream(job, info, tokens, reading, self.metrics, receipt), tokens
+
+    # `kvrelay verify` replaces the next two, to compute tokens in its own process.
+
+    def _tokens_of(
+        self, request: Request, job: Job, info: RequestInfo, receipt: ReceiptWriter
+    ) -> Failover:
+        state, fleet = self._state, self.fleet
+        if given := receipt.given:
+            alike = fleet.where(lambda it: it.numerics == given.numerics and it in fleet.workers)
+            state = replace(state, fleet=alike)
+        budget = partial(self.max_tokens, request, len(job.prompt), receipt)
+        return Failover(job, info, state, budget)
+
+    def _offered_numerics(self) -> set[str]:
+        return {worker.numerics for worker in self.fleet.decode.answering()}
 
     def _rules_and_prompt(
-        self, request: Request, prompt: Prompt | None
+        self, request: Request, prompt: Prompt | None, receipt: ReceiptWriter
     ) -> tuple[list[Rules], Prompt]:
-        return self.prompter.rules(request), self.prompter.fitting_prompt(request, prompt)
+        prompter = receipt.prompter(self.context)
+        return prompter.rules(request), prompter.fitting_prompt(request, prompt)
 
     def _resolve(
-        self, request: Request, prompt: Prompt | None, resume: ResumePoint | None
+        self,
+        request: Request,
+        prompt: Prompt | None,
+        resume: ResumePoint | None,
+        receipt: ReceiptWriter,
     ) -> tuple[Job, ReaderState]:
-        job = self.prompter.resolve(request, prompt)
+        prompter = receipt.prompter(self.context)
+        job = prompter.resolve(request, prompt)
+        receipt.add_job(job)
+        receipt.add_limit(job.max_tokens, prompter.context)
         job = replace(job, prompt=replace(job.prompt, adapter=self.adapter))
         reader = AnswerReader(self.prompter, request, job)
         assert job.sampling.seed is not None

@@ -4,6 +4,7 @@ import copy
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from os.path import commonprefix
 from pathlib import Path
@@ -26,6 +27,7 @@ from kvrelay.core.job import (
     rules_of,
 )
 from kvrelay.core.prompt_settings import PromptSettings
+from kvrelay.core.receipt import short_digest
 from kvrelay.core.request import Chat, Image, Infill, Message, Request, SharedPrompt
 from kvrelay.core.sampling import Sampling, fresh_seed
 from kvrelay.core.sampling_defaults import sampling_defaults
@@ -34,7 +36,7 @@ from kvrelay.grammar.cache import GrammarCache
 from kvrelay.prompt import checks
 from kvrelay.prompt.chat.template import ChatTemplate, chat_settings, turn_ends
 from kvrelay.prompt.chat.thoughts import ends_in_thought, is_switched_off, text_to_continue
-from kvrelay.prompt.chat.variables import check_variables
+from kvrelay.prompt.chat.variables import check_variables, clock_format, sets_clock, with_clock
 from kvrelay.prompt.images.notes import VisionSupport, question_pictures, with_notes
 from kvrelay.prompt.images.tiles import Tiler
 from kvrelay.prompt.infilling import Infiller
@@ -97,6 +99,10 @@ class Prompter:
         self._chat_tokenizer = self.tokenizer.with_tags(tags)
         self._infiller = Infiller.find(self._chat_tokenizer, vocab_size)
         self._chat_adds_bos = chat is not None and chat.adds_bos
+        written = chat and (chat.template, sorted(chat.variables.items()), chat.adds_bos)
+        self.template_digest = short_digest(written)
+        self._clock_format = clock_format(chat.template) if chat else ""
+        self._date = ""
         self._shared: WeakKeyDictionary[SharedPrompt, Prompt] = WeakKeyDictionary()
         self._predictions: WeakKeyDictionary[SharedPrompt, tuple[int, ...]] = WeakKeyDictionary()
 
@@ -128,6 +134,22 @@ class Prompter:
         bounded = copy.copy(self)
         bounded.context = context
         return bounded
+
+    def date_for(self, input: Input) -> str:
+        """The present, as exactly as the template prints it. Empty if `input` does not read it."""
+        if isinstance(input, Chat):
+            reads_clock = not sets_clock(input.chat_template_kwargs)
+        else:
+            reads_clock = isinstance(input, Infill)  # which some models take in a turn
+        return datetime.now(UTC).strftime(self._clock_format) if reads_clock else ""
+
+    def at(self, date: str) -> "Prompter":
+        """A cheap copy whose template reads `date` from the clock. If "", it reads the present."""
+        if date == self._date:
+            return self
+        dated = copy.copy(self)
+        dated._date = date
+        return dated
 
     @property
     def spaces_answers(self) -> bool:
@@ -312,6 +334,9 @@ class Prompter:
         if self._tiler:
             can_read = partial(self._tiler.can_read, tenant=tenant)
             vision = VisionSupport(self._template.has_place_for_images, can_read)
+        if self._date:
+            variables = with_clock(chat.chat_template_kwargs, self._date)
+            chat = replace(chat, chat_template_kwargs=variables)
         chat = with_notes(chat, vision)
         checks.check_bytes_of_images(checks.images_of(chat))
         rendered = self._template.render(chat)

@@ -14,6 +14,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.job import FinishReason, Logprobs
+from kvrelay.core.receipt import Receipt
 from kvrelay.core.request import (
     Chat,
     Detail,
@@ -86,6 +87,7 @@ def request_from_proto(request: pb.GenerateRequest) -> Request:
         reasoning_budget=request.reasoning_budget if request.HasField("reasoning_budget") else None,
         inline_reasoning=request.inline_reasoning,
         prediction=request.prediction,
+        receipt=Receipt.parse(request.receipt) if request.receipt else None,
     )
 
 

@@ -18,7 +18,11 @@ class Tokens(NamedTuple):
 
 def body_to_send(request: Request) -> bytes:
     body = request.body | {"priority": 1}
-    if request.url in GENERATING_URLS and body.get("seed") in (None, -1):
+    if (
+        request.url in GENERATING_URLS
+        and body.get("seed") in (None, -1)
+        and not body.get("receipt")
+    ):
         body["seed"] = int(request.id[:13], 16)  # 52 bits, which every JSON parser keeps exactly
     if request.url == "/v1/responses" and body.get("store") is None:
         # A stored response has a random id, and thousands would evict the tenant's conversations.

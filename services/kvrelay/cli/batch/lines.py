@@ -68,14 +68,7 @@ class InputFile:
         self.size = self._opened_as.st_size
 
     def __iter__(self) -> Iterator[tuple[Place, Request | BadLineError]]:
-        number = offset = 0
-        while raw := self._file.readline(MAX_LINE_BYTES + 1):
-            number, size, rest = number + 1, len(raw), raw
-            while size > MAX_LINE_BYTES and rest and not rest.endswith(b"\n"):
-                size += len(rest := self._file.readline(limits.MIB))
-            if raw.removeprefix(codecs.BOM_UTF8).strip() or size > MAX_LINE_BYTES:
-                yield Place(number, offset, size), _parsed(raw)
-            offset += size
+        return ((place, _parsed(raw)) for place, raw in raw_lines(self._file))
 
     def request_at(self, place: Place, id: str) -> Request:
         request = _parsed(os.pread(self._file.fileno(), place.size, place.offset))
@@ -93,14 +86,26 @@ class InputFile:
         return KvrelayError(f"{self.path} changed while the batch ran")
 
 
+def raw_lines(file: BinaryIO) -> Iterator[tuple[Place, bytes]]:
+    """The lines that are not blank. Of one that is too long, only enough is kept to show that."""
+    number = offset = 0
+    while raw := file.readline(MAX_LINE_BYTES + 1):
+        number, size, rest = number + 1, len(raw), raw
+        while size > MAX_LINE_BYTES and rest and not rest.endswith(b"\n"):
+            size += len(rest := file.readline(limits.MIB))
+        if raw.removeprefix(codecs.BOM_UTF8).strip() or size > MAX_LINE_BYTES:
+            yield Place(number, offset, size), raw
+        offset += size
+
+
 def _parsed(raw: bytes) -> Request | BadLineError:
     try:
-        return _request(_fields(raw))
+        return _request(fields_of(raw))
     except BadLineError as error:
         return error.with_traceback(None)
 
 
-def _fields(raw: bytes) -> Json:
+def fields_of(raw: bytes) -> Json:
     if len(raw) > MAX_LINE_BYTES:
         raise BadLineError("line_too_long", f"the line is over the limit of {MAX_LINE_BYTES} bytes")
     try:

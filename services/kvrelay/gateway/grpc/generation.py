@@ -102,14 +102,15 @@ class GenerationMethods(Methods):
                 resolved = await Contexts(gateway).resolve(asked.request, asked.continuation)
         request, prompt = (resolved.request, resolved.prompt) if resolved else (asked.request, None)
         timeout = context.time_remaining()
-        async with gateway.generate(request, timeout, prompt, asked.resume) as answer:
+        receipt = gateway.receipt_for([request])
+        async with gateway.generate(request, timeout, prompt, asked.resume, receipt) as answer:
             summary = await _send_deltas(answer, send)
             current_account().free_slot()
             if not (resolved and asked.keep):
-                await send(summary_response(summary, gateway.model_name))
+                await send(summary_response(summary, gateway.model_name, receipt))
                 return
         kept = await Contexts(gateway).keep(resolved, answer, asked.keep)
-        await send(summary_response(summary, gateway.model_name, kept))
+        await send(summary_response(summary, gateway.model_name, receipt, kept))
 
 
 def _score_response(gateway: Gateway, scored: ScoredPrompt) -> pb.ScoreResponse:

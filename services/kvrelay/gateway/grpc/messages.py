@@ -18,6 +18,7 @@ from kvrelay.gateway.account import Target
 from kvrelay.gateway.answer import ResumePoint
 from kvrelay.gateway.contexts import ContextPosition, Continuation
 from kvrelay.gateway.fleet.storage import LeaseTerms
+from kvrelay.gateway.receipts import ReceiptWriter
 from kvrelay.output.events import Delta, PositionLogprobs, Summary
 from kvrelay.prompt.contexts import Step
 from kvrelay.rpc.public_messages import (
@@ -180,8 +181,9 @@ def logprobs_message(position: PositionLogprobs) -> pb.PositionLogprobs:
 
 
 def summary_response(
-    summary: Summary, model: str, kept: ContextPosition | None = None
+    summary: Summary, model: str, receipt: ReceiptWriter, kept: ContextPosition | None = None
 ) -> pb.GenerateResponse:
+    fields = receipt.fields()
     return pb.GenerateResponse(
         summary=pb.Summary(
             finish_reason=finish_reason_to_proto(summary.finish_reason),
@@ -193,6 +195,8 @@ def summary_response(
             tool_calls=[pb.ToolCall(**asdict(call)) for call in summary.tool_calls],
             stop_string=summary.stop_string,
             context=pb.ContextPosition(**kept._asdict()) if kept else None,
+            receipt=fields["receipt"],
+            system_fingerprint=fields["system_fingerprint"],
         )
     )
 

@@ -13,6 +13,7 @@ from kvrelay.core.job import FinishReason
 from kvrelay.core.request import Request
 from kvrelay.gateway import raw_tokens
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.receipts import ReceiptWriter
 from kvrelay.gateway.scoring import ScoredPrompt, with_a_token_to_draw
 from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
 from kvrelay.prompt.checks import check_options
@@ -53,12 +54,12 @@ def alternatives_of(request: Request, prompt_logprobs: int | None) -> int | None
 
 @asynccontextmanager
 async def scored_answer(
-    gateway: Gateway, request: Request, prompt_logprobs: int | None
+    gateway: Gateway, request: Request, prompt_logprobs: int | None, receipt: ReceiptWriter
 ) -> AsyncIterator[AsyncIterator[Delta | Summary]]:
     """As `Gateway.generate`, with `echo` or `prompt_logprobs` or both. `max_tokens` may be 0."""
     check_options(with_a_token_to_draw(request), gateway.prompter.vocab_size)
     asked = replace(request, logprobs=alternatives_of(request, prompt_logprobs))
-    async with gateway.score(asked) as scored:
+    async with gateway.score(asked, receipt=receipt) as scored:
         yield _events(gateway.prompter, request, scored, prompt_logprobs)
 
 

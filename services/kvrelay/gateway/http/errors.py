@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fastapi import Response
 
 from kvrelay.core.errors import InvalidRequestError, PromptTooLongError
+from kvrelay.core.receipt import ReceiptMismatchError
 from kvrelay.gateway.http.encoding import json_response
 from kvrelay.rpc.errors import RETRY_AFTER_KEY, QuotaError, UnknownModelError, loggable, status_of
 from kvrelay.rpc.logs import without_quotes
@@ -88,6 +89,8 @@ def report(error: Exception) -> Failure:
     failure = Failure(*kind, message, param, isinstance(error, TooLargeError))
     if isinstance(error, QuotaError):
         return failure._replace(code="rate_limit_exceeded", retry_after=error.retry_after)
+    if isinstance(error, ReceiptMismatchError):
+        return failure._replace(code="receipt_mismatch", param="receipt")
     if isinstance(error, UnknownModelError):
         return failure._replace(code="model_not_found", param="model")
     return failure._replace(code=TOO_LONG) if isinstance(error, PromptTooLongError) else failure

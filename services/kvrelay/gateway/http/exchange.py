@@ -31,6 +31,7 @@ from kvrelay.gateway.account import current_account
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.http.echo import alternatives_of, scored_answer
 from kvrelay.gateway.http.errors import Failure, report
+from kvrelay.gateway.receipts import ReceiptWriter
 from kvrelay.gateway.scoring import check_score_count, with_a_token_to_draw
 from kvrelay.gateway.settings import GatewaySettings
 from kvrelay.output.events import Delta, Summary
@@ -58,14 +59,16 @@ async def open_answers(
     requests: Sequence[Request],
     patience: float | None = None,
     prompt_logprobs: int | None = None,
+    receipt: ReceiptWriter | None = None,
 ) -> AsyncIterator["MergedAnswers"]:
     """Start the first requests, or raise why one cannot start. Leaving the block stops them all.
 
     After `patience` seconds the block is entered anyway, and a refusal then comes as an event.
     """
+    receipt = receipt or gateway.receipt_for(requests)
     with gateway.metrics.shared.counting_failure():
-        checked = await _with_prompts_checked(gateway, requests, prompt_logprobs)
-    answers = MergedAnswers(gateway, checked, prompt_logprobs)
+        checked = await _with_prompts_checked(gateway, requests, prompt_logprobs, receipt)
+    answers = MergedAnswers(gateway, checked, prompt_logprobs, receipt)
     try:
         await answers.open(patience)
         yield answers
@@ -74,7 +77,10 @@ async def open_answers(
 
 
 async def _with_prompts_checked(
-    gateway: Gateway, requests: Sequence[Request], prompt_logprobs: int | None
+    gateway: Gateway,
+    requests: Sequence[Request],
+    prompt_logprobs: int | None,
+    receipt: ReceiptWriter,
 ) -> Sequence[Request]:
     """Validate every prompt of a batch now, since a later one may start after the 200 is sent."""
     prompts = [list(same) for _, same in itertools.groupby(requests, lambda r: r.shared_prompt)]
@@ -90,9 +96,10 @@ async def _with_prompts_checked(
         try:
             token_ids = await gateway.tokenize(same[0].input)
             gateway.prompter.check_no_image_token(token_ids)
-            gateway.prompter.max_tokens(first, len(token_ids))
+            gateway.max_tokens(first, len(token_ids), receipt)
         except InvalidRequestError as error:
             raise type(error)(f"prompt {number} of {len(prompts)}: {error}") from error
+        receipt.add_prompt(token_ids)
         checked += same if echo else [replace(request, input=token_ids) for request in same]
         scored += len(same) * (len(token_ids) - 1)
         await asyncio.sleep(0)  # short prompts are tokenized on the event loop
@@ -105,11 +112,16 @@ class MergedAnswers:
     """Iterates over (choice index, event) until every answer has ended, or one has failed."""
 
     def __init__(
-        self, gateway: Gateway, requests: Sequence[Request], prompt_logprobs: int | None
+        self,
+        gateway: Gateway,
+        requests: Sequence[Request],
+        prompt_logprobs: int | None,
+        receipt: ReceiptWriter,
     ) -> None:
         self._gateway = gateway
         self._prompt_logprobs = prompt_logprobs
         self._requests = requests
+        self._receipt = receipt
         self._at_once = max(1, min(MAX_AT_ONCE, gateway.settings.max_requests // 2))
         self._starter: asyncio.Task[None] | None = None
         self._relays: list[asyncio.Task[None]] = []
@@ -194,9 +206,9 @@ class MergedAnswers:
         scores = request.echo or self._prompt_logprobs is not None
         try:
             async with (
-                scored_answer(gateway, request, self._prompt_logprobs)
+                scored_answer(gateway, request, self._prompt_logprobs, self._receipt)
                 if scores
-                else gateway.generate(request) as answer
+                else gateway.generate(request, receipt=self._receipt) as answer
             ):
                 begun.set_result(None)
                 async for event in answer:
@@ -255,6 +267,7 @@ class Exchange(Response):
 
     gateway: Gateway
     requests: Sequence[Request]
+    receipt: ReceiptWriter
     reply: Reply
     error_response: Callable[[Failure], Response] = Failure.response
     prompt_logprobs: int | None = None
@@ -276,7 +289,9 @@ class Exchange(Response):
                     with gateway.metrics.shared.counting_failure():
                         held.enter_context(gateway.admission.memory(self.held_bytes))
                 answers = await held.enter_async_context(
-                    open_answers(gateway, self.requests, patience, self.prompt_logprobs)
+                    open_answers(
+                        gateway, self.requests, patience, self.prompt_logprobs, self.receipt
+                    )
                 )
                 if reply.streamed:
                     await _Stream(reply, send, gateway.settings).send_all(answers)

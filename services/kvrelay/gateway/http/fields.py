@@ -21,6 +21,7 @@ from pydantic import (
 
 from kvrelay.core import limits
 from kvrelay.core.errors import InvalidRequestError, PromptTooLongError, shorten
+from kvrelay.core.receipt import Receipt
 from kvrelay.core.sampling import NUMBER_OPTIONS, fresh_seed, int_if_whole, numbers_of
 from kvrelay.core.validation import check_limit
 from kvrelay.gateway.account import Target
@@ -247,15 +248,21 @@ _NUMBERS: dict[str, Any] = {each.name: (each.type, each.default) for each in NUM
 _NumberFields: Any = create_model("_NumberFields", __base__=Body, **_NUMBERS)
 
 
+def _receipt(given: Any) -> Receipt | None:
+    return None if given == "" else Receipt.parse(given)
+
+
 class SamplingFields(_NumberFields):  # type: ignore[misc]
-    """The numeric sampling options, which every API takes under the same names."""
+    """The numeric sampling options and the receipt, which every API takes under the same names."""
+
+    receipt: Annotated[Receipt | None, PlainValidator(_receipt)] = None
 
     def _numbers(self) -> dict[str, Any]:
         numbers = numbers_of(self)
         if self.top_k == -1:  # other servers' way to write "all"
             numbers["top_k"] = 0
         if self.seed in (None, -1):  # all n answers share it, and a stream's first event has it
-            numbers["seed"] = fresh_seed()
+            numbers["seed"] = self.receipt.seed if self.receipt else fresh_seed()
         elif -(2**63) <= self.seed < 0:  # OpenAI's seeds are signed
             numbers["seed"] += 2**64
         return numbers

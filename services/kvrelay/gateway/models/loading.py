@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -39,6 +40,7 @@ class Loader:
     metrics: GatewayMetrics
     admission: Admission
     calls: CallTracker
+    gateway_type: Callable[..., Gateway] = Gateway
 
     def __post_init__(self) -> None:
         # A tokenizer takes many times an adapter's memory, so a base and its adapters share one.
@@ -61,7 +63,7 @@ class Loader:
         state = GatewayState(bundle, self.fleet.where(runs_it), settings, metrics, Quarantine())
         if isinstance(prompter, EncoderPrompter):
             return EncodingGateway(naming.name, prompter, state, self.admission, self.calls)
-        return Gateway(naming.name, adapter, prompter, state, self.admission, self.calls)
+        return self.gateway_type(naming.name, adapter, prompter, state, self.admission, self.calls)
 
     def _read(self, listing: Listing) -> tuple[Bundle, Prompter | EncoderPrompter]:
         assert listing.bundle

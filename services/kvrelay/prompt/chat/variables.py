@@ -4,6 +4,7 @@ The command line imports this for `--help`, so it must not import Jinja or a tok
 """
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -15,6 +16,7 @@ from kvrelay.core.validation import without_half_pairs
 _NAME = "chat_template_kwargs"
 # Templates read the clock through this function. A request sets the clock under the same name.
 _CLOCK = "strftime_now"
+_CLOCK_CALL = re.compile(rf"""{_CLOCK}\s*\(\s*(?:"([^"]*)"\s*\)|'([^']*)'\s*\))?""")
 _FROM_THE_REQUEST = frozenset(
     {"messages", "add_generation_prompt", "continue_final_message", "tools", "documents"}
 )
@@ -62,6 +64,28 @@ def for_template(variables: Mapping[str, Any], own_names: Collection[str]) -> di
                 "decides; leave it out"
             )
     return {**variables, _CLOCK: _time(variables.get(_CLOCK)).strftime}
+
+
+def clock_format(template: str) -> str:
+    """The `strftime` format that keeps as much of a time as the template can print, or "".
+
+    Most print only the day. Their receipts then stay the same for as long as their prompts do.
+    """
+    if _CLOCK not in template:
+        return ""
+    formats = [double or single for double, single in _CLOCK_CALL.findall(template)]
+    morning, night = datetime(2000, 1, 1, tzinfo=UTC), datetime(2000, 1, 1, 23, 59, 59, tzinfo=UTC)
+    is_daily = all(it and morning.strftime(it) == night.strftime(it) for it in formats)
+    return "%Y-%m-%d" if formats and is_daily else "%Y-%m-%dT%H:%M:%S"
+
+
+def sets_clock(variables: Mapping[str, Any]) -> bool:
+    return variables.get(_CLOCK) is not None
+
+
+def with_clock(variables: Mapping[str, Any], date: str) -> Mapping[str, Any]:
+    """The variables with the clock set to `date`, unless they set it themselves."""
+    return variables if sets_clock(variables) else {**variables, _CLOCK: date}
 
 
 def _time(given: Any) -> datetime:

@@ -307,6 +307,7 @@ class MessagesBody(CountBody):
             unset=DEFAULTABLE.difference(self.model_fields_set),
             tool_choice=self.tool_choice.tool_choice(),
             reasoning_budget=self.thinking.budget_tokens if self.thinking.on else None,
+            receipt=self.receipt,
         )
         return with_a_token_to_draw(request)
 

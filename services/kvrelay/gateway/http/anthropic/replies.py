@@ -12,6 +12,7 @@ from kvrelay.gateway.http.anthropic.messages import signature_of
 from kvrelay.gateway.http.encoding import Json, json_bytes, json_response, named_frame
 from kvrelay.gateway.http.errors import OVERLOADED, TOO_LONG, Failure, report
 from kvrelay.gateway.http.exchange import Events
+from kvrelay.gateway.receipts import ReceiptWriter
 from kvrelay.output.events import Delta, Summary, Usage
 from kvrelay.rpc.logs import request_id
 
@@ -65,7 +66,8 @@ class MessageReply:
     max_tokens: int
     streamed: bool
     hides_thought: bool
-    prompt_tokens: int = 0
+    prompt_tokens: int
+    receipt: ReceiptWriter
 
     async def whole(self, events: Events) -> bytes:
         *deltas, summary = [event async for event in self._kept(events)]
@@ -103,7 +105,8 @@ class MessageReply:
                 for each in blocks.close():
                     yield each
             usage = self._usage(event.usage)
-            yield {"type": "message_delta", "delta": self._ending(event), "usage": usage}
+            ending = {"delta": self._ending(event), "usage": usage, **self.receipt.fields()}
+            yield {"type": "message_delta", **ending}
             yield {"type": "message_stop"}
 
     async def _kept(self, events: Events) -> AsyncIterator[Any]:
@@ -123,6 +126,7 @@ class MessageReply:
             "stop_sequence": None,
             "usage": self._usage(usage),
             "seed": self.seed,
+            **self.receipt.fields(),
         }
 
     def _ending(self, summary: Summary) -> Json:

@@ -1,6 +1,6 @@
 """The routes of Anthropic's API."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
 from fastapi import FastAPI, Request, Response
 
@@ -24,13 +24,14 @@ class AnthropicRoutes(ApiRoutes):
         app.post("/v1/messages/count_tokens")(self.count_tokens)
 
     async def messages(self, request: Request) -> Response:
-        gateway, (asked, reply) = await self._generating(request, MessagesBody, _parsed)
-        current_account().counts_generated = reply.max_tokens > 0
+        gateway, (asked, form) = await self._generating(request, MessagesBody, _parsed)
+        current_account().counts_generated = form.max_tokens > 0
         (asked,) = await self._pdfs.read_in(gateway, [asked], request.receive)
+        receipt = gateway.receipt_for([asked])
         # Some clients take the prompt's size from a stream's first event alone.
-        size = len(await gateway.tokenize(asked.input)) if reply.streamed else 0
-        reply = replace(reply, model=gateway.model_name, prompt_tokens=size)
-        return Exchange(gateway, [asked], reply, error_response)
+        size = len(await gateway.tokenize(asked.input, receipt=receipt)) if form.streamed else 0
+        reply = MessageReply(gateway.model_name, asked.sampling.seed, *form, size, receipt)
+        return Exchange(gateway, [asked], receipt, reply, error_response)
 
     async def count_tokens(self, request: Request) -> Response:
         target, chat = await self._bodies.read(request, CountBody, CountBody.chat)
@@ -39,7 +40,12 @@ class AnthropicRoutes(ApiRoutes):
         return json_response({"input_tokens": await self._count_tokens(gateway, request, chat)})
 
 
-def _parsed(body: MessagesBody) -> tuple[core.Request, MessageReply]:
-    request, hides_thought = body.request(), body.thinking.display == "omitted"
-    reply = MessageReply("", request.sampling.seed, body.max_tokens, body.stream, hides_thought)
-    return request, reply
+class _ReplyForm(NamedTuple):
+    max_tokens: int
+    streamed: bool
+    hides_thought: bool
+
+
+def _parsed(body: MessagesBody) -> tuple[core.Request, _ReplyForm]:
+    hides_thought = body.thinking.display == "omitted"
+    return body.request(), _ReplyForm(body.max_tokens, body.stream, hides_thought)

@@ -286,6 +286,7 @@ class Options(SamplingFields, ConstraintFields):
             stop_token_ids=tuple(self.stop_token_ids),
             cache_prompt=self.cache_prompt,
             unset=self._unset(),
+            receipt=self.receipt,
         )
         firsts = [replace(common, input=each, shared_prompt=SharedPrompt()) for each in inputs]
         samplings = [common.sampling.for_choice(index) for index in range(self.n)]

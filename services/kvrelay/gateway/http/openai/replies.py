@@ -11,6 +11,7 @@ from kvrelay.gateway.http.encoding import Json, frame, json_bytes
 from kvrelay.gateway.http.errors import report
 from kvrelay.gateway.http.exchange import Events
 from kvrelay.gateway.http.openai.chat_options import shown
+from kvrelay.gateway.receipts import ReceiptWriter
 from kvrelay.output.events import Delta, PositionLogprobs, Summary, TokenLogprob
 from kvrelay.rpc.logs import request_id
 
@@ -62,13 +63,14 @@ class ParsedBody(NamedTuple):
 
 
 class OpenAiReply:
-    def __init__(self, parsed: ParsedBody, model: str) -> None:
+    def __init__(self, parsed: ParsedBody, model: str, receipt: ReceiptWriter) -> None:
         self.streamed = parsed.streamed
         self._include_usage = parsed.include_usage
         self._requests = parsed.requests
         self._writers = [parsed.writer() for _ in parsed.requests]
         self._summaries: dict[int, Summary] = {}
-        self._head = {
+        self._receipt = receipt
+        self._head: Json = {
             "id": self._writers[0].id_prefix + request_id(),
             "created": int(time.time()),
             "model": model,
@@ -91,6 +93,7 @@ class OpenAiReply:
         choices = [self._whole_choice(index, each) for index, each in enumerate(deltas)]
         kind = self._writers[0].whole_object
         whole = {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+        whole |= self._receipt.fields()
         for index, place in enumerate(choices if self._writers[0].scores_in_choices else [whole]):
             if isinstance(summary := self._summaries[index], ScoredSummary):
                 place["prompt_logprobs"] = [None, *(_ranked(*each) for each in summary.prompt())]
@@ -114,7 +117,16 @@ class OpenAiReply:
     def _chunk(self, index: int, content: Json, finish_reason: str | None = None) -> Json:
         choice = {"index": index, **content, "finish_reason": finish_reason}
         usage = {"usage": None} if self._include_usage else {}
-        return {**self._head, "object": self._writers[0].chunk_object, **usage, "choices": [choice]}
+        head = {**self._head, **self._receipt_fields(), "object": self._writers[0].chunk_object}
+        return {**head, **usage, "choices": [choice]}
+
+    def _receipt_fields(self) -> Json:
+        """The first chunk and the last ones have the receipt, and all have the fingerprint."""
+        if "system_fingerprint" in self._head and len(self._summaries) < len(self._writers):
+            return {}
+        fields = self._receipt.fields()
+        self._head["system_fingerprint"] = fields["system_fingerprint"]
+        return fields
 
     async def _chunks(self, events: Events) -> AsyncIterator[Json]:
         for index, writer in enumerate(self._writers):

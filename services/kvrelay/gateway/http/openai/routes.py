@@ -28,8 +28,9 @@ class OpenAiRoutes(ApiRoutes):
     async def _generate(self, request: Request, kind: type[Body]) -> Response:
         gateway, parsed = await self._generating(request, kind, _parsed)
         requests = await self._pdfs.read_in(gateway, parsed.requests, request.receive)
-        reply = OpenAiReply(parsed._replace(requests=requests), gateway.model_name)
-        return Exchange(gateway, requests, reply, prompt_logprobs=parsed.prompt_logprobs)
+        receipt = gateway.receipt_for(requests)
+        reply = OpenAiReply(parsed._replace(requests=requests), gateway.model_name, receipt)
+        return Exchange(gateway, requests, receipt, reply, prompt_logprobs=parsed.prompt_logprobs)
 
 
 def _parsed(body: Body) -> ParsedBody:

@@ -193,7 +193,7 @@ def parse(raw: bytearray, fetched: Fetched | None = None) -> ParsedResponseBody 
         given["input"] = []
     if isinstance(items := as_items(given.get("input")), list):
         check_length("the input", len(items), "items", limits.MAX_PARTS)
-        ids = list(map(_referent, items))
+        ids = list(map(referent, items))
         if fetched:
             given["input"] = items = [
                 item if id is None else json.loads(fetched.items[id])
@@ -222,7 +222,7 @@ def _echo(given: Json, name: str, empty: Any) -> Any:
     return value if fits else empty
 
 
-def _referent(item: Any) -> str | None:
+def referent(item: Any) -> str | None:
     if not isinstance(item, dict):
         return None
     bare = item.keys() - {"type"} == {"id"} and not item.get("type")

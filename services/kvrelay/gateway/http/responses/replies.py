@@ -21,6 +21,7 @@ from kvrelay.gateway.http.responses.tools import (
     Callee,
     built_in_item_fields,
 )
+from kvrelay.gateway.receipts import ReceiptWriter
 from kvrelay.output.events import Delta, Summary, Usage
 from kvrelay.rpc.logs import request_id
 
@@ -251,10 +252,17 @@ _CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponseReply:
-    def __init__(self, parsed: ParsedResponseBody, model: str, stored: StoredResponses) -> None:
+    def __init__(
+        self,
+        parsed: ParsedResponseBody,
+        model: str,
+        stored: StoredResponses,
+        receipt: ReceiptWriter,
+    ) -> None:
         self.streamed = parsed.streamed
         self._request = parsed.request
         self._stored = stored
+        self._receipt = receipt
         self._to_store = parsed.conversation
         # Whoever has a stored response's id can read it, so that id must be a secret.
         stem = "" if parsed.conversation is None else new_stem(parsed.conversation)
@@ -331,7 +339,8 @@ class ResponseReply:
 
     def _response(self, status: str) -> Json:
         unknown = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
-        return {**self._head, "status": status, "output": list(self._output.items), **unknown}
+        head = self._head | self._receipt.fields()
+        return {**head, "status": status, "output": list(self._output.items), **unknown}
 
     def _written(self, event: Json) -> str:
         return named_frame(event | {"sequence_number": next(self._numbers)})

@@ -32,9 +32,10 @@ class ResponsesRoutes(ApiRoutes):
         using = self._models.use(parsed.target, Task.GENERATE)
         gateway = await until_hang_up(using, request.receive)
         (asked,) = await self._pdfs.read_in(gateway, [parsed.request], request.receive)
-        reply = ResponseReply(parsed._replace(request=asked), gateway.model_name, self._stored)
+        parsed, receipt = parsed._replace(request=asked), gateway.receipt_for([asked])
+        reply = ResponseReply(parsed, gateway.model_name, self._stored, receipt)
         held_bytes = sum(map(len, parsed.conversation or ()))
-        return Exchange(gateway, [asked], reply, held_bytes=held_bytes)
+        return Exchange(gateway, [asked], receipt, reply, held_bytes=held_bytes)
 
     async def input_tokens(self, request: Request) -> Response:
         parsed = await self._read(request)

@@ -10,6 +10,7 @@ from kvrelay.core import limits
 from kvrelay.core.encoding import EmbedRequest
 from kvrelay.core.validation import check_limit
 from kvrelay.gateway.encoding import Encoded
+from kvrelay.gateway.http.encoding import Json
 from kvrelay.gateway.http.fields import OffValues
 from kvrelay.gateway.http.retrieval.fields import EncodingFields, usage
 
@@ -46,7 +47,7 @@ class EmbeddingsBody(EncodingFields):
             self.max_tokens(),
         )
 
-    def reply(self, model: str, encoded: Encoded) -> bytes:
+    def reply(self, head: Json, encoded: Encoded) -> bytes:
         """Written a vector at a time, so that other threads get the GIL in between."""
         items, truncated = [], set(encoded.truncated)
         for index, vector in enumerate(encoded.vectors):
@@ -58,5 +59,5 @@ class EmbeddingsBody(EncodingFields):
             items.append(
                 b'{"object":"embedding","index":%d,"embedding":%b%b}' % (index, values, more)
             )
-        rest = to_json({"model": model, "usage": usage(encoded)})
+        rest = to_json({**head, "usage": usage(encoded)})
         return b'{"object":"list","data":[%b],%b' % (b",".join(items), rest[1:])

@@ -20,7 +20,8 @@ class EncodingFields(Body, ABC):
     def request(self) -> EmbedRequest | RerankRequest: ...
 
     @abstractmethod
-    def reply(self, model: str, encoded: Encoded) -> bytes: ...
+    def reply(self, head: Json, encoded: Encoded) -> bytes:
+        """`head` has the fields that name the model."""
 
     def truncates(self, *, by_default: bool) -> bool:
         if self.truncate_prompt_tokens is None:

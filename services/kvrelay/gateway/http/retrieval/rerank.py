@@ -35,14 +35,14 @@ class RerankBody(EncodingFields):
             self.max_tokens(),
         )
 
-    def reply(self, model: str, encoded: Encoded) -> bytes:
+    def reply(self, head: Json, encoded: Encoded) -> bytes:
         scores = encoded.vectors[:, 0]
         results: list[Json] = []
         for index in ranking(scores)[: self.top_n or None]:
             results.append({"index": index, "relevance_score": float(scores[index])})
             if self.return_documents:
                 results[-1]["document"] = _strings_of(self.documents[index])
-        body = {"id": f"rerank-{uuid.uuid4().hex}", "model": model, "results": results}
+        body = {"id": f"rerank-{uuid.uuid4().hex}", **head, "results": results}
         body_end = {"truncated": encoded.truncated, "usage": usage(encoded)}
         return json_bytes({**body, **body_end}, yielding=self.return_documents)
 

@@ -33,7 +33,8 @@ class RetrievalRoutes(ApiRoutes):
 
         async def encode() -> bytes:
             gateway = await self._models.use(target, task)
-            return await gateway.encode(body.request(), partial(body.reply, gateway.model_name))
+            head = {"model": gateway.model_name, "system_fingerprint": gateway.system_fingerprint}
+            return await gateway.encode(body.request(), partial(body.reply, head))
 
         reply = await until_hang_up(encode(), request.receive)
         return Response(reply, media_type="application/json")

@@ -1,0 +1,1 @@
+"""`kvrelay verify`: answers saved requests again in this process, and compares the replies."""
