@@ -3,7 +3,8 @@
 Each answer is free prose, generated alone and verified alone. Generating is timed from the request
 to the reply, on a running server. Verifying is timed from reading the line to its result, in a new
 process, and again as the whole command. Each time is the median over the prompts. The server has
-stopped before any answer is verified.
+stopped before any answer is verified. "Prefill alone" is the server's time for a prompt of as many
+tokens. Verifying cannot beat that, since it also runs the head and the sampler at every position.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -39,41 +41,45 @@ def main() -> None:
     parser.add_argument("--speculate", choices=["auto", "off"], default="auto", help="the server's")
     arguments = parser.parse_args()
     threads = f"--threads={arguments.threads}"
-    answers: dict[float, list[tuple[float, str]]] = {}
     flags = "--prefill=0", f"--speculate={arguments.speculate}"
     with served(arguments.model, arguments.threads, *flags) as server:
         url = f"http://127.0.0.1:{server['http_port']}"
         _generate(url, "Hello.", 1, 8)  # so that no timed request is the server's first
-        for temperature in arguments.temperatures:
-            prompts = _PROMPTS[: arguments.prompts]
-            answers[temperature] = [
-                _generate(url, prompt, temperature, arguments.tokens) for prompt in prompts
-            ]
-    print("| Temperature | Generating | Verifying | Ratio | Range | With start-up | Ratio |")
-    print("|---" * 7 + "|")
+        answers = {
+            it: [_generate(url, p, it, arguments.tokens) for p in _PROMPTS[: arguments.prompts]]
+            for it in arguments.temperatures
+        }
+    titles = "Generating | Prefill alone | Verifying | Ratio | Range | With start-up | Ratio"
+    print(f"| Temperature | {titles} |\n" + "|---" * 8 + "|")
     for temperature, each in answers.items():
-        generating = [seconds for seconds, _ in each]
-        alone, whole = zip(*(_verify(it, arguments.model, threads) for _, it in each), strict=True)
+        generating, prefill, lines = zip(*each, strict=True)
+        alone, whole = zip(*(_verify(it, arguments.model, threads) for it in lines), strict=True)
         ratios = [slow / fast for slow, fast in zip(generating, alone, strict=True)]
-        slow, fast, command, ratio = map(statistics.median, (generating, alone, whole, ratios))
-        print(
-            f"| {temperature:g} | {slow:.2f} s | {fast:.2f} s | {ratio:.1f}x | {min(ratios):.1f} to "
-            f"{max(ratios):.1f} | {command:.1f} s | {slow / command:.1f}x |",
-            flush=True,
+        slow, least, fast, command = map(statistics.median, (generating, prefill, alone, whole))
+        cells = (
+            *(f"{temperature:g}", f"{slow:.2f} s", f"{least:.2f} s", f"{fast:.2f} s"),
+            *(f"{statistics.median(ratios):.1f}x", f"{min(ratios):.1f} to {max(ratios):.1f}"),
+            *(f"{command:.1f} s", f"{slow / command:.1f}x"),
         )
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def _generate(url: str, prompt: str, temperature: float, tokens: int) -> tuple[float, str]:
-    """The seconds that one answer takes, and its line for `verify`."""
-    request = {
-        "messages": [{"role": "user", "content": prompt}],
-        **{"temperature": temperature, "seed": 1, "min_tokens": tokens, "max_tokens": tokens},
-    }
-    with httpx.Client(base_url=url, trust_env=False, timeout=None) as client:
+def _generate(url: str, prompt: str, temperature: float, tokens: int) -> tuple[float, float, str]:
+    """The seconds for one answer and for a prompt of the same total length, and the saved line."""
+    request = {"messages": [{"role": "user", "content": prompt}], "temperature": temperature}
+    request |= {"seed": 1, "min_tokens": tokens, "max_tokens": tokens, "cache_prompt": False}
+    seconds, reply = _post(f"{url}/v1/chat/completions", request)
+    ids = list(range(1000, 1000 + reply["usage"]["total_tokens"]))
+    as_prompt = {"prompt": ids, "max_tokens": 1, "cache_prompt": False}
+    prefill, _ = _post(f"{url}/v1/completions", as_prompt)
+    return seconds, prefill, json.dumps({"request": request, "response": reply})
+
+
+def _post(url: str, body: dict[str, Any]) -> tuple[float, Any]:
+    with httpx.Client(trust_env=False, timeout=None) as client:
         began = time.perf_counter()
-        reply = client.post("/v1/chat/completions", json=request).raise_for_status()
-        seconds = time.perf_counter() - began
-    return seconds, json.dumps({"request": request, "response": reply.json()})
+        reply = client.post(url, json=body).raise_for_status()
+        return time.perf_counter() - began, reply.json()
 
 
 def _verify(line: str, model: str, *flags: str) -> tuple[float, float]:

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from kvrelay.gateway.fleet.pools import WorkerAddress
+from kvrelay.gateway.models.listing import Naming
 from kvrelay.rpc.transport import open_channel
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.gateway.conftest import Bench
@@ -18,6 +19,7 @@ class Stack:
 
     def __init__(self, bundle_of, exits):
         self.bundle_of, self._exits = bundle_of, exits
+        self.naming = Naming("")
 
     async def start(
         self, family="llama", backend="eager", prefill=0, decode=1, plan=(), handoff=None, **engine
@@ -48,6 +50,7 @@ class Stack:
     async def gateway(self, **plan):
         """Another, in front of the same workers."""
         bench = Bench(self.fleet.bundle, self._exits)
+        bench.naming = self.naming
         await bench.start(decode=0, plan=self.plan | plan)
         return bench
 

@@ -75,8 +75,6 @@ def answer_to_json(answer: Answer) -> dict[str, Any]:
         "seed": answer.seed,
         "stats": {name: round(v, 3) if name.endswith("_ms") else v for name, v in stats.items()},
     }
-    if answer.receipt:
-        result["receipt"] = answer.receipt
     if answer.reasoning:
         result["reasoning"] = answer.reasoning
     if answer.logprobs:
