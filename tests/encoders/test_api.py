@@ -246,6 +246,15 @@ def test_a_reply_has_openais_shape(embedding, embedder):
     assert packed == [row.astype("<f4").tobytes() for row in expected]
 
 
+def test_a_replys_system_fingerprint_is_steady_and_tells_models_apart(embedding, reranking):
+    first, again = (embedding.post("/v1/embeddings", input=text) for text in ("cat", "dog"))
+    ranked = reranking.post("/v1/rerank", query="cat", documents=["dog"])
+
+    assert (
+        first["system_fingerprint"] == again["system_fingerprint"] != ranked["system_fingerprint"]
+    )
+
+
 def test_http_cuts_a_text_only_when_asked_and_says_so(embedding, embedder, ids_of):
     texts = ["cat", TOO_LONG]
     with pytest.raises(

@@ -11,6 +11,7 @@ from tests.support import pictures
 
 ROOT = Path(__file__).parents[2]
 NAMES = "api.md", "client.md", "openai.md", "responses.md", "anthropic.md", "contexts.md"
+NAMES += ("receipts.md",)
 PAGES = "".join((ROOT / "docs" / name).read_text() for name in NAMES)
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGES, re.S | re.M)
 PYTHON = [code for language, code in BLOCKS if language == "python"]

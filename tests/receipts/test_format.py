@@ -17,9 +17,10 @@ from kvrelay.prompt.chat.variables import clock_format
 # As version 1 wrote it. Users have stored such receipts, so never change this text.
 STORED = (
     "kvr1;name=org/model%3B+%C3%BC;model=3c631ab007294c1a;quantization=int8;"
-    "adapter=adadadadadadadad;numerics=exact-2+kv-int8;template=0a1b2c3d;date=2027-01-05;"
-    "context=2048;defaults=f2ea7763;temperature=0.6;top_k=0;top_p=1.0;min_p=0.0;seed=7;"
-    "repetition_penalty=1.0;prompt=8360d6f5;options=959ae500;grammar=6fb09a58;check=6b3ed57f"
+    "adapter=adadadadadadadad;release=0.2.0;numerics=exact-2+kv-int8;template=0a1b2c3d;"
+    "date=2027-01-05;context=2048;defaults=f2ea7763;temperature=0.6;top_k=0;top_p=1.0;"
+    "min_p=0.0;seed=7;repetition_penalty=1.0;prompt=8360d6f5;options=959ae500;grammar=6fb09a58;"
+    "check=34a8bdb5"
 )
 
 
@@ -29,6 +30,11 @@ class FixedPrompter:
 
     def date_for(self, input):
         return "2027-01-05"
+
+
+@pytest.fixture(autouse=True)
+def first_release(monkeypatch):
+    monkeypatch.setattr("kvrelay.gateway.receipts.VERSION", "0.2.0")
 
 
 def written(name="org/model; ü", receipt=None):

@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -15,6 +16,7 @@ from kvrelay.cli.main import app
 from kvrelay.cli.verify.answers import answer_in
 from kvrelay.cli.verify.verifier import Outcome, Result
 from kvrelay.core.cache_layout import KVDType
+from kvrelay.core.receipt import Receipt
 from kvrelay.hub.served_adapters import resolve_adapters
 from tests.receipts.saving import (
     CHAT,
@@ -131,6 +133,12 @@ async def test_it_says_where_an_answer_departs_and_stops_there(stack):
         cases = {
             "the reply has no more": edited(prose, *content, to=text[:-3]),
             "the model gives no more": edited(prose, *content, to=text + " And"),
+            "the receipt is from kvrelay '0.0.1'": edited(
+                early,
+                "response",
+                "receipt",
+                to=lambda it: str(replace(Receipt.parse(it), release="0.0.1")),
+            ),
             "finish_reason": edited(prose, *content[:3], "finish_reason", to="stop"),
             "usage.completion_tokens": edited(
                 prose, "response", "usage", "completion_tokens", to=9

@@ -44,7 +44,7 @@ def system_fingerprint(*values: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
-    """`name` and `quantization` only help a person to find the `model`, which is its fingerprint.
+    """`model` is a fingerprint. `name`, `quantization` and `release` are only for people to read.
 
     `adapter`, `template` and `defaults` are digests of the server's settings. `prompt`, `options`
     and `grammar` are digests of the request. `date` is empty unless the template read the server's
@@ -55,6 +55,7 @@ class Receipt:
     model: str
     quantization: str
     adapter: str = ""
+    release: str
     numerics: str
     template: str
     date: str = ""

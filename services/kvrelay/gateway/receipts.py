@@ -21,6 +21,7 @@ from kvrelay.core.receipt import (
 from kvrelay.core.request import Chat, Request
 from kvrelay.core.sampling import Sampling
 from kvrelay.core.sampling_defaults import in_force
+from kvrelay.core.version import VERSION
 from kvrelay.prompt.prompter import Prompter
 
 _NAME_CHARACTERS = 100  # the end of a longer one, which is then a path
@@ -67,6 +68,7 @@ class ReceiptWriter:
             "model": fingerprint.digest,
             "quantization": re.split("[:-]", fingerprint.quantization)[0],
             "adapter": adapter_id(adapter),
+            "release": VERSION,
             "template": prompter.template_digest,
             "defaults": short_digest(*map(float, in_force(prompter.sampling_defaults).values())),
         }
@@ -168,8 +170,10 @@ class ReceiptWriter:
         if given.numerics == MIXED_NUMERICS:
             others.append("its numerics are mixed, since unlike workers computed the answer")
         elif offered and given.numerics not in offered:
-            ours = " or ".join(map(shorten, sorted(offered)))
-            others.append(f"its numerics are {shorten(given.numerics)}, and here they are {ours}")
+            theirs, *own = (
+                shorten(it, _NAME_CHARACTERS) for it in (given.numerics, *sorted(offered))
+            )
+            others.append(f"its numerics are {theirs}, and here they are {' or '.join(own)}")
         return others
 
     def _other_template(self, given: Receipt) -> list[str]:

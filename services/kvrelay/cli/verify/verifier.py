@@ -18,7 +18,8 @@ from kvrelay.cli.verify.departures import first_departure
 from kvrelay.cli.verify.drafting import SavedSpeculator
 from kvrelay.cli.verify.lines import SavedExchange, read_exchange
 from kvrelay.cli.verify.local_gateway import LocalGateway, Replay, current_replay
-from kvrelay.core.errors import InvalidRequestError, KvrelayError, ModelError
+from kvrelay.core.errors import InvalidRequestError, KvrelayError, ModelError, shorten
+from kvrelay.core.version import VERSION
 from kvrelay.engine.async_engine import AsyncEngine
 from kvrelay.engine.engine import Engine
 from kvrelay.gateway.account import Accounts
@@ -93,6 +94,8 @@ class Verifier:
         if not (bundle := self._engine.engine.bundle).is_batch_invariant:
             cause = f"the {bundle.backend} backend repeats only to within rounding"
             return Result(Outcome.UNVERIFIABLE, f"{cause}, and it departs at {departure}")
+        if (release := saved.receipt.release) != VERSION:
+            departure += f"; the receipt is from kvrelay {shorten(release)}, and this is {VERSION}"
         return Result(Outcome.DIFFERS, departure)
 
     async def _own_answer(self, saved: SavedExchange) -> Answer:
