@@ -32,6 +32,7 @@ IDS = tuple(10 + index * index * 7 % 241 for index in range(150))
 SAMPLINGS = (
     Sampling(seed=1, temperature=0.8, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.3),
     Sampling(seed=2, temperature=1.7, top_k=40, top_p=0.95, min_p=0.01),
+    Sampling(seed=3),
 )
 
 

@@ -1,14 +1,12 @@
 """The functions that stand in for libm's, NumPy's and torch's, against those."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from kvrelay.kernels import elementary
-from kvrelay.kernels.floats import linear, softmax_weights
+from kvrelay.kernels.floats import RUN, linear, softmax_weights
 from kvrelay.kernels.lent import LendingBuilder, LentMatmul
 from kvrelay.kernels.packed import padded
 from kvrelay.kernels.program import Workspace
@@ -41,11 +39,13 @@ def test_a_heads_activation_is_torchs(name):
 def test_the_samplers_weights_are_numpys(count, sharpness):
     logits = RANDOM.normal(0, 6, count).astype(np.float32)
     logits[1::7] = -np.inf
-    weights, total = softmax_weights(logits, sharpness)
+    weights, totals = softmax_weights(logits, sharpness)
     expected = np.exp((logits.astype(np.float64) - logits.max()) * sharpness)
     np.testing.assert_allclose(weights, expected, rtol=1e-5, atol=2**-79)
     assert weights.max() == 1 and not weights[1::7].any()
-    assert math.isclose(total, expected.sum(), rel_tol=1e-6)
+    np.testing.assert_allclose(
+        totals, np.r_[expected.cumsum()[RUN - 1 : -1 : RUN], expected.sum()], rtol=1e-5, atol=2**-70
+    )
 
 
 @pytest.mark.parametrize("width", [5, 64])

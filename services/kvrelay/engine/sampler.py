@@ -17,9 +17,10 @@ from kvrelay.core.job import Job, Logprobs
 from kvrelay.core.sampling import Sampling
 from kvrelay.grammar.logits_processor import GuidedLogitsProcessor
 from kvrelay.kernels.elementary import log
-from kvrelay.kernels.floats import softmax_weights
+from kvrelay.kernels.floats import RUN, softmax_weights
 
 Row = NDArray[np.float32]
+_BELOW_ONE = 1 - 2**-53
 # A client that resumes an answer can send any tokens.
 _MISFIT = "the answer so far does not fit its constraint or tools"
 
@@ -70,8 +71,8 @@ class Sampler:
         """
         logits = self._adjusted(logits, None)
         token = self._pick(logits, ahead)
-        weights, total = softmax_weights(logits)
-        return token, float(weights[token]) / total
+        weights, totals = softmax_weights(logits)
+        return token, float(weights[token] / totals[-1])
 
     def forced(self) -> tuple[int, ...]:
         """The tokens that the grammar all but forces next."""
@@ -136,17 +137,27 @@ def draw(logits: Row, settings: Sampling, uniform: float) -> int:
     """Apply temperature, top-k, top-p and min-p in that order, and pick by `uniform`."""
     # The bounds keep both the factor and its product with -inf meaningful in float32.
     sharpness = min(max(1 / settings.temperature, 1e-30), 1e30)
-    weights, total = softmax_weights(logits, sharpness)  # the likeliest weighs 1
+    weights, totals = softmax_weights(logits, sharpness)  # the likeliest weighs 1
     tokens = likeliest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
     if settings.top_p < 1:
-        tokens = _nucleus(logits, weights, total, tokens, settings.top_p)
+        tokens = _nucleus(logits, weights, totals[-1], tokens, settings.top_p)
+    if settings.min_p and tokens is None:
+        tokens = np.flatnonzero(weights >= settings.min_p)
+    elif settings.min_p and tokens is not None:
+        tokens = tokens[weights[tokens] >= settings.min_p]
     if tokens is not None:
-        weights = weights[tokens]
-    if settings.min_p:
-        weights[weights < settings.min_p] = 0
+        return int(tokens[_place(weights[tokens], uniform)])
+    # A running total of the whole vocabulary would take longer than all the rest.
+    run = int(totals.searchsorted(target := uniform * totals[-1], side="right"))
+    before = totals[run - 1] if run else 0.0
+    share = min((target - before) / (totals[run] - before), _BELOW_ONE)
+    return run * RUN + _place(weights[run * RUN : (run + 1) * RUN], share)
+
+
+def _place(weights: Row, share: float) -> int:
+    """The index of the weight with which their running total passes this share of their sum."""
     totals = weights.cumsum(dtype=np.float64)
-    index = int(totals.searchsorted(uniform * totals[-1], side="right"))
-    return index if tokens is None else int(tokens[index])
+    return int(totals.searchsorted(share * totals[-1], side="right"))
 
 
 def likeliest(logits: Row, count: int) -> NDArray[np.intp]:
@@ -171,6 +182,6 @@ def _nucleus(
 
 
 def logprobs_of(logits: Row, token: int, alternatives: int) -> Logprobs:
-    values = logits - logits.max() - np.float32(log(softmax_weights(logits)[1]))
+    values = logits - logits.max() - np.float32(log(softmax_weights(logits)[1][-1]))
     top = likeliest(logits, min(alternatives, len(logits))) if alternatives else ()
     return Logprobs(float(values[token]), tuple((int(each), float(values[each])) for each in top))

@@ -49,7 +49,7 @@ _WIDTH = 128
 _ROW_COUNTS = (*range(1, 9), 27)  # each height of a tile, and enough tiles to widen a panel
 # For each check, the digest on a CPU with fused multiply-add, and that on one without.
 KNOWN_ANSWERS = {
-    "functions": ("5f4763488f8d", "0a62c58a0d66"),
+    "functions": ("802142ebd5ed", "5fbc66a7ccf1"),
     "matmul": ("5cef2b497f85", "0f98c80349de"),
     "experts": ("1cb5ad764b3c", "ee3210bb6679"),
     "int8 attention": ("14da59a45755", "aecf5b8f1c9f"),
@@ -137,7 +137,7 @@ def _functions() -> Results:
     from kvrelay.kernels.floats import linear, softmax_weights
 
     rows = _floats(5, 1003).numpy()
-    yield from map(np.asarray, softmax_weights(rows[0], 4.0))
+    yield from softmax_weights(rows[0], 4.0)
     yield from (linear(rows, rows), rows.mean(1), rows.sum(0), rows[0].cumsum(dtype=np.float64))
     yield elementary.cosines_and_sines(1e5 * elementary.inverse_powers(1e4, 32)[None])
     yield elementary.erf(rows[0].astype(np.float64))

@@ -14,6 +14,7 @@ from kvrelay.core.errors import InvalidRequestError, KvrelayError, MismatchError
 from kvrelay.core.fairness import Priority
 from kvrelay.core.fingerprint import Fingerprint
 from kvrelay.core.job import DraftCounts, FinishReason, Job, Prompt, Token
+from kvrelay.core.receipt import MIXED_NUMERICS
 from kvrelay.core.request import Message, Request
 from kvrelay.gateway.attempt import RequestInfo
 from kvrelay.gateway.failover import Failover
@@ -147,7 +148,7 @@ class AnswerStream:
     @property
     def numerics(self) -> str:
         """Of the workers that have computed the answer so far, for its receipt."""
-        return self._tokens.numerics or ""
+        return (self._tokens.numerics or "") if self._tokens.is_exact else MIXED_NUMERICS
 
     def resume_point(self) -> ResumePoint:
         numerics = self._tokens.numerics or ""

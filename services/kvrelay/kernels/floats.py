@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import carray, types
 from numpy.typing import NDArray
 
+from kvrelay.kernels.elementary import Doubles
 from kvrelay.kernels.llvm import (
     F32,
     at,
@@ -18,6 +19,7 @@ from kvrelay.kernels.llvm import (
     fold,
     inlined,
     load,
+    pointer_to,
     splat,
     store,
     task,
@@ -28,11 +30,12 @@ from kvrelay.kernels.threads import run_in_turn
 
 Floats = NDArray[np.float32]
 
+RUN = 512
 _F64 = ir.DoubleType()
 _SOFTMAX = np.dtype(
     [
-        *((name, np.int64) for name in ("count", "logits", "weights")),
-        *((name, np.float64) for name in ("top", "sharpness", "total")),
+        *((name, np.int64) for name in ("count", "logits", "weights", "totals")),
+        *((name, np.float64) for name in ("top", "sharpness")),
     ]
 )
 
@@ -57,17 +60,24 @@ def _exponentiate(builder: Any, count: Any, source: Any, target: Any, top: Any, 
 def _weigh(arguments: Any, _: int) -> None:
     call = carray(arguments, 1, _SOFTMAX)[0]
     factor = call.sharpness * math.log2(math.e)
-    call.total = _exponentiate(call.count, call.logits, call.weights, call.top, factor)
+    totals, total = carray(pointer_to(call.totals), -(-call.count // RUN), np.float64), 0.0
+    for run in range(len(totals)):
+        source, target = call.logits + 4 * RUN * run, call.weights + 4 * RUN * run
+        total += _exponentiate(min(RUN, call.count - RUN * run), source, target, call.top, factor)
+        totals[run] = total
 
 
-def softmax_weights(logits: Floats, sharpness: float = 1.0) -> tuple[Floats, float]:
-    """exp((logits - their greatest) * sharpness), or 0 if under 2^-80, and the sum of those."""
+def softmax_weights(logits: Floats, sharpness: float = 1.0) -> tuple[Floats, Doubles]:
+    """exp((logits - their greatest) * sharpness), or 0 if under 2^-80, and their running totals.
+
+    Those are the sums up to the end of each RUN of weights, so the last is the sum of them all.
+    """
     logits = np.ascontiguousarray(logits, np.float32)
-    weights = np.empty_like(logits)
-    addresses = logits.ctypes.data, weights.ctypes.data
-    call = np.array([(len(logits), *addresses, logits.max(), sharpness, 0)], _SOFTMAX)
+    weights, totals = np.empty_like(logits), np.empty(-(-len(logits) // RUN))
+    addresses = (each.ctypes.data for each in (logits, weights, totals))
+    call = np.array([(len(logits), *addresses, logits.max(), sharpness)], _SOFTMAX)
     run_in_turn(_weigh.address, call.ctypes.data, 1)
-    return weights, float(call["total"][0])
+    return weights, totals
 
 
 @task
