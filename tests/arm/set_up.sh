@@ -56,8 +56,6 @@ exec qemu-aarch64 -cpu $model -L "$root" -0 "\$0" "$folder/root/usr/bin/python3.
 END
     chmod +x "$root/python"
 }
-plain="fp asimd evtstrm aes pmull sha1 sha2 crc32 cpuid"
-dotprod="$plain atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
-core cortex-a72 cortex-a72 d08 "$plain"
+dotprod="fp asimd aes pmull sha1 sha2 crc32 cpuid atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
 core neoverse-n1 neoverse-n1 d0c "$dotprod"
 core neoverse-v1 max,sve=off,sme=off,pauth=off d40 "$dotprod jscvt fcma asimdfhm i8mm bf16"

@@ -8,7 +8,7 @@ import pytest
 
 import kvrelay.export
 
-# No other model shares these families' towers, so each is traced and lowered for its own tests.
+# These families' towers need programs that the fast tests have not lowered, or take long to export.
 SLOW_TO_LOWER = ("llava", "mllama", "qwen3_5", "qwen3_vl", "qwen3_5_moe", "qwen3_vl_moe")
 # To keep `make test` short, gpt-oss stands in it for all the mixtures of experts.
 ONLY_IN_SLOW_TESTS = (
