@@ -8,7 +8,10 @@ from itertools import product
 import pytest
 
 from kvrelay.backends.executorch import runs_packed
+from kvrelay.export.quantization import Int8Scheme
 from kvrelay.export.source import open_source
+from kvrelay.export.writers import check_piece
+from kvrelay.export.xnnpack import write_program
 from kvrelay.hub.options import ExportOptions
 from kvrelay.models.pieces import Piece
 from kvrelay.prompt.prompter import Prompter
@@ -19,6 +22,7 @@ from tests.support.tiny_models import FAMILIES
 
 # Between them, their pieces have all that any family's have, as a test below checks.
 ON_XNNPACK = ("smolvlm", "qwen2", "gemma4", "qwen3_5")
+PIECES_ON_XNNPACK = [("mllama", "text.1.out"), ("mllama", "vision.2"), ("llava", "vision.1")]
 DENSE = [family for family in DECODERS if family not in ROUTED]  # no traced program has experts
 
 
@@ -59,16 +63,29 @@ def test_xnnpack_programs_match_transformers(model_of, exported, family):
         assert chat_kl(bundle, model) < most
 
 
-def test_the_families_on_xnnpack_take_every_branch_of_the_blocks(model_of):
+def pieces_of(model):
+    parts = open_source(str(model), ExportOptions()).parts()
+    return {name: part for name, part in parts if isinstance(part, Piece)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "name"), PIECES_ON_XNNPACK)
+def test_a_whole_piece_on_xnnpack_matches_its_source(model_of, tmp_path, family, name):
+    piece = pieces_of(model_of(family))[name]
+    check_piece(name, piece, write_program(name, piece, Int8Scheme(), tmp_path)[1], 0.05)
+
+
+def test_what_is_tried_on_xnnpack_takes_every_branch_of_the_blocks(model_of):
     """A piece's tensors and options choose its branches in models/blocks.py."""
 
-    def branches(families):
-        found = set()
-        for family in families:
-            for _, part in open_source(str(model_of(family)), ExportOptions()).parts():
-                if isinstance(part, Piece):
-                    names = *part.tensors(), *part.options, part.options.get("activation")
-                    found |= {(part.kind, name) for name in names}
-        return found
+    def branches(pieces):
+        return {
+            (it.kind, name)
+            for it in pieces
+            for name in (*it.tensors(), *it.options, it.options.get("activation"))
+        }
 
-    assert branches([*FAMILIES, *DENSE]) - branches(ON_XNNPACK) == set()
+    pieces = {family: pieces_of(model_of(family)) for family in (*FAMILIES, *DENSE)}
+    tried = [it for family in ON_XNNPACK for it in pieces[family].values()]
+    tried += [pieces[family][name] for family, name in PIECES_ON_XNNPACK]
+    assert branches(it for own in pieces.values() for it in own.values()) == branches(tried)
