@@ -58,4 +58,4 @@ END
 }
 dotprod="fp asimd aes pmull sha1 sha2 crc32 cpuid atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
 core neoverse-n1 neoverse-n1 d0c "$dotprod"
-core neoverse-v1 max,sve=off,sme=off,pauth=off d40 "$dotprod jscvt fcma asimdfhm i8mm bf16"
+core neoverse-v1 max,sve256=on,sme=off,pauth=off d40 "$dotprod jscvt fcma asimdfhm sve i8mm bf16"

@@ -27,7 +27,6 @@ class Load:
     lagging: bool = False
     kv_dtype: str = "int8"
     numerics: str = "avx2"
-    unproven: bool = False
     name: str = ""
     prompts: dict = field(default_factory=dict)
 
@@ -92,11 +91,7 @@ def test_like_numerics_outweigh_load_in_both_roles():
 def test_a_prompt_goes_to_a_prefill_worker_that_rounds_as_its_decode_worker_does():
     decode, unlike, like = Load(), Load(numerics="neon"), Load(backlog=9000)
     assert pick(SHORT, [decode], [unlike, like]).prefill is like
-    route = pick(SHORT, [decode], [unlike])
-    assert route.prefill is unlike and not route.computes_with("avx2")
-    # An answer that has begun must keep its numerics, so its decode worker computes it again.
-    route = pick(SHORT, [decode], [unlike], numerics="avx2")
-    assert route.prefill is None and route.computes_with("avx2")
+    assert pick(SHORT, [decode], [unlike]).prefill is None
 
 
 async def test_a_burst_is_spread_before_any_poll_could_tell(bench):

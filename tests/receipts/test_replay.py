@@ -12,6 +12,9 @@ from kvrelay.cli.verify.answers import answer_in
 from kvrelay.client import InvalidRequestError
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.receipt import Receipt
+from kvrelay.rpc.transport import open_channel
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.receipts.saving import (
     CHAT,
     COMPLETIONS,
@@ -199,6 +202,24 @@ async def test_choices_from_unlike_workers_get_a_receipt_that_says_so(bench):
     assert "unlike workers" in refusal(
         await bench.http.post(CHAT, json=body | {"receipt": receipt})
     )
+
+
+async def test_an_answer_that_moved_to_other_numerics_says_so_when_it_is_resumed_too(bench):
+    await start_agents(bench, decode=2)
+    await set_workers(bench, "numerics", "neon", "avx2")
+    bench.decode[0].cues.append(Cue(UnavailableError("lost"), 2))
+    request = pb.GenerateRequest(text="Hello", max_tokens=10)
+
+    async with open_channel(bench.server.address) as channel:
+        stub = InferenceServiceStub(channel)
+        *events, moved = [it async for it in stub.Generate(request)]
+        deltas = [it.delta for it in events[:5]]
+        request.resume.CopyFrom([it.resume for it in deltas if it.HasField("resume")][-1])
+        request.resume.token_ids.extend(token for it in deltas for token in it.token_ids)
+        *_, resumed = [it async for it in stub.Generate(request)]
+
+    assert moved.summary.stats.migrations == 1
+    assert {Receipt.parse(it.summary.receipt).numerics for it in (moved, resumed)} == {"mixed"}
 
 
 async def test_the_context_that_bounded_an_answer_is_restored_and_never_raised(agent_bench):

@@ -160,6 +160,31 @@ async def test_it_says_where_an_answer_departs_and_stops_there(stack):
         assert await verify(edited(calling, "response", "content", 0, "id", to="x")) == [VERIFIED]
 
 
+async def test_nothing_that_a_reader_would_see_can_be_hidden_from_the_check(stack):
+    await start(stack)
+    chat, response = [await saved(stack, url, body_of(url, seed=1)) for url in (CHAT, RESPONSES)]
+    message, item = ("response", "choices", 0, "message"), ("response", "output", 0)
+    forged = edited(chat, *message, "content", to="forged")["response"]
+    (part,) = response["response"]["output"][0]["content"]
+    start_of, rest = (part | {"text": text} for text in (part["text"][:5], part["text"][5:]))
+    differing = [
+        edited(chat, *message, "role", to="user"),
+        edited(response, *item, "role", to="user"),
+        edited(response, *item, "content", to=[part | {"refusal": "forged"}]),
+        edited(response, *item, "content", to=[start_of, rest | {"type": "hidden"}]),
+        edited(response, *item, to=lambda it: it | {"summary": [start_of], "content": [rest]}),
+    ]
+    ambiguous = [
+        edited(chat, "response", to=lambda it: forged | {"body": it}),
+        edited(chat, "request", to=lambda it: {"messages": "forged", "body": it}),
+        edited(chat, "response", to=lambda it: '{"choices": "forged", ' + json.dumps(it)[1:]),
+    ]
+    async with verifying(stack.fleet.bundle) as verify:
+        assert await verify(chat, response) == [VERIFIED] * 2
+        assert {it.outcome for it in await verify(*differing)} == {Outcome.DIFFERS}
+        assert {it.outcome for it in await verify(*ambiguous)} == {Outcome.UNVERIFIABLE}
+
+
 async def test_replies_verify_as_the_official_clients_save_them(stack):
     await start(stack)
     lines, chat = [], stack.sdk.chat.completions

@@ -4,9 +4,11 @@ import asyncio
 import threading
 from dataclasses import replace
 
+import grpc
 import pytest
 
 from kvrelay.cli.options.worker import EngineOptions
+from kvrelay.core.block_keys import prompt_keys
 from kvrelay.core.job import Prompt
 from kvrelay.kv.block_files import SUBFOLDER
 from kvrelay.prompt.prompter import unshared
@@ -114,16 +116,22 @@ async def test_a_disk_that_hangs_holds_up_no_request_and_stores_no_reused_block(
     assert cold.tokens == await fleet.alone(JOB)
 
 
-async def test_kv_that_nobody_can_use_or_that_was_rounded_elsewhere_stays_off_the_disk(fleet, disk):
+async def test_kv_that_nobody_can_use_stays_off_the_disk_and_none_rounded_elsewhere_is_taken(
+    fleet, disk
+):
     prefill, decode = await fleet.prefill(), await fleet.decode(disk=disk)
     await decode.ask(job_of(unshared(Prompt(text(200, seed=1)))), prefill)
     await decode.ask(JOB, prefill)
     await written(decode, 5)
 
     prefill.worker.numerics = "neon"
-    await decode.ask(job_of(text(200, seed=2)), prefill)
+    with pytest.raises(grpc.aio.AioRpcError, match="numerics are 'neon'"):
+        await decode.ask(other := job_of(text(200, seed=2)), prefill)
 
-    assert decode.metric("disk_writes_total", result="dropped") == 3
+    await decode.idle()
+    assert not decode.engine.cache.longest_hit(
+        prompt_keys(other.prompt, decode.engine.bundle.config)
+    )
     assert len(oldest_first(disk)) == 5
 
 

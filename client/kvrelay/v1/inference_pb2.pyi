@@ -539,7 +539,7 @@ Global___Lease: _TypeAlias = Lease  # noqa: Y015
 
 @_typing.final
 class ResumePoint(_message.Message):
-    """How far an answer had got. A stream's first delta has one, and so may its last."""
+    """How far an answer had got. A stream's first delta has one, and a later delta may replace it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -132,6 +132,11 @@ class Handoff:
                 f"the prefill worker keeps its KV in {shorten(header.kv_dtype)}, not "
                 f"{cache.layout.dtype}; start both workers with the same --kv-dtype"
             )
+        if header.numerics != self._worker.numerics:
+            raise MismatchError(
+                f"the prefill worker's numerics are {shorten(header.numerics, 200)}, not "
+                f"{self._worker.numerics}; give both workers one bundle"
+            )
         lacking = cache.handoff_slots(sequence, sequence.num_cached_tokens)
         decoder = KVDecoder(prompt, cache.layout.groups, lacking)
         self._engine.expect_kv(sequence)
@@ -142,7 +147,7 @@ class Handoff:
         result = decoder.trailer(event.trailer)
         if await anext(events, None) is not None:
             raise DamagedKVError("the handoff goes on after its trailer")
-        self._engine.accept(sequence, result, header.numerics)
+        self._engine.accept(sequence, result)
 
         added = max(0.0, watch.lap() - event.trailer.compute_ms / 1000)
         self._worker.metrics.handoff.observe(added)

@@ -183,11 +183,9 @@ class AsyncEngine:
         write = self.engine.pool.write
         self._while_held(sequence, lambda: write(group, sequence.block_tables[group], start, data))
 
-    def accept(self, sequence: Sequence, result: PrefillResult, numerics: str = "") -> None:
-        """Say that every position has been written and verified, and what computed them."""
+    def accept(self, sequence: Sequence, result: PrefillResult) -> None:
+        """Say that every position has been written and verified."""
         self.engine.check_result(sequence, result)
-        if self.disk:
-            self.disk.expect_numerics(numerics)
         self._while_held(sequence, lambda: self.engine.accept(sequence, result))
 
     async def generate(self, sequence: Sequence) -> AsyncIterator[Token]:

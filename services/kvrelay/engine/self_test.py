@@ -50,7 +50,7 @@ _ROW_COUNTS = (*range(1, 9), 27)  # each height of a tile, and enough tiles to w
 # For each check, the digest on a CPU with fused multiply-add, and that on one without.
 KNOWN_ANSWERS = {
     "functions": ("802142ebd5ed", "5fbc66a7ccf1"),
-    "matmul": ("5cef2b497f85", "0f98c80349de"),
+    "matmul": ("d091b753c4db", "dc061dab2eda"),
     "experts": ("1cb5ad764b3c", "ee3210bb6679"),
     "int8 attention": ("14da59a45755", "aecf5b8f1c9f"),
     "float16 attention": ("1810b7be240d", "98d77012394f"),
@@ -147,6 +147,7 @@ def _functions() -> Results:
 def _matmul() -> Results:
     """With a norm, an activation and a Hadamard transform, and an adapter on every other row."""
     from kvrelay.kernels.builder import ProgramBuilder
+    from kvrelay.kernels.lent import LendingBuilder, LentMatmul
 
     adapter = {"": LowRank(_floats(6, _WIDTH), _floats(_WIDTH, 6))}
     workspace = Workspace(run_in_turn, 1)
@@ -155,6 +156,10 @@ def _matmul() -> Results:
     program = ops.finish(ops.norm(ops.activation(ops.matmul(x, ""), "gelu"), 1e-5))
     for count in _ROW_COUNTS:
         yield from program(_floats(count, _WIDTH), adapters=np.arange(count) % 2)
+    # What goes around a vision tower's matmuls.
+    identity = LentMatmul(lambda whole: [whole.clone()], _WIDTH, _floats(_WIDTH), max_rows=8)
+    ops = LendingBuilder({"": identity}, {}, workspace)
+    yield from ops.finish(ops.matmul(ops.input(_WIDTH), ""))(_floats(8, _WIDTH))
 
 
 def _experts() -> Results:

@@ -151,8 +151,7 @@ class AnswerStream:
         return (self._tokens.numerics or "") if self._tokens.is_exact else MIXED_NUMERICS
 
     def resume_point(self) -> ResumePoint:
-        numerics = self._tokens.numerics or ""
-        return replace(self._point, finish_reason=self.token_ending, numerics=numerics)
+        return replace(self._point, finish_reason=self.token_ending, numerics=self.numerics)
 
     async def start(self, *, counts_prompt: bool = True) -> None:
         """Wait until a worker holds the prompt. A complete, resumed answer needs no worker.

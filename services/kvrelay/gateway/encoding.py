@@ -151,7 +151,9 @@ class _Shards:
         return np.concatenate([results[index] for index in sorted(results)])
 
     def _ready(self) -> list[RemoteWorker]:
-        return [worker for worker in self._state.fleet.workers if worker.ready]
+        """One that failed its self-test is a last resort."""
+        ready = [worker for worker in self._state.fleet.workers if worker.ready]
+        return [worker for worker in ready if not worker.unproven] or ready
 
     async def _computed(self, shard: Sequences) -> Vectors:
         state, fingerprint = self._state, self._state.bundle.serving_fingerprint

@@ -25,7 +25,7 @@ from kvrelay.core.job import FinishReason, Job, Logprobs, Prompt, Token
 from kvrelay.gateway.attempt import Attempt, AttemptError, RequestInfo
 from kvrelay.gateway.fleet.pools import Fleet
 from kvrelay.gateway.fleet.remote_worker import RemoteWorker
-from kvrelay.gateway.fleet.routing import Preference, Route, choose, look_up_caches
+from kvrelay.gateway.fleet.routing import Preference, Route, choose, kv_kind, look_up_caches
 from kvrelay.gateway.metrics import ModelMetrics
 from kvrelay.gateway.quarantine import CrashHistory, Quarantine
 from kvrelay.gateway.settings import GatewaySettings
@@ -179,7 +179,7 @@ class Failover:
 
     def _note_numerics(self, route: Route) -> None:
         self.numerics = self.numerics or route.decode.numerics
-        self.is_exact &= route.computes_with(self.numerics)
+        self.is_exact &= route.decode.numerics == self.numerics and not route.decode.unproven
 
     def _note_progress(self) -> None:
         if self._recent_faults:
@@ -268,19 +268,20 @@ class Failover:
         fleet = self._state.fleet
         # The decode worker computes a prompt that is scored, or too long for every prefill worker.
         able = [] if self._score_from else fleet.prefill.holding(self._length)
-        pools = self._fit_decoders(), [worker for worker in able if not worker.unproven]
+        pools = self._fit_decoders(), able
         decoders: list[RemoteWorker] = []
         prefillers: list[RemoteWorker] = []
-        # Workers of two KV types cannot work together, so each type is judged alone.
-        for dtype in dict.fromkeys(worker.kv_dtype for worker in pools[0]):
-            own = self._usable(*([it for it in pool if it.kv_dtype == dtype] for pool in pools))
+        # Workers of two kinds cannot work together, so each kind is judged alone.
+        for kind in dict.fromkeys(map(kv_kind, pools[0])):
+            own = self._usable(*([it for it in pool if kv_kind(it) == kind] for pool in pools))
             decoders, prefillers = decoders + own[0], prefillers + own[1]
         return decoders, prefillers
 
     def _fit_decoders(self) -> list[RemoteWorker]:
-        """A worker that failed its self-test goes on with no answer that another began."""
+        """One that failed its self-test is a last resort, and never for another's answer."""
         workers = self._state.fleet.decode.holding(self._length)
-        return [it for it in workers if not it.unproven or self.numerics in (None, it.numerics)]
+        sound = [it for it in workers if not it.unproven or it.numerics == self.numerics]
+        return sound if sound or self.numerics else workers
 
     def _usable(
         self, decoders: list[RemoteWorker], able: list[RemoteWorker]

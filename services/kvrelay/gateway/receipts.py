@@ -168,7 +168,10 @@ class ReceiptWriter:
             name = shorten(given.name, _NAME_CHARACTERS + 2)
             others.append(f"its adapter is {theirs} (of the model {name}), and here it is {ours}")
         if given.numerics == MIXED_NUMERICS:
-            others.append("its numerics are mixed, since unlike workers computed the answer")
+            others.append(
+                "its numerics are mixed, since unlike workers computed the answer, or one that "
+                "failed its self-test"
+            )
         elif offered and given.numerics not in offered:
             theirs, *own = (
                 shorten(it, _NAME_CHARACTERS) for it in (given.numerics, *sorted(offered))

@@ -104,4 +104,4 @@ def open_disk(engine: Engine, settings: DiskSettings) -> DiskTier:
     groups = [[shape.layers for shape in group.shapes] for group in engine.layout.groups]
     identity = f"{engine.bundle.serving_fingerprint.digest} {engine.numerics} {releases} {groups}"
     files = BlockFiles(settings.folder, settings.max_bytes, identity, engine.layout.block_bytes)
-    return DiskTier(engine.cache, engine.pool, files, engine.numerics)
+    return DiskTier(engine.cache, engine.pool, files)

@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -105,13 +105,15 @@ def _parsed(raw: bytes) -> Request | BadLineError:
         return error.with_traceback(None)
 
 
-def fields_of(raw: bytes) -> Json:
+def fields_of(raw: bytes, as_object: Callable[[Any], Json] | None = None) -> Json:
     if len(raw) > MAX_LINE_BYTES:
         raise BadLineError("line_too_long", f"the line is over the limit of {MAX_LINE_BYTES} bytes")
     try:
         # Files that were joined by `cat` have a byte order mark on later lines too.
         text = raw.decode("utf-8-sig").rstrip()
-        fields = json.loads(text)
+        fields = json.loads(text, object_pairs_hook=as_object)
+    except KvrelayError:  # from `as_object`
+        raise
     except UnicodeDecodeError as error:
         byte = error.object[error.start]
         message = f"the line is not UTF-8 text (byte 0x{byte:02x}); save the file as UTF-8"

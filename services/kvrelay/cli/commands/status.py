@@ -136,4 +136,6 @@ def _notes(model: "ModelInfo", workers: "list[Worker]") -> list[str]:
             f"These workers round differently, so one {same} can give different {results}:"
         )
         notes += [f"  {worker.name}: {worker.numerics}" for worker in live]
+        if len({worker.role for worker in live}) > 1 and not _encodes(model):
+            notes.append("A prefill worker serves only the decode workers that round as it does.")
     return notes

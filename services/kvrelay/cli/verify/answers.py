@@ -86,7 +86,9 @@ def as_streamed(saved: Call, name: str, arguments: str) -> Call:
     A stream has shown such a call, though a whole reply leaves it out.
     """
     if saved.fields.get("type") == "tool_use":
-        return _tool_use({"name": name, "input": from_json(arguments or "{}", allow_partial=True)})
+        return _tool_use(
+            {"name": name, "input": from_json(arguments.strip() or "{}", allow_partial=True)}
+        )
     if saved.fields.get("type") == "custom":
         return _chat_call({"custom": {"name": name, "input": InputReader().read(arguments)}})
     return _chat_call({"function": {"name": name, "arguments": arguments}})
@@ -100,7 +102,7 @@ def _chat_choice(choice: Json) -> Choice:
         _joined([message.get("content")]),
         list(map(_chat_call, _objects(message.get("tool_calls")))),
         _picked(message, "refusal", "function_call") | _picked(choice, "finish_reason", "logprobs"),
-        {name: thought or None for name, thought in thoughts.items()},
+        {name: thought or None for name, thought in thoughts.items()} | _picked(message, "role"),
     )
 
 
@@ -115,15 +117,18 @@ def _completion_choice(choice: Json) -> Choice:
 
 
 def _response(reply: Json) -> Choice:
-    choice = Choice(rest=_picked(reply, "status", "incomplete_details"))
+    choice = Choice(rest=_picked(reply, "status", "incomplete_details") | {"other content": None})
     choice.optional = _picked(reply, "output_text")  # which some clients add
     for item in _objects(reply.get("output")):
-        parts = _objects(item.get("summary")) + _objects(item.get("content"))
-        text = _joined(part.get("text") or part.get("refusal") for part in parts)
         if item.get("type") == "reasoning":
-            choice.reasoning += text
-        elif item.get("type") == "message":
-            choice.text += text
+            parts = _objects(item.get("summary")) + _objects(item.get("content"))
+            choice.reasoning += _joined(part.get("text") for part in parts)
+        elif item.get("type") == "message" and item.get("role") in (None, "assistant"):
+            for part in _objects(item.get("content")):
+                if part.get("type") == "output_text" and not part.get("refusal"):
+                    choice.text += _joined([part.get("text")])
+                else:  # which no reply has, and which a client would not show as its text
+                    choice.rest["other content"] = part
         else:
             choice.calls.append(_call({k: v for k, v in item.items() if k not in _NOT_OF_A_CALL}))
     if choice.optional["output_text"] == choice.text:
@@ -132,7 +137,9 @@ def _response(reply: Json) -> Choice:
 
 
 def _message(reply: Json) -> Choice:
-    choice = Choice(rest=_picked(reply, "stop_reason", "stop_sequence"))
+    choice = Choice(
+        rest=_picked(reply, "stop_reason", "stop_sequence"), optional=_picked(reply, "role")
+    )
     for block in _objects(reply.get("content")):
         if block.get("type") == "thinking":
             hidden = thought_in(_joined([block.get("signature")]))

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvrelay.cli.batch.lines import Json, fields_of
 from kvrelay.cli.verify.answers import Answer, answer_in, url_of
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, shorten
 from kvrelay.core.receipt import Receipt
 from kvrelay.core.validation import is_deeper
 from kvrelay.gateway.http.responses.body import referent
@@ -14,6 +14,11 @@ from kvrelay.gateway.http.responses.body import referent
 _MAX_DEPTH = 200  # well below Python's recursion limit
 # Arguments of the official clients that are no part of a body, and what asks for a stream.
 _NOT_SENT = ("extra_body", "extra_headers", "extra_query", "timeout", "stream", "stream_options")
+# The keys around a body in the lines of a batch's input and output.
+_OF_AN_ENVELOPE = {
+    *("custom_id", "method", "url", "body"),
+    *("id", "response", "error", "status_code", "request_id"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class SavedExchange:
 
 def read_exchange(raw: bytes) -> SavedExchange:
     """Raises a KvrelayError that says why the line cannot be verified."""
-    fields = fields_of(raw)
+    fields = fields_of(raw, _unambiguous)
     request, reply = _body(fields, "request"), _body(fields, "response")
     if reply.get("error"):
         raise InvalidRequestError("the response is an error, and has no answer")
@@ -47,18 +52,34 @@ def read_exchange(raw: bytes) -> SavedExchange:
     return SavedExchange(url, body, Receipt.parse(receipt), answer_in(reply))
 
 
+def _unambiguous(pairs: list[tuple[str, Any]]) -> Json:
+    """A reader could take the first of two values for a key, where the last was verified."""
+    fields = dict(pairs)
+    for key, value in pairs if len(fields) < len(pairs) else ():
+        if value != fields[key]:
+            raise InvalidRequestError(f"the line has two values for the key {shorten(key)}")
+    return fields
+
+
 def _body(fields: Json, name: str) -> Json:
     """The body under `name`. It may be JSON text, or be inside a line of a batch's files."""
     value: Any = fields.get(name)
     if isinstance(value, str):
         try:
-            value = json.loads(value)
+            value = json.loads(value, object_pairs_hook=_unambiguous)
+        except InvalidRequestError:
+            raise
         except (ValueError, RecursionError):
             raise InvalidRequestError(f"{name} is text, but not a JSON body") from None
     if name == "response" and isinstance(value, list):
         raise InvalidRequestError("response is a list; save the reply that a stream adds up to")
     for envelope in "response", "body":
         if isinstance(value, dict) and isinstance(value.get(envelope), dict):
+            if others := value.keys() - _OF_AN_ENVELOPE:
+                raise InvalidRequestError(
+                    f"the {name} has both `{envelope}` and {shorten(min(others))}, so it is not "
+                    "clear which body is meant"
+                )
             value = value[envelope]
     if not isinstance(value, dict):
         raise InvalidRequestError(

@@ -46,12 +46,10 @@ class _Unsaved(NamedTuple):
 class DiskTier:
     """The writer holds no block, so that a slow disk can never keep memory from a request."""
 
-    def __init__(self, cache: CacheManager, pool: KVPool, files: BlockFiles, numerics: str) -> None:
+    def __init__(self, cache: CacheManager, pool: KVPool, files: BlockFiles) -> None:
         self.files = files
         self._cache, self._pool, self._layout = cache, pool, cache.layout
         self._batch = max(_BATCH_BYTES // cache.layout.block_bytes, 1)
-        self._numerics = numerics
-        self._writes = True
         self._unsaved: queue.SimpleQueue[_Unsaved | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._save_all, name="disk", daemon=True)
         self._readers = FairExecutor("disk")
@@ -64,17 +62,6 @@ class DiskTier:
         """Wait at most this long for the blocks that are still unsaved."""
         self._unsaved.put(None)
         self._writer.join(timeout)
-
-    def expect_numerics(self, numerics: str) -> None:
-        """Call this before relayed KV enters the pool.
-
-        If it was rounded otherwise, so is all that is computed from it, and saving stops.
-        """
-        if self._writes and numerics != self._numerics:
-            self._writes = False
-            logger.warning(
-                "a prefill worker has other numerics, so no more KV goes to disk until a restart"
-            )
 
     def count(self, keys: list[bytes]) -> Future[int]:
         """How many of these blocks a hit on disk would cover."""
@@ -176,7 +163,7 @@ class DiskTier:
     def _offer(self, sequence: Sequence, blocks: list[KeptBlock]) -> None:
         if sequence.job.prompt.cache_salt.startswith(ONCE_SALT):
             return
-        if not self._writes or self._unsaved.qsize() > _MAX_QUEUED:
+        if self._unsaved.qsize() > _MAX_QUEUED:
             self.files.writes["dropped"] += len(blocks)
             return
         arrival = time.time() - (time.monotonic() - sequence.arrival)

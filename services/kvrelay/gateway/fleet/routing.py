@@ -96,10 +96,6 @@ class Route:
     work: int
     hashes: PromptHashes
 
-    def computes_with(self, numerics: str) -> bool:
-        workers = filter(None, (self.decode, self.prefill))
-        return all(it.numerics == numerics and not it.unproven for it in workers)
-
 
 @dataclass(frozen=True)
 class Preference:
@@ -109,10 +105,15 @@ class Preference:
     avoid: Collection[RemoteWorker] = ()
     low: bool = False  # the request's priority
 
-    def rank(self, worker: RemoteWorker) -> tuple[bool, ...]:
+    def rank(self, worker: RemoteWorker) -> tuple[bool, bool, bool]:
         """Lower is better, and outweighs any cost. Matching numerics keep the tokens identical."""
         unlike = self.numerics is not None and worker.numerics != self.numerics
-        return worker.unproven, worker in self.avoid, worker.lagging, unlike
+        return worker in self.avoid, worker.lagging, unlike
+
+
+def kv_kind(worker: RemoteWorker) -> tuple[str, str]:
+    """Only workers of one kind work together, since KV of another would change answers."""
+    return worker.kv_dtype, worker.numerics
 
 
 def choose(
@@ -147,10 +148,7 @@ def choose(
         return min(workers, key=order)
 
     decode = best(decoders, decode_cost)
-    prefillers = [worker for worker in prefillers if worker.kv_dtype == decode.kv_dtype]
-    # KV of other numerics gives an answer that neither worker could repeat alone.
-    alike = [worker for worker in prefillers if worker.numerics == decode.numerics]
-    prefillers = alike if alike or preference.numerics or decode.unproven else prefillers
+    prefillers = [worker for worker in prefillers if kv_kind(worker) == kv_kind(decode)]
     if not prefillers:
         return Route(decode, None, 0, found.hashes)
     prefill = best(prefillers, prefill_cost)

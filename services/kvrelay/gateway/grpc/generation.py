@@ -123,14 +123,14 @@ def _score_response(gateway: Gateway, scored: ScoredPrompt) -> pb.ScoreResponse:
 
 
 async def _send_deltas(answer: AnswerStream, send: Send) -> Summary:
-    is_first = True
+    numerics = None  # in the last point that was sent
     async for event in answer:
         if isinstance(event, Summary):
             summary = event
         else:
-            point = answer.resume_point() if is_first or answer.token_ending else None
+            has_news, numerics = answer.numerics != numerics, answer.numerics
+            point = answer.resume_point() if has_news or answer.token_ending else None
             await send(delta_response(event, point))
-            is_first = False
     return summary
 
 
