@@ -207,13 +207,14 @@ async def test_choices_from_unlike_workers_get_a_receipt_that_says_so(bench):
 async def test_an_answer_that_moved_to_other_numerics_says_so_when_it_is_resumed_too(bench):
     await start_agents(bench, decode=2)
     await set_workers(bench, "numerics", "neon", "avx2")
-    bench.decode[0].cues.append(Cue(UnavailableError("lost"), 2))
+    await set_workers(bench, "active_requests", 0, 9)
+    bench.decode[0].cues.append(Cue(UnavailableError("lost"), 1))
     request = pb.GenerateRequest(text="Hello", max_tokens=10)
 
     async with open_channel(bench.server.address) as channel:
         stub = InferenceServiceStub(channel)
         *events, moved = [it async for it in stub.Generate(request)]
-        deltas = [it.delta for it in events[:5]]
+        deltas = [it.delta for it in events[:3]]
         request.resume.CopyFrom([it.resume for it in deltas if it.HasField("resume")][-1])
         request.resume.token_ids.extend(token for it in deltas for token in it.token_ids)
         *_, resumed = [it async for it in stub.Generate(request)]
