@@ -178,12 +178,12 @@ def test_a_tower_runs_on_programs_that_were_built_here(bundle_of, tmp_path):
         forge_file(folder, name, b"not a program")
     assert answer_of(folder, with_picture=True) == answer_of(bundle.path, with_picture=True)
 
-    data = (folder / "vision.0.ptd").read_bytes()
+    data = (folder / "vision.0.up.ptd").read_bytes()
     start = int.from_bytes(data[32:40], "little")
     changed = (data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (0, 33, 99, start - 1))
     for forged in *changed, data[:-1], data + b"\0":
-        forge_file(folder, "vision.0.ptd", forged)
-        with pytest.raises(BundleError, match=r"vision\.0\.ptd is not laid out as its description"):
+        forge_file(folder, "vision.0.up.ptd", forged)
+        with pytest.raises(BundleError, match=r"vision\.0\.up\.ptd is not laid out as its"):
             answer_of(folder)
 
 
@@ -200,7 +200,7 @@ def test_a_tower_runs_on_programs_that_were_built_here(bundle_of, tmp_path):
 def test_a_description_is_checked_before_it_is_lowered(bundle_of, tmp_path, change, cause):
     folder = as_downloaded(bundle_of("smolvlm"), tmp_path)
     with forged_manifest(folder) as manifest:
-        manifest["pieces"]["vision.in"]["description"] |= change
+        manifest["pieces"]["vision.in"]["matmuls"]["project"]["description"] |= change
     with pytest.raises(BundleError, match=cause):
         answer_of(folder)
 
