@@ -1,7 +1,8 @@
-"""What makes a service's process start sooner."""
+"""How a service's process is set up, and what makes it start sooner."""
 
 import atexit
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -11,6 +12,13 @@ from contextlib import contextmanager
 from kvrelay.core.bundle import BackendName, Kernels
 
 _MATMUL = "kvrelay.kernels.matmul"  # which takes as long to compile as the other kernels together
+
+
+def configure_numpy() -> None:
+    """For a process that will hold an engine. Call it before NumPy is imported."""
+    # Huge pages would make the whole KV pool resident, and BLAS threads would fight the engine's.
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @contextmanager

@@ -52,8 +52,7 @@ def check_texts(manifest: Json, is_foreign: bool) -> None:
 def check_pieces(pieces: Mapping[str, Json], files: Json) -> None:
     """No bytes belong to two pieces, so a small file cannot ask for much memory or time."""
     claimed: Counter[str] = Counter()
-    inner = [each for entry in pieces.values() for each in entry.get("matmuls", {}).items()]
-    for name, entry in (*pieces.items(), *inner):
+    for name, entry in (*pieces.items(), *_matmuls_in(pieces)):
         what = f"the piece {shorten(name)}"
         for file in entry["weights"], entry.get("program", entry["weights"]):
             require(file in files, f"{what} is in {shorten(file)}, which is not among the files")
@@ -72,8 +71,12 @@ def check_pieces(pieces: Mapping[str, Json], files: Json) -> None:
 
 def programs_in(pieces: Mapping[str, Json]) -> list[Any]:
     """The entries that have a program: whole pieces, and the matmuls of a vision tower's layers."""
-    inner = (each for entry in pieces.values() for each in entry.get("matmuls", {}).values())
-    return [*(entry for entry in pieces.values() if "program" in entry), *inner]
+    whole = [entry for entry in pieces.values() if "program" in entry]
+    return whole + [entry for _, entry in _matmuls_in(pieces)]
+
+
+def _matmuls_in(pieces: Mapping[str, Json]) -> list[tuple[str, Json]]:
+    return [each for entry in pieces.values() for each in entry.get("matmuls", {}).items()]
 
 
 def _check_options(what: str, options: Json) -> None:

@@ -141,10 +141,9 @@ def draw(logits: Row, settings: Sampling, uniform: float) -> int:
     tokens = likeliest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
     if settings.top_p < 1:
         tokens = _nucleus(logits, weights, totals[-1], tokens, settings.top_p)
-    if settings.min_p and tokens is None:
-        tokens = np.flatnonzero(weights >= settings.min_p)
-    elif settings.min_p and tokens is not None:
-        tokens = tokens[weights[tokens] >= settings.min_p]
+    if settings.min_p:
+        is_kept = (weights if tokens is None else weights[tokens]) >= settings.min_p
+        tokens = np.flatnonzero(is_kept) if tokens is None else tokens[is_kept]
     if tokens is not None:
         return int(tokens[_place(weights[tokens], uniform)])
     # A running total of the whole vocabulary would take longer than all the rest.

@@ -35,9 +35,9 @@ from kvrelay.kernels.program import (
     require,
 )
 
+_SCALED = {"scaled_by", "biases"}
 # The operators that each one can follow within one step, under their names in STEP: "eps" is a
 # norm. The kernel in `rows.py` takes the norm of the step's source, so a norm always comes first.
-_SCALED = {"scaled_by", "biases"}
 _FUSES_AFTER: Mapping[str, set[str]] = {
     "activation": _SCALED,
     "times": {"eps", "activation"},

@@ -1,4 +1,4 @@
-"""Elementary functions in float64 that give the same bits on every CPU.
+"""Elementary functions, mostly in float64, that give the same bits on every CPU.
 
 libm and NumPy choose their code by the CPU, and its last bit differs. These use only what IEEE 754
 defines exactly, one NumPy call at a time so that no compiler fuses two, or else decimal arithmetic.
@@ -63,6 +63,13 @@ def cosines_and_sines(angles: Doubles) -> Doubles:
     cos, sin = _polynomial(_COS, square), _polynomial(_SIN, square) * rest
     cos, sin = np.where(quadrant & 1, -sin, cos), np.where(quadrant & 1, cos, sin)
     return np.hstack([np.where(quadrant & 2, -each, each) for each in (cos, sin)])
+
+
+def standardized(rows: NDArray[np.float32], eps: float) -> NDArray[np.float32]:
+    """LayerNorm without weights. NumPy sums a row in one order on every CPU, and torch does not."""
+    centred = rows - rows.mean(-1, keepdims=True)
+    centred /= np.sqrt(np.square(centred).mean(-1, keepdims=True) + np.float32(eps))
+    return centred
 
 
 def _polynomial(terms: Sequence[float], x: Doubles) -> Doubles:

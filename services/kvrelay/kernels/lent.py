@@ -64,25 +64,16 @@ class LendingBuilder(ProgramBuilder):
         return Value(outputs, Value(outputs, slot=product), restored)
 
     def _program(self, *parts: Any) -> Program:
-        return _LendingProgram(self._pauses, *parts)
+        return _LendingProgram(self._pauses, self._workspace, *parts)
 
 
 class _LendingProgram(Program):
-    def __init__(
-        self,
-        pauses: Sequence[_Pause],
-        steps: NDArray[Any],
-        scratch: dict[int, int],
-        inputs: dict[int, int],
-        outputs: dict[int, int],
-        workspace: Workspace,
-        kept_alive: Sequence[object],
-    ) -> None:
-        super().__init__(steps, scratch, inputs, outputs, workspace, kept_alive)
+    def __init__(self, pauses: Sequence[_Pause], workspace: Workspace, *program: Any) -> None:
+        super().__init__(*program)
         self.can_be_chained = False
         self._max_rows = min(self._max_rows, *(each.matmul.max_rows for each in pauses))
         stages = self._bound(self._frame, self._count)
-        bounds = pairwise([0, *(each.steps for each in pauses), len(steps)])
+        bounds = pairwise([0, *(each.steps for each in pauses), len(stages)])
         *parts, self._last = (
             Stages(stages[start:stop], workspace.parallel_for, self.threads)
             for start, stop in bounds

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvrelay.core.encoder_config import EncoderConfig, HeadStep, Pooling
 from kvrelay.core.encoding import normalized
-from kvrelay.kernels.elementary import Doubles, erf, sigmoid, tanh
+from kvrelay.kernels.elementary import Doubles, erf, sigmoid, standardized, tanh
 from kvrelay.models.pieces import Affine
 
 Floats = NDArray[np.float32]
@@ -87,8 +87,7 @@ class Head:
             if step.kind == "dense":
                 x = _dense(x, step.activation, *tensors)
             elif step.kind == "layer_norm":
-                x = x - x.mean(1, keepdims=True)
-                x = x / np.sqrt((x * x).mean(1, keepdims=True) + step.eps) * tensors[0] + tensors[1]
+                x = standardized(x, step.eps) * tensors[0] + tensors[1]
             else:
                 x = normalized(x)
         return x

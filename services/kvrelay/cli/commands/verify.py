@@ -1,6 +1,5 @@
 """`kvrelay verify`: checks saved answers against a model, in this process."""
 
-import os
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,7 @@ from kvrelay.cli.options.export import ExportFlags
 from kvrelay.cli.options.flags import parse_size, with_option_groups
 from kvrelay.cli.options.server import Backend, ChatTemplateFile
 from kvrelay.cli.options.worker import KVType
-from kvrelay.cli.start_up import compile_ahead, lasting_imports
+from kvrelay.cli.start_up import compile_ahead, configure_numpy, lasting_imports
 from kvrelay.core.adapters import MAX_ADAPTERS
 from kvrelay.core.encoder_config import Task
 from kvrelay.core.errors import InvalidRequestError
@@ -79,9 +78,7 @@ def command(
       kvrelay verify answers.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
       kvrelay verify answers.jsonl --model ./bundle --adapter ./my-adapter --json
     """
-    # Huge pages would make the whole KV pool resident, and BLAS threads would fight the engine's.
-    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    configure_numpy()
     # A server's own NAME=SOURCE is taken too.
     sources = [it if Path(it).exists() else it.split("=", 1)[-1] for it in adapter or ()]
     if len(sources) > MAX_ADAPTERS:

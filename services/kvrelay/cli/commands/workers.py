@@ -3,7 +3,6 @@
 import gc
 import ipaddress
 import logging
-import os
 import re
 import secrets
 from collections.abc import Callable
@@ -32,7 +31,7 @@ from kvrelay.cli.options.worker import (
     WorkersOnHost,
     parse_adapters,
 )
-from kvrelay.cli.start_up import compile_ahead, lasting_imports
+from kvrelay.cli.start_up import compile_ahead, configure_numpy, lasting_imports
 from kvrelay.core.adapters import ServedAdapter
 from kvrelay.core.bundle import Bundle
 from kvrelay.core.errors import shorten
@@ -175,9 +174,7 @@ def _prepare_process(
     options: EngineOptions,
 ) -> WorkerSettings:
     """Do what must come before numpy is imported, and refuse bad settings before the slow load."""
-    # Huge pages would make the whole KV pool resident, and BLAS threads would fight the engine's.
-    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    configure_numpy()
     exit_on_signals()
     name = name or f"{role}-{secrets.token_hex(3)}"
     configure_logging(name, listen.log_level, listen.log_format)

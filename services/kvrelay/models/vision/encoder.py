@@ -14,6 +14,7 @@ from kvrelay.core.cache_layout import BLOCK_SIZE, blocks_for
 from kvrelay.core.config import VisionConfig, require_supported
 from kvrelay.core.layers import Heads
 from kvrelay.kernels.attention import Attention, AttentionKernel, Run
+from kvrelay.kernels.elementary import standardized
 from kvrelay.models.backend import Backend
 from kvrelay.models.checkpoints.checkpoint import Checkpoint
 from kvrelay.models.pieces import Affine, Parts, Piece, stacked
@@ -199,8 +200,4 @@ def normalised(x: Tensor, table: Tensor, eps: float, shift: Tensor | float = 0.0
 
 
 def layer_norm(x: Tensor, eps: float) -> Tensor:
-    """Without weights. NumPy sums a row in one order on every CPU, and torch does not."""
-    rows = x.contiguous().numpy()
-    centred = rows - rows.mean(-1, keepdims=True)
-    centred /= np.sqrt(np.square(centred).mean(-1, keepdims=True) + np.float32(eps))
-    return torch.from_numpy(centred)
+    return torch.from_numpy(standardized(x.contiguous().numpy(), eps))
